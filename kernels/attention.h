@@ -1,0 +1,33 @@
+/* The arguments of attention over a pack: runs of queries, each with its own run of keys. */
+#pragma once
+
+#include "kernels/tensor.h"
+
+/* One sample, picture or window. Spans are in order, and no two share a query or a key. */
+typedef struct {
+    int32_t first_query, queries, first_key, keys;
+} vl_span;
+
+typedef struct {
+    vl_tensor queries, out; /* rows x (heads * head_size); any stride, as in a fused QKV product */
+    vl_tensor keys, values; /* rows x (key_heads * head_size) */
+    float *log_sums;        /* heads x query rows, kept for the backward pass; NULL if none follows */
+    int heads, key_heads, head_size;
+    float scale;
+    bool causal; /* a span's last query lines up with its last key, which also serves a key-value cache */
+    int span_count;
+    const vl_span *spans;         /* on the device */
+    const vl_span *host_spans;    /* the same, read only during the call */
+    float dropout;                /* of attention probabilities */
+    const uint64_t *dropout_keys; /* on the device, one for each span */
+} vl_attention;
+
+typedef struct {
+    vl_tensor out;                   /* given */
+    vl_tensor queries, keys, values; /* overwritten */
+    void *scratch;                   /* vl_attention_scratch_bytes() */
+} vl_attention_gradients;
+
+/* Enough for any back end, so that memory can be planned without a device. */
+int64_t vl_attention_scratch_bytes(int64_t query_rows, int64_t key_rows, int64_t spans, int heads,
+                                   int key_heads, int head_size);

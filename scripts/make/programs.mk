@@ -1,0 +1,30 @@
+# Each top-level folder becomes an archive, which the programs and the C tests link.
+
+# prep/video/ffmpeg is a module of its own, so that only a run with video loads FFmpeg.
+PREP_SOURCES := $(filter-out prep/main.c prep/video/ffmpeg/%,$(call sources,prep,c))
+TRAIN_SOURCES := $(filter-out train/main.c,$(call sources,train,c))
+KERNEL_SOURCES := $(filter-out kernels/cuda/%,$(call sources,kernels,c))
+
+$(BUILD)/archives/shared.a: $(call objects,$(call sources,shared,c)) $(PROTO_OBJECTS)
+$(BUILD)/archives/prep.a: $(call objects,$(PREP_SOURCES))
+$(BUILD)/archives/train.a: $(call objects,$(TRAIN_SOURCES))
+$(BUILD)/archives/kernels.a: $(call objects,$(KERNEL_SOURCES)) $(CUDA_OBJECTS) $(BACK_ENDS_FILE)
+
+COMMIT := $(shell git rev-parse --short HEAD 2>/dev/null || echo unknown)
+$(call objects,shared/base/version.c): DEFINES += -DVL_VERSION='"$(VERSION)"' -DVL_COMMIT='"$(COMMIT)"'
+$(call objects,shared/base/version.c): $(call remember,version,$(VERSION) $(COMMIT))
+
+archives = $(patsubst %,$(BUILD)/archives/%.a,$(1))
+SHARED_LIBRARIES = $(call package_libraries,$(SHARED_PACKAGES)) -ldl -lm
+PREP_LIBRARIES = $(call package_libraries,$(PREP_PACKAGES))
+TRAIN_LIBRARIES = $(call package_libraries,$(TRAIN_PACKAGES)) $(CUDA_LIBRARIES)
+
+# A bundle keeps its libraries in lib/ beside bin/. The older kind of path also serves those libraries' own needs.
+link = $(call say,LINK) $(CC) -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib/vltune' $(ALL_LDFLAGS) \
+	$(filter %.o,$^) $(filter %.a,$^) $(1) $(SHARED_LIBRARIES) -o $@
+
+$(BUILD)/bin/vltune-prep: $(call objects,prep/main.c) $(call archives,prep shared)
+	$(call link,$(PREP_LIBRARIES))
+
+$(BUILD)/bin/vltune-train: $(call objects,train/main.c) $(call archives,train kernels shared)
+	$(call link,$(TRAIN_LIBRARIES))

@@ -1,0 +1,231 @@
+#include "shared/base/files.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+vl_status vl_fail_errno(vl_error *err, const char *verb, const char *path)
+{
+    int cause = errno;
+    if (cause == ENOENT || cause == ENOTDIR || cause == EISDIR || cause == ENAMETOOLONG || cause == ELOOP)
+        return vl_fail(err, VL_BAD_DATA, "%s: cannot %s: %s", path, verb, strerror(cause));
+    return vl_fail(err, VL_IO, "%s: cannot %s: %s", path, verb, strerror(cause));
+}
+
+char *vl_path_join(const char *folder, const char *name)
+{
+    if (name[0] == '/' || !folder[0])
+        return vl_copy_text(name);
+    return vl_format("%s%s%s", folder, vl_ends_with(folder, "/") ? "" : "/", name);
+}
+
+const char *vl_path_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+char *vl_path_folder(const char *path)
+{
+    size_t size = (size_t)(vl_path_name(path) - path);
+    return size == 0 ? vl_copy_text(".") : vl_duplicate(path, VL_MAX(size - 1, 1));
+}
+
+char *vl_path_beside_program(const char *name)
+{
+    char program[PATH_MAX] = "";
+    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+        return vl_copy_text(name);
+    char *folder = vl_path_folder(program);
+    char *path = vl_path_join(folder, name);
+    free(folder);
+    return path;
+}
+
+char *vl_user_cache_folder(const char *name)
+{
+    const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (cache && *cache)
+        return vl_path_join(cache, name);
+    return vl_format("%s/.cache/%s", home && *home ? home : ".", name);
+}
+
+bool vl_is_file(const char *path)
+{
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISREG(facts.st_mode);
+}
+
+bool vl_is_folder(const char *path)
+{
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+vl_status vl_read_at(int fd, const char *path, void *bytes, size_t size, int64_t offset, vl_error *err)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pread(fd, (char *)bytes + done, size - done, offset + (int64_t)done);
+        if (count == 0)
+            return vl_fail(err, VL_BAD_DATA, "%s: the file is cut off before byte %" PRId64, path,
+                           offset + (int64_t)size);
+        if (count < 0 && errno != EINTR)
+            return vl_fail_errno(err, "read", path);
+        done += (size_t)VL_MAX(count, 0);
+    }
+    return VL_OK;
+}
+
+vl_status vl_write_at(int fd, const char *path, const void *bytes, size_t size, int64_t offset, vl_error *err)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pwrite(fd, (const char *)bytes + done, size - done, offset + (int64_t)done);
+        if (count < 0 && errno != EINTR)
+            return vl_fail_errno(err, "write", path);
+        done += (size_t)VL_MAX(count, 0);
+    }
+    return VL_OK;
+}
+
+static vl_status read_open_file(int fd, const char *path, size_t max_bytes, vl_buffer *out, vl_error *err)
+{
+    struct stat facts;
+    if (fstat(fd, &facts) != 0)
+        return vl_fail_errno(err, "read", path);
+    if (!S_ISREG(facts.st_mode))
+        return vl_fail(err, VL_BAD_DATA, "%s: not a regular file", path);
+    size_t size = (size_t)facts.st_size;
+    if (size > max_bytes)
+        return vl_fail(err, VL_BAD_DATA, "%s: %zu bytes is over the limit of %zu", path, size, max_bytes);
+    vl_buffer_truncate(out, 0);
+    return vl_read_at(fd, path, vl_buffer_extend(out, size), size, 0, err);
+}
+
+vl_status vl_file_read(const char *path, size_t max_bytes, vl_buffer *out, vl_error *err)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not block the open */
+    if (fd < 0)
+        return vl_fail_errno(err, "open", path);
+    vl_status status = read_open_file(fd, path, max_bytes, out, err);
+    close(fd);
+    return status;
+}
+
+char *vl_path_partial(const char *path)
+{
+    uint64_t unique = 0;
+    VL_ASSERT(getentropy(&unique, sizeof unique) == 0);
+    return vl_format("%s.%016" PRIx64 ".partial", path, unique);
+}
+
+vl_status vl_publish(const char *partial, const char *path, vl_error *err)
+{
+    if (rename(partial, path) != 0)
+        return vl_fail_errno(err, "create", path);
+    char *folder = vl_path_folder(path);
+    vl_status status = vl_folder_sync(folder, err);
+    free(folder);
+    return status;
+}
+
+vl_status vl_file_write(const char *path, const void *bytes, size_t size, vl_error *err)
+{
+    char *partial = vl_path_partial(path);
+    int fd = open(partial, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    vl_status status =
+        fd < 0 ? vl_fail_errno(err, "create", path) : vl_write_at(fd, path, bytes, size, 0, err);
+    if (status == VL_OK && fsync(fd) != 0)
+        status = vl_fail_errno(err, "write", path);
+    if (fd >= 0)
+        close(fd);
+    if (status == VL_OK)
+        status = vl_publish(partial, path, err);
+    if (status != VL_OK)
+        unlink(partial);
+    free(partial);
+    return status;
+}
+
+vl_status vl_file_copy(const char *from, const char *to, vl_error *err)
+{
+    vl_buffer content = {0};
+    vl_status status = vl_file_read(from, SIZE_MAX, &content, err);
+    if (status == VL_OK)
+        status = vl_file_write(to, content.data, content.size, err);
+    vl_buffer_free(&content);
+    return status;
+}
+
+vl_status vl_folder_make(const char *path, vl_error *err)
+{
+    char *prefix = vl_copy_text(path);
+    for (char *slash = strchr(prefix, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        mkdir(prefix, 0777); /* a failure here shows in the last mkdir */
+        *slash = '/';
+    }
+    free(prefix);
+    if (mkdir(path, 0777) == 0)
+        return VL_OK;
+    int cause = errno;
+    if (vl_is_folder(path))
+        return VL_OK;
+    errno = cause;
+    return vl_fail_errno(err, "make the folder", path);
+}
+
+vl_status vl_folder_list(const char *path, vl_strings *names, vl_error *err)
+{
+    DIR *folder = opendir(path);
+    if (!folder)
+        return vl_fail_errno(err, "list", path);
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            vl_strings_add(names, entry->d_name);
+    closedir(folder);
+    vl_strings_sort(names);
+    return VL_OK;
+}
+
+vl_status vl_folder_sync(const char *path, vl_error *err)
+{
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return vl_fail_errno(err, "open", path);
+    /* Some file systems cannot sync a folder, and say so with EINVAL. */
+    vl_status status = fsync(fd) == 0 || errno == EINVAL ? VL_OK : vl_fail_errno(err, "sync", path);
+    close(fd);
+    return status;
+}
+
+vl_status vl_free_bytes(const char *path, int64_t *bytes, vl_error *err)
+{
+    struct statvfs disk;
+    if (statvfs(path, &disk) != 0)
+        return vl_fail_errno(err, "find the free space", path);
+    *bytes = (int64_t)(disk.f_bavail * disk.f_frsize);
+    return VL_OK;
+}
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place)
+{
+    (void)facts, (void)kind, (void)place;
+    return remove(path) == 0 || errno == ENOENT ? 0 : -1;
+}
+
+vl_status vl_remove_tree(const char *path, vl_error *err)
+{
+    if (nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT)
+        return vl_fail_errno(err, "remove", path);
+    return VL_OK;
+}

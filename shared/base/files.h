@@ -1,0 +1,39 @@
+/* Files and folders. Every error names the path. Returned strings are the caller's. */
+#pragma once
+
+#include "shared/base/memory.h"
+
+/* Fails with "PATH: cannot VERB: cause" from errno. A path that is absent or of the wrong kind gives
+ * VL_BAD_DATA; every other cause gives VL_IO. */
+vl_status vl_fail_errno(vl_error *err, const char *verb, const char *path);
+
+char *vl_path_join(const char *folder, const char *name); /* an absolute `name` stands alone */
+char *vl_path_folder(const char *path);
+const char *vl_path_name(const char *path); /* points into `path` */
+char *vl_path_beside_program(const char *name);
+char *vl_user_cache_folder(const char *name); /* $XDG_CACHE_HOME/NAME, or ~/.cache/NAME */
+
+bool vl_is_file(const char *path);
+bool vl_is_folder(const char *path);
+
+/* Replaces the buffer's content with the file's. A file over `max_bytes` is refused unread. */
+vl_status vl_file_read(const char *path, size_t max_bytes, vl_buffer *out, vl_error *err);
+
+/* Reads or writes all of `size` at `offset`; `path` is for the message. */
+vl_status vl_read_at(int fd, const char *path, void *bytes, size_t size, int64_t offset, vl_error *err);
+vl_status vl_write_at(int fd, const char *path, const void *bytes, size_t size, int64_t offset,
+                      vl_error *err);
+
+/* A name beside `path` that no other thread, process or host picks. It ends in ".partial". */
+char *vl_path_partial(const char *path);
+/* Renames a synced file or folder into place, and syncs the folder that holds it. */
+vl_status vl_publish(const char *partial, const char *path, vl_error *err);
+/* These two make the file appear whole and synced, or not at all. */
+vl_status vl_file_write(const char *path, const void *bytes, size_t size, vl_error *err);
+vl_status vl_file_copy(const char *from, const char *to, vl_error *err);
+
+vl_status vl_folder_make(const char *path, vl_error *err);                    /* with its parents */
+vl_status vl_folder_list(const char *path, vl_strings *names, vl_error *err); /* sorted */
+vl_status vl_folder_sync(const char *path, vl_error *err);
+vl_status vl_free_bytes(const char *path, int64_t *bytes, vl_error *err);
+vl_status vl_remove_tree(const char *path, vl_error *err); /* follows no link; absent is fine */

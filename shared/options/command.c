@@ -1,0 +1,13 @@
+#include "shared/options/command.h"
+
+#define FIELD(name) offsetof(vl_command_options, name)
+
+// clang-format off
+static const vl_option rows[] = {
+    {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
+    {"html", VL_TEXT, FIELD(html), .help = "Also write this page, with the images as the model sees them"},
+    {"preset", VL_TEXT, FIELD(preset), .help = "The family and size, such as qwen2-vl-2b or qwen2-vl-tiny"},
+};
+// clang-format on
+
+const vl_option_group vl_command_group = {"This command", rows, VL_COUNT(rows)};

@@ -1,0 +1,12 @@
+/* Options that belong to one command each. */
+#pragma once
+
+#include "shared/options/option.h"
+
+typedef struct {
+    int64_t record;
+    char *html;
+    char *preset;
+} vl_command_options;
+
+extern const vl_option_group vl_command_group;

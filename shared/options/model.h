@@ -1,0 +1,10 @@
+/* Options that name the model, for both programs. */
+#pragma once
+
+#include "shared/options/option.h"
+
+typedef struct {
+    char *model_name_or_path;
+} vl_model_options;
+
+extern const vl_option_group vl_model_group;

@@ -1,0 +1,36 @@
+/* An option is one row. The parser, the YAML reader, --help, the manual and the record of a run's settings
+ * all come from the rows. */
+#pragma once
+
+#include "shared/base/memory.h"
+
+typedef enum {
+    VL_SWITCH, /* bool */
+    VL_INT,    /* int64_t */
+    VL_FLOAT,  /* double */
+    VL_TEXT,   /* char *; NULL without a value */
+    VL_LIST,   /* vl_strings: `--x a b`, `--x a,b`, `--x "['a', 'b']"`, or a YAML list */
+    VL_PATHS,  /* vl_strings: as a list, but a comma may be part of a name */
+    VL_CHOICE, /* int, or an enum: the value's place in `choices` */
+    VL_UNUSED, /* no field: has no meaning here, and gets a note. With `choices`, any other value is refused
+                */
+} vl_option_type;
+
+typedef struct {
+    const char *name;
+    vl_option_type type;
+    size_t offset;
+    const char *fallback; /* as a user would write it; NULL leaves the field zero */
+    const char *help;
+    double min, max;      /* numbers may be any that is not below `min`, nor above a `max` other than 0 */
+    const char *choices;  /* "error|skip" */
+    const char *aliases;  /* "other_name|a_third" */
+    bool changes_results; /* a resumed run must have the same value */
+    bool secret;          /* never printed or saved */
+} vl_option;
+
+typedef struct {
+    const char *title;
+    const vl_option *rows;
+    size_t count;
+} vl_option_group;

@@ -1,0 +1,24 @@
+/* A program is a table of commands. This reads its command line, and writes its help. */
+#pragma once
+
+#include "shared/options/settings.h"
+
+typedef struct {
+    const char *name; /* "" for what runs when no command is named */
+    const char *summary;
+    vl_status (*run)(vl_settings *settings, vl_error *err);
+    vl_option_groups groups;
+    const char *options;  /* single options that it uses beside those groups: "record|html" */
+    const char *required; /* "model_name_or_path|output_dir" */
+    const char *operand;  /* the option that a word without a flag sets, if any */
+} vl_command;
+
+typedef struct {
+    const char *name, *summary;
+    const char *back_ends; /* for --version */
+    const vl_command *commands;
+    size_t count;
+} vl_program;
+
+/* Runs the command that the arguments name, prints its error if it fails, and returns the exit status. */
+int vl_program_main(const vl_program *program, int argc, char **argv);

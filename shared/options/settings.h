@@ -1,0 +1,45 @@
+/* All that the user set, for either program. Every command reads every group, so that one file can serve
+ * both programs; --help shows the groups that a command uses. */
+#pragma once
+
+#include "shared/options/command.h"
+#include "shared/options/data.h"
+#include "shared/options/model.h"
+#include "shared/options/service.h"
+#include "shared/options/training.h"
+#include "shared/options/tuning.h"
+
+#include <jansson.h>
+
+typedef enum {
+    VL_MODEL_OPTIONS = 1 << 0,
+    VL_DATA_OPTIONS = 1 << 1,
+    VL_SERVICE_OPTIONS = 1 << 2,
+    VL_TUNING_OPTIONS = 1 << 3,
+    VL_TRAINING_OPTIONS = 1 << 4,
+    VL_ALL_OPTIONS = (1 << 5) - 1,
+} vl_option_groups;
+
+typedef struct {
+    vl_model_options model;
+    vl_data_options data;
+    vl_service_options service;
+    vl_tuning_options tuning;
+    vl_training_options training;
+    vl_command_options command;
+    json_t *given; /* by name, what was set, as text or a list of texts */
+} vl_settings;
+
+void vl_settings_init(vl_settings *settings); /* to the defaults */
+void vl_settings_free(vl_settings *settings);
+
+/* Reads flags, on top of the file that --config names. `arguments` holds no program or command name. */
+vl_status vl_settings_parse(vl_settings *settings, int count, char *const *arguments, vl_error *err);
+/* Sets one option, as the flag with that value would. */
+vl_status vl_settings_set(vl_settings *settings, const char *name, const char *value, vl_error *err);
+bool vl_settings_given(const vl_settings *settings, const char *name); /* by the user or a recipe */
+
+/* Appends flags that would set the given options of `groups` again, for a child process. */
+void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, vl_strings *flags);
+/* The values of `groups` by name, without secrets; with `changing_results`, only those that do. */
+json_t *vl_settings_to_json(const vl_settings *settings, vl_option_groups groups, bool changing_results);

@@ -1,0 +1,47 @@
+/* A model, as the training loop sees it: packs go in, losses and gradients come out. */
+#pragma once
+
+#include "shared/data/pack.h"
+#include "shared/options/tuning.h"
+#include "train/state/parameters.h"
+
+typedef struct vl_model vl_model;
+typedef struct vl_model_config vl_model_config;
+
+/* What the memory plan chose. */
+typedef struct {
+    vl_pack_limits limits;
+    int recomputation; /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
+    bool training;     /* false: forward passes only */
+} vl_model_plan;
+
+typedef struct {
+    bool training; /* with dropout, and a backward pass */
+    uint64_t key;  /* of the seed and the step; dropout adds each sample's ordinal */
+} vl_pass;
+
+/* What a pass found for one sample of its pack. */
+typedef struct {
+    double loss;       /* summed over its labels, unweighted */
+    double prediction; /* the class or the value, if the task has one */
+} vl_outcome;
+
+/* Declares the model's tensors in `parameters`, and decides which are trained. Touches no device. */
+vl_status vl_model_create(const vl_model_config *config, const vl_tuning_options *tuning,
+                          vl_parameters *parameters, vl_model **out, vl_error *err);
+void vl_model_destroy(vl_model *model);
+
+int vl_model_most_recomputation(const vl_model *model);
+/* The device memory that vl_model_prepare() takes, for activations of `dtype`. */
+int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtype dtype);
+vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_plan *plan, vl_error *err);
+
+/* Refuses a pack that this model or its plan cannot take. Otherwise queues the pass, and is done with the
+ * pack. The gradient is of the sum of loss_weight * loss. `outcomes`, one for each entry, must stay until
+ * vl_model_collect() has filled them. */
+vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_outcome *outcomes,
+                       vl_error *err);
+vl_status vl_model_collect(vl_model *model, vl_error *err); /* waits for every queued pass */
+
+/* The matrix FLOPs that training on the pack needs, without recomputation. */
+double vl_model_flops(const vl_model *model, const vl_pack *pack);

@@ -1,0 +1,60 @@
+/* The model's tensors, as its layers see them. A model declares them in units, a layer each, and reaches
+ * a unit's weights and gradients only between acquire and release: sharding and offload attach there. */
+#pragma once
+
+#include "kernels/kernels.h"
+
+typedef struct vl_parameters vl_parameters;
+typedef struct vl_unit vl_unit;
+
+typedef enum { VL_DECODER, VL_TOWER, VL_MERGER, VL_HEAD, VL_PARTS } vl_part; /* each has its learning rate */
+typedef enum { VL_MATRIX, VL_EMBEDDING, VL_NORM_WEIGHT, VL_BIAS, VL_ADAPTER } vl_parameter_kind;
+
+/* How a tensor starts when no file holds it. */
+typedef struct {
+    enum { VL_FROM_FILE, VL_CONSTANT, VL_NORMAL, VL_UNIFORM } kind;
+    float value; /* the constant, the standard deviation or the bound */
+} vl_initial;
+
+enum { VL_MAX_PIECES = 3, VL_MAX_AXES = 5 };
+
+/* One tensor of a model file: a run of a parameter's rows, or of a one-row parameter's columns. */
+typedef struct {
+    char *name; /* as transformers 5 names it in memory; the parameter owns it */
+    int axes;
+    int64_t shape[VL_MAX_AXES];
+    int64_t first_row, rows, first_column, columns;
+    bool trained;
+    vl_initial initial;
+} vl_piece;
+
+/* One matrix on the device. Its pieces, such as Q, K and V, share a product. What no piece covers is
+ * padding, which is zero and stays so. */
+typedef struct {
+    vl_part part;
+    vl_parameter_kind kind;
+    int64_t rows, columns; /* with the padding */
+    int piece_count;
+    vl_piece pieces[VL_MAX_PIECES];
+    struct vl_placement *placement; /* the store's own */
+} vl_parameter;
+
+/* Declaring, before memory is planned. The store owns both results, and their addresses stay. Until the
+ * plan, the model may still change which pieces are trained. */
+vl_unit *vl_parameters_add_unit(vl_parameters *parameters, const char *name);
+vl_parameter *vl_unit_add(vl_unit *unit, const vl_parameter *description);
+int64_t vl_parameters_count(const vl_parameters *parameters);
+vl_parameter *vl_parameters_at(const vl_parameters *parameters, int64_t index);
+bool vl_parameter_trained(const vl_parameter *parameter); /* any piece of it */
+
+/* Every rank must make the same calls in the same order in every pass, whatever its pack holds. A unit may
+ * be acquired several times in a pass, as a tied table is. At most two are held at once. */
+typedef enum { VL_FORWARD, VL_BACKWARD } vl_direction;
+
+void vl_unit_acquire(vl_unit *unit, vl_direction direction);
+void vl_unit_release(vl_unit *unit);
+
+vl_tensor vl_weights(const vl_parameter *parameter); /* in the kernels' dtype */
+/* In the backward direction. Call it once for each operation that adds to the whole gradient: it is `empty`
+ * only the first time. Its tensor has no data if the parameter is frozen. */
+vl_accumulator vl_gradient(const vl_parameter *parameter);
