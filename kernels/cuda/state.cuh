@@ -1,0 +1,55 @@
+/* What the CUDA table's operations share. Private to kernels/cuda. */
+#pragma once
+
+#include <cuda_runtime.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+extern "C" {
+#include "kernels/kernels.h"
+#include "shared/base/memory.h"
+#include "shared/base/random.h"
+}
+
+struct vl_cuda_products;
+
+struct vl_cuda {
+    int device;
+    int processors;         /* streaming multiprocessors */
+    int capability;         /* 80, 86, 90, ... */
+    int shared_bytes_limit; /* for one block, once a kernel has opted in */
+    bool deterministic;
+    cudaStream_t streams[VL_STREAMS];
+    void *scratch; /* VL_CUDA_SCRATCH_BYTES, which any one operation may use while it runs */
+    vl_cuda_products *products;
+    int failure_state; /* atomic; see vl_cuda_fail() */
+    char failure[256];
+};
+
+enum { VL_CUDA_SCRATCH_BYTES = VL_CUDA_WORKSPACE_BYTES / 3 * 2 };
+
+static inline vl_cuda *vl_cuda_state(const vl_kernels *k)
+{
+    return static_cast<vl_cuda *>(k->state);
+}
+
+static inline cudaStream_t vl_cuda_stream(const vl_kernels *k)
+{
+    return vl_cuda_state(k)->streams[VL_COMPUTE_STREAM];
+}
+
+/* Keeps the first failure, which every later wait returns. Safe from any thread. */
+void vl_cuda_fail(const vl_kernels *k, const char *operation, const char *cause);
+
+/* After a launch, pass cudaGetLastError(). */
+static inline bool vl_cuda_check(const vl_kernels *k, const char *operation, cudaError_t result)
+{
+    if (result != cudaSuccess)
+        vl_cuda_fail(k, operation, cudaGetErrorString(result));
+    return result == cudaSuccess;
+}
+
+void vl_cuda_attention(const vl_kernels *k, const vl_attention *attention);
+void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attention,
+                                const vl_attention_gradients *gradients);
