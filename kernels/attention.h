@@ -1,7 +1,10 @@
-/* The arguments of attention over a pack: runs of queries, each with its own run of keys. */
+/* The arguments of attention over a pack: runs of queries, each with its own run of keys.
+ *
+ * Rows outside every span may hold anything, and are not written. A query that sees no key gets zeros. */
 #pragma once
 
 #include "kernels/tensor.h"
+#include "shared/base/random.h"
 
 /* One sample, picture or window. Spans are in order, and no two share a query or a key. */
 typedef struct {
@@ -31,3 +34,10 @@ typedef struct {
 /* Enough for any back end, so that memory can be planned without a device. */
 int64_t vl_attention_scratch_bytes(int64_t query_rows, int64_t key_rows, int64_t spans, int heads,
                                    int key_heads, int head_size);
+
+/* What dropout multiplies a probability by. `query` and `key` count from the start of their span. */
+VL_INLINE float vl_attention_dropout_factor(float dropout, uint64_t span_key, int head, int query, int key)
+{
+    uint64_t row_key = vl_random(vl_random(span_key, (uint64_t)head), (uint64_t)query);
+    return vl_random_unit(row_key, (uint64_t)key) < dropout ? 0.0f : 1.0f / (1.0f - dropout);
+}
