@@ -1,0 +1,138 @@
+/* What a model's config.json and processor files say, in one form for every family and file layout. A plain
+ * value: it owns nothing, and may be copied. What a family lacks is zero. */
+#pragma once
+
+#include "shared/base/dtype.h"
+#include "shared/data/sample.h"
+
+typedef enum { VL_QWEN2_VL, VL_QWEN2_5_VL, VL_QWEN3_VL, VL_MPLUG_OWL, VL_FAMILIES } vl_family_id;
+typedef enum { VL_ACT_SILU, VL_ACT_GELU, VL_ACT_GELU_TANH, VL_ACT_QUICK_GELU } vl_config_activation;
+
+enum { VL_MAX_LISTED_LAYERS = 64, VL_MAX_END_TOKENS = 8 };
+
+typedef struct {
+    int32_t count, items[VL_MAX_LISTED_LAYERS];
+} vl_layer_list;
+
+typedef struct {
+    int32_t layers, width, mlp_width, heads, key_value_heads, head_size;
+    int32_t vocabulary; /* rows of the embedding and of the head */
+    int32_t max_positions;
+    bool qkv_bias, output_bias, query_key_norm, tied_head;
+    double norm_epsilon, rotary_base;
+    /* How many of the head_size / 2 frequencies turn with time, row and column. A family with plain
+     * positions gives all to time. */
+    int32_t rotary_sections[3];
+    bool rotary_interleaved;
+} vl_decoder_config;
+
+typedef struct {
+    int32_t layers, width, mlp_width, heads, head_size;
+    int32_t output_width;
+    int32_t patch_size, temporal_patch_size, merge_size; /* the last two are 1 in mPLUG-Owl */
+    vl_config_activation activation;
+    double norm_epsilon, rotary_base;
+    int32_t window_size;          /* Qwen2.5-VL, in pixels */
+    vl_layer_list full_attention; /* Qwen2.5-VL: the layers without windows */
+    double tokens_per_second;     /* Qwen2.5-VL */
+    int32_t position_rows;        /* of the learned table: Qwen3-VL's square, or mPLUG-Owl's 1 + patches */
+    vl_layer_list deepstack;      /* Qwen3-VL: the layers whose output joins the first decoder layers */
+    int32_t image_size;           /* mPLUG-Owl: the side of every picture */
+} vl_tower_config;
+
+/* mPLUG-Owl's. It gives queries + 1 tokens for a picture. */
+typedef struct {
+    int32_t layers, width, mlp_width, heads, queries;
+    double norm_epsilon, attention_dropout;
+    bool key_value_bias_rows; /* the first release appends a learned key and value */
+} vl_abstractor_config;
+
+/* A classification head that the checkpoint already has. */
+typedef struct {
+    int32_t labels; /* 0 without one */
+    int32_t hidden_width;
+    double dropout;
+} vl_classifier_config;
+
+/* -1 where the model has none. */
+typedef struct {
+    int32_t image, video, vision_start, vision_end, begin, padding;
+    int32_t end_count, ends[VL_MAX_END_TOKENS]; /* what stops generation: config.json's first */
+} vl_token_ids;
+
+typedef struct {
+    int64_t min_pixels, max_pixels;
+    const char *source; /* a file's name or "the family's default"; a constant */
+} vl_pixel_limits;
+
+typedef struct {
+    vl_pixel_limits image, video; /* Qwen3-VL's video limits are for a whole clip */
+    float mean[3], deviation[3];  /* of values from 0 to 1 */
+} vl_processor_config;
+
+typedef struct vl_model_config {
+    vl_family_id family;
+    vl_dtype dtype;
+    vl_decoder_config decoder;
+    vl_tower_config tower;
+    vl_abstractor_config abstractor;
+    vl_classifier_config classifier;
+    vl_token_ids tokens;
+    vl_processor_config processor;
+    /* Set by vl_model_config_add_tokens(). */
+    int32_t stored_vocabulary; /* the rows in the files */
+    int32_t first_added_token, added_tokens;
+} vl_model_config;
+
+const char *vl_family_name(vl_family_id family); /* "qwen2.5-vl" */
+
+/* Reads config.json, generation_config.json and the processor files, but no weights. Refuses what
+ * vltune cannot train faithfully. */
+vl_status vl_model_config_read(const char *folder, vl_model_config *config, vl_error *err);
+
+/* The names of the classification head's classes, if config.json has them. */
+vl_status vl_model_labels_read(const char *folder, vl_strings *labels, vl_error *err);
+
+/* Makes room for `count` new tokens from the id `first` on; their rows start as the mean of those before
+ * them. The tables keep their spare rows, unless `trim` ends them at the last token. */
+void vl_model_config_add_tokens(vl_model_config *config, int32_t first, int32_t count, bool trim);
+
+/* A medium's size in patches. Frames that do not fill the last temporal patch repeat the last frame. */
+typedef struct {
+    int32_t time, rows, columns;
+} vl_patch_grid;
+
+static inline vl_patch_grid vl_medium_grid(const vl_model_config *config, const vl_medium *medium)
+{
+    const vl_tower_config *tower = &config->tower;
+    return (vl_patch_grid){(int32_t)vl_divide_up(medium->frames, tower->temporal_patch_size),
+                           medium->height / tower->patch_size, medium->width / tower->patch_size};
+}
+
+static inline int64_t vl_medium_patches(const vl_model_config *config, const vl_medium *medium)
+{
+    vl_patch_grid grid = vl_medium_grid(config, medium);
+    return (int64_t)grid.time * grid.rows * grid.columns;
+}
+
+/* The decoder's tokens that the medium fills. */
+static inline int64_t vl_medium_tokens(const vl_model_config *config, const vl_medium *medium)
+{
+    if (config->abstractor.queries)
+        return (int64_t)medium->frames * (config->abstractor.queries + 1);
+    return vl_medium_patches(config, medium) / ((int64_t)config->tower.merge_size * config->tower.merge_size);
+}
+
+/* A medium's height and width are multiples of this. */
+static inline int32_t vl_medium_side_multiple(const vl_model_config *config)
+{
+    return config->tower.patch_size * config->tower.merge_size;
+}
+
+static inline bool vl_layer_listed(const vl_layer_list *list, int32_t layer)
+{
+    for (int32_t i = 0; i < list->count; i++)
+        if (list->items[i] == layer)
+            return true;
+    return false;
+}

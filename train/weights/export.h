@@ -1,0 +1,49 @@
+/* Writing a trained model as a Hugging Face folder in its source's layout, names and types, or, if it has
+ * adapters, as a folder in peft's format with whatever else was trained. Both carry the tokenizer, template,
+ * generation and processor files. */
+#pragma once
+
+#include "train/weights/load.h"
+
+/* Fills host memory with `count` elements of a trained piece from `first` on, counted as vl_loader_read()
+ * does. It is called from the exporting thread only, in the order of declaration, for at most
+ * VL_EXPORT_CHUNK elements. Frozen pieces are copied from the loader instead, so they keep every bit. */
+typedef vl_status vl_piece_source(void *context, const vl_parameter *parameter, const vl_piece *piece,
+                                  int64_t first, int64_t count, float *values, vl_error *err);
+
+enum { VL_EXPORT_CHUNK = 1 << 24 };
+
+/* What training settled, for the files beside the weights. Zero keeps what the source says. */
+typedef struct {
+    int64_t min_pixels, max_pixels, video_min_pixels, video_max_pixels;
+    const vl_strings *added_tokens; /* in the order of their ids */
+    const char *end_token;          /* such as "<|diff_marker|>" */
+    const char *chat_template;
+    const vl_strings *labels; /* the classes' names */
+    double head_dropout;
+} vl_export_settings;
+
+/* What adapter_config.json says beyond what the declared pieces show. */
+typedef struct {
+    const char *base_model; /* as the user named it */
+    double alpha, dropout;
+    const char *bias; /* "none", "all" or "lora_only"; NULL means none */
+    int bits;         /* of the frozen weights in training; 0 or 16 if they were not quantised */
+    const char *quant_type;
+    bool double_quant;
+} vl_adapter_settings;
+
+typedef struct {
+    const vl_loader *loader; /* the source, with the configuration and the parameters */
+    vl_piece_source *source;
+    void *context;
+    vl_export_settings settings;
+    vl_adapter_settings adapter;
+    bool float32; /* write trained pieces unrounded, in place of the source's type */
+} vl_export;
+
+/* Makes the model appear in `folder` whole or not at all. Other files there stay; an earlier model's go. A
+ * rank that writes nothing passes NULL, and its source gets the same calls, so that it may gather. */
+vl_status vl_export_write(const vl_export *export, const char *folder, vl_error *err);
+
+int64_t vl_export_bytes(const vl_export *export); /* about what that takes on disk */

@@ -1,0 +1,30 @@
+/* The values that a model's pieces start from: its files, an adapter's, or else random numbers. They are read
+ * by range, so that a rank reads only its shard, and they do not depend on how the ranges are cut. */
+#pragma once
+
+#include "shared/model/config.h"
+#include "train/state/parameters.h"
+
+typedef struct vl_loader vl_loader;
+
+typedef struct {
+    const char *folder;  /* the model's */
+    const char *adapter; /* a folder in peft's format, whose tensors go before the model's; or NULL */
+    const vl_model_config *config;
+    uint64_t seed; /* for pieces that no file holds */
+} vl_load_request;
+
+/* Finds every piece of `parameters` in the files, under its older or newer name, and checks its shape. A
+ * piece that none holds is an error if its initial is VL_FROM_FILE, as is a tensor that no piece takes. Reads
+ * no values, but for the mean rows of added tokens. `parameters` must outlive the loader. */
+vl_status vl_loader_open(const vl_load_request *request, const vl_parameters *parameters, vl_loader **out,
+                         vl_error *err);
+void vl_loader_close(vl_loader *loader); /* NULL is fine */
+
+int64_t vl_piece_elements(const vl_piece *piece);
+
+/* Fills host memory with `count` of the piece's elements from `first` on, counted in row-major order without
+ * padding, as VL_F32, VL_BF16 or VL_F16. Safe from any thread: several threads that each read a few MiB at a
+ * time are fastest. */
+vl_status vl_loader_read(const vl_loader *loader, const vl_piece *piece, int64_t first, int64_t count,
+                         void *values, vl_dtype dtype, vl_error *err);
