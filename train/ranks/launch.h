@@ -1,0 +1,22 @@
+/* This process's place in the run, from the launcher's environment: torchrun, else mpirun, else an srun step.
+ */
+#pragma once
+
+#include "shared/base/error.h"
+
+enum { VL_MAX_RANKS = 4096 };
+
+typedef struct {
+    const char *launcher; /* "torchrun", "mpirun", "srun", or NULL for a process on its own */
+    int rank, size;
+    int local_rank;    /* on its node */
+    int local_size;    /* 0 if the launcher does not say */
+    char address[256]; /* of rank 0's node; empty if the launcher does not say */
+    char job[256];     /* the same for all ranks of this launch, and unlike that of others */
+} vl_launch;
+
+/* Refuses an environment that names a size but leaves the rank or the local rank open. */
+vl_status vl_launch_read(vl_launch *launch, vl_error *err);
+
+/* Which of the visible GPUs this rank takes. Warns if some go unused, and refuses if there are too few. */
+vl_status vl_launch_pick_gpu(const vl_launch *launch, int visible, int *gpu, vl_error *err);
