@@ -1,0 +1,13 @@
+/* Random changes to a training picture. Each is a pure function of its key (shared/base/random.h). */
+#pragma once
+
+#include "prep/image/resize.h"
+
+typedef struct {
+    double min_scale; /* the least share of the area that the crop keeps */
+    bool flip;        /* left to right, half of the time */
+    bool rand_augment;
+} vl_augment_rule;
+
+/* A random crop resized bicubically to `size`, then the flip, then RandAugment. Replaces the image. */
+void vl_image_augment(vl_image *image, const vl_augment_rule *rule, vl_extent size, uint64_t key);

@@ -1,0 +1,52 @@
+/* Pictures as 8-bit RGB, from JPEG, PNG, WebP, GIF, BMP and TIFF, told apart by content. Everything in
+ * prep/image and prep/video is safe from any thread. A fault of the content is VL_BAD_DATA, a fault of the
+ * host is VL_IO, and a missing FFmpeg module is VL_FAILED. A function that fails leaves nothing to free. */
+#pragma once
+
+#include "shared/base/memory.h"
+
+enum { VL_IMAGE_MAX_PIXELS = 1 << 28 }; /* 16,384 x 16,384; larger ones are refused from their header */
+
+typedef struct {
+    int32_t height, width;
+} vl_extent;
+
+typedef struct {
+    vl_extent size;
+    uint8_t *pixels; /* height x width x RGB without padding; release with free() */
+} vl_image;
+
+/* All false is plain use. */
+typedef struct {
+    bool ignore_exif;   /* keep the stored orientation */
+    bool drop_alpha;    /* keep the colours under transparency, in place of laying it on white */
+    bool allow_cut_off; /* a cut-off JPEG or PNG gets a warning, and filler where its data ends */
+    bool allow_http;
+} vl_image_options;
+
+static inline size_t vl_extent_bytes(vl_extent size)
+{
+    return (size_t)size.height * (size_t)size.width * 3;
+}
+
+static inline bool vl_extent_equal(vl_extent a, vl_extent b)
+{
+    return a.height == b.height && a.width == b.width;
+}
+
+/* The size that vl_image_read would give, from the header. `location` is as in source.h; errors name it. */
+vl_status vl_image_probe(const char *location, const vl_image_options *options, vl_extent *size,
+                         vl_error *err);
+vl_status vl_image_read(const char *location, const vl_image_options *options, vl_image *image,
+                        vl_error *err);
+/* The same from memory; `name` is for messages. */
+vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
+                          vl_image *image, vl_error *err);
+
+/* These two replace the buffer's content. The JPEG keeps colour at full resolution; quality is 1 to 100. */
+vl_status vl_image_encode_jpeg(const vl_image *image, int quality, vl_buffer *out, vl_error *err);
+vl_status vl_image_encode_png(const vl_image *image, vl_buffer *out, vl_error *err);
+
+/* Call once, at the start of main. Makes malloc reuse freed pixel buffers: returning each to the kernel costs
+ * a page fault per 4 KiB of the next picture, under a lock that all threads share. */
+void vl_image_tune_allocator(void);
