@@ -23,12 +23,14 @@ typedef struct {
     char *place; /* "train.jsonl:912" */
     char *fault; /* why the record could not be prepared; such a sample has no tokens */
     int32_t tokens;
+    int32_t
+        prompt_tokens; /* those before the last answer, from which `predict` goes on; all, if there is none */
     int32_t *ids;
     uint8_t *roles;   /* vl_token_role */
     float *positions; /* 3 x tokens: time, row and column, from 0 in every sample */
     int32_t media_count;
     vl_medium *media;
-    double target; /* the class, or the value to regress to */
+    double target; /* the class, or the value to regress to; NaN if the record gives none */
 } vl_sample;
 
 static inline int64_t vl_medium_bytes(const vl_medium *medium)

@@ -2,9 +2,44 @@
 
 #define FIELD(name) offsetof(vl_data_options, name)
 
+/* No row sets `changes_results`: the fingerprint guards a resume, by the values in force and by the files'
+ * content, wherever the data is prepared. */
 // clang-format off
 static const vl_option rows[] = {
-    {"data_path", VL_PATHS, FIELD(data_path), .help = "Training data: JSON or JSON lines files"},
+    {"data_path", VL_PATHS, FIELD(data_path), .help = "Training data: JSON or JSON lines files, or patterns such as 'part-*.jsonl'"},
+    {"data_weights", VL_LIST, FIELD(data_weights), .help = "For each --data_path, how often its records appear in an epoch; 0.25 takes a seeded quarter"},
+    {"eval_path", VL_PATHS, FIELD(eval_path), .help = "Evaluation data, in the same forms"},
+    {"val_size", VL_FLOAT, FIELD(val_size), "0", .help = "Hold out this share of the training records, or this many from 1 up; a media file stays on one side"},
+    {"split_seed", VL_INT, FIELD(split_seed), "42", .help = "The seed of --val_size and --data_weights"},
+    {"image_folder", VL_TEXT, FIELD(image_folder), .help = "Where relative media paths start; by default, the data file's folder"},
+    {"eval_image_folder", VL_TEXT, FIELD(eval_image_folder), .help = "The same for --eval_path, if it differs"},
+    {"allow_urls", VL_SWITCH, FIELD(allow_urls), "false", .help = "Download images that records name by http or https address"},
+    {"data_format", VL_TEXT, FIELD(data_format), "chat", .help = "How records are read"},
+    {"template", VL_TEXT, FIELD(template), .help = "How a conversation becomes tokens and labels; by default, as the model's family does it"},
+
+    {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify", .help = "Learn to write the answers, or to give each record's label"},
+    {"labels", VL_LIST, FIELD(labels), .help = "The class names, in the order of their numbers; by default, the data's names in sorted order"},
+    {"num_labels", VL_INT, FIELD(num_labels), .max = 1 << 20, .help = "The number of classes, by default from the data; 1 means regression"},
+    {"answers_optional", VL_SWITCH, FIELD(answers_optional), "false", .help = "Accept records without a last answer or a label, as predict does"},
+    {"additional_special_tokens", VL_LIST, FIELD(additional_special_tokens), .help = "Tokens to add to the tokenizer and the model"},
+
+    {"min_pixels", VL_INT, FIELD(min_pixels), .max = 1 << 27, .aliases = "image_min_pixels", .help = "Enlarge images to this area; by default, the checkpoint's limit"},
+    {"max_pixels", VL_INT, FIELD(max_pixels), .max = 1 << 27, .aliases = "image_max_pixels", .help = "Shrink images to this area; by default, the checkpoint's limit"},
+    {"fps", VL_FLOAT, FIELD(fps), "2", .min = 0.0001, .max = 1000, .help = "Frames taken from each second of video, and the rate of a list of frames"},
+    {"min_frames", VL_INT, FIELD(min_frames), "4", .min = 1, .max = 1 << 16, .help = "Take at least this many frames of a clip that has them"},
+    {"max_frames", VL_INT, FIELD(max_frames), "768", .min = 1, .max = 1 << 16, .help = "Take at most this many frames of a clip"},
+    {"nframes", VL_INT, FIELD(nframes), .max = 1 << 16, .help = "Take this many frames of every clip, whatever its length"},
+    {"video_min_pixels", VL_INT, FIELD(video_min_pixels), .max = 1 << 27, .help = "Enlarge frames to this area; by default 128 tokens' worth, or less if the clip's budget needs it"},
+    {"video_max_pixels", VL_INT, FIELD(video_max_pixels), .max = 1 << 27, .help = "Shrink frames to this area; by default 768 tokens' worth"},
+    {"video_total_pixels", VL_INT, FIELD(video_total_pixels), .max = 1e10, .help = "A clip's budget, as frame area times pairs of frames; by default 16,384 tokens' worth"},
+
+    {"model_max_length", VL_INT, FIELD(model_max_length), "32768", .min = 2, .max = 1 << 22, .help = "The most tokens in a sample"},
+    {"on_overlength", VL_CHOICE, FIELD(on_overlength), "error", .choices = "error|skip|truncate", .help = "What becomes of a longer sample; truncate cuts text from the end, never part of an image"},
+    {"on_bad_record", VL_CHOICE, FIELD(on_bad_record), "error", .choices = "error|skip", .help = "What becomes of a record that cannot be used"},
+    {"max_bad_records", VL_INT, FIELD(max_bad_records), .help = "Stop if more bad records than this are skipped; by default 100 or 5% of the records, whichever is more"},
+
+    {"threads", VL_INT, FIELD(threads), "0", .max = 4096, .help = "CPU threads; 0 means one for each CPU"},
+    {"index_dir", VL_TEXT, FIELD(index_dir), .help = "Where indexes are kept, which hosts may share; by default, ~/.cache/vltune/index"},
 };
 // clang-format on
 

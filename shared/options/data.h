@@ -3,8 +3,37 @@
 
 #include "shared/options/option.h"
 
+typedef enum { VL_TASK_SFT, VL_TASK_CLASSIFY } vl_task;
+typedef enum { VL_OVERLENGTH_ERROR, VL_OVERLENGTH_SKIP, VL_OVERLENGTH_TRUNCATE } vl_on_overlength;
+typedef enum { VL_BAD_RECORD_ERROR, VL_BAD_RECORD_SKIP } vl_on_bad_record;
+
+/* A number that the model or the data decides unless the user does is 0 here. */
 typedef struct {
-    vl_strings data_path;
+    vl_strings data_path, data_weights, eval_path;
+    double val_size;
+    int64_t split_seed;
+    char *image_folder, *eval_image_folder;
+    bool allow_urls;
+    char *data_format, *template;
+
+    vl_task task;
+    vl_strings labels;
+    int64_t num_labels;
+    bool answers_optional;
+    vl_strings additional_special_tokens;
+
+    int64_t min_pixels, max_pixels;
+    double fps;
+    int64_t min_frames, max_frames, nframes;
+    int64_t video_min_pixels, video_max_pixels, video_total_pixels;
+
+    int64_t model_max_length;
+    vl_on_overlength on_overlength;
+    vl_on_bad_record on_bad_record;
+    int64_t max_bad_records;
+
+    int64_t threads;
+    char *index_dir;
 } vl_data_options;
 
 extern const vl_option_group vl_data_group;

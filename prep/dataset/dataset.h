@@ -1,0 +1,29 @@
+/* A data set: the user's files, indexed, from which any record can be made a sample. */
+#pragma once
+
+#include "prep/dataset/index.h"
+
+typedef struct vl_dataset vl_dataset;
+
+/* The occasion on which a record is prepared. Only random augmentation depends on it. */
+typedef struct {
+    vl_split split;
+    uint64_t seed;
+    int64_t epoch;
+} vl_draw;
+
+/* Reads the model's tokenizer and settings, and loads the index or builds it. Fails on a bad record,
+ * unless the settings say to skip it. `settings` must outlive the data set. */
+vl_status vl_dataset_open(const vl_settings *settings, vl_dataset **out, vl_error *err);
+void vl_dataset_close(vl_dataset *dataset);
+
+const vl_index *vl_dataset_index(const vl_dataset *dataset); /* with the summary; the data set's own */
+
+/* Fills `sample`, which the caller frees. Safe from any thread. A record that turns out to be bad is no
+ * failure: its sample has a `fault` and no tokens. Otherwise the sample has the size that the index gives.
+ * VL_IO is worth a retry; VL_FAILED means that a file has changed since it was indexed. */
+vl_status vl_dataset_prepare(vl_dataset *dataset, int64_t record, vl_draw draw, vl_sample *sample,
+                             vl_error *err);
+
+/* The bytes of pixels in all usable records, each counted once. */
+int64_t vl_dataset_pixel_bytes(const vl_dataset *dataset);

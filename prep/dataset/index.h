@@ -1,0 +1,27 @@
+/* The index: the size of every record, and the records of each split. It is all that the planner reads, so
+ * a cache that stores it plans the same packs without the source files. */
+#pragma once
+
+#include "shared/data/summary.h"
+
+typedef struct {
+    int32_t tokens;  /* 0 for a skipped record */
+    int32_t labels;  /* 1 for a record with a class */
+    int32_t patches; /* that the tower reads */
+    int32_t length;  /* what VL_GROUPED_BY_LENGTH sorts by */
+    int32_t class_number;
+    float cost; /* FLOPs of a forward pass */
+} vl_record_size;
+
+/* Owns everything it points to. */
+typedef struct {
+    vl_summary summary;
+    vl_record_size *sizes;        /* summary.records of them */
+    uint32_t *members[VL_SPLITS]; /* summary.splits[split].samples record numbers, in the files' order */
+    int64_t longest[VL_SPLITS];   /* the place in `members` of the greatest `length` */
+} vl_index;
+
+/* Appends the index with a version and a checksum. The reader refuses other versions and any damage. */
+void vl_index_write(const vl_index *index, vl_buffer *out);
+vl_status vl_index_read(const void *bytes, size_t size, vl_index *out, vl_error *err);
+void vl_index_free(vl_index *index); /* and zeroes it */

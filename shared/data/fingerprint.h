@@ -1,0 +1,30 @@
+/* A fingerprint: all that decides what the samples are, as named fields, so that a mismatch can be named.
+ * It holds no mount path, modification time or program version. */
+#pragma once
+
+#include "shared/base/memory.h"
+
+#include <jansson.h>
+
+typedef struct {
+    char *name, *value; /* a field that stands for a flag has the flag's name */
+} vl_field;
+
+/* Owns its fields. Start from {0}. */
+typedef struct {
+    vl_field *items;
+    size_t count, capacity;
+} vl_fingerprint;
+
+/* Adds the field, or replaces its value. */
+void vl_fingerprint_set(vl_fingerprint *fingerprint, const char *name, const char *format, ...) VL_PRINTF(3);
+const char *vl_fingerprint_get(const vl_fingerprint *fingerprint, const char *name); /* NULL if absent */
+
+/* Fails with every difference, as "max_pixels is 200000 in the checkpoint but 50176 here". The two
+ * `where` phrases are the "in the checkpoint" and "here" of that sentence. */
+vl_status vl_fingerprint_compare(const vl_fingerprint *first, const char *first_where,
+                                 const vl_fingerprint *second, const char *second_where, vl_error *err);
+
+json_t *vl_fingerprint_to_json(const vl_fingerprint *fingerprint); /* an object of strings */
+vl_status vl_fingerprint_from_json(json_t *json, vl_fingerprint *out, vl_error *err);
+void vl_fingerprint_free(vl_fingerprint *fingerprint);

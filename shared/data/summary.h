@@ -1,0 +1,72 @@
+/* A summary: what a trainer must know about the data before step 1. The handshake and the cache carry it. */
+#pragma once
+
+#include "shared/data/fingerprint.h"
+#include "shared/data/pack.h"
+#include "shared/options/settings.h"
+
+typedef struct {
+    int64_t samples;                /* in one epoch; a record of a weighted mix counts each time it appears */
+    int64_t tokens, labels;         /* in one epoch */
+    vl_pack_limits median, largest; /* field by field, with `samples` 1 */
+} vl_split_summary;
+
+/* A record that the index leaves out. */
+typedef struct {
+    int64_t record;
+    char *place, *cause;
+} vl_skipped;
+
+typedef struct {
+    int64_t min, max;
+} vl_pixel_limits;
+
+enum { VL_MAX_LISTED_SKIPS = 100000 };
+
+/* Owns everything it points to. */
+typedef struct {
+    vl_fingerprint fingerprint;
+    /* Of the records' sizes and the splits. Hosts must agree on it, or they would plan different packs.
+     * A checkpoint must not insist on it: repairing a picture changes it. */
+    uint64_t plan_hash;
+    vl_strings files; /* names without folders, to say whose data this is */
+    int64_t records;  /* in those files, skipped ones too; they are numbered from 0 */
+    vl_split_summary splits[VL_SPLITS];
+    bool has_images, has_videos;
+    bool varies_by_epoch; /* training samples are augmented at random, so a cache must not hold them */
+
+    int64_t skipped_count;
+    struct {
+        vl_skipped *items;
+        size_t count, capacity;
+    } skipped;               /* the first VL_MAX_LISTED_SKIPS of them */
+    int64_t bad_count;       /* those among them that are bad, and not merely too long */
+    bool skip_bad_records;   /* --on_bad_record, which also governs samples that arrive with a fault */
+    int64_t max_bad_records; /* the cap on `bad_count` plus the records that arrive with a fault */
+
+    vl_task task;
+    vl_strings classes;    /* names by class number; none for a regression, or without --task classify */
+    int64_t *class_counts; /* training samples of each class */
+
+    vl_strings added_tokens; /* those of --additional_special_tokens that the tokenizer lacked, by id */
+    int32_t vocabulary;      /* the tokenizer's entries, with those */
+
+    vl_pixel_limits image_pixels, video_pixels; /* the limits in force, per image and per frame */
+    char *pixel_source;                         /* "preprocessor_config.json", "--max_pixels" */
+    vl_strings warnings;
+} vl_summary;
+
+/* The records, the pixel limits and their source, median and largest tokens, and the warnings. */
+void vl_summary_log(const vl_summary *summary);
+
+/* Fails, with both values, if a data flag that the user gave differs from what the data was prepared
+ * with. Data files are compared by content where this host has them, and else by name. */
+vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *settings, vl_error *err);
+
+/* Appends one line of skipped.jsonl. */
+void vl_skipped_append_line(const vl_skipped *skipped, vl_buffer *out);
+
+/* As JSON with a version. The reader checks types and ranges, since the text may come off the wire. */
+void vl_summary_write(const vl_summary *summary, vl_buffer *out);
+vl_status vl_summary_read(const char *text, size_t size, vl_summary *out, vl_error *err);
+void vl_summary_free(vl_summary *summary); /* and zeroes it */
