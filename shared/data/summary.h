@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     int64_t min, max;
-} vl_pixel_limits;
+} vl_pixel_range;
 
 enum { VL_MAX_LISTED_SKIPS = 100000 };
 
@@ -51,7 +51,7 @@ typedef struct {
     vl_strings added_tokens; /* those of --additional_special_tokens that the tokenizer lacked, by id */
     int32_t vocabulary;      /* the tokenizer's entries, with those */
 
-    vl_pixel_limits image_pixels, video_pixels; /* the limits in force, per image and per frame */
+    vl_pixel_range image_pixels, video_pixels; /* the limits in force, per image and per frame */
     char *pixel_source;                         /* "preprocessor_config.json", "--max_pixels" */
     vl_strings warnings;
 } vl_summary;

@@ -13,7 +13,7 @@ static const vl_option rows[] = {
     {"split_seed", VL_INT, FIELD(split_seed), "42", .help = "The seed of --val_size and --data_weights"},
     {"image_folder", VL_TEXT, FIELD(image_folder), .help = "Where relative media paths start; by default, the data file's folder"},
     {"eval_image_folder", VL_TEXT, FIELD(eval_image_folder), .help = "The same for --eval_path, if it differs"},
-    {"allow_urls", VL_SWITCH, FIELD(allow_urls), "false", .help = "Download images that records name by http or https address"},
+    {"allow_http", VL_SWITCH, FIELD(allow_http), "false", .help = "Download media that records name by http or https address"},
     {"data_format", VL_TEXT, FIELD(data_format), "chat", .help = "How records are read"},
     {"template", VL_TEXT, FIELD(template), .help = "How a conversation becomes tokens and labels; by default, as the model's family does it"},
 

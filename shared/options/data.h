@@ -13,7 +13,7 @@ typedef struct {
     double val_size;
     int64_t split_seed;
     char *image_folder, *eval_image_folder;
-    bool allow_urls;
+    bool allow_http;
     char *data_format, *template;
 
     vl_task task;
