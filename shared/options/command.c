@@ -4,6 +4,7 @@
 
 // clang-format off
 static const vl_option rows[] = {
+    {"config", VL_TEXT, FIELD(config), .help = "A YAML or JSON file of options; flags override it"},
     {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
     {"html", VL_TEXT, FIELD(html), .help = "Also write this page, with the images as the model sees them"},
     {"preset", VL_TEXT, FIELD(preset), .help = "The family and size, such as qwen2-vl-2b or qwen2-vl-tiny"},

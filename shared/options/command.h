@@ -4,6 +4,7 @@
 #include "shared/options/option.h"
 
 typedef struct {
+    char *config;
     int64_t record;
     char *html;
     char *preset;

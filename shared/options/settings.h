@@ -27,7 +27,7 @@ typedef struct {
     vl_tuning_options tuning;
     vl_training_options training;
     vl_command_options command;
-    json_t *given; /* by name, what was set, as text or a list of texts */
+    vl_strings given; /* the names of what was set */
 } vl_settings;
 
 void vl_settings_init(vl_settings *settings); /* to the defaults */

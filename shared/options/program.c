@@ -1,0 +1,101 @@
+#include "shared/options/program.h"
+
+#include "shared/base/log.h"
+#include "shared/base/version.h"
+#include "shared/options/help/help.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+static const vl_command *find_command(const vl_program *program, const char *name)
+{
+    for (size_t i = 0; i < program->count; i++)
+        if (strcmp(program->commands[i].name, name) == 0)
+            return &program->commands[i];
+    return NULL;
+}
+
+static bool has_flag(int count, char **words, const char *flag)
+{
+    for (int i = 0; i < count; i++)
+        if (strcmp(words[i], flag) == 0)
+            return true;
+    return false;
+}
+
+/* Answers the flags that ask about the program itself. False if there is none. */
+static bool describe(const vl_program *program, const vl_command *command, int count, char **words)
+{
+    if (has_flag(count, words, "--help") || has_flag(count, words, "-h"))
+        vl_print_help(program, command);
+    else if (has_flag(count, words, "--version"))
+        printf("%s %s\nback ends: %s\n", program->name, vl_version(), program->back_ends);
+    else if (has_flag(count, words, "--man-page"))
+        vl_print_man_page(program);
+    else if (has_flag(count, words, "--bash-completion"))
+        vl_print_bash_completion(program);
+    else
+        return false;
+    return true;
+}
+
+static vl_status check_options(const vl_program *program, const vl_command *command,
+                               const vl_settings *settings, vl_error *err)
+{
+    vl_catalog_entry entry;
+    for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
+        const char *name = entry.row->name;
+        bool given = vl_settings_given(settings, name);
+        if (!given && vl_alternative_index(command->required, name) >= 0)
+            return vl_fail(err, VL_USAGE, "--%s is required; see %s%s%s --help", name, program->name,
+                           *command->name ? " " : "", command->name);
+        if (given && !entry.home->bit && !vl_command_uses(command, entry))
+            vl_log("note: --%s has no effect on this command", name);
+    }
+    return VL_OK;
+}
+
+static vl_status run(const vl_program *program, const vl_command *command, int count, char **words,
+                     vl_error *err)
+{
+    vl_settings settings;
+    vl_settings_init(&settings);
+    int operands = command->operand && count > 0 && words[0][0] != '-';
+    vl_status status = vl_settings_parse(&settings, count - operands, words + operands, err);
+    if (status == VL_OK && operands)
+        status = vl_settings_set(&settings, command->operand, words[0], err);
+    if (status == VL_OK)
+        status = check_options(program, command, &settings, err);
+    if (status == VL_OK)
+        status = command->run(&settings, err);
+    vl_settings_free(&settings);
+    return status;
+}
+
+int vl_program_main(const vl_program *program, int argc, char **argv)
+{
+    /* A closed pipe or socket, or a file over its size limit, is an error to report where it happens. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+
+    bool named = argc > 1 && argv[1][0] != '-';
+    const vl_command *command = find_command(program, named ? argv[1] : "");
+    int count = argc - 1 - named;
+    char **words = argv + 1 + named;
+    vl_error err = {0};
+    vl_status status = VL_OK;
+    if (named && !command)
+        status = vl_fail(&err, VL_USAGE, "'%s' is not a command; see %s --help", argv[1], program->name);
+    else if (!describe(program, command, count, words))
+        status = command ? run(program, command, count, words, &err)
+                         : vl_fail(&err, VL_USAGE, "name a command; see %s --help", program->name);
+    if (status == VL_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = vl_fail(&err, VL_IO, "cannot write to standard output");
+
+    if (status == VL_STOPPED && err.message[0])
+        vl_log("%s", err.message);
+    else if (status != VL_OK && err.message[0])
+        vl_log_error(&err);
+    return vl_exit_code(status);
+}

@@ -1,0 +1,85 @@
+#include "shared/options/reading/catalog.h"
+
+#include <limits.h>
+#include <string.h>
+
+static const vl_catalog_group groups[] = {
+    {&vl_command_group, 0, offsetof(vl_settings, command)},
+    {&vl_model_group, VL_MODEL_OPTIONS, offsetof(vl_settings, model)},
+    {&vl_data_group, VL_DATA_OPTIONS, offsetof(vl_settings, data)},
+    {&vl_training_group, VL_TRAINING_OPTIONS, offsetof(vl_settings, training)},
+    {&vl_tuning_group, VL_TUNING_OPTIONS, offsetof(vl_settings, tuning)},
+    {&vl_service_group, VL_SERVICE_OPTIONS, offsetof(vl_settings, service)},
+};
+
+vl_catalog_entry vl_catalog_at(size_t index)
+{
+    for (size_t i = 0; i < VL_COUNT(groups); i++) {
+        if (index < groups[i].group->count)
+            return (vl_catalog_entry){&groups[i].group->rows[index], &groups[i]};
+        index -= groups[i].group->count;
+    }
+    return (vl_catalog_entry){0};
+}
+
+int vl_alternative_index(const char *list, const char *word)
+{
+    size_t size = strlen(word);
+    for (int index = 0; list; index++) {
+        const char *end = strchrnul(list, '|');
+        if ((size_t)(end - list) == size && strncasecmp(list, word, size) == 0)
+            return index;
+        list = *end ? end + 1 : NULL;
+    }
+    return -1;
+}
+
+vl_catalog_entry vl_catalog_find(const char *name)
+{
+    for (size_t i = 0;; i++) {
+        vl_catalog_entry entry = vl_catalog_at(i);
+        if (!entry.row || strcmp(entry.row->name, name) == 0 ||
+            vl_alternative_index(entry.row->aliases, name) >= 0)
+            return entry;
+    }
+}
+
+static int edit_distance(const char *typed, const char *name)
+{
+    enum { LONGEST = 64 };
+    int size = (int)strnlen(name, LONGEST), costs[LONGEST + 1];
+    for (int j = 0; j <= size; j++)
+        costs[j] = j;
+    for (; *typed; typed++) {
+        int diagonal = costs[0]++;
+        for (int j = 1; j <= size; j++) {
+            int replaced = diagonal + (*typed != name[j - 1]);
+            diagonal = costs[j];
+            costs[j] = VL_MIN(replaced, VL_MIN(costs[j], costs[j - 1]) + 1);
+        }
+    }
+    return costs[size];
+}
+
+const char *vl_catalog_nearest(const char *name)
+{
+    const char *nearest = NULL;
+    int least = INT_MAX;
+    vl_catalog_entry entry;
+    for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
+        /* A word of a longer name, as in --epochs, counts as a small slip. */
+        bool is_part = strlen(name) > 3 && strstr(entry.row->name, name);
+        int distance = edit_distance(name, entry.row->name);
+        int score = is_part ? VL_MIN(200 + distance, 100 * distance) : 100 * distance;
+        if (score < least) {
+            least = score;
+            nearest = entry.row->name;
+        }
+    }
+    return nearest;
+}
+
+void *vl_catalog_field(const vl_settings *settings, vl_catalog_entry entry)
+{
+    return (char *)settings + entry.home->offset + entry.row->offset;
+}

@@ -1,0 +1,24 @@
+/* Every group of options, and where its fields lie in vl_settings. */
+#pragma once
+
+#include "shared/options/settings.h"
+
+typedef struct {
+    const vl_option_group *group;
+    vl_option_groups bit; /* 0 for the options that commands name one by one */
+    size_t offset;
+} vl_catalog_group;
+
+typedef struct {
+    const vl_option *row; /* NULL if there is none */
+    const vl_catalog_group *home;
+} vl_catalog_entry;
+
+/* All options in order, until `row` is NULL. */
+vl_catalog_entry vl_catalog_at(size_t index);
+vl_catalog_entry vl_catalog_find(const char *name); /* by its name or an alias */
+const char *vl_catalog_nearest(const char *name);
+void *vl_catalog_field(const vl_settings *settings, vl_catalog_entry entry);
+
+/* The place of `word` in "a|b|c", in any letter case, or -1. `list` may be NULL. */
+int vl_alternative_index(const char *list, const char *word);
