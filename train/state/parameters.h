@@ -39,6 +39,9 @@ typedef struct {
     struct vl_placement *placement; /* the store's own */
 } vl_parameter;
 
+vl_parameters *vl_parameters_create(void);
+void vl_parameters_destroy(vl_parameters *parameters); /* after the store; NULL is fine */
+
 /* Declaring, before memory is planned. The store owns both results, and their addresses stay. Until the
  * plan, the model may still change which pieces are trained. */
 vl_unit *vl_parameters_add_unit(vl_parameters *parameters, const char *name);

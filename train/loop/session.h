@@ -1,0 +1,48 @@
+/* The set-up that train, eval and predict share: ranks, device, feed, model, memory plan and weights.
+ *
+ *     vl_session_open();  then look at the summary and the configuration;  vl_session_load();
+ *     for each pack: vl_store_begin_pass(session->store, ...), vl_model_run(), vl_store_end_pass()
+ *     vl_session_close();
+ */
+#pragma once
+
+#include "shared/data/summary.h"
+#include "train/feed/feed.h"
+#include "train/state/plan.h"
+#include "train/state/store.h"
+#include "train/weights/load.h"
+
+/* The session owns everything here but the settings. */
+typedef struct {
+    vl_settings *settings;
+    vl_ranks *ranks;
+    int rank, size;
+    vl_feed *feed;
+    const vl_summary *summary;
+    char *model_folder;
+    vl_model_config config;
+    vl_parameters *parameters;
+    vl_model *model;
+    vl_loader *loader;
+    vl_kernels *k;
+    vl_collectives *collectives;
+    /* From vl_session_load() on. */
+    vl_plan plan;
+    vl_store *store;
+    int64_t free_at_start;
+} vl_session;
+
+/* Joins the other ranks, starts the feed and the device side by side, declares the model, and checks its
+ * files. Takes no memory for it yet. Close the session after a failure too. */
+vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *err);
+
+/* A request for forward passes over the session's data, which the caller may adjust. */
+vl_plan_request vl_session_request(const vl_session *session);
+
+/* Plans memory, prints the plan, allocates, loads the weights and prepares the model. */
+vl_status vl_session_load(vl_session *session, const vl_plan_request *request, vl_error *err);
+
+/* One pass through a split in its order, by this rank, with the plan's limits. */
+vl_route vl_session_route(const vl_session *session, vl_split split);
+
+void vl_session_close(vl_session *session);

@@ -1,0 +1,125 @@
+#include "train/state/layout.h"
+
+#include "shared/base/random.h"
+
+/* In elements. Parameters and shards start at multiples of 256 bytes, which the fastest products need. */
+enum { ALIGNMENT = 128 };
+
+vl_interval vl_intersect(vl_interval a, vl_interval b)
+{
+    int64_t first = VL_MAX(a.first, b.first);
+    int64_t end = VL_MIN(a.first + a.count, b.first + b.count);
+    return (vl_interval){first, VL_MAX(end - first, 0)};
+}
+
+vl_tensor vl_holding_view(const vl_holding *holding, vl_interval elements)
+{
+    VL_ASSERT(holding->data && vl_intersect(holding->held, elements).count == elements.count);
+    vl_tensor held = vl_matrix(holding->data, holding->dtype, 1, holding->held.count);
+    return vl_matrix(vl_columns(held, elements.first - holding->held.first, elements.count).data,
+                     holding->dtype, 1, elements.count);
+}
+
+static int64_t flat_place(const vl_parameter *parameter, const vl_piece *piece, int64_t element)
+{
+    int64_t row = piece->first_row + element / piece->columns;
+    int64_t column = piece->first_column + element % piece->columns;
+    return parameter->placement->first + row * parameter->columns + column;
+}
+
+vl_interval vl_flat_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval part)
+{
+    int64_t first = flat_place(parameter, piece, part.first);
+    if (!part.count)
+        return (vl_interval){first, 0};
+    return (vl_interval){first, flat_place(parameter, piece, part.first + part.count - 1) + 1 - first};
+}
+
+vl_interval vl_piece_interval(const vl_parameter *parameter, const vl_piece *piece)
+{
+    return vl_flat_part(parameter, piece, (vl_interval){0, piece->rows * piece->columns});
+}
+
+/* How many of the piece's elements lie before `place` in the flat. */
+static int64_t elements_before(const vl_parameter *parameter, const vl_piece *piece, int64_t place)
+{
+    int64_t distance = VL_MAX(place - flat_place(parameter, piece, 0), 0);
+    int64_t in_last_row = VL_MIN(distance % parameter->columns, piece->columns);
+    return VL_MIN(distance / parameter->columns * piece->columns + in_last_row, piece->rows * piece->columns);
+}
+
+vl_interval vl_piece_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval elements)
+{
+    int64_t first = elements_before(parameter, piece, elements.first);
+    return (vl_interval){first, elements_before(parameter, piece, elements.first + elements.count) - first};
+}
+
+static vl_flat_kind flat_kind(const vl_parameter *parameter, const vl_state_plan *plan)
+{
+    if (!plan->training || !vl_parameter_trained(parameter))
+        return VL_FROZEN_FLAT;
+    return parameter->kind == VL_MATRIX || parameter->kind == VL_EMBEDDING ? VL_LARGE_FLAT : VL_SMALL_FLAT;
+}
+
+/* Neighbours join, so that a layer takes few launches. */
+static void add_range(vl_flat *flat, vl_range range)
+{
+    vl_range *last = flat->ranges.count ? &flat->ranges.items[flat->ranges.count - 1] : NULL;
+    if (last && last->part == range.part && last->decays == range.decays &&
+        last->elements.first + last->elements.count == range.elements.first)
+        last->elements.count += range.elements.count;
+    else
+        VL_PUSH(&flat->ranges, range);
+}
+
+static void place_parameter(vl_parameter *parameter, vl_flat *flat)
+{
+    parameter->placement->flat = flat;
+    parameter->placement->first = flat->elements;
+    flat->elements += vl_round_up(parameter->rows * parameter->columns, ALIGNMENT);
+    bool decays = parameter->kind != VL_NORM_WEIGHT && parameter->kind != VL_BIAS;
+    for (int i = 0; i < parameter->piece_count; i++)
+        if (flat->kind != VL_FROZEN_FLAT && parameter->pieces[i].trained)
+            add_range(flat, (vl_range){vl_piece_interval(parameter, &parameter->pieces[i]), parameter->part,
+                                       decays});
+}
+
+static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
+{
+    flat->elements = vl_round_up(flat->elements, (int64_t)plan->ranks * ALIGNMENT);
+    vl_interval whole = {0, flat->elements};
+    vl_interval shard = {rank * (flat->elements / plan->ranks), flat->elements / plan->ranks};
+    flat->owned = plan->stage >= 1 ? shard : whole;
+    flat->arrays[VL_WEIGHTS] = (vl_holding){NULL, plan->weights_dtype, plan->stage >= 3 ? shard : whole};
+    if (flat->kind == VL_FROZEN_FLAT)
+        return;
+    vl_dtype dtype = flat->kind == VL_LARGE_FLAT ? plan->state_dtype : VL_F32;
+    flat->arrays[VL_GRADIENT] = (vl_holding){NULL, dtype, plan->stage >= 2 ? shard : whole};
+    for (vl_array array = VL_MASTER; array < VL_ARRAYS; array++)
+        flat->arrays[array] = (vl_holding){NULL, dtype, flat->owned};
+}
+
+void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int rank)
+{
+    VL_ASSERT(!parameters->store);
+    for (size_t u = 0; u < parameters->units.count; u++) {
+        vl_unit *unit = parameters->units.items[u];
+        for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++) {
+            vl_flat *flat = &unit->flats[kind];
+            *flat = (vl_flat){.kind = kind, .ranges = flat->ranges, .key = vl_random(u, kind)};
+            flat->ranges.count = 0;
+        }
+        for (size_t i = 0; i < unit->parameters.count; i++)
+            place_parameter(unit->parameters.items[i],
+                            &unit->flats[flat_kind(unit->parameters.items[i], plan)]);
+        for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++)
+            shard_flat(&unit->flats[kind], plan, rank);
+    }
+}
+
+bool vl_layout_is_separate(const vl_flat *flat, vl_array array)
+{
+    if (array == VL_MASTER && flat->arrays[VL_MASTER].dtype == flat->arrays[VL_WEIGHTS].dtype)
+        return false;
+    return flat->arrays[array].held.count > 0;
+}

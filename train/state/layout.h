@@ -1,0 +1,101 @@
+/* Where each parameter lies. A unit has up to one flat buffer of each kind. An element's place in its flat
+ * does not depend on the number of ranks; a rank's shard is an equal, consecutive part of the flat. */
+#pragma once
+
+#include "shared/base/memory.h"
+#include "train/state/parameters.h"
+
+typedef enum {
+    VL_FROZEN_FLAT, /* weights only */
+    VL_LARGE_FLAT,  /* matrices and tables, with state of the plan's precision */
+    VL_SMALL_FLAT,  /* norms, biases and adapters, with float32 state */
+    VL_FLAT_KINDS
+} vl_flat_kind;
+
+typedef enum { VL_WEIGHTS, VL_GRADIENT, VL_MASTER, VL_FIRST_MOMENT, VL_SECOND_MOMENT, VL_ARRAYS } vl_array;
+
+/* What the memory plan chose for the state. */
+typedef struct {
+    int ranks, stage; /* stage 1 shards the optimizer's state, 2 the gradients too, 3 the weights too */
+    vl_dtype weights_dtype, state_dtype;
+    bool training; /* false: weights only */
+    bool offload;  /* master weights and moments are in host memory */
+} vl_state_plan;
+
+/* The elements [first, first + count) of a flat. */
+typedef struct {
+    int64_t first, count;
+} vl_interval;
+
+/* Trained elements that share a learning rate and a decay. */
+typedef struct {
+    vl_interval elements;
+    vl_part part;
+    bool decays;
+} vl_range;
+
+/* The part of one of a flat's arrays that this rank keeps. */
+typedef struct {
+    void *data; /* NULL if the flat has no such array */
+    vl_dtype dtype;
+    vl_interval held;
+} vl_holding;
+
+typedef struct {
+    vl_flat_kind kind;
+    int64_t elements;  /* a multiple of the ranks; 0 if the unit has nothing of this kind */
+    vl_interval owned; /* what this rank updates */
+    vl_holding arrays[VL_ARRAYS];
+    struct {
+        vl_range *items;
+        size_t count, capacity;
+    } ranges;
+    uint64_t key; /* for stochastic rounding */
+    /* The whole arrays, while the unit is held. */
+    void *weights, *gradient;
+} vl_flat;
+
+struct vl_placement {
+    vl_unit *unit;
+    vl_flat *flat;
+    int64_t first;
+    bool has_gradient; /* something was written since the gradient was last cleared */
+};
+
+typedef struct {
+    vl_parameter **items;
+    size_t count, capacity;
+} vl_parameter_list;
+
+struct vl_unit {
+    char *name;
+    size_t index;
+    vl_parameters *owner;
+    vl_parameter_list parameters;
+    vl_flat flats[VL_FLAT_KINDS];
+};
+
+struct vl_parameters {
+    vl_parameter_list all;
+    struct {
+        vl_unit **items;
+        size_t count, capacity;
+    } units;
+    struct vl_store *store; /* once memory is allocated */
+};
+
+/* Sets every offset, range and holding, but no address. It may be done again with another plan. */
+void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int rank);
+
+/* Whether an array needs memory of its own: a master of the weights' type is the weights. */
+bool vl_layout_is_separate(const vl_flat *flat, vl_array array);
+
+vl_interval vl_intersect(vl_interval a, vl_interval b);
+/* One row that views `elements`, all of which must be held. */
+vl_tensor vl_holding_view(const vl_holding *holding, vl_interval elements);
+
+/* From a piece's first element to its last, with any padding between its rows. */
+vl_interval vl_piece_interval(const vl_parameter *parameter, const vl_piece *piece);
+/* The piece's own elements, counted without padding, that lie in `elements` of its flat; and the reverse. */
+vl_interval vl_piece_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval elements);
+vl_interval vl_flat_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval part);

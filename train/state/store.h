@@ -1,0 +1,39 @@
+/* The memory behind the parameters: weights, gradients and the optimizer's state, whole or sharded. It serves
+ * the acquire and release calls of parameters.h, and runs gathers and reductions beside the compute. */
+#pragma once
+
+#include "train/ranks/collectives.h"
+#include "train/state/layout.h"
+
+typedef struct vl_store vl_store;
+
+/* Of one rank. */
+typedef struct {
+    int64_t weights, gradients, optimizer;
+    int64_t buffers; /* for whole units where state is sharded, and for offloaded state on its way */
+    int64_t host;    /* offloaded state; not on the device */
+} vl_store_bytes;
+
+/* Arranges the parameters for `plan`, and tells what vl_store_create() would take. */
+vl_store_bytes vl_store_measure(vl_parameters *parameters, const vl_state_plan *plan);
+
+/* Allocates everything, as zeros. The arguments must outlive the store. */
+vl_status vl_store_create(vl_parameters *parameters, const vl_state_plan *plan, int rank, const vl_kernels *k,
+                          const vl_collectives *collectives, vl_store **out, vl_error *err);
+void vl_store_destroy(vl_store *store); /* NULL is fine */
+
+typedef struct {
+    bool training;
+    bool first, last; /* in its step: the first forgets the gradients, and the last completes them */
+    uint64_t key;     /* of the seed, the step and the pass, for stochastic rounding */
+} vl_store_pass;
+
+/* Around each pass. Passes of one kind must all acquire the same units in the same order, which lets the
+ * store gather ahead and reduce early. Units may also be acquired outside any pass, in any order and in the
+ * forward direction, as generation does. After the last pass of a step, the compute stream sees the
+ * gradients of the owned elements, summed over passes and ranks. */
+void vl_store_begin_pass(vl_store *store, vl_store_pass pass);
+void vl_store_end_pass(vl_store *store);
+
+/* After the owned weights of a unit have changed on the compute stream: hands them to the other ranks. */
+void vl_store_share_weights(vl_store *store, vl_unit *unit);
