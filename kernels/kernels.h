@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/quantised.h"
 #include "shared/base/error.h"
 
 typedef struct vl_kernels vl_kernels;
@@ -159,6 +160,32 @@ struct vl_kernels {
 
     void (*sum_squares)(const vl_kernels *k, double *sum, vl_tensor x); /* adds to *sum, in a fixed order */
     void (*adamw)(const vl_kernels *k, const vl_adamw *update);
+
+    /* A product and what follows it, in one pass where the card allows. `activated` gets activate(out), and
+     * may be `out`; if it is half as wide, it gets swiglu(out). Unless `keep`, `out` is only scratch. */
+    void (*product_activate)(const vl_kernels *k, const vl_product *product, vl_activation kind,
+                             vl_tensor activated, bool keep);
+
+    /* Frozen weights. The tensor has the rows and columns of the quantised one, and is float32 or bf16. */
+    void (*quantise)(const vl_kernels *k, const vl_quantised *out, vl_tensor weights);
+    void (*dequantise)(const vl_kernels *k, vl_tensor out, const vl_quantised *weights);
+
+    /* Rounds x to FP8, as it is and transposed; each is optional. The two share one `largest`, which this
+     * sets and which scales their codes. `transposed` may have spare columns, which are zeroed.
+     *
+     * If x has a `largest`, it is trusted, which saves a pass. These operations fill it in, where the tensor
+     * has one: norm, activate and swiglu for `out`; product_activate for `activated`; norm_backward for
+     * `gradients->x`; activate_backward for `gradient`; swiglu_backward for `gate_up` and `out`.
+     *
+     * Products take two FP8 operands whose rows run along the sum: `product` with transpose_b alone, and
+     * `accumulate_product` with both operands already transposed. Their strides, the length of the sum and
+     * the result's width must be multiples of 16, and at most one may be VL_F8_E5M2. */
+    void (*to_fp8)(const vl_kernels *k, vl_tensor out, vl_tensor transposed, vl_tensor x);
+    bool has_fp8; /* the CPU emulates it */
+
+    /* For profiles. Both events must have passed. A range shows in NVIDIA's profilers; NULL ends the last. */
+    double (*event_seconds)(const vl_kernels *k, vl_event *from, vl_event *to);
+    void (*range)(const vl_kernels *k, const char *name);
 };
 
 typedef struct {

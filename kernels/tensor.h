@@ -11,11 +11,12 @@ typedef struct {
     vl_dtype dtype;
     int64_t rows, columns;
     int64_t stride; /* elements from one row to the next */
+    float *largest; /* optional, on the device: its largest magnitude, for FP8; see to_fp8 in kernels.h */
 } vl_tensor;
 
 static inline vl_tensor vl_matrix(void *data, vl_dtype dtype, int64_t rows, int64_t columns)
 {
-    vl_tensor tensor = {data, dtype, rows, columns, columns};
+    vl_tensor tensor = {data, dtype, rows, columns, columns, NULL};
     return tensor;
 }
 

@@ -1,0 +1,63 @@
+/* What both back ends insist on, and work out, about an operation's shapes. Private to kernels/. */
+#pragma once
+
+#include "kernels/formulas.h"
+
+static inline bool vl_same_shape(vl_tensor a, vl_tensor b)
+{
+    return a.rows == b.rows && a.columns == b.columns;
+}
+
+static inline bool vl_absent_or_like(vl_tensor optional, vl_tensor like)
+{
+    return !optional.data || vl_same_shape(optional, like);
+}
+
+/* The length of the product's sums. */
+static inline int64_t vl_product_depth(const vl_product *product)
+{
+    vl_tensor a = product->a, b = product->b, out = product->out;
+    int64_t depth = product->transpose_a ? a.rows : a.columns;
+    VL_ASSERT(out.rows == (product->transpose_a ? a.columns : a.rows));
+    VL_ASSERT(out.columns == (product->transpose_b ? b.rows : b.columns));
+    VL_ASSERT(depth == (product->transpose_b ? b.columns : b.rows));
+    VL_ASSERT(vl_absent_or_like(product->addend, out));
+    VL_ASSERT(!product->bias.data || product->bias.columns == out.columns);
+    if (vl_is_fp8(a.dtype) || vl_is_fp8(b.dtype)) {
+        VL_ASSERT(vl_is_fp8(a.dtype) && vl_is_fp8(b.dtype) && a.largest && b.largest);
+        VL_ASSERT(a.dtype == VL_F8_E4M3 || b.dtype == VL_F8_E4M3);
+        VL_ASSERT(!product->transpose_a && product->transpose_b);
+        VL_ASSERT((depth | a.stride | b.stride | out.columns) % 16 == 0);
+    }
+    return depth;
+}
+
+/* The product that accumulate_product() adds to `sum`. */
+static inline vl_product vl_gradient_product(vl_accumulator sum, vl_tensor a, vl_tensor b, float scale)
+{
+    vl_product product = {sum.tensor, a, b, !vl_is_fp8(a.dtype), vl_is_fp8(a.dtype), scale};
+    if (!sum.empty)
+        product.addend = sum.tensor;
+    return product;
+}
+
+/* product_activate(), as two operations. */
+static inline void vl_product_then_activate(const vl_kernels *k, const vl_product *product,
+                                            vl_activation kind, vl_tensor activated)
+{
+    k->product(k, product);
+    if (activated.columns == product->out.columns)
+        k->activate(k, kind, activated, product->out);
+    else
+        k->swiglu(k, activated, product->out);
+}
+
+/* Whichever result of to_fp8() is there, for the dtype and the `largest` that they share. */
+static inline vl_tensor vl_fp8_target(vl_tensor out, vl_tensor transposed, vl_tensor x)
+{
+    vl_tensor target = out.data ? out : transposed;
+    VL_ASSERT(vl_is_fp8(target.dtype) && target.largest && vl_absent_or_like(out, x));
+    VL_ASSERT(!transposed.data || (transposed.rows == x.columns && transposed.columns >= x.rows));
+    VL_ASSERT(!transposed.data || (transposed.dtype == target.dtype && transposed.largest == target.largest));
+    return target;
+}
