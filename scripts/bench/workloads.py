@@ -1,0 +1,55 @@
+"""The training workloads: which model, what trains, and the samples of one step."""
+
+import random
+from dataclasses import dataclass
+
+SAMPLES_PER_STEP = 32
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One sample: a picture, or a clip of `frames` frames, and text."""
+
+    width: int
+    height: int
+    labelled: int
+    tokens: int = 0  # in all; 0 means a short question
+    frames: int = 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    preset: str
+    trains: str
+    shapes: tuple[Shape, ...]
+    peer_micro_batch: int  # the fastest that fits; 0 makes the peer pack its samples
+    state_precision: str = "fp32"
+
+    def flags(self) -> list[str]:
+        choices = {"llm": ["--freeze_vision_tower"], "all": [], "lora": ["--lora_enable"]}
+        return [*choices[self.trains], "--state_precision", self.state_precision]
+
+
+def mixed_shapes() -> tuple[Shape, ...]:
+    """Pictures from icons to pages, with answers from a word to an essay."""
+    draw = random.Random(0)
+    return tuple(
+        Shape(28 * draw.randint(8, 56), 28 * draw.randint(8, 44), labelled=round(8 * 128 ** draw.random()))
+        for _ in range(SAMPLES_PER_STEP)
+    )
+
+
+SCREENSHOTS = (Shape(1288, 728, labelled=128, tokens=1536),) * SAMPLES_PER_STEP
+CLIPS = tuple(Shape(644, 364, labelled=128, frames=4 + 4 * (i % 4)) for i in range(SAMPLES_PER_STEP))
+
+WORKLOADS = {
+    "2b-llm": Workload("qwen2-vl-2b", "llm", SCREENSHOTS, 8),
+    "2b-all": Workload("qwen2-vl-2b", "all", SCREENSHOTS, 4),
+    "2b-lora": Workload("qwen2-vl-2b", "lora", SCREENSHOTS, 8),
+    "3b-llm": Workload("qwen2.5-vl-3b", "llm", SCREENSHOTS, 4),
+    "7b-llm": Workload("qwen2-vl-7b", "llm", SCREENSHOTS, 2, state_precision="bf16"),
+    "7b-lora": Workload("qwen2-vl-7b", "lora", SCREENSHOTS, 4),
+    "qwen3-2b-llm": Workload("qwen3-vl-2b", "llm", SCREENSHOTS, 8),
+    "2b-mixed": Workload("qwen2-vl-2b", "llm", mixed_shapes(), 0),
+    "2b-video": Workload("qwen2-vl-2b", "llm", CLIPS, 0),
+}

@@ -1,0 +1,44 @@
+# The checks. Each installs what it lacks, then builds in a make of its own, which sees the new packages.
+
+VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/vltune/venv
+JOBS ?= $(shell nproc)
+SUBMAKE = $(MAKE) --no-print-directory -j$(JOBS)
+PYTEST = $(VENV)/bin/pytest -n $(JOBS) --dist loadfile
+TESTS ?= tests
+
+.PHONY: test test-packages test-sanitized lint lint-c lint-scripts format
+
+test-packages:
+	@scripts/setup.sh build test
+	@scripts/setup.sh python $(VENV)
+
+test: test-packages
+	@$(SUBMAKE) test-programs
+	VLTUNE_BUILD=$(BUILD) $(PYTEST) $(TESTS)
+
+test-sanitized: test-packages
+	@$(SUBMAKE) test-programs BUILD=$(BUILD)/asan CUDA=0 SANITIZE=address,undefined
+	VLTUNE_BUILD=$(BUILD)/asan $(PYTEST) -m 'not reference and not gpu' $(TESTS)
+
+C_FILES = $(call sources,shared prep train kernels tests,c)
+FORMATTED = $(C_FILES) $(foreach suffix,h cu cuh,$(call sources,shared prep train kernels tests,$(suffix)))
+
+lint: test-packages
+	@scripts/setup.sh lint
+	@$(SUBMAKE) lint-scripts lint-c
+
+lint-scripts:
+	$(VENV)/bin/ruff check scripts tests
+	$(VENV)/bin/ruff format --check scripts tests
+	$(VENV)/bin/mypy --config-file scripts/mypy.ini --cache-dir $(BUILD)/mypy scripts
+	shellcheck .ci/run $(call sources,scripts tests,sh)
+
+lint-c: $(patsubst %,$(BUILD)/tidy/%.passed,$(C_FILES))
+	@clang-format --dry-run -Werror $(FORMATTED)
+
+$(BUILD)/tidy/%.passed: % .clang-tidy $(call sources,shared prep train kernels tests,h) | $(PROTO_HEADERS)
+	$(call say,TIDY) clang-tidy --quiet $< -- -std=c17 $(DEFINES) $(INCLUDES) $(TIDY_INCLUDES) 2>/dev/null && touch $@
+
+format:
+	clang-format -i $(FORMATTED)
+	$(VENV)/bin/ruff format scripts tests
