@@ -1,0 +1,20 @@
+/* The TCP connections between rank 0 and each other rank. Numbers travel in the hosts' own byte order. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef enum { VL_DATA_CHANNEL, VL_WATCH_CHANNEL, VL_CHANNELS } vl_channel;
+
+/* Rank 0 has a link to every other rank, and the others have one to rank 0. An absent socket is -1. */
+typedef struct {
+    int sockets[VL_CHANNELS];
+} vl_link;
+
+/* All of `size`, or false. */
+bool vl_link_send(int socket, const void *bytes, size_t size);
+bool vl_link_receive(int socket, void *bytes, size_t size);
+
+/* Sends without delay, and makes a connect, send or receive give up after `seconds`; 0 means never. */
+void vl_link_tune(int socket, int seconds);
+void vl_link_close(vl_link *link);
