@@ -4,8 +4,73 @@
 
 // clang-format off
 static const vl_option rows[] = {
-    {"freeze_llm", VL_SWITCH, FIELD(freeze_llm), "false", .help = "Keep the decoder as it is", .changes_results = true},
+    {"freeze_llm", VL_SWITCH, FIELD(freeze_llm), "false", .changes_results = true,
+     .help = "Keep the decoder, its embedding and its output layer as they are; true by default with --lora_enable"},
+    {"freeze_vision_tower", VL_SWITCH, FIELD(freeze_vision_tower), "false", .changes_results = true,
+     .help = "Keep the vision tower, without its merger, as it is; true by default with --lora_enable"},
+    {"freeze_merger", VL_SWITCH, FIELD(freeze_merger), "false", .changes_results = true,
+     .help = "Keep the layers between tower and decoder as they are; true by default with --lora_enable"},
+    {"unfreeze_topk_llm", VL_INT, FIELD(unfreeze_topk_llm), "0", .changes_results = true,
+     .help = "Train this many last layers of a frozen decoder"},
+    {"unfreeze_topk_vision", VL_INT, FIELD(unfreeze_topk_vision), "0", .changes_results = true,
+     .help = "Train this many last blocks of a frozen tower"},
+    {"modules_to_save", VL_LIST, FIELD(modules_to_save), .changes_results = true,
+     .help = "Modules to train in full although their part is frozen, by name or pattern"},
+
+    {"lora_enable", VL_SWITCH, FIELD(lora_enable), "false", .changes_results = true,
+     .help = "Train low-rank adapters, and save them in peft's format"},
+    {"lora_rank", VL_INT, FIELD(lora_rank), "16", .min = 1, .max = 4096, .aliases = "lora_r", .changes_results = true,
+     .help = "The adapters' rank"},
+    {"lora_alpha", VL_FLOAT, FIELD(lora_alpha), .changes_results = true,
+     .help = "An adapter's output is scaled by alpha / rank; twice the rank by default"},
+    {"lora_dropout", VL_FLOAT, FIELD(lora_dropout), "0", .max = 0.99, .changes_results = true,
+     .help = "Dropout on the adapters' inputs"},
+    {"lora_target_modules", VL_LIST, FIELD(lora_target_modules), .changes_results = true,
+     .help = "Modules to adapt: ends of names, patterns, all-linear or all; by default the layers' projections"},
+    {"lora_exclude_modules", VL_LIST, FIELD(lora_exclude_modules), .aliases = "lora_namespan_exclude", .changes_results = true,
+     .help = "Adapt no module whose name contains one of these"},
+    {"num_lora_modules", VL_INT, FIELD(num_lora_modules), "-1", .min = -1, .changes_results = true,
+     .help = "If positive, adapt only the last so many targets"},
+    {"lora_bias", VL_CHOICE, FIELD(lora_bias), "none", .choices = "none|all|lora_only", .changes_results = true,
+     .help = "Which biases train beside the adapters"},
+    {"vision_lora", VL_SWITCH, FIELD(vision_lora), "false", .changes_results = true,
+     .help = "Adapt the vision tower and its merger too"},
+    {"use_dora", VL_UNUSED, .choices = "false", .help = "DoRA is not supported"},
+
+    {"bits", VL_INT, FIELD(bits), "16", .min = 4, .max = 16, .changes_results = true,
+     .help = "4 or 8 quantises the decoder's frozen projections while loading"},
+    {"quant_type", VL_CHOICE, FIELD(quant_type), "nf4", .choices = "nf4|fp4", .changes_results = true,
+     .help = "The code of --bits 4"},
+    {"double_quant", VL_SWITCH, FIELD(double_quant), "true", .changes_results = true,
+     .help = "With --bits 4, quantise the blocks' scales too"},
+
+    {"label_smoothing_factor", VL_FLOAT, FIELD(label_smoothing_factor), "0", .max = 1, .changes_results = true,
+     .help = "Spread this share of each target over all tokens or classes"},
+    {"loss_type", VL_CHOICE, FIELD(loss_type), "cross_entropy", .changes_results = true,
+     .choices = "cross_entropy|focal_loss|class_balanced_cross_entropy|class_balanced_focal_loss",
+     .help = "The loss of --task classify"},
+    {"focal_alpha", VL_LIST, FIELD(focal_alpha), .changes_results = true,
+     .help = "A weight for each class, for focal_loss"},
+    {"focal_gamma", VL_FLOAT, FIELD(focal_gamma), "0", .changes_results = true,
+     .help = "The focal losses scale a sample by (1 - p) to this power"},
+    {"class_balanced_beta", VL_FLOAT, FIELD(class_balanced_beta), "0.999", .max = 0.999999999, .changes_results = true,
+     .help = "The balanced losses weigh a class of n samples by (1 - beta) / (1 - beta^n)"},
+    {"mlp_head_dim", VL_INT, FIELD(mlp_head_dim), "0", .max = 1 << 20, .changes_results = true,
+     .help = "The width of a hidden layer in the classification head; 0 means none"},
+    {"mlp_head_dropout", VL_FLOAT, FIELD(mlp_head_dropout), "0", .max = 0.99, .changes_results = true,
+     .help = "Dropout after that hidden layer"},
 };
 // clang-format on
 
 const vl_option_group vl_tuning_group = {"What trains", rows, VL_COUNT(rows)};
+
+const char *vl_lora_bias_name(vl_lora_bias bias)
+{
+    static const char *const names[] = {"none", "all", "lora_only"};
+    return names[bias];
+}
+
+const char *vl_quant_type_name(vl_quant_type type)
+{
+    return type == VL_QUANT_FP4 ? "fp4" : "nf4";
+}

@@ -2,17 +2,19 @@
 #pragma once
 
 #include "shared/data/pack.h"
+#include "shared/model/config.h"
 #include "shared/options/tuning.h"
 #include "train/state/parameters.h"
 
 typedef struct vl_model vl_model;
-typedef struct vl_model_config vl_model_config;
 
 /* What the memory plan chose. */
 typedef struct {
     vl_pack_limits limits;
-    int recomputation; /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
-    bool training;     /* false: forward passes only */
+    int recomputation;  /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
+    bool training;      /* false: forward passes only */
+    bool fp8;           /* for the layers' large products; the kernels must have it */
+    int32_t new_tokens; /* the most that vl_model_generate() may add to a sample; 0 if it is not used */
 } vl_model_plan;
 
 typedef struct {
@@ -26,7 +28,8 @@ typedef struct {
     double prediction; /* the class or the value, if the task has one */
 } vl_outcome;
 
-/* Declares the model's tensors in `parameters`, and decides which are trained. Touches no device. */
+/* Declares the model's tensors in `parameters`, and decides which are trained. Touches no device, and keeps
+ * neither `config` nor `tuning`. A `config` with a classifier gives a model that classifies. */
 vl_status vl_model_create(const vl_model_config *config, const vl_tuning_options *tuning,
                           vl_parameters *parameters, vl_model **out, vl_error *err);
 void vl_model_destroy(vl_model *model);
@@ -37,8 +40,8 @@ int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtyp
 vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_plan *plan, vl_error *err);
 
 /* Refuses a pack that this model or its plan cannot take. Otherwise queues the pass, and is done with the
- * pack. The gradient is of the sum of loss_weight * loss. `outcomes`, one for each entry, must stay until
- * vl_model_collect() has filled them. */
+ * pack. It waits only if two earlier passes are still queued. The gradient is of the sum of loss_weight *
+ * loss. `outcomes`, one for each entry, must stay until vl_model_collect() has filled them. */
 vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_outcome *outcomes,
                        vl_error *err);
 vl_status vl_model_collect(vl_model *model, vl_error *err); /* waits for every queued pass */
