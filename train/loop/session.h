@@ -27,7 +27,7 @@ typedef struct {
     vl_kernels *k;
     vl_collectives *collectives;
     /* From vl_session_load() on. */
-    vl_plan plan;
+    vl_memory_plan plan;
     vl_store *store;
     int64_t free_at_start;
 } vl_session;

@@ -89,6 +89,7 @@ static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
     flat->elements = vl_round_up(flat->elements, (int64_t)plan->ranks * ALIGNMENT);
     vl_interval whole = {0, flat->elements};
     vl_interval shard = {rank * (flat->elements / plan->ranks), flat->elements / plan->ranks};
+    flat->shard = shard;
     flat->owned = plan->stage >= 1 ? shard : whole;
     flat->arrays[VL_WEIGHTS] = (vl_holding){NULL, plan->weights_dtype, plan->stage >= 3 ? shard : whole};
     if (flat->kind == VL_FROZEN_FLAT)
@@ -122,4 +123,37 @@ bool vl_layout_is_separate(const vl_flat *flat, vl_array array)
     if (array == VL_MASTER && flat->arrays[VL_MASTER].dtype == flat->arrays[VL_WEIGHTS].dtype)
         return false;
     return flat->arrays[array].held.count > 0;
+}
+
+bool vl_unit_trained(const vl_unit *unit)
+{
+    return unit->flats[VL_LARGE_FLAT].elements || unit->flats[VL_SMALL_FLAT].elements;
+}
+
+int64_t vl_flat_whole_bytes(const vl_flat *flat, vl_array array)
+{
+    const vl_holding *holding = &flat->arrays[array];
+    return holding->held.count ? flat->elements * (int64_t)vl_dtype_size(holding->dtype) : 0;
+}
+
+int64_t vl_largest_unit_bytes(const vl_parameters *parameters, vl_array array)
+{
+    int64_t largest = 0;
+    for (size_t u = 0; u < parameters->units.count; u++) {
+        int64_t bytes = 0;
+        for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++)
+            bytes += vl_flat_whole_bytes(&parameters->units.items[u]->flats[kind], array);
+        largest = VL_MAX(largest, bytes);
+    }
+    return largest;
+}
+
+vl_tensor vl_whole_view(const vl_parameter *parameter, vl_array array)
+{
+    const vl_flat *flat = parameter->placement->flat;
+    char *whole = array == VL_WEIGHTS ? flat->weights : flat->gradient;
+    VL_ASSERT(whole);
+    vl_dtype dtype = flat->arrays[array].dtype;
+    return vl_matrix(whole + parameter->placement->first * (int64_t)vl_dtype_size(dtype), dtype, parameter->rows,
+                     parameter->columns);
 }

@@ -44,7 +44,8 @@ typedef struct {
 typedef struct {
     vl_flat_kind kind;
     int64_t elements;  /* a multiple of the ranks; 0 if the unit has nothing of this kind */
-    vl_interval owned; /* what this rank updates */
+    vl_interval shard; /* what this rank loads, measures and saves */
+    vl_interval owned; /* what it updates: the shard, or at stage 0 everything */
     vl_holding arrays[VL_ARRAYS];
     struct {
         vl_range *items;
@@ -73,6 +74,8 @@ struct vl_unit {
     vl_parameters *owner;
     vl_parameter_list parameters;
     vl_flat flats[VL_FLAT_KINDS];
+    int holds;     /* acquired and not yet released */
+    bool backward; /* by any of those */
 };
 
 struct vl_parameters {
@@ -90,6 +93,13 @@ void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int
 /* Whether an array needs memory of its own: a master of the weights' type is the weights. */
 bool vl_layout_is_separate(const vl_flat *flat, vl_array array);
 
+bool vl_unit_trained(const vl_unit *unit);
+
+/* What one of a flat's arrays takes when whole; 0 if it has none. */
+int64_t vl_flat_whole_bytes(const vl_flat *flat, vl_array array);
+/* The largest sum of those over a unit. */
+int64_t vl_largest_unit_bytes(const vl_parameters *parameters, vl_array array);
+
 vl_interval vl_intersect(vl_interval a, vl_interval b);
 /* One row that views `elements`, all of which must be held. */
 vl_tensor vl_holding_view(const vl_holding *holding, vl_interval elements);
@@ -99,3 +109,6 @@ vl_interval vl_piece_interval(const vl_parameter *parameter, const vl_piece *pie
 /* The piece's own elements, counted without padding, that lie in `elements` of its flat; and the reverse. */
 vl_interval vl_piece_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval elements);
 vl_interval vl_flat_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval part);
+
+/* A parameter's weights or gradient, while its unit is held. */
+vl_tensor vl_whole_view(const vl_parameter *parameter, vl_array array);

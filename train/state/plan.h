@@ -14,6 +14,8 @@ typedef struct {
     vl_pack_limits typical; /* what a usual sample needs */
     int64_t step_samples;   /* of one rank; no pack needs to hold more */
 
+    int64_t step_tokens;    /* that those usually have */
+
     /* What the user or a checkpoint fixed. Each is left to the plan if 0, but -1 for stage and degree. */
     vl_pack_limits limits;
     int64_t pack_tokens;
@@ -26,8 +28,11 @@ typedef struct {
     vl_model_plan model;
     vl_store_bytes store_bytes;
     int64_t activation_bytes, other_bytes, total_bytes, budget;
-} vl_plan;
+} vl_memory_plan;
+
+/* Whether any plan fits. */
+bool vl_plan_fits(const vl_plan_request *request, vl_parameters *parameters, const vl_model *model);
 
 /* A refusal names settings that would fit. */
 vl_status vl_plan_memory(const vl_plan_request *request, vl_parameters *parameters, const vl_model *model,
-                         vl_plan *plan, vl_error *err);
+                         vl_memory_plan *plan, vl_error *err);

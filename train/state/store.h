@@ -5,14 +5,42 @@
 #include "train/ranks/collectives.h"
 #include "train/state/layout.h"
 
-typedef struct vl_store vl_store;
-
 /* Of one rank. */
 typedef struct {
     int64_t weights, gradients, optimizer;
     int64_t buffers; /* for whole units where state is sharded, and for offloaded state on its way */
     int64_t host;    /* offloaded state; not on the device */
 } vl_store_bytes;
+
+typedef struct {
+    bool training;
+    bool first, last; /* in its step: the first forgets the gradients, and the last completes them */
+    uint64_t key;     /* of the seed, the step and the pass, for stochastic rounding */
+} vl_store_pass;
+
+/* The most that one copy to or from a file moves. */
+enum { VL_CHUNK_ELEMENTS = 1 << 20, VL_CHUNK_BYTES = VL_CHUNK_ELEMENTS * sizeof(float) };
+
+/* Offloaded state passes through the device in lanes, each with room for a master and two moments. */
+enum { VL_OFFLOAD_LANES = 2, VL_OFFLOAD_ARRAYS = VL_ARRAYS - VL_MASTER };
+
+typedef struct vl_store {
+    vl_parameters *parameters;
+    vl_state_plan plan;
+    const vl_kernels *k;
+    const vl_collectives *collectives;
+    int rank;
+    void *device_memory, *host_memory;
+    void *staging; /* pinned, for one chunk on its way to the host */
+    double *squares;       /* on the device, one for each vl_part */
+    float *lanes;          /* on the device */
+    int64_t lane_elements; /* of each array in a lane */
+    struct vl_gatherer *gatherer; /* NULL at stage 0 */
+    struct vl_reducer *reducer;   /* NULL with one rank, or without training */
+    vl_event *fence;
+    vl_store_pass pass;
+    uint64_t sums; /* counts the pass's additions to gradients, so that each rounds in its own way */
+} vl_store;
 
 /* Arranges the parameters for `plan`, and tells what vl_store_create() would take. */
 vl_store_bytes vl_store_measure(vl_parameters *parameters, const vl_state_plan *plan);
@@ -22,11 +50,10 @@ vl_status vl_store_create(vl_parameters *parameters, const vl_state_plan *plan, 
                           const vl_collectives *collectives, vl_store **out, vl_error *err);
 void vl_store_destroy(vl_store *store); /* NULL is fine */
 
-typedef struct {
-    bool training;
-    bool first, last; /* in its step: the first forgets the gradients, and the last completes them */
-    uint64_t key;     /* of the seed, the step and the pass, for stochastic rounding */
-} vl_store_pass;
+/* What is queued on `then` from now on waits for what has been queued on `first`. */
+void vl_store_order_streams(const vl_store *store, vl_stream first, vl_stream then);
+
+bool vl_store_is_on_host(const vl_store *store, const vl_flat *flat, vl_array array);
 
 /* Around each pass. Passes of one kind must all acquire the same units in the same order, which lets the
  * store gather ahead and reduce early. Units may also be acquired outside any pass, in any order and in the

@@ -1,0 +1,24 @@
+/* The gradient's norm, and AdamW over the elements that this rank owns. */
+#pragma once
+
+#include "train/state/store.h"
+
+typedef struct vl_optimizer vl_optimizer;
+
+vl_status vl_optimizer_create(vl_store *store, vl_optimizer **out, vl_error *err);
+void vl_optimizer_destroy(vl_optimizer *optimizer); /* NULL is fine */
+
+/* After a step's last pass: the sums of the squared gradients in this rank's shard, by part. This is where
+ * the host waits for the device. */
+vl_status vl_optimizer_measure(vl_optimizer *optimizer, double squares[VL_PARTS], vl_error *err);
+
+typedef struct {
+    double learning_rates[VL_PARTS];
+    double beta1, beta2, epsilon, weight_decay;
+    int64_t number; /* of this update, from 1 */
+    double gradient_scale;
+    uint64_t key; /* of the seed and the step, for stochastic rounding */
+} vl_update;
+
+/* Queues the update, and the sharing of its result. */
+void vl_optimizer_update(vl_optimizer *optimizer, const vl_update *update);
