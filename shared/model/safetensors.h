@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shared/base/dtype.h"
+#include "shared/base/json.h"
 #include "shared/base/memory.h"
 
 enum { VL_STORED_MAX_AXES = 8 };
@@ -18,6 +19,7 @@ typedef struct {
 } vl_stored_tensor;
 
 int64_t vl_stored_elements(const vl_stored_tensor *tensor);
+int64_t vl_stored_bytes(const vl_stored_tensor *tensor);
 void vl_append_shape(vl_buffer *out, int axes, const int64_t *shape); /* "[1536, 8960]" */
 
 /* Reading. Opening checks every header against its file's size, so a file that is cut off fails here. What
@@ -27,6 +29,11 @@ typedef struct vl_safetensors vl_safetensors;
 /* `path` is a file of tensors, or an index of shards if it ends in ".json". */
 vl_status vl_safetensors_open(const char *path, vl_safetensors **out, vl_error *err);
 void vl_safetensors_close(vl_safetensors *files); /* NULL is fine */
+
+/* The files that an index names, sorted. `weight_map` may be NULL; the caller frees both, after a failure
+ * too. */
+vl_status vl_safetensors_shards(const char *index_path, json_t **weight_map, vl_strings *names,
+                                vl_error *err);
 
 size_t vl_safetensors_count(const vl_safetensors *files);
 const vl_stored_tensor *vl_safetensors_at(const vl_safetensors *files, size_t index); /* sorted by name */

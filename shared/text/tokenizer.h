@@ -48,3 +48,5 @@ uint64_t vl_tokenizer_hash(const vl_tokenizer *tokenizer);
 /* The folder's chat template: chat_template.jinja, else chat_template.json, else tokenizer_config.json's.
  * It is the caller's, and NULL if there is none. */
 vl_status vl_chat_template_read(const char *folder, char **text, vl_error *err);
+
+size_t vl_utf8_prefix(const char *text, size_t size); /* how many of the first bytes are whole characters */

@@ -1,0 +1,35 @@
+/* The JSON files that describe a model, from a folder or from a preset. */
+#pragma once
+
+#include "shared/model/config.h"
+
+#include <jansson.h>
+
+typedef enum {
+    VL_CONFIG_FILE,
+    VL_GENERATION_FILE,
+    VL_PROCESSOR_FILE, /* newer folders nest the next two in this one */
+    VL_IMAGE_PROCESSOR_FILE,
+    VL_VIDEO_PROCESSOR_FILE,
+    VL_DOCUMENTS,
+} vl_document;
+
+/* Owns its files; an absent one is NULL. Start from {0}. */
+typedef struct {
+    json_t *files[VL_DOCUMENTS];
+} vl_model_documents;
+
+const char *vl_document_name(vl_document document); /* "config.json" */
+
+/* Reads the folder's files over those already there. Its processor files replace all the earlier ones. */
+vl_status vl_documents_read(const char *folder, vl_model_documents *documents, vl_error *err);
+void vl_documents_free(vl_model_documents *documents);
+
+/* The settings for images or video, wherever transformers would find them, or NULL. `holder` may be NULL. */
+json_t *vl_documents_processor(const vl_model_documents *documents, bool video, vl_document *holder);
+
+/* An error names the file, but not its folder. */
+vl_status vl_model_config_parse(const vl_model_documents *documents, vl_model_config *config, vl_error *err);
+/* Its second half, for a configuration that has its family and tower. */
+vl_status vl_processor_config_parse(const vl_model_documents *documents, vl_model_config *config,
+                                    vl_error *err);

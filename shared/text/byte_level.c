@@ -1,0 +1,291 @@
+#include "shared/text/byte_level.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+struct vl_byte_level {
+    const vl_vocabulary *vocabulary;
+    bool composes;
+    pcre2_code *pattern;
+    int32_t byte_ids[256];
+    /* By id: merging this token's bytes is known to give the token. Most words are such, and skip the work.
+     */
+    atomic_bool *whole;
+};
+
+/* The 68 bytes that are not printable in Latin-1 stand, in order, as the characters from U+0100 on. */
+static int32_t character_of(uint8_t byte)
+{
+    if (byte <= ' ')
+        return 0x100 + byte;
+    if (byte >= 0x7f && byte <= 0xa0)
+        return 0x121 + byte - 0x7f;
+    return byte == 0xad ? 0x143 : byte;
+}
+
+static int byte_of(int32_t character)
+{
+    int byte = character < 0x100   ? character
+               : character < 0x121 ? character - 0x100
+               : character < 0x143 ? character - 0x121 + 0x7f
+                                   : 0xad;
+    return character_of((uint8_t)byte) == character ? byte : -1;
+}
+
+void vl_byte_level_spell(vl_buffer *out, const char *bytes, size_t size)
+{
+    for (size_t i = 0; i < size; i++) {
+        uint8_t encoded[4];
+        vl_buffer_append(out, encoded,
+                         (size_t)utf8proc_encode_char(character_of((uint8_t)bytes[i]), encoded));
+    }
+}
+
+/* The inverse. Returns false if a character stands for no byte. */
+static bool append_bytes(vl_buffer *out, const char *text, size_t size)
+{
+    for (size_t at = 0; at < size;) {
+        int32_t character;
+        ssize_t length = utf8proc_iterate((const uint8_t *)text + at, (ssize_t)(size - at), &character);
+        if (length < 0 || byte_of(character) < 0)
+            return false;
+        *vl_buffer_extend(out, 1) = (char)byte_of(character);
+        at += (size_t)length;
+    }
+    return true;
+}
+
+static bool has_text(const json_t *object, const char *key, const char *text)
+{
+    const char *value = json_string_value(json_object_get(object, key));
+    return value && strcmp(value, text) == 0;
+}
+
+static bool is_unset(const json_t *value)
+{
+    return !value || json_is_null(value) || json_is_false(value) ||
+           (json_is_string(value) && json_string_length(value) == 0);
+}
+
+static vl_status read_tokens(vl_byte_level *self, json_t *table, vl_vocabulary *vocabulary, vl_error *err)
+{
+    vl_tokens ids = {0};
+    vl_buffer bytes = {0};
+    vl_status status = VL_OK;
+    const char *token;
+    json_t *value;
+    json_object_foreach (table, token, value) {
+        json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
+        if (id < 0 || id > VL_MAX_TOKEN_ID) {
+            status = vl_fail(err, VL_BAD_DATA, "the token \"%s\" has no valid id", token);
+            break;
+        }
+        vl_buffer_truncate(&bytes, 0);
+        if (append_bytes(&bytes, token, strlen(token))) {
+            vl_vocabulary_spell(vocabulary, (int32_t)id, bytes.data, bytes.size);
+            VL_PUSH(&ids, (int32_t)id);
+        } else {
+            vl_vocabulary_spell(vocabulary, (int32_t)id, token, strlen(token));
+        }
+    }
+    vl_vocabulary_index(vocabulary, &ids);
+    for (int byte = 0; byte < 256 && status == VL_OK; byte++)
+        if ((self->byte_ids[byte] = vl_vocabulary_find(vocabulary, &(char){(char)byte}, 1)) < 0)
+            status = vl_fail(err, VL_BAD_DATA, "the vocabulary has no token for the byte 0x%02x", byte);
+    vl_buffer_free(&bytes);
+    free(ids.items);
+    return status;
+}
+
+/* A merge is "left right", or in newer files a list of the two. */
+static bool read_merge(const json_t *entry, const vl_vocabulary *vocabulary, vl_buffer *bytes,
+                       vl_merge *merge)
+{
+    const char *left = json_string_value(json_is_array(entry) ? json_array_get(entry, 0) : entry);
+    if (!left)
+        return false;
+    size_t left_size = strcspn(left, " ");
+    const char *right = left[left_size] ? left + left_size + 1 : json_string_value(json_array_get(entry, 1));
+    vl_buffer_truncate(bytes, 0);
+    if (!right || !append_bytes(bytes, left, left_size) || !bytes->size)
+        return false;
+    size_t cut = bytes->size;
+    if (!append_bytes(bytes, right, strlen(right)))
+        return false;
+    merge->left = vl_vocabulary_find(vocabulary, bytes->data, cut);
+    merge->right = vl_vocabulary_find(vocabulary, bytes->data + cut, bytes->size - cut);
+    merge->merged = vl_vocabulary_find(vocabulary, bytes->data, bytes->size);
+    return merge->left >= 0 && merge->right >= 0 && merge->merged >= 0;
+}
+
+static vl_status read_merges(const json_t *list, vl_vocabulary *vocabulary, vl_error *err)
+{
+    vl_buffer bytes = {0};
+    vl_status status = json_is_array(list) ? VL_OK : vl_fail(err, VL_BAD_DATA, "there is no list of merges");
+    for (size_t i = 0; i < json_array_size(list) && status == VL_OK; i++) {
+        vl_merge merge = {.rank = (float)i};
+        if (read_merge(json_array_get(list, i), vocabulary, &bytes, &merge))
+            VL_PUSH(&vocabulary->merges, merge);
+        else
+            status = vl_fail(err, VL_BAD_DATA, "merge %zu does not join two tokens into a third", i);
+    }
+    vl_vocabulary_index_merges(vocabulary);
+    vl_buffer_free(&bytes);
+    return status;
+}
+
+/* PCRE2's \s also takes U+180E, which Unicode and the tokenizers library do not call white space. */
+static void append_exact_pattern(vl_buffer *out, const char *pattern)
+{
+    static const char spaces[] = "\\t-\\r\\x{85}\\p{Z}";
+    bool in_class = false;
+    for (const char *at = pattern; *at; at++) {
+        if (at[0] == '\\' && (at[1] == 's' || (at[1] == 'S' && !in_class))) {
+            at++;
+            vl_buffer_printf(out, "%s%s%s",
+                             in_class     ? ""
+                             : *at == 'S' ? "[^"
+                                          : "[",
+                             spaces, in_class ? "" : "]");
+        } else if (at[0] == '\\' && at[1]) {
+            vl_buffer_append(out, at++, 2);
+        } else {
+            in_class = *at == '[' || (in_class && *at != ']');
+            vl_buffer_append(out, at, 1);
+        }
+    }
+}
+
+static vl_status read_pattern(vl_byte_level *self, const json_t *cutter, vl_buffer *rules, vl_error *err)
+{
+    const json_t *steps = json_object_get(cutter, "pretokenizers");
+    const json_t *split = json_array_get(steps, 0), *bytes = json_array_get(steps, 1);
+    const char *pattern = json_string_value(json_object_get(json_object_get(split, "pattern"), "Regex"));
+    if (json_array_size(steps) != 2 || !pattern || !pattern[0] || !has_text(split, "behavior", "Isolated") ||
+        !is_unset(json_object_get(split, "invert")) || !has_text(bytes, "type", "ByteLevel") ||
+        !json_is_false(json_object_get(bytes, "use_regex")) ||
+        !json_is_false(json_object_get(bytes, "add_prefix_space")))
+        return vl_fail(err, VL_BAD_DATA,
+                       "the pre_tokenizer is not supported: it must be an isolating Split "
+                       "by a Regex, then ByteLevel without its own regex or prefix space");
+    vl_buffer_printf(rules, "byte-level %d %s", self->composes, pattern);
+
+    vl_buffer exact = {0};
+    append_exact_pattern(&exact, pattern);
+    int problem;
+    size_t offset;
+    self->pattern = pcre2_compile((PCRE2_SPTR)exact.data, exact.size,
+                                  PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &problem, &offset, NULL);
+    vl_buffer_free(&exact);
+    if (!self->pattern) {
+        PCRE2_UCHAR cause[256];
+        pcre2_get_error_message(problem, cause, sizeof cause);
+        return vl_fail(err, VL_BAD_DATA, "the pre_tokenizer's pattern is malformed: %s", (char *)cause);
+    }
+    pcre2_jit_compile(self->pattern, PCRE2_JIT_COMPLETE); /* where that fails, matching is only slower */
+    return VL_OK;
+}
+
+static vl_status read_file(vl_byte_level *self, const json_t *file, vl_vocabulary *vocabulary,
+                           vl_buffer *rules, vl_error *err)
+{
+    const json_t *model = json_object_get(file, "model"), *normaliser = json_object_get(file, "normalizer");
+    if (!has_text(model, "type", "BPE"))
+        return vl_fail(err, VL_BAD_DATA, "the model is not supported: it must be BPE");
+    static const char *const refused[] = {"byte_fallback", "continuing_subword_prefix", "end_of_word_suffix",
+                                          "dropout", "ignore_merges"};
+    for (size_t i = 0; i < VL_COUNT(refused); i++)
+        if (!is_unset(json_object_get(model, refused[i])))
+            return vl_fail(err, VL_BAD_DATA, "BPE with %s is not supported", refused[i]);
+    self->composes = has_text(normaliser, "type", "NFC");
+    if (!self->composes && !is_unset(normaliser))
+        return vl_fail(err, VL_BAD_DATA, "the normalizer is not supported: it must be NFC or none");
+    VL_TRY(read_pattern(self, json_object_get(file, "pre_tokenizer"), rules, err));
+    VL_TRY(read_tokens(self, json_object_get(model, "vocab"), vocabulary, err));
+    self->whole = vl_allocate(vocabulary->spellings.count, sizeof *self->whole);
+    return read_merges(json_object_get(model, "merges"), vocabulary, err);
+}
+
+vl_status vl_byte_level_open(const json_t *file, vl_vocabulary *vocabulary, vl_buffer *rules,
+                             vl_byte_level **out, vl_error *err)
+{
+    vl_byte_level *self = vl_allocate(1, sizeof *self);
+    self->vocabulary = vocabulary;
+    vl_status status = read_file(self, file, vocabulary, rules, err);
+    if (status == VL_OK)
+        *out = self;
+    else
+        vl_byte_level_close(self);
+    return status;
+}
+
+void vl_byte_level_close(vl_byte_level *self)
+{
+    if (!self)
+        return;
+    pcre2_code_free(self->pattern);
+    free(self->whole);
+    free(self);
+}
+
+char *vl_byte_level_normalise(const vl_byte_level *self, const char *text, size_t *size)
+{
+    /* NFC changes nothing below U+0300, whose first byte is 0xcc. */
+    size_t plain = 0;
+    while (plain < *size && (uint8_t)text[plain] < 0xcc)
+        plain++;
+    if (!self->composes || plain == *size)
+        return NULL;
+    uint8_t *normal;
+    ssize_t length =
+        utf8proc_map((const uint8_t *)text, (ssize_t)*size, &normal, UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+    VL_ASSERT(length >= 0);
+    *size = (size_t)length;
+    return (char *)normal;
+}
+
+static void encode_word(const vl_byte_level *self, const char *text, size_t size, vl_tokens *tokens)
+{
+    if (size == 0)
+        return;
+    int32_t id = vl_vocabulary_find(self->vocabulary, text, size);
+    if (id >= 0 && atomic_load_explicit(&self->whole[id], memory_order_relaxed)) {
+        VL_PUSH(tokens, id);
+        return;
+    }
+    tokens->items = vl_grow(tokens->items, &tokens->capacity, tokens->count + size, sizeof(int32_t));
+    int32_t *ids = tokens->items + tokens->count;
+    for (size_t i = 0; i < size; i++)
+        ids[i] = self->byte_ids[(uint8_t)text[i]];
+    size_t count = vl_vocabulary_merge(self->vocabulary, ids, size);
+    if (id >= 0 && count == 1)
+        atomic_store_explicit(&self->whole[id], true, memory_order_relaxed);
+    tokens->count += count;
+}
+
+vl_status vl_byte_level_encode(const vl_byte_level *self, const char *text, size_t size, vl_tokens *tokens,
+                               vl_error *err)
+{
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    VL_ASSERT(match);
+    const size_t *word = pcre2_get_ovector_pointer(match);
+    size_t at = 0;
+    int found = PCRE2_ERROR_NOMATCH;
+    for (; at < size; at = word[1]) {
+        found = pcre2_match(self->pattern, (PCRE2_SPTR)text, size, at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY,
+                            match, NULL);
+        if (found < 0 || word[0] < at || word[1] <= word[0])
+            break;
+        encode_word(self, text + at, word[0] - at, tokens);
+        encode_word(self, text + word[0], word[1] - word[0], tokens);
+    }
+    pcre2_match_data_free(match);
+    if (at < size && found != PCRE2_ERROR_NOMATCH)
+        return vl_fail(err, VL_BAD_DATA, "the tokenizer's pattern cannot cut the text at byte %zu", at);
+    encode_word(self, text + at, size - at, tokens);
+    return VL_OK;
+}
