@@ -21,6 +21,8 @@ typedef struct {
     int64_t longest[VL_SPLITS];   /* the place in `members` of the greatest `length` */
 } vl_index;
 
+uint64_t vl_index_plan_hash(const vl_index *index); /* for the summary */
+
 /* Appends the index with a version and a checksum. The reader refuses other versions and any damage. */
 void vl_index_write(const vl_index *index, vl_buffer *out);
 vl_status vl_index_read(const void *bytes, size_t size, vl_index *out, vl_error *err);

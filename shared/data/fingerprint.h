@@ -2,9 +2,7 @@
  * It holds no mount path, modification time or program version. */
 #pragma once
 
-#include "shared/base/memory.h"
-
-#include <jansson.h>
+#include "shared/options/settings.h"
 
 typedef struct {
     char *name, *value; /* a field that stands for a flag has the flag's name */
@@ -19,6 +17,12 @@ typedef struct {
 /* Adds the field, or replaces its value. */
 void vl_fingerprint_set(vl_fingerprint *fingerprint, const char *name, const char *format, ...) VL_PRINTF(3);
 const char *vl_fingerprint_get(const vl_fingerprint *fingerprint, const char *name); /* NULL if absent */
+
+/* Adds the data options that shape samples and are neither zero nor empty, but not the files. */
+void vl_fingerprint_add_options(vl_fingerprint *fingerprint, const vl_settings *settings);
+/* Adds a field for the content of these files. */
+vl_status vl_fingerprint_add_files(vl_fingerprint *fingerprint, const char *name, const vl_strings *paths,
+                                   vl_error *err);
 
 /* Fails with every difference, as "max_pixels is 200000 in the checkpoint but 50176 here". The two
  * `where` phrases are the "in the checkpoint" and "here" of that sentence. */

@@ -11,10 +11,13 @@ typedef struct {
     vl_pack_limits median, largest; /* field by field, with `samples` 1 */
 } vl_split_summary;
 
+typedef enum { VL_SKIP_BAD, VL_SKIP_TOO_LONG, VL_SKIP_BY_FORMAT } vl_skip_kind;
+
 /* A record that the index leaves out. */
 typedef struct {
     int64_t record;
     char *place, *cause;
+    vl_skip_kind kind;
 } vl_skipped;
 
 typedef struct {
@@ -51,8 +54,8 @@ typedef struct {
     vl_strings added_tokens; /* those of --additional_special_tokens that the tokenizer lacked, by id */
     int32_t vocabulary;      /* the tokenizer's entries, with those */
 
-    vl_pixel_range image_pixels, video_pixels; /* the limits in force, per image and per frame */
-    char *pixel_source;                         /* "preprocessor_config.json", "--max_pixels" */
+    vl_pixel_range image_pixels, video_pixels; /* in force, per image and per frame; Qwen3-VL's, per clip */
+    char *pixel_source;                        /* "preprocessor_config.json", "--max_pixels" */
     vl_strings warnings;
 } vl_summary;
 
@@ -62,6 +65,9 @@ void vl_summary_log(const vl_summary *summary);
 /* Fails, with both values, if a data flag that the user gave differs from what the data was prepared
  * with. Data files are compared by content where this host has them, and else by name. */
 vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *settings, vl_error *err);
+
+/* Sets `skip_bad_records` and `max_bad_records` as the options ask. */
+void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options);
 
 /* Appends one line of skipped.jsonl. */
 void vl_skipped_append_line(const vl_skipped *skipped, vl_buffer *out);

@@ -16,6 +16,7 @@ static const vl_option rows[] = {
     {"allow_http", VL_SWITCH, FIELD(allow_http), "false", .help = "Download media that records name by http or https address"},
     {"data_format", VL_TEXT, FIELD(data_format), "chat", .help = "How records are read"},
     {"template", VL_TEXT, FIELD(template), .help = "How a conversation becomes tokens and labels; by default, as the model's family does it"},
+    {"pixel_rule", VL_TEXT, FIELD(pixel_rule), .help = "How pictures and clips are sized; by default, as the model's family does it"},
 
     {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify", .help = "Learn to write the answers, or to give each record's label"},
     {"labels", VL_LIST, FIELD(labels), .help = "The class names, in the order of their numbers; by default, the data's names in sorted order"},
@@ -29,7 +30,7 @@ static const vl_option rows[] = {
     {"min_frames", VL_INT, FIELD(min_frames), "4", .min = 1, .max = 1 << 16, .help = "Take at least this many frames of a clip that has them"},
     {"max_frames", VL_INT, FIELD(max_frames), "768", .min = 1, .max = 1 << 16, .help = "Take at most this many frames of a clip"},
     {"nframes", VL_INT, FIELD(nframes), .max = 1 << 16, .help = "Take this many frames of every clip, whatever its length"},
-    {"video_min_pixels", VL_INT, FIELD(video_min_pixels), .max = 1 << 27, .help = "Enlarge frames to this area; by default 128 tokens' worth, or less if the clip's budget needs it"},
+    {"video_min_pixels", VL_INT, FIELD(video_min_pixels), .max = 1 << 27, .help = "Enlarge frames to this area; by default 128 tokens' worth"},
     {"video_max_pixels", VL_INT, FIELD(video_max_pixels), .max = 1 << 27, .help = "Shrink frames to this area; by default 768 tokens' worth"},
     {"video_total_pixels", VL_INT, FIELD(video_total_pixels), .max = 1e10, .help = "A clip's budget, as frame area times pairs of frames; by default 16,384 tokens' worth"},
 

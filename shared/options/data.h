@@ -14,7 +14,7 @@ typedef struct {
     int64_t split_seed;
     char *image_folder, *eval_image_folder;
     bool allow_http;
-    char *data_format, *template;
+    char *data_format, *template, *pixel_rule;
 
     vl_task task;
     vl_strings labels;

@@ -1,0 +1,141 @@
+#include "shared/data/summary.h"
+
+#include "shared/base/files.h"
+#include "shared/base/log.h"
+#include "shared/data/patterns.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void log_files(const vl_summary *summary)
+{
+    enum { NAMED = 3 };
+    vl_buffer line = {0};
+    vl_buffer_printf(&line, "Data: %" PRId64 " records in", summary->records);
+    for (size_t i = 0; i < VL_MIN(summary->files.count, NAMED); i++)
+        vl_buffer_printf(&line, "%s %s", i ? "," : "", summary->files.items[i]);
+    if (summary->files.count > NAMED)
+        vl_buffer_printf(&line, " and %zu more", summary->files.count - NAMED);
+    if (summary->skipped_count)
+        vl_buffer_printf(&line, "; %" PRId64 " skipped (%" PRId64 " bad)", summary->skipped_count,
+                         summary->bad_count);
+    vl_log("%s", line.data);
+    vl_buffer_free(&line);
+}
+
+static void log_classes(const vl_summary *summary)
+{
+    enum { NAMED = 12 };
+    vl_buffer line = {0};
+    for (size_t i = 0; i < VL_MIN(summary->classes.count, NAMED); i++)
+        vl_buffer_printf(&line, "%s%s (%" PRId64 ")", i ? ", " : "", summary->classes.items[i],
+                         summary->class_counts[i]);
+    vl_log("  %zu classes: %s%s", summary->classes.count, line.data,
+           summary->classes.count > NAMED ? ", ..." : "");
+    vl_buffer_free(&line);
+}
+
+void vl_summary_log(const vl_summary *summary)
+{
+    static const char *const split_names[VL_SPLITS] = {"training", "evaluation"};
+    log_files(summary);
+    for (int i = 0; i < VL_SPLITS; i++) {
+        const vl_split_summary *split = &summary->splits[i];
+        if (split->samples)
+            vl_log("  %s: %" PRId64 " samples; tokens: median %d, largest %d, total %" PRId64 " (%" PRId64
+                   " trained)",
+                   split_names[i], split->samples, split->median.tokens, split->largest.tokens, split->tokens,
+                   split->labels);
+    }
+    if (summary->classes.count)
+        log_classes(summary);
+    if (summary->has_images || !summary->has_videos)
+        vl_log("  pixel limits: %" PRId64 " to %" PRId64 ", from %s", summary->image_pixels.min,
+               summary->image_pixels.max, summary->pixel_source);
+    if (summary->has_videos)
+        vl_log("  video pixel limits: %" PRId64 " to %" PRId64, summary->video_pixels.min,
+               summary->video_pixels.max);
+    for (size_t i = 0; i < summary->warnings.count; i++)
+        vl_warn("%s", summary->warnings.items[i]);
+}
+
+static vl_status check_file_names(const vl_summary *summary, const char *flag, const vl_strings *patterns,
+                                  vl_error *err)
+{
+    for (size_t i = 0; i < patterns->count; i++) {
+        const char *name = vl_path_name(patterns->items[i]);
+        if (strpbrk(name, "*?[{") || vl_strings_find(&summary->files, name) >= 0)
+            continue;
+        char *files = vl_strings_join(&summary->files, ", ");
+        vl_error_set(err, VL_FAILED, "%s is %s in the prepared data but %s here", flag, files, name);
+        free(files);
+        return VL_FAILED;
+    }
+    return VL_OK;
+}
+
+/* Adds the files' field to `own` if this host has them all. */
+static vl_status describe_files(const vl_summary *summary, const char *flag, const vl_strings *patterns,
+                                vl_fingerprint *own, vl_error *err)
+{
+    if (vl_fingerprint_get(&summary->fingerprint, "listed files"))
+        return VL_OK; /* only the format's reader can tell which files the flag leads to */
+    vl_strings paths = {0};
+    vl_status status = VL_OK;
+    for (size_t i = 0; i < patterns->count && status == VL_OK; i++)
+        status = vl_pattern_expand(patterns->items[i], &paths, err);
+    status = status == VL_OK ? vl_fingerprint_add_files(own, flag, &paths, err)
+                             : check_file_names(summary, flag, patterns, err);
+    vl_strings_free(&paths);
+    return status;
+}
+
+vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *settings, vl_error *err)
+{
+    vl_fingerprint own = {0}, given = {0}, prepared = {0};
+    vl_fingerprint_add_options(&own, settings);
+    vl_status status = describe_files(summary, "data_path", &settings->data.data_path, &own, err);
+    if (status == VL_OK)
+        status = describe_files(summary, "eval_path", &settings->data.eval_path, &own, err);
+
+    for (size_t i = 0; i < own.count; i++) {
+        const vl_field *field = &own.items[i];
+        const char *value = vl_fingerprint_get(&summary->fingerprint, field->name);
+        if (!vl_settings_given(settings, field->name))
+            continue;
+        vl_fingerprint_set(&given, field->name, "%s", field->value);
+        if (value)
+            vl_fingerprint_set(&prepared, field->name, "%s", value);
+    }
+    if (status == VL_OK)
+        status = vl_fingerprint_compare(&prepared, "in the prepared data", &given, "here", err);
+    vl_fingerprint_free(&prepared);
+    vl_fingerprint_free(&given);
+    vl_fingerprint_free(&own);
+    return status;
+}
+
+void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options)
+{
+    summary->skip_bad_records = options->on_bad_record == VL_BAD_RECORD_SKIP;
+    summary->max_bad_records =
+        options->max_bad_records ? options->max_bad_records : VL_MAX(100, summary->records / 20);
+}
+
+void vl_summary_free(vl_summary *summary)
+{
+    for (size_t i = 0; i < summary->skipped.count; i++) {
+        free(summary->skipped.items[i].place);
+        free(summary->skipped.items[i].cause);
+    }
+    free(summary->skipped.items);
+    vl_fingerprint_free(&summary->fingerprint);
+    vl_strings_free(&summary->files);
+    vl_strings_free(&summary->classes);
+    vl_strings_free(&summary->added_tokens);
+    vl_strings_free(&summary->warnings);
+    free(summary->class_counts);
+    free(summary->pixel_source);
+    *summary = (vl_summary){0};
+}
