@@ -162,5 +162,6 @@ vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings)
     vl_cpu_add_rows(k);
     vl_cpu_add_training(k);
     vl_cpu_add_fp8(k);
+    vl_cpu_add_quantisation(k);
     return k;
 }

@@ -1,0 +1,262 @@
+/* RMS and layer norms. A team of blockDim.x threads holds one group in registers, so each tensor is read
+ * once. A team is a power of two within a warp, or else the whole block. */
+#include "kernels/cuda/elements.cuh"
+
+namespace
+{
+
+constexpr int MOST_THREADS = 512, SMALL_TEAMS_THREADS = 128;
+
+/* How many chunks a thread holds. The general kernel's lie in local memory; with more, they would outgrow the
+ * stack that the driver has reserved, and it would take memory that the plan does not know of. */
+template <bool FAST> constexpr int HELD = FAST ? 2 : 4;
+template <bool FAST> constexpr int UNROLLED = FAST ? HELD<FAST> : 1;
+
+__device__ float team_sum(float value)
+{
+    return blockDim.x > WARP ? block_reduce(value, add_up()) : warp_reduce(value, add_up(), blockDim.x);
+}
+
+/* Where a thread's chunks lie. Past the last group it has none, but still joins the sums. */
+struct seat {
+    unsigned group, row, first_column;
+    int width;
+
+    __device__ seat(const vl_norm &norm, const vl_tensor &x, unsigned turn)
+    {
+        width = int(norm.weight.columns);
+        unsigned per_row = unsigned(x.columns) / unsigned(width);
+        group = turn * blockDim.y + threadIdx.y;
+        row = group / per_row;
+        first_column = group % per_row * width;
+        if (row >= x.rows)
+            width = 0;
+    }
+
+    __device__ place in_weight(int held) const
+    {
+        int column = (held * blockDim.x + threadIdx.x) * CHUNK;
+        return {0, column, min(CHUNK, width - column)};
+    }
+
+    __device__ place in_row(int held) const
+    {
+        place at = in_weight(held);
+        return {row, first_column + at.column, at.count};
+    }
+
+    template <bool FAST> __device__ chunk<FAST> from_row(const vl_tensor &x, int held) const
+    {
+        return x.data && in_row(held).count > 0 ? load<FAST>(x, in_row(held)) : chunk<FAST>{};
+    }
+
+    template <bool FAST> __device__ chunk<FAST> from_weight(const vl_tensor &x, int held) const
+    {
+        return x.data && in_weight(held).count > 0 ? load<FAST>(x, in_weight(held)) : chunk<FAST>{};
+    }
+};
+
+struct forward_pass {
+    vl_norm norm;
+    vl_tensor out, x, branch, sum;
+};
+
+template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(const forward_pass pass)
+{
+    const vl_norm &norm = pass.norm;
+    seat mine(norm, pass.x, blockIdx.x);
+    chunk<FAST> x[HELD<FAST>], branch[HELD<FAST>];
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++) {
+        x[h] = mine.from_row<FAST>(pass.x, h);
+        branch[h] = mine.from_row<FAST>(pass.branch, h);
+    }
+    float values[HELD<FAST>][CHUNK], total = 0, squares = 0;
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++) {
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            values[h][i] = pass.branch.data ? as_stored(pass.sum.dtype, x[h][i] + branch[h][i]) : x[h][i];
+            total += values[h][i];
+        }
+        if (pass.branch.data && mine.in_row(h).count > 0)
+            store<FAST>(pass.sum, mine.in_row(h), values[h]);
+    }
+    float share = 1.0f / float(norm.weight.columns);
+    float mean = norm.kind == VL_LAYER_NORM ? team_sum(total) * share : 0;
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++)
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            values[h][i] = (FAST ? 0 : i) < mine.in_row(h).count ? values[h][i] - mean : 0;
+            squares += values[h][i] * values[h][i];
+        }
+    float inverse = rsqrtf(team_sum(squares) * share + norm.epsilon);
+    if (norm.statistics && threadIdx.x == 0 && mine.width > 0) {
+        norm.statistics[2 * size_t(mine.group)] = mean;
+        norm.statistics[2 * size_t(mine.group) + 1] = inverse;
+    }
+    peak written;
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++) {
+        if (mine.in_row(h).count <= 0)
+            break;
+        chunk<FAST> weight = mine.from_weight<FAST>(norm.weight, h),
+                    bias = mine.from_weight<FAST>(norm.bias, h);
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            values[h][i] = values[h][i] * inverse * weight[i] + bias[i];
+        written.see(values[h]);
+        store<FAST>(pass.out, mine.in_row(h), values[h]);
+    }
+    written.report(pass.out.largest);
+}
+
+struct backward_pass {
+    vl_norm norm;
+    vl_tensor x;
+    vl_norm_gradients gradients;
+    vl_tensor weight_sums, bias_sums; /* optional; a row for each team */
+    unsigned turns;
+};
+
+template <bool FAST> struct parameter_sums {
+    float weight[HELD<FAST>][CHUNK], bias[HELD<FAST>][CHUNK];
+};
+
+template <bool FAST>
+__device__ void backward_group(const backward_pass &pass, const seat &mine, parameter_sums<FAST> &sums,
+                               peak &written)
+{
+    const vl_norm &norm = pass.norm;
+    chunk<FAST> x[HELD<FAST>], out[HELD<FAST>], skip[HELD<FAST>], weight[HELD<FAST>];
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++) {
+        x[h] = mine.from_row<FAST>(pass.x, h);
+        out[h] = mine.from_row<FAST>(pass.gradients.out, h);
+        skip[h] = mine.from_row<FAST>(pass.gradients.skip, h);
+        weight[h] = mine.from_weight<FAST>(norm.weight, h);
+    }
+    float mean = mine.width > 0 ? norm.statistics[2 * size_t(mine.group)] : 0;
+    float inverse = mine.width > 0 ? norm.statistics[2 * size_t(mine.group) + 1] : 0, total = 0, along = 0;
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++)
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            float normal = (x[h][i] - mean) * inverse;
+            sums.weight[h][i] += out[h][i] * normal;
+            sums.bias[h][i] += out[h][i];
+            total += out[h][i] * weight[h][i];
+            along += out[h][i] * weight[h][i] * normal;
+        }
+    float share = 1.0f / float(norm.weight.columns);
+    float shift = norm.kind == VL_LAYER_NORM ? team_sum(total) * share : 0, stretch = team_sum(along) * share;
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++) {
+        if (!pass.gradients.x.data || mine.in_row(h).count <= 0)
+            break;
+        float values[CHUNK];
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            values[i] = inverse * (out[h][i] * weight[h][i] - shift - (x[h][i] - mean) * inverse * stretch) +
+                        skip[h][i];
+        written.see(values, FAST ? CHUNK : mine.in_row(h).count);
+        store<FAST>(pass.gradients.x, mine.in_row(h), values);
+    }
+}
+
+/* Each team takes many groups, and sums their parameters' gradients in registers. */
+template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(const backward_pass pass)
+{
+    parameter_sums<FAST> sums = {};
+    peak written;
+    for (unsigned turn = blockIdx.x; turn < pass.turns; turn += gridDim.x)
+        backward_group(pass, seat(pass.norm, pass.x, turn), sums, written);
+    written.report(pass.gradients.x.largest);
+
+    seat team(pass.norm, pass.x, blockIdx.x);
+    team.width = int(pass.norm.weight.columns);
+#pragma unroll UNROLLED < FAST>
+    for (int h = 0; h < HELD<FAST>; h++) {
+        place at = team.in_weight(h);
+        at.row = team.group;
+        if (pass.weight_sums.data)
+            store<false>(pass.weight_sums, at, sums.weight[h]);
+        if (pass.bias_sums.data)
+            store<false>(pass.bias_sums, at, sums.bias[h]);
+    }
+}
+
+struct launch {
+    bool fast;
+    dim3 block;
+    unsigned turns; /* of a block, to cover every group */
+};
+
+launch plan(const vl_kernels *k, const vl_norm *norm, vl_tensor x, bool tensors_fast)
+{
+    int64_t width = norm->weight.columns, chunks = vl_divide_up(width, CHUNK);
+    VL_ASSERT(x.columns % width == 0 && x.rows * (x.columns / width) <= INT32_MAX);
+    if (chunks > MOST_THREADS * HELD<false>) {
+        vl_cuda_fail(k, "norm", "it is wider than 16,384");
+        return {};
+    }
+    int64_t needed = VL_MIN(vl_divide_up(chunks, HELD<true>), MOST_THREADS), team = 1;
+    while (team < needed)
+        team += VL_MIN(team, WARP);
+    int64_t teams = team > WARP ? 1 : SMALL_TEAMS_THREADS / team;
+    return {tensors_fast && all_fast(norm->weight, norm->bias) && chunks <= team * HELD<true>,
+            dim3(unsigned(team), unsigned(teams)),
+            unsigned(vl_divide_up(x.rows * (x.columns / width), teams))};
+}
+
+void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_tensor x, vl_tensor branch,
+                  vl_tensor sum)
+{
+    VL_ASSERT(vl_same_shape(out, x));
+    VL_ASSERT(!branch.data || (vl_same_shape(branch, x) && vl_same_shape(sum, x) && sum.data));
+    launch shape = plan(k, norm, x, all_fast(out, x, branch, sum));
+    clear_largest(k, out.largest);
+    auto kernel = shape.fast ? forward_kernel<true> : forward_kernel<false>;
+    if (shape.turns > 0)
+        kernel<<<shape.turns, shape.block, 0, vl_cuda_stream(k)>>>({*norm, out, x, branch, sum});
+    vl_cuda_check(k, "norm", cudaGetLastError());
+}
+
+void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const vl_norm_gradients *gradients)
+{
+    VL_ASSERT(vl_same_shape(gradients->out, x) && vl_absent_or_like(gradients->x, x));
+    VL_ASSERT(vl_absent_or_like(gradients->skip, x) && (norm->statistics || x.rows == 0));
+    vl_cuda *cuda = vl_cuda_state(k);
+    launch shape = plan(k, norm, x, all_fast(x, gradients->out, gradients->skip, gradients->x));
+    auto kernel = shape.fast ? backward_kernel<true> : backward_kernel<false>;
+    int resident = 1;
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.block.x * shape.block.y, 0);
+
+    constexpr int64_t QUARTER = VL_CUDA_SCRATCH_BYTES / 4;
+    int64_t width = norm->weight.columns, room = QUARTER / int64_t(sizeof(float)) / width / shape.block.y;
+    int64_t blocks = VL_MIN(VL_MIN(int64_t(shape.turns), room), int64_t(resident) * cuda->processors);
+    backward_pass pass = {*norm, x, *gradients, {}, {}, shape.turns};
+    char *upper_half = static_cast<char *>(cuda->scratch) + 2 * QUARTER;
+    if (gradients->weight.tensor.data)
+        pass.weight_sums = vl_matrix(upper_half, VL_F32, blocks * shape.block.y, width);
+    if (gradients->bias.tensor.data)
+        pass.bias_sums = vl_matrix(upper_half + QUARTER, VL_F32, blocks * shape.block.y, width);
+
+    clear_largest(k, gradients->x.largest);
+    if (blocks > 0)
+        kernel<<<unsigned(blocks), shape.block, 0, vl_cuda_stream(k)>>>(pass);
+    vl_cuda_check(k, "norm_backward", cudaGetLastError());
+    if (pass.weight_sums.data)
+        vl_cuda_sum_rows(k, gradients->weight, pass.weight_sums);
+    if (pass.bias_sums.data)
+        vl_cuda_sum_rows(k, gradients->bias, pass.bias_sums);
+}
+
+} // namespace
+
+void vl_cuda_add_norms(vl_kernels *k)
+{
+    k->norm = norm_forward;
+    k->norm_backward = norm_backward;
+}

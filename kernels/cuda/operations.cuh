@@ -1,0 +1,23 @@
+/* The parts of the CUDA table. Private to kernels/cuda. */
+#pragma once
+
+#include "kernels/cuda/state.cuh"
+#include "kernels/shapes.h"
+
+/* Each fills in its part of the table. */
+void vl_cuda_add_products(vl_kernels *k);
+void vl_cuda_add_norms(vl_kernels *k);
+void vl_cuda_add_layers(vl_kernels *k);
+void vl_cuda_add_rows(vl_kernels *k);
+void vl_cuda_add_training(vl_kernels *k);
+void vl_cuda_add_fp8(vl_kernels *k);
+void vl_cuda_add_quantisation(vl_kernels *k);
+
+void vl_cuda_destroy_products(vl_cuda_products *products);
+
+/* Adds x to the rows of `sum` from `first_row` on, rounding each element by its place in the whole. */
+void vl_cuda_add_to_rows(const vl_kernels *k, vl_accumulator sum, int64_t first_row, vl_tensor x,
+                         float scale);
+
+/* Uses only the lower half of the scratch, so x may lie in the upper. */
+void vl_cuda_sum_rows(const vl_kernels *k, vl_accumulator sum, vl_tensor x);

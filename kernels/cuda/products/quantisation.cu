@@ -1,0 +1,138 @@
+/* Frozen weights to 4 or 8 bits, and back. */
+#include "kernels/cuda/elements.cuh"
+
+extern "C" {
+#include "kernels/codebook.h"
+}
+
+namespace
+{
+
+constexpr int THREADS = 256;
+
+/* A warp takes a block. */
+__global__ void code_kernel(const __grid_constant__ vl_codebook book, const vl_tensor weights,
+                            float *block_scales)
+{
+    int64_t block = (int64_t(blockIdx.x) * THREADS + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
+    if (block >= book.blocks)
+        return;
+    int64_t first = block * book.block_size, end = VL_MIN(first + book.block_size, book.elements);
+    auto value = [&](int64_t at) {
+        return at < end ? element(weights, at / weights.columns, at % weights.columns) : 0;
+    };
+    float scale = 0;
+    for (int64_t at = first + lane; at < end; at += WARP)
+        scale = fmaxf(scale, fabsf(value(at)));
+    scale = warp_reduce(scale, take_larger());
+    if (lane == 0)
+        block_scales[block] = scale;
+    for (int64_t at = first + 2 * lane; at < end; at += 2 * WARP) {
+        float pair[2] = {value(at), value(at + 1)};
+        vl_code_pair(&book, at, pair, at + 1 < end ? 2 : 1, scale);
+    }
+}
+
+__global__ void mean_kernel(float *mean, const float *block_scales, int64_t blocks)
+{
+    double total = 0;
+    for (int64_t block = threadIdx.x; block < blocks; block += blockDim.x)
+        total += block_scales[block];
+    total = block_reduce(total, add_up());
+    if (threadIdx.x == 0)
+        *mean = float(total / double(blocks));
+}
+
+__global__ void code_scales_kernel(const __grid_constant__ vl_codebook book, const float *block_scales)
+{
+    int64_t group = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (group < book.groups)
+        vl_code_scales(&book, group, block_scales);
+}
+
+void quantise(const vl_kernels *k, const vl_quantised *out, vl_tensor weights)
+{
+    VL_ASSERT(weights.rows == out->rows && weights.columns == out->columns);
+    vl_codebook book;
+    vl_codebook_of(out, &book);
+    if (book.blocks == 0)
+        return;
+    if (book.groups && book.blocks * sizeof(float) > VL_CUDA_SCRATCH_BYTES)
+        return vl_cuda_fail(k, "quantise", "a tensor is too large for double quantisation");
+    cudaStream_t stream = vl_cuda_stream(k);
+    float *block_scales = book.groups ? static_cast<float *>(vl_cuda_state(k)->scratch) : book.scales;
+    code_kernel<<<unsigned(vl_divide_up(book.blocks * WARP, THREADS)), THREADS, 0, stream>>>(book, weights,
+                                                                                             block_scales);
+    if (book.groups) {
+        mean_kernel<<<1, 1024, 0, stream>>>(book.mean_scale, block_scales, book.blocks);
+        code_scales_kernel<<<unsigned(vl_divide_up(book.groups, WARP)), WARP, 0, stream>>>(book,
+                                                                                           block_scales);
+    }
+    vl_cuda_check(k, "quantise", cudaGetLastError());
+}
+
+struct decode {
+    vl_codebook book;
+    vl_tensor out;
+
+    template <bool FAST> __device__ void run(place at, peak *) const
+    {
+        int64_t first = at.row * out.columns + at.column;
+        float values[CHUNK];
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            values[i] = FAST || i < at.count ? vl_decode(&book, at.row, first + i) : 0;
+        store<FAST>(out, at, values);
+    }
+};
+
+/* Four bits, in whole chunks. The levels lie in shared memory, which serves each lane another at once. */
+constexpr int CHUNKS_AT_ONCE = 4;
+
+__global__ void __launch_bounds__(THREADS)
+    decode_kernel(const __grid_constant__ vl_codebook book, const vl_tensor out)
+{
+    __shared__ float levels[VL_LEVELS];
+    if (threadIdx.x < VL_LEVELS)
+        levels[threadIdx.x] = book.levels[threadIdx.x];
+    unsigned across = unsigned(out.columns / CHUNK), total = unsigned(book.elements / CHUNK);
+    unsigned first = blockIdx.x * THREADS * CHUNKS_AT_ONCE + threadIdx.x, codes[CHUNKS_AT_ONCE];
+    float scales[CHUNKS_AT_ONCE];
+#pragma unroll
+    for (int c = 0; c < CHUNKS_AT_ONCE; c++) {
+        unsigned index = min(first + c * THREADS, total - 1);
+        codes[c] = reinterpret_cast<const unsigned *>(book.codes)[index];
+        scales[c] = vl_block_scale(&book, index / (VL_FOUR_BIT_BLOCK / CHUNK));
+    }
+    __syncthreads();
+#pragma unroll
+    for (int c = 0; c < CHUNKS_AT_ONCE; c++) {
+        unsigned index = first + c * THREADS;
+        float values[CHUNK];
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            values[i] = levels[codes[c] >> 4 * (i ^ 1) & 15] * scales[c];
+        if (index < total)
+            store<true>(out, {index / across, index % across * CHUNK, CHUNK}, values);
+    }
+}
+
+void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights)
+{
+    VL_ASSERT(out.rows == weights->rows && out.columns == weights->columns);
+    vl_codebook book;
+    vl_codebook_of(weights, &book);
+    if (book.kind == VL_INT8 || !all_fast(out) || book.elements == 0)
+        return each_chunk(k, "dequantise", all_fast(out), {out.rows, out.columns}, decode{book, out});
+    unsigned blocks = unsigned(vl_divide_up(book.elements, THREADS * CHUNKS_AT_ONCE * CHUNK));
+    decode_kernel<<<blocks, THREADS, 0, vl_cuda_stream(k)>>>(book, out);
+    vl_cuda_check(k, "dequantise", cudaGetLastError());
+}
+
+} // namespace
+
+void vl_cuda_add_quantisation(vl_kernels *k)
+{
+    k->quantise = quantise;
+    k->dequantise = dequantise;
+}

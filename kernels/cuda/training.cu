@@ -1,0 +1,159 @@
+/* The loss, the gradient's norm and the optimizer. */
+#include "kernels/cuda/elements.cuh"
+
+#include <float.h>
+
+namespace
+{
+
+constexpr int LOSS_THREADS = 1024;
+
+/* What a thread has seen of a row: sum(exp(logit - top)), and the plain sum. */
+struct softmax_sums {
+    float top = -FLT_MAX, total = 0, logits = 0;
+
+    template <bool FAST> __device__ void see(const chunk<FAST> &values, int count)
+    {
+        float new_top = top;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            new_top = FAST || i < count ? fmaxf(new_top, values[i]) : new_top;
+        total *= __expf(top - new_top);
+        top = new_top;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            total += FAST || i < count ? __expf(values[i] - top) : 0;
+            logits += values[i];
+        }
+    }
+};
+
+/* A block takes a row. Its second pass runs backwards, to meet what is still in the cache. */
+template <bool FAST>
+__global__ void __launch_bounds__(LOSS_THREADS) cross_entropy_kernel(const vl_cross_entropy loss)
+{
+    int row = blockIdx.x, classes = int(loss.logits.columns), target = loss.targets[row];
+    int chunks = (classes + CHUNK - 1) / CHUNK;
+    float target_logit = target < 0 ? 0 : element(loss.logits, row, target);
+    softmax_sums mine;
+#pragma unroll(FAST ? 2 : 1)
+    for (int c = threadIdx.x; c < chunks; c += LOSS_THREADS) {
+        place at = {row, c * CHUNK, min(CHUNK, classes - c * CHUNK)};
+        mine.see(load<FAST>(loss.logits, at), at.count);
+    }
+    float top = block_reduce(mine.top, take_larger());
+    float total = block_reduce(mine.total * __expf(mine.top - top), add_up());
+    float mean = block_reduce(mine.logits, add_up()) / float(classes);
+    vl_row_loss result = vl_row_loss_of(&loss, logf(total) + (top - target_logit), logf(total) + (top - mean),
+                                        loss.weights ? loss.weights[row] : 0);
+    if (threadIdx.x == 0)
+        loss.losses[row] = target < 0 ? 0 : result.loss;
+    float scale = result.softmax / total;
+    for (int c = chunks - 1 - int(threadIdx.x); loss.weights && c >= 0; c -= LOSS_THREADS) {
+        place at = {row, c * CHUNK, min(CHUNK, classes - c * CHUNK)};
+        chunk<FAST> logits = load<FAST>(loss.logits, at);
+        float values[CHUNK];
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            float other = __expf(logits[i] - top) * scale - result.uniform;
+            values[i] = target < 0 ? 0 : c * CHUNK + i == target ? result.target : other;
+        }
+        store<FAST>(loss.logits, at, values);
+    }
+}
+
+void cross_entropy(const vl_kernels *k, const vl_cross_entropy *loss)
+{
+    auto kernel = all_fast(loss->logits) ? cross_entropy_kernel<true> : cross_entropy_kernel<false>;
+    if (loss->logits.rows > 0)
+        kernel<<<unsigned(loss->logits.rows), LOSS_THREADS, 0, vl_cuda_stream(k)>>>(*loss);
+    vl_cuda_check(k, "cross_entropy", cudaGetLastError());
+}
+
+constexpr int SQUARES_THREADS = 512;
+
+__global__ void __launch_bounds__(SQUARES_THREADS) squares_kernel(double *of_block, const vl_tensor x)
+{
+    unsigned across = unsigned((x.columns + CHUNK - 1) / CHUNK), total = across * unsigned(x.rows);
+    double sum = 0;
+    for (unsigned index = blockIdx.x * blockDim.x + threadIdx.x; index < total;
+         index += gridDim.x * blockDim.x) {
+        int64_t column = int64_t(index % across) * CHUNK;
+        chunk<false> values =
+            load<false>(x, {index / across, column, int(VL_MIN(CHUNK, x.columns - column))});
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            squares += values[i] * values[i];
+        sum += squares;
+    }
+    sum = block_reduce(sum, add_up());
+    if (threadIdx.x == 0)
+        of_block[blockIdx.x] = sum;
+}
+
+__global__ void total_kernel(double *sum, const double *of_block, int blocks)
+{
+    double total = block_reduce(int(threadIdx.x) < blocks ? of_block[threadIdx.x] : 0.0, add_up());
+    if (threadIdx.x == 0)
+        *sum += total;
+}
+
+void sum_squares(const vl_kernels *k, double *sum, vl_tensor x)
+{
+    vl_cuda *cuda = vl_cuda_state(k);
+    int64_t chunks = x.rows * vl_divide_up(x.columns, CHUNK);
+    VL_ASSERT(chunks <= INT32_MAX);
+    int blocks = int(VL_MIN(vl_divide_up(chunks, SQUARES_THREADS), VL_MIN(4 * cuda->processors, 1024)));
+    if (blocks == 0)
+        return;
+    double *of_block = static_cast<double *>(cuda->scratch);
+    squares_kernel<<<blocks, SQUARES_THREADS, 0, vl_cuda_stream(k)>>>(of_block, x);
+    total_kernel<<<1, unsigned(vl_round_up(blocks, WARP)), 0, vl_cuda_stream(k)>>>(sum, of_block, blocks);
+    vl_cuda_check(k, "sum_squares", cudaGetLastError());
+}
+
+struct adamw_step {
+    vl_adamw update;
+    vl_adamw_factors factors;
+
+    template <bool FAST> __device__ void run(place at, peak *) const
+    {
+        chunk<FAST> gradient = load<FAST>(update.gradient, at), old_master = load<FAST>(update.master, at);
+        chunk<FAST> old_first = load<FAST>(update.first_moment, at),
+                    old_second = load<FAST>(update.second_moment, at);
+        float master[CHUNK], first[CHUNK], second[CHUNK];
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            master[i] = old_master[i], first[i] = old_first[i], second[i] = old_second[i];
+            vl_adamw_element(&factors, gradient[i], &master[i], &first[i], &second[i]);
+        }
+        if (vl_adamw_rounds(&update)) {
+#pragma unroll
+            for (int i = 0; i < CHUNK; i++)
+                vl_adamw_round(&update, at.column + i, &master[i], &first[i], &second[i]);
+        }
+        store<FAST>(update.master, at, master);
+        store<FAST>(update.first_moment, at, first);
+        store<FAST>(update.second_moment, at, second);
+        if (update.weights.data)
+            store<FAST>(update.weights, at, master);
+    }
+};
+
+void adamw(const vl_kernels *k, const vl_adamw *update)
+{
+    bool fast = all_fast(update->master, update->weights, update->gradient, update->first_moment,
+                         update->second_moment);
+    each_chunk(k, "adamw", fast, {update->master.rows, update->master.columns},
+               adamw_step{*update, vl_adamw_factors_of(update)});
+}
+
+} // namespace
+
+void vl_cuda_add_training(vl_kernels *k)
+{
+    k->cross_entropy = cross_entropy;
+    k->sum_squares = sum_squares;
+    k->adamw = adamw;
+}
