@@ -34,7 +34,8 @@ static inline bool vl_extent_equal(vl_extent a, vl_extent b)
     return a.height == b.height && a.width == b.width;
 }
 
-/* The size that vl_image_read would give, from the header. `location` is as in source.h; errors name it. */
+/* The size that vl_image_read would give, from the header; a look at the file's end finds most cut-off ones.
+ * `location` is as in source.h, and errors name it. */
 vl_status vl_image_probe(const char *location, const vl_image_options *options, vl_extent *size,
                          vl_error *err);
 vl_status vl_image_read(const char *location, const vl_image_options *options, vl_image *image,

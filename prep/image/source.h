@@ -23,3 +23,6 @@ vl_source_label vl_source_name(const char *location);
 
 /* Replaces the buffer's content. Without `allow_http`, an address is bad data and nothing is contacted. */
 vl_status vl_source_read(const char *location, bool allow_http, vl_buffer *out, vl_error *err);
+
+/* Opens a location of the kind VL_SOURCE_FILE, which must be a regular file. The caller closes `fd`. */
+vl_status vl_source_open(const char *path, int *fd, int64_t *size, vl_error *err);

@@ -64,7 +64,8 @@ typedef struct {
 /* qwen-vl-utils' choice: frames spread evenly over the range; by time, where the rate varies. */
 vl_status vl_clip_choose(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                          vl_error *err);
-/* StreamingVLM's choice: a frame every 1 / fps seconds, by the times at which frames end, until max_frames. */
+/* StreamingVLM's choice: a frame every 1 / fps seconds, by the times at which frames end, until max_frames.
+ */
 vl_status vl_clip_choose_paced(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                                vl_error *err);
 /* The frame size for a clip of `count` frames. */

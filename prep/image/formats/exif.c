@@ -1,0 +1,46 @@
+#include "prep/image/formats/exif.h"
+
+enum { HEADER_BYTES = 8, ENTRY_BYTES = 12, TYPE_BYTE = 1, TYPE_SHORT = 3, TYPE_LONG = 4 };
+
+bool vl_is_tiff(vl_bytes bytes)
+{
+    return vl_bytes_have(bytes, 0, "II*\0", 4) || vl_bytes_have(bytes, 0, "MM\0*", 4);
+}
+
+static uint32_t number(vl_bytes tiff, size_t offset, int size)
+{
+    const uint8_t *bytes = tiff.data + offset;
+    return tiff.data[0] == 'I' ? vl_little_endian(bytes, size) : vl_big_endian(bytes, size);
+}
+
+static int64_t entry_value(vl_bytes tiff, size_t entry)
+{
+    uint32_t type = number(tiff, entry + 2, 2), count = number(tiff, entry + 4, 4);
+    if (count != 1 || (type != TYPE_BYTE && type != TYPE_SHORT && type != TYPE_LONG))
+        return -1;
+    return number(tiff, entry + 8, type == TYPE_BYTE ? 1 : type == TYPE_SHORT ? 2 : 4);
+}
+
+int64_t vl_tiff_tag(vl_bytes tiff, uint32_t tag)
+{
+    if (tiff.size < HEADER_BYTES || !vl_is_tiff(tiff))
+        return -1;
+    size_t directory = number(tiff, 4, 4);
+    if (directory > tiff.size - 2)
+        return -1;
+    size_t count = VL_MIN(number(tiff, directory, 2), (tiff.size - directory - 2) / ENTRY_BYTES);
+    for (size_t i = 0; i < count; i++) {
+        size_t entry = directory + 2 + i * ENTRY_BYTES;
+        if (number(tiff, entry, 2) == tag)
+            return entry_value(tiff, entry);
+    }
+    return -1;
+}
+
+vl_orientation vl_exif_orientation(vl_bytes exif)
+{
+    while (vl_bytes_have(exif, 0, "Exif\0\0", 6))
+        exif = (vl_bytes){exif.data + 6, exif.size - 6};
+    int64_t value = vl_tiff_tag(exif, VL_TAG_ORIENTATION);
+    return value >= VL_ORIENT_KEEP && value <= VL_ORIENT_TURN_LEFT ? (vl_orientation)value : VL_ORIENT_KEEP;
+}

@@ -1,0 +1,67 @@
+/* What image.c asks of each file format. Messages here do not name the file. */
+#pragma once
+
+#include "prep/image/orient.h"
+
+#include <string.h>
+
+typedef struct {
+    const uint8_t *data;
+    size_t size;
+} vl_bytes;
+
+typedef struct {
+    vl_extent size; /* as stored */
+    vl_orientation orientation;
+    size_t data_offset; /* where the compressed pixels start; JPEG and PNG only */
+} vl_image_header;
+
+typedef struct {
+    uint8_t *pixels; /* of the header's size; the caller frees them, also after a failure */
+    bool has_alpha;  /* RGBA in place of RGB */
+    bool is_cut_off; /* the data ended early, and the rest is filler */
+} vl_raster;
+
+typedef struct {
+    bool (*matches)(vl_bytes file);
+    vl_status (*read_header)(vl_bytes file, vl_image_header *header, vl_error *err);
+    /* Whether `end`, some last bytes of the file after data_offset, shows it whole. A format without this is
+     * read in full for its header. */
+    bool (*shows_end)(vl_bytes end);
+    vl_status (*decode)(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err);
+    bool always_upright; /* Pillow applies this format's orientation unasked */
+} vl_image_format;
+
+extern const vl_image_format vl_jpeg_format, vl_png_format, vl_webp_format;
+extern const vl_image_format vl_gif_format, vl_bmp_format, vl_tiff_format;
+
+/* The usual PNG, at several times libpng's speed. Returns false, with no pixels, for any other or a faulty
+ * one. */
+bool vl_png_decode_fast(vl_bytes file, const vl_image_header *header, vl_raster *raster);
+
+static inline uint32_t vl_big_endian(const uint8_t *bytes, int count)
+{
+    uint32_t value = 0;
+    for (int i = 0; i < count; i++)
+        value = value << 8 | bytes[i];
+    return value;
+}
+
+static inline uint32_t vl_little_endian(const uint8_t *bytes, int count)
+{
+    uint32_t value = 0;
+    for (int i = count - 1; i >= 0; i--)
+        value = value << 8 | bytes[i];
+    return value;
+}
+
+static inline bool vl_bytes_have(vl_bytes bytes, size_t offset, const char *mark, size_t size)
+{
+    return bytes.size >= offset + size && memcmp(bytes.data + offset, mark, size) == 0;
+}
+
+/* Sides too large for their type stay too large for the pixel limit. */
+static inline vl_extent vl_header_extent(int64_t height, int64_t width)
+{
+    return (vl_extent){(int32_t)VL_MIN(height, INT32_MAX), (int32_t)VL_MIN(width, INT32_MAX)};
+}

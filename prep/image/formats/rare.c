@@ -1,0 +1,104 @@
+/* GIF, BMP and TIFF: the headers are read here, and the FFmpeg module decodes the first picture. */
+#include "prep/image/formats/exif.h"
+#include "prep/video/module.h"
+
+#include <stdlib.h>
+
+/* Headers ask for the module too, so that its absence shows before training starts. */
+static vl_status need_module(vl_error *err)
+{
+    const vl_video_module *module;
+    return vl_video_module_get(&module, err);
+}
+
+static vl_status decode_with(const char *codec, vl_bytes file, vl_extent size, vl_raster *raster,
+                             vl_error *err)
+{
+    const vl_video_module *module;
+    VL_TRY(vl_video_module_get(&module, err));
+    *raster = (vl_raster){.pixels = vl_allocate_raw(vl_extent_bytes(size) / 3, 4), .has_alpha = true};
+    return module->decode_picture(codec, file.data, file.size, size, raster->pixels, err);
+}
+
+static bool matches_gif(vl_bytes file)
+{
+    return vl_bytes_have(file, 0, "GIF87a", 6) || vl_bytes_have(file, 0, "GIF89a", 6);
+}
+
+/* Where a colour table that may follow `at` ends. */
+static size_t skip_gif_colours(size_t at, uint8_t flags)
+{
+    return flags & 0x80 ? at + ((size_t)6 << (flags & 7)) : at;
+}
+
+/* FFmpeg fills in what a GIF lacks without a word. */
+static bool has_whole_gif_picture(vl_bytes file)
+{
+    enum { SCREEN_BYTES = 13, DESCRIPTOR_BYTES = 10, PICTURE = ',' };
+    if (file.size < SCREEN_BYTES)
+        return false;
+    for (size_t at = skip_gif_colours(SCREEN_BYTES, file.data[10]); at + DESCRIPTOR_BYTES < file.size; at++) {
+        bool is_picture = file.data[at] == PICTURE;
+        at = is_picture ? skip_gif_colours(at + DESCRIPTOR_BYTES, file.data[at + 9]) + 1 : at + 2;
+        while (at < file.size && file.data[at] != 0)
+            at += 1 + (size_t)file.data[at];
+        if (is_picture)
+            return at <= file.size;
+    }
+    return false;
+}
+
+static vl_status read_gif_header(vl_bytes file, vl_image_header *header, vl_error *err)
+{
+    if (!has_whole_gif_picture(file))
+        return vl_fail(err, VL_BAD_DATA, "the GIF is cut off");
+    header->size = vl_header_extent(vl_little_endian(file.data + 8, 2), vl_little_endian(file.data + 6, 2));
+    return need_module(err);
+}
+
+static vl_status decode_gif(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
+{
+    return decode_with("gif", file, header->size, raster, err);
+}
+
+static bool matches_bmp(vl_bytes file)
+{
+    return vl_bytes_have(file, 0, "BM", 2) && vl_bytes_have(file, 15, "\0\0\0", 3);
+}
+
+static vl_status read_bmp_header(vl_bytes file, vl_image_header *header, vl_error *err)
+{
+    enum { LEAST_BYTES = 26, OS2_HEADER_BYTES = 12 };
+    if (file.size < LEAST_BYTES || vl_little_endian(file.data + 2, 4) > file.size)
+        return vl_fail(err, VL_BAD_DATA, "the BMP is cut off");
+    int side_bytes = file.data[14] == OS2_HEADER_BYTES ? 2 : 4;
+    int32_t height =
+        (int32_t)vl_little_endian(file.data + 18 + side_bytes, side_bytes); /* negative: top first */
+    header->size = vl_header_extent(llabs(height), vl_little_endian(file.data + 18, side_bytes));
+    return need_module(err);
+}
+
+static vl_status decode_bmp(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
+{
+    return decode_with("bmp", file, header->size, raster, err);
+}
+
+static vl_status read_tiff_header(vl_bytes file, vl_image_header *header, vl_error *err)
+{
+    int64_t height = vl_tiff_tag(file, VL_TAG_HEIGHT), width = vl_tiff_tag(file, VL_TAG_WIDTH);
+    if (height < 0 || width < 0)
+        return vl_fail(err, VL_BAD_DATA, "the TIFF is cut off or damaged");
+    header->size = vl_header_extent(height, width);
+    header->orientation = vl_exif_orientation(file);
+    return need_module(err);
+}
+
+static vl_status decode_tiff(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
+{
+    return decode_with("tiff", file, header->size, raster, err);
+}
+
+const vl_image_format vl_gif_format = {matches_gif, read_gif_header, NULL, decode_gif};
+const vl_image_format vl_bmp_format = {matches_bmp, read_bmp_header, NULL, decode_bmp};
+const vl_image_format vl_tiff_format = {vl_is_tiff, read_tiff_header, NULL, decode_tiff,
+                                        .always_upright = true};

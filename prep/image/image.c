@@ -1,0 +1,171 @@
+#include "prep/image/image.h"
+
+#include "prep/image/formats/format.h"
+#include "prep/image/source.h"
+#include "shared/base/files.h"
+#include "shared/base/log.h"
+
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The start holds a camera's largest EXIF block, and the tables after it. */
+enum { PROBE_START_BYTES = 72 * VL_KIB, PROBE_END_BYTES = 16 };
+
+typedef struct {
+    const vl_image_format *format;
+    vl_image_header header;
+} identity;
+
+static const vl_image_format *find_format(vl_bytes file)
+{
+    const vl_image_format *formats[] = {&vl_jpeg_format, &vl_png_format, &vl_webp_format,
+                                        &vl_gif_format,  &vl_bmp_format, &vl_tiff_format};
+    for (size_t i = 0; i < VL_COUNT(formats); i++)
+        if (formats[i]->matches(file))
+            return formats[i];
+    return NULL;
+}
+
+static vl_status identify(vl_bytes file, const vl_image_options *options, identity *found, vl_error *err)
+{
+    *found = (identity){find_format(file), {.orientation = VL_ORIENT_KEEP}};
+    if (file.size == 0)
+        return vl_fail(err, VL_BAD_DATA, "the file is empty");
+    if (!found->format)
+        return vl_fail(err, VL_BAD_DATA, "not a JPEG, PNG, WebP, GIF, BMP or TIFF image");
+    VL_TRY(found->format->read_header(file, &found->header, err));
+    if (options->ignore_exif && !found->format->always_upright)
+        found->header.orientation = VL_ORIENT_KEEP;
+
+    vl_extent size = found->header.size;
+    if (size.height < 1 || size.width < 1)
+        return vl_fail(err, VL_BAD_DATA, "the header gives a size of %dx%d", size.width, size.height);
+    if ((int64_t)size.height * size.width > VL_IMAGE_MAX_PIXELS)
+        return vl_fail(err, VL_BAD_DATA, "%dx%d is over the limit of %d pixels", size.width, size.height,
+                       VL_IMAGE_MAX_PIXELS);
+    return VL_OK;
+}
+
+/* RGBA to RGB, in place. */
+static void remove_alpha(uint8_t *pixels, size_t count, bool drop)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint8_t pixel[4];
+        memcpy(pixel, pixels + i * 4, sizeof pixel);
+        unsigned alpha = pixel[3];
+        if (alpha == 255 || drop) {
+            memcpy(pixels + i * 3, pixel, 3);
+            continue;
+        }
+        for (size_t channel = 0; channel < 3; channel++)
+            pixels[i * 3 + channel] =
+                (uint8_t)((pixels[i * 4 + channel] * alpha + 255 * (255 - alpha) + 127) / 255);
+    }
+}
+
+static vl_status decode_raster(vl_bytes file, const identity *found, const vl_image_options *options,
+                               vl_raster *raster, vl_error *err)
+{
+    *raster = (vl_raster){0};
+    vl_status status = found->format->decode(file, &found->header, raster, err);
+    if (status == VL_OK && raster->is_cut_off && !options->allow_cut_off)
+        status = vl_fail(err, VL_BAD_DATA, "the image is cut off: its data ends before its last pixel");
+    if (status != VL_OK)
+        free(raster->pixels);
+    return status;
+}
+
+static vl_status name_failure(vl_status status, const char *name, vl_error *err)
+{
+    if (status != VL_OK)
+        vl_error_locate(err, "%s", name);
+    return status;
+}
+
+vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
+                          vl_image *image, vl_error *err)
+{
+    vl_bytes file = {bytes, size};
+    identity found;
+    vl_raster raster;
+    VL_TRY(name_failure(identify(file, options, &found, err), name, err));
+    VL_TRY(name_failure(decode_raster(file, &found, options, &raster, err), name, err));
+    if (raster.is_cut_off)
+        vl_warn("%s: the image is cut off; its missing part is filled in", name);
+    if (raster.has_alpha)
+        remove_alpha(raster.pixels, vl_extent_bytes(found.header.size) / 3, options->drop_alpha);
+    *image = (vl_image){found.header.size, raster.pixels};
+    vl_image_orient(image, found.header.orientation);
+    return VL_OK;
+}
+
+vl_status vl_image_read(const char *location, const vl_image_options *options, vl_image *image, vl_error *err)
+{
+    vl_buffer file = {0};
+    vl_status status = vl_source_read(location, options->allow_http, &file, err);
+    if (status == VL_OK)
+        status = vl_image_decode(file.data, file.size, vl_source_name(location).text, options, image, err);
+    vl_buffer_free(&file);
+    return status;
+}
+
+/* Settles the usual file from its two ends. Whatever fails here is left to probe_whole, which says why. */
+static bool probe_ends(const char *path, const vl_image_options *options, identity *found)
+{
+    vl_error ignored;
+    int fd;
+    int64_t size;
+    if (vl_source_open(path, &fd, &size, &ignored) != VL_OK)
+        return false;
+    uint8_t start[PROBE_START_BYTES], end[PROBE_END_BYTES];
+    vl_bytes known = {start, (size_t)VL_MIN(size, PROBE_START_BYTES)};
+    bool settled = size >= PROBE_END_BYTES && size <= VL_SOURCE_MAX_BYTES &&
+                   vl_read_at(fd, path, start, known.size, 0, &ignored) == VL_OK &&
+                   vl_read_at(fd, path, end, sizeof end, size - PROBE_END_BYTES, &ignored) == VL_OK &&
+                   identify(known, options, found, &ignored) == VL_OK && found->format->shows_end &&
+                   found->format->shows_end((vl_bytes){end, sizeof end});
+    close(fd);
+    return settled;
+}
+
+static vl_status probe_whole(vl_bytes file, const vl_image_options *options, identity *found, vl_error *err)
+{
+    VL_TRY(identify(file, options, found, err));
+    size_t offset = found->header.data_offset;
+    if (!found->format->shows_end ||
+        found->format->shows_end((vl_bytes){file.data + offset, file.size - offset}))
+        return VL_OK;
+    vl_raster raster; /* only decoding tells whether more than the end mark is lost */
+    VL_TRY(decode_raster(file, found, options, &raster, err));
+    free(raster.pixels);
+    return VL_OK;
+}
+
+vl_status vl_image_probe(const char *location, const vl_image_options *options, vl_extent *size,
+                         vl_error *err)
+{
+    identity found;
+    if (vl_source_kind_of(location) != VL_SOURCE_FILE || !probe_ends(location, options, &found)) {
+        vl_buffer file = {0};
+        vl_status status = vl_source_read(location, options->allow_http, &file, err);
+        if (status == VL_OK)
+            status =
+                name_failure(probe_whole((vl_bytes){(uint8_t *)file.data, file.size}, options, &found, err),
+                             vl_source_name(location).text, err);
+        vl_buffer_free(&file);
+        VL_TRY(status);
+    }
+    *size = vl_orient_extent(found.header.size, found.header.orientation);
+    return VL_OK;
+}
+
+void vl_image_tune_allocator(void)
+{
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 32 * VL_MIB); /* the most that glibc takes */
+    mallopt(M_TRIM_THRESHOLD, 128 * VL_MIB);
+    mallopt(M_TOP_PAD, 16 * VL_MIB);
+#endif
+}

@@ -1,0 +1,44 @@
+#include "prep/image/orient.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+vl_extent vl_orient_extent(vl_extent size, vl_orientation orientation)
+{
+    return orientation >= VL_ORIENT_TRANSPOSE ? (vl_extent){size.width, size.height} : size;
+}
+
+void vl_orient_pixels(const uint8_t *from, size_t stride, vl_extent size, vl_orientation orientation,
+                      uint8_t *to)
+{
+    enum { STRIP = 64 }; /* so few stored rows stay in the cache while a transposed strip is written */
+    bool transposed = orientation >= VL_ORIENT_TRANSPOSE;
+    ptrdiff_t right = 3, down = (ptrdiff_t)stride;
+    if (orientation == VL_ORIENT_MIRROR || orientation == VL_ORIENT_TURN_HALF ||
+        orientation == VL_ORIENT_TRANSVERSE || orientation == VL_ORIENT_TURN_LEFT) {
+        from += (size.width - 1) * right;
+        right = -right;
+    }
+    if (orientation == VL_ORIENT_MIRROR_DOWN || orientation == VL_ORIENT_TURN_HALF ||
+        orientation == VL_ORIENT_TRANSVERSE || orientation == VL_ORIENT_TURN_RIGHT) {
+        from += (size.height - 1) * down;
+        down = -down;
+    }
+    ptrdiff_t x_step = transposed ? down : right, y_step = transposed ? right : down;
+    vl_extent upright = vl_orient_extent(size, orientation);
+    ptrdiff_t strip = transposed ? STRIP : upright.width;
+    for (ptrdiff_t left = 0; left < upright.width; left += strip)
+        for (ptrdiff_t y = 0; y < upright.height; y++)
+            for (ptrdiff_t x = left; x < VL_MIN(left + strip, upright.width); x++)
+                memcpy(to + (y * upright.width + x) * 3, from + (y * y_step + x * x_step), 3);
+}
+
+void vl_image_orient(vl_image *image, vl_orientation orientation)
+{
+    if (orientation == VL_ORIENT_KEEP)
+        return;
+    uint8_t *pixels = vl_allocate_raw(vl_extent_bytes(image->size), 1);
+    vl_orient_pixels(image->pixels, (size_t)image->size.width * 3, image->size, orientation, pixels);
+    free(image->pixels);
+    *image = (vl_image){vl_orient_extent(image->size, orientation), pixels};
+}

@@ -1,0 +1,22 @@
+/* Turning and mirroring, by the numbers of EXIF's Orientation tag. */
+#pragma once
+
+#include "prep/image/image.h"
+
+/* What must be done to the stored picture. */
+typedef enum {
+    VL_ORIENT_KEEP = 1,
+    VL_ORIENT_MIRROR,
+    VL_ORIENT_TURN_HALF,
+    VL_ORIENT_MIRROR_DOWN,
+    VL_ORIENT_TRANSPOSE,
+    VL_ORIENT_TURN_RIGHT,
+    VL_ORIENT_TRANSVERSE,
+    VL_ORIENT_TURN_LEFT,
+} vl_orientation;
+
+vl_extent vl_orient_extent(vl_extent size, vl_orientation orientation);
+/* `size` is that of `from`. */
+void vl_orient_pixels(const uint8_t *from, size_t stride, vl_extent size, vl_orientation orientation,
+                      uint8_t *to);
+void vl_image_orient(vl_image *image, vl_orientation orientation);

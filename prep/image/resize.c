@@ -1,0 +1,169 @@
+/* A resize is two passes, across and down. They work on a few rows at a time, so that what lies between them
+ * stays in the cache. */
+#include "prep/image/resize.h"
+
+#include "prep/image/resample/passes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct vl_resizer {
+    vl_extent from, to;
+    bool is_float, down_first;
+    vl_taps columns, rows;
+    void *plan;
+    void (*across)(const vl_taps *taps, const void *plan, vl_band from, vl_band to);
+    void (*down)(const vl_taps *taps, int32_t output, const uint8_t *const *rows, size_t size, uint8_t *to);
+    vl_band input;
+    vl_band ring; /* what `across` made: row y lies at y % ring_rows */
+    int32_t ring_rows;
+    const uint8_t **window; /* the rows under the taps of one output row */
+};
+
+vl_simd vl_simd_best(void)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
+        __builtin_cpu_supports("avx512vnni"))
+        return VL_SIMD_AVX512;
+    if (__builtin_cpu_supports("avx2"))
+        return VL_SIMD_AVX2;
+#endif
+    return VL_SIMD_NONE;
+}
+
+/* Each instruction set replaces the passes that it has. */
+static void adopt_passes(vl_resizer *self, const vl_passes *passes)
+{
+    if (self->is_float) {
+        self->down = passes->down_float ? passes->down_float : self->down;
+        self->across = passes->across_float ? passes->across_float : self->across;
+        return;
+    }
+    self->down = passes->down;
+    self->plan = passes->plan_across ? passes->plan_across(&self->columns) : NULL;
+    if (self->plan || !passes->plan_across)
+        self->across = passes->across;
+}
+
+static vl_band create_band(int32_t rows, int64_t pixels, size_t channel_bytes)
+{
+    size_t stride = (size_t)vl_round_up(pixels * 3 * (int64_t)channel_bytes, 64) + VL_BAND_SLACK_BYTES;
+    return (vl_band){vl_allocate((size_t)rows, stride), stride};
+}
+
+/* Bytes are rounded between the passes, so their order shows. This is the choice of Pillow 13. */
+static bool goes_down_first(vl_extent from, vl_extent to)
+{
+    int64_t lost_rows = from.height - to.height, lost_columns = from.width - to.width;
+    return lost_rows > 0 && lost_rows > 2 * lost_columns;
+}
+
+vl_resizer *vl_resizer_create(vl_extent from, vl_extent to, vl_filter filter, vl_simd simd)
+{
+    VL_ASSERT(from.height > 0 && from.width > 0 && to.height > 0 && to.width > 0 && simd <= vl_simd_best());
+    vl_resizer *self = vl_allocate(1, sizeof *self);
+    self->from = from;
+    self->to = to;
+    self->is_float = filter == VL_FILTER_BICUBIC_FLOAT;
+    self->down_first = self->is_float || goes_down_first(from, to);
+    self->columns = vl_taps_create(from.width, to.width, filter);
+    self->rows = vl_taps_create(from.height, to.height, filter);
+    self->input =
+        create_band(VL_BAND_ROWS, from.width + self->columns.stride, self->is_float ? sizeof(float) : 1);
+    self->ring_rows = VL_BAND_ROWS + (self->down_first ? 0 : self->rows.stride);
+    self->ring = create_band(self->ring_rows, to.width, 1);
+    self->window = vl_allocate((size_t)self->rows.stride, sizeof *self->window);
+    adopt_passes(self, &vl_plain_passes);
+#ifdef __x86_64__
+    if (simd >= VL_SIMD_AVX2)
+        adopt_passes(self, &vl_avx2_passes);
+    if (simd >= VL_SIMD_AVX512)
+        adopt_passes(self, &vl_avx512_passes);
+#endif
+    return self;
+}
+
+/* Taps of weight 0 take the last row that counts, which is sure to exist. */
+static int32_t row_under_tap(const vl_resizer *self, int32_t output, int32_t tap)
+{
+    return VL_MIN(self->rows.first[output] + VL_MIN(tap, self->rows.count - 1), self->from.height - 1);
+}
+
+static uint8_t *band_row(vl_band band, int32_t row)
+{
+    return band.rows + (size_t)row * band.stride;
+}
+
+static void run_down_first(vl_resizer *self, const uint8_t *from, size_t stride, uint8_t *to)
+{
+    size_t from_bytes = (size_t)self->from.width * 3, to_bytes = (size_t)self->to.width * 3;
+    for (int32_t top = 0; top < self->to.height; top += VL_BAND_ROWS) {
+        int32_t count = VL_MIN(VL_BAND_ROWS, self->to.height - top);
+        for (int32_t row = 0; row < count; row++) {
+            for (int32_t tap = 0; tap < self->rows.stride; tap++)
+                self->window[tap] = from + (size_t)row_under_tap(self, top + row, tap) * stride;
+            self->down(&self->rows, top + row, self->window, from_bytes, band_row(self->input, row));
+        }
+        self->across(&self->columns, self->plan, self->input, self->ring);
+        for (int32_t row = 0; row < count; row++)
+            memcpy(to + (size_t)(top + row) * to_bytes, band_row(self->ring, row), to_bytes);
+    }
+}
+
+static void run_across_first(vl_resizer *self, const uint8_t *from, size_t stride, uint8_t *to)
+{
+    size_t from_bytes = (size_t)self->from.width * 3, to_bytes = (size_t)self->to.width * 3;
+    int32_t made = 0;
+    for (int32_t y = 0; y < self->to.height; y++) {
+        for (; made <= row_under_tap(self, y, self->rows.count); made += VL_BAND_ROWS) {
+            for (int32_t row = 0; row < VL_MIN(VL_BAND_ROWS, self->from.height - made); row++)
+                memcpy(band_row(self->input, row), from + (size_t)(made + row) * stride, from_bytes);
+            vl_band place = {band_row(self->ring, made % self->ring_rows), self->ring.stride};
+            self->across(&self->columns, self->plan, self->input, place);
+        }
+        for (int32_t tap = 0; tap < self->rows.stride; tap++)
+            self->window[tap] = band_row(self->ring, row_under_tap(self, y, tap) % self->ring_rows);
+        self->down(&self->rows, y, self->window, to_bytes, to + (size_t)y * to_bytes);
+    }
+}
+
+void vl_resizer_run(vl_resizer *resizer, const uint8_t *from, size_t stride, uint8_t *to)
+{
+    if (resizer->down_first)
+        run_down_first(resizer, from, stride, to);
+    else
+        run_across_first(resizer, from, stride, to);
+}
+
+void vl_resizer_destroy(vl_resizer *resizer)
+{
+    if (!resizer)
+        return;
+    vl_taps_free(&resizer->columns);
+    vl_taps_free(&resizer->rows);
+    free(resizer->plan);
+    free(resizer->input.rows);
+    free(resizer->ring.rows);
+    free(resizer->window);
+    free(resizer);
+}
+
+void vl_image_crop_resize(vl_image *image, vl_box box, vl_extent size, vl_filter filter)
+{
+    VL_ASSERT(box.top >= 0 && box.size.height <= image->size.height - box.top);
+    VL_ASSERT(box.left >= 0 && box.size.width <= image->size.width - box.left);
+    size_t stride = (size_t)image->size.width * 3;
+    uint8_t *pixels = vl_allocate_raw(vl_extent_bytes(size), 1);
+    vl_resizer *resizer = vl_resizer_create(box.size, size, filter, vl_simd_best());
+    vl_resizer_run(resizer, image->pixels + (size_t)box.top * stride + (size_t)box.left * 3, stride, pixels);
+    vl_resizer_destroy(resizer);
+    free(image->pixels);
+    *image = (vl_image){size, pixels};
+}
+
+void vl_image_resize(vl_image *image, vl_extent size, vl_filter filter)
+{
+    if (!vl_extent_equal(image->size, size))
+        vl_image_crop_resize(image, (vl_box){.size = image->size}, size, filter);
+}

@@ -1,0 +1,43 @@
+/* The border to libvltune-video.so, which holds all code that calls FFmpeg. It is loaded on first use, so a
+ * run without video neither needs FFmpeg nor pays for loading it. Its messages do not name the file. */
+#pragma once
+
+#include "prep/image/orient.h"
+#include "prep/video/video.h"
+
+enum { VL_VIDEO_MODULE_VERSION = 1 }; /* raise it with any change to the types below or in video.h */
+
+/* All that FFmpeg may read: an open file, or else bytes. */
+typedef struct {
+    int fd; /* or -1 */
+    const uint8_t *bytes;
+    int64_t size;
+} vl_video_input;
+
+/* A frame as RGB, lent for the length of a call. */
+typedef struct {
+    int64_t number;
+    vl_extent size; /* as stored, which may change within a stream */
+    vl_orientation orientation;
+    const uint8_t *pixels;
+    size_t stride;
+} vl_video_frame;
+
+typedef void vl_frame_taker(void *context, const vl_video_frame *frame);
+
+typedef struct {
+    int version;
+    /* The caller frees the timeline, also after a failure. */
+    vl_status (*scan)(const vl_video_input *input, vl_timeline *timeline, vl_error *err);
+    /* Hands over each of the clip's frames once, in order. */
+    vl_status (*decode)(const vl_video_input *input, const vl_timeline *timeline, const vl_clip *clip,
+                        vl_frame_taker *take, void *context, vl_error *err);
+    /* The first picture of a file, which must have the size `extent`. */
+    vl_status (*decode_picture)(const char *codec, const uint8_t *bytes, size_t size, vl_extent extent,
+                                uint8_t *rgba, vl_error *err);
+} vl_video_module;
+
+vl_status vl_video_module_get(const vl_video_module **module, vl_error *err);
+
+/* The module's only symbol. */
+const vl_video_module *vl_video_module_start(void);
