@@ -3,9 +3,11 @@
 #include "shared/base/files.h"
 #include "shared/base/json.h"
 #include "shared/model/fields.h"
+#include "shared/model/folder.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { PILLOW_BICUBIC = 3 };
@@ -24,10 +26,17 @@ vl_status vl_documents_read(const char *folder, vl_model_documents *documents, v
     vl_status status = VL_OK;
     for (vl_document i = 0; i < VL_DOCUMENTS && status == VL_OK; i++) {
         char *path = vl_path_join(folder, vl_document_name(i));
-        if (vl_is_file(path) || (i == VL_CONFIG_FILE && !documents->files[i]))
+        char *adapted = vl_path_join(folder, VL_ADAPTED_CONFIG);
+        if (i == VL_CONFIG_FILE && !vl_is_file(path) && vl_is_file(adapted))
+            status = vl_json_read(adapted, &found.files[i], err);
+        else if (vl_is_file(path) || (i == VL_CONFIG_FILE && !documents->files[i]))
             status = vl_json_read(path, &found.files[i], err);
+        free(adapted);
         free(path);
     }
+    /* A configuration that was saved during QLoRA describes that run, and not the base model's files. */
+    if (vl_folder_has(folder, VL_ADAPTER_CONFIG))
+        json_object_del(found.files[VL_CONFIG_FILE], "quantization_config");
     bool has_processor = vl_documents_processor(&found, false, NULL);
     for (vl_document i = 0; i < VL_DOCUMENTS; i++)
         if (found.files[i] || (has_processor && i >= VL_PROCESSOR_FILE)) {
@@ -150,4 +159,81 @@ vl_status vl_processor_config_parse(const vl_model_documents *documents, vl_mode
     config->processor = default_processor(config);
     VL_TRY(parse_processor(documents, false, config, err));
     return parse_processor(documents, true, config, err);
+}
+
+/* The shortest decimal that gives this float, so that 0.4578275 is not written with its rounding error. */
+static json_t *colour_document(const float colour[3])
+{
+    json_t *list = json_array();
+    for (int i = 0; i < 3; i++) {
+        char text[32];
+        snprintf(text, sizeof text, "%.8g", colour[i]);
+        json_array_append_new(list, json_real(strtod(text, NULL)));
+    }
+    return list;
+}
+
+static json_t *processor_document(const vl_model_config *config, bool video)
+{
+    static const char *const classes[VL_FAMILIES] = {"Qwen2VLProcessor", "Qwen2_5_VLProcessor",
+                                                     "Qwen3VLProcessor"};
+    const char *video_type =
+        config->family == VL_QWEN3_VL ? "Qwen3VLVideoProcessor" : "Qwen2VLVideoProcessor";
+    return json_pack("{s:s, s:s, s:i, s:i, s:i, s:o, s:o}", "processor_class", classes[config->family],
+                     video ? "video_processor_type" : "image_processor_type",
+                     video ? video_type : "Qwen2VLImageProcessor", "patch_size", config->tower.patch_size,
+                     "temporal_patch_size", config->tower.temporal_patch_size, "merge_size",
+                     config->tower.merge_size, "image_mean", colour_document(config->processor.mean),
+                     "image_std", colour_document(config->processor.deviation));
+}
+
+void vl_documents_set_limits(vl_model_documents *documents, const vl_model_config *config, bool video,
+                             int64_t min_pixels, int64_t max_pixels)
+{
+    if (config->family == VL_MPLUG_OWL || (!min_pixels && !max_pixels))
+        return;
+    const vl_pixel_limits *before = video ? &config->processor.video : &config->processor.image;
+    json_int_t max = max_pixels ? max_pixels : before->max_pixels;
+    json_int_t min = VL_MIN(min_pixels ? min_pixels : before->min_pixels, max);
+    vl_document holder, own = video ? VL_VIDEO_PROCESSOR_FILE : VL_IMAGE_PROCESSOR_FILE;
+    if (!vl_documents_processor(documents, video, &holder) || (holder != own && holder != VL_PROCESSOR_FILE))
+        documents->files[own] = processor_document(config, video);
+
+    /* Releases differ in which copy and which keys they read, so all that are there get the limits. */
+    json_t *copies[] = {vl_documents_processor(documents, video, NULL), documents->files[own]};
+    for (size_t i = 0; i < VL_COUNT(copies); i++) {
+        if (config->family != VL_QWEN3_VL || json_object_get(copies[i], "max_pixels") ||
+            json_object_get(copies[i], "min_pixels")) {
+            json_object_set_new(copies[i], "min_pixels", json_integer(min));
+            json_object_set_new(copies[i], "max_pixels", json_integer(max));
+        }
+        json_object_set_new(copies[i], "size",
+                            json_pack("{s:I, s:I}", "shortest_edge", min, "longest_edge", max));
+    }
+}
+
+vl_status vl_documents_write(const vl_model_documents *documents, const char *folder, vl_error *err)
+{
+    vl_status status = VL_OK;
+    for (vl_document i = 0; i < VL_DOCUMENTS && status == VL_OK; i++)
+        if (documents->files[i])
+            status = vl_json_write_in(folder, vl_document_name(i), documents->files[i], err);
+    return status;
+}
+
+vl_status vl_json_write_in(const char *folder, const char *name, const json_t *value, vl_error *err)
+{
+    char *path = vl_path_join(folder, name);
+    vl_status status = vl_json_write(path, value, err);
+    free(path);
+    return status;
+}
+
+vl_status vl_json_read_in(const char *folder, const char *name, json_t **out, vl_error *err)
+{
+    char *path = vl_path_join(folder, name);
+    *out = NULL;
+    vl_status status = vl_is_file(path) ? vl_json_read(path, out, err) : VL_OK;
+    free(path);
+    return status;
 }

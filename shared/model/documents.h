@@ -21,6 +21,13 @@ typedef struct {
 
 const char *vl_document_name(vl_document document); /* "config.json" */
 
+#define VL_ADAPTER_CONFIG "adapter_config.json"
+/* An adapter's folder has the adapted model's config.json under this name, since transformers would take the
+ * folder for a whole model otherwise. */
+#define VL_ADAPTED_CONFIG "adapted_config.json"
+/* In the config.json of a model with random weights. */
+#define VL_PRESET_KEY "vltune_preset"
+
 /* Reads the folder's files over those already there. Its processor files replace all the earlier ones. */
 vl_status vl_documents_read(const char *folder, vl_model_documents *documents, vl_error *err);
 void vl_documents_free(vl_model_documents *documents);
@@ -33,3 +40,12 @@ vl_status vl_model_config_parse(const vl_model_documents *documents, vl_model_co
 /* Its second half, for a configuration that has its family and tower. */
 vl_status vl_processor_config_parse(const vl_model_documents *documents, vl_model_config *config,
                                     vl_error *err);
+
+/* Records pixel limits, and makes the file for them where there is none. Zero keeps a limit as it is. */
+void vl_documents_set_limits(vl_model_documents *documents, const vl_model_config *config, bool video,
+                             int64_t min_pixels, int64_t max_pixels);
+vl_status vl_documents_write(const vl_model_documents *documents, const char *folder, vl_error *err);
+
+/* For the other JSON files of a model's folder. Reading gives NULL if the file is absent. */
+vl_status vl_json_read_in(const char *folder, const char *name, json_t **out, vl_error *err);
+vl_status vl_json_write_in(const char *folder, const char *name, const json_t *value, vl_error *err);

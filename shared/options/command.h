@@ -8,6 +8,7 @@ typedef struct {
     int64_t record;
     char *html;
     char *preset;
+    int64_t decoder_layers, tower_layers;
 } vl_command_options;
 
 extern const vl_option_group vl_command_group;

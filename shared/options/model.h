@@ -4,7 +4,8 @@
 #include "shared/options/option.h"
 
 typedef struct {
-    char *model_name_or_path;
+    char *model_name_or_path, *model_revision, *cache_dir;
+    char *adapter;
 } vl_model_options;
 
 extern const vl_option_group vl_model_group;

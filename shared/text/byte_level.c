@@ -289,3 +289,9 @@ vl_status vl_byte_level_encode(const vl_byte_level *self, const char *text, size
     encode_word(self, text + at, size - at, tokens);
     return VL_OK;
 }
+
+json_t *vl_special_token_entry(const char *text)
+{
+    return json_pack("{s:s, s:b, s:b, s:b, s:b, s:b}", "content", text, "single_word", false, "lstrip", false,
+                     "rstrip", false, "normalized", false, "special", true);
+}

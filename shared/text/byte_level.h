@@ -18,3 +18,4 @@ vl_status vl_byte_level_encode(const vl_byte_level *self, const char *text, size
 
 /* Appends bytes as tokenizer.json spells them, with a printable character for each. */
 void vl_byte_level_spell(vl_buffer *out, const char *bytes, size_t size);
+json_t *vl_special_token_entry(const char *text); /* as tokenizer files list it, without its id */

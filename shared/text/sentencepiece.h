@@ -24,3 +24,8 @@ void vl_sentencepiece_close(vl_sentencepiece *self);
 /* Takes valid UTF-8. */
 void vl_sentencepiece_encode(const vl_sentencepiece *self, const char *text, size_t size, vl_tokens *tokens);
 bool vl_sentencepiece_adds_space(const vl_sentencepiece *self); /* before every text */
+
+/* Writing a file: each piece in the order of ids, then LLaMA's settings. Only a piece's start may be a space.
+ */
+void vl_sentencepiece_append(vl_buffer *file, const char *piece, float score, vl_sentencepiece_kind kind);
+void vl_sentencepiece_append_settings(vl_buffer *file);

@@ -39,6 +39,7 @@ typedef struct {
     void *context;
     vl_export_settings settings;
     vl_adapter_settings adapter;
+    bool merged;  /* the source has folded the adapters in: write a whole model without them */
     bool float32; /* write trained pieces unrounded, in place of the source's type */
 } vl_export;
 
@@ -47,3 +48,6 @@ typedef struct {
 vl_status vl_export_write(const vl_export *export, const char *folder, vl_error *err);
 
 int64_t vl_export_bytes(const vl_export *export); /* about what that takes on disk */
+
+/* Why vLLM would not serve this adapter as it was trained, such as "it adapts the vision tower"; or NULL. */
+const char *vl_export_obstacle(const vl_export *export);

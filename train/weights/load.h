@@ -3,15 +3,17 @@
 #pragma once
 
 #include "shared/model/config.h"
+#include "shared/model/safetensors.h"
 #include "train/state/parameters.h"
 
 typedef struct vl_loader vl_loader;
 
 typedef struct {
-    const char *folder;  /* the model's */
+    const char *folder;  /* the model's; NULL gives every piece the values of an untrained model */
     const char *adapter; /* a folder in peft's format, whose tensors go before the model's; or NULL */
     const vl_model_config *config;
     uint64_t seed; /* for pieces that no file holds */
+    bool untie;    /* the files' head is tied, and the configuration's is not: it starts as the embedding */
 } vl_load_request;
 
 /* Finds every piece of `parameters` in the files, under its older or newer name, and checks its shape. A
@@ -28,3 +30,18 @@ int64_t vl_piece_elements(const vl_piece *piece);
  * time are fastest. */
 vl_status vl_loader_read(const vl_loader *loader, const vl_piece *piece, int64_t first, int64_t count,
                          void *values, vl_dtype dtype, vl_error *err);
+
+/* Where a piece comes from, for those who write the model out again. */
+typedef struct {
+    const vl_parameter *parameter;
+    const vl_piece *piece;
+    char *name;                       /* in memory, without peft's prefix */
+    const vl_stored_tensor *in_model; /* NULL if the model's files lack it */
+    const vl_stored_tensor *stored;   /* what is read: the adapter's, else the model's, else NULL */
+    float *mean_row;                  /* of a table with added tokens */
+} vl_origin;
+
+const vl_load_request *vl_loader_request(const vl_loader *loader);
+const vl_origin *vl_loader_origins(const vl_loader *loader, size_t *count); /* in the order of declaration */
+const vl_origin *vl_loader_find(const vl_loader *loader, const char *name); /* or NULL */
+const vl_origin *vl_loader_find_in(const vl_loader *loader, const char *module, const char *tensor);

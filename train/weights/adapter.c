@@ -1,0 +1,169 @@
+#include "train/weights/adapter.h"
+
+#include "shared/base/files.h"
+#include "shared/model/documents.h"
+#include "shared/model/fields.h"
+#include "train/weights/files.h"
+#include "train/weights/names.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Variants that change what the adapter computes. */
+static void refuse_variants(vl_fields file)
+{
+    static const char *const keys[] = {"use_dora",          "use_qalora",        "use_bdlora",
+                                       "lora_bias",         "fan_in_fan_out",    "rank_pattern",
+                                       "alpha_pattern",     "layer_replication", "trainable_token_indices",
+                                       "target_parameters", "arrow_config",      "alora_invocation_tokens"};
+    const char *type = vl_field_text(file, "peft_type", "missing");
+    if (strcmp(type, "LORA") != 0)
+        vl_field_fault(file, "peft_type", "is %s; only LORA is supported", type);
+    for (size_t i = 0; i < VL_COUNT(keys); i++) {
+        const json_t *value = vl_field(file, keys[i]);
+        if (json_is_true(value) || json_object_size(value) || json_array_size(value))
+            vl_field_fault(file, keys[i], "is set, which is not supported");
+    }
+    static const char *const rebasing[] = {"pissa", "olora", "corda", "loftq", "lora_ga"};
+    const char *start = json_string_value(vl_field(file, "init_lora_weights"));
+    for (size_t i = 0; start && i < VL_COUNT(rebasing); i++)
+        if (vl_starts_with(start, rebasing[i]))
+            vl_field_fault(file, "init_lora_weights",
+                           "is %s, which changes the base weights; have peft convert it to plain LoRA",
+                           start);
+}
+
+static vl_status adopt_number(vl_settings *settings, const char *name, double given, double value,
+                              vl_error *err)
+{
+    if (vl_settings_given(settings, name) && given != value)
+        return vl_fail(err, VL_USAGE, "--%s is %g, but the adapter %s has %g", name, given,
+                       settings->model.adapter, value);
+    char *text = vl_format("%.17g", value);
+    vl_status status = vl_settings_set(settings, name, text, err);
+    free(text);
+    return status;
+}
+
+static vl_status adopt_numbers(vl_settings *settings, const json_t *config, vl_error *err)
+{
+    vl_fields file = {config, "", err};
+    err->status = VL_OK;
+    refuse_variants(file);
+    double rank = vl_field_size(file, "r", 8, 4096), alpha = vl_field_number(file, "lora_alpha", 8);
+    double dropout = vl_field_number(file, "lora_dropout", 0);
+    const char *bias = vl_field_text(file, "bias", "none");
+    if (vl_field_flag(file, "use_rslora", false))
+        alpha *= sqrt(rank);
+    if (alpha == 0)
+        vl_field_fault(file, "lora_alpha", "must be above 0");
+    if (err->status != VL_OK)
+        return vl_error_locate(err, "%s/" VL_ADAPTER_CONFIG, settings->model.adapter);
+    const vl_tuning_options *tuning = &settings->tuning;
+    VL_TRY(vl_settings_set(settings, "lora_enable", "true", err));
+    VL_TRY(adopt_number(settings, "lora_rank", (double)tuning->lora_rank, rank, err));
+    VL_TRY(adopt_number(settings, "lora_alpha", tuning->lora_alpha, alpha, err));
+    if (!vl_settings_given(settings, "lora_dropout"))
+        VL_TRY(adopt_number(settings, "lora_dropout", 0, dropout, err));
+    return vl_settings_given(settings, "lora_bias") ? VL_OK
+                                                    : vl_settings_set(settings, "lora_bias", bias, err);
+}
+
+static bool is_listed(const json_t *modules, const char *module)
+{
+    bool listed = false;
+    for (size_t i = 0; i < json_array_size(modules) && !listed; i++) {
+        const char *entry = json_string_value(json_array_get(modules, i));
+        listed = entry && strstr(module, entry);
+    }
+    return listed;
+}
+
+/* The tensors say which modules are meant, whatever patterns chose them and whatever they were called then.
+ */
+static vl_status adopt_modules(vl_settings *settings, const json_t *config, const vl_safetensors *file,
+                               vl_error *err)
+{
+    vl_tuning_options *tuning = &settings->tuning;
+    bool saved_are_given = vl_settings_given(settings, "modules_to_save");
+    vl_strings_free(&tuning->lora_target_modules);
+    vl_strings_free(&tuning->lora_exclude_modules);
+    tuning->num_lora_modules = -1;
+    for (size_t i = 0; i < vl_safetensors_count(file); i++) {
+        char *name = vl_memory_name(vl_safetensors_at(file, i)->name);
+        char *adapted = vl_adapted_module(name), *module = vl_module_of(name);
+        if (adapted && vl_strings_find(&tuning->lora_target_modules, adapted) < 0)
+            vl_strings_add(&tuning->lora_target_modules, adapted);
+        if (!adapted && !saved_are_given && is_listed(json_object_get(config, "modules_to_save"), module) &&
+            vl_strings_find(&tuning->modules_to_save, module) < 0)
+            vl_strings_add(&tuning->modules_to_save, module);
+        free(name);
+        free(adapted);
+        free(module);
+    }
+    if (tuning->lora_target_modules.count == 0)
+        return vl_fail(err, VL_BAD_DATA, "%s: there are no LoRA tensors in it", settings->model.adapter);
+    return VL_OK;
+}
+
+vl_status vl_adapter_settle(vl_settings *settings, vl_error *err)
+{
+    const char *folder = settings->model.adapter;
+    if (!folder)
+        return VL_OK;
+    json_t *config;
+    VL_TRY(vl_json_read_in(folder, VL_ADAPTER_CONFIG, &config, err));
+    if (!config)
+        return vl_fail(err, VL_BAD_DATA, "%s: not an adapter's folder: there is no " VL_ADAPTER_CONFIG,
+                       folder);
+    vl_safetensors *file = NULL;
+    vl_status status = adopt_numbers(settings, config, err);
+    if (status == VL_OK)
+        status = vl_weight_files_open(folder, "adapter_model", true, &file, err);
+    if (status == VL_OK)
+        status = adopt_modules(settings, config, file, err);
+    vl_safetensors_close(file);
+    json_decref(config);
+    return status;
+}
+
+/* peft saves resized tables, and no configuration that says so. */
+static vl_status adopt_table_rows(const char *adapter, vl_model_config *config, vl_error *err)
+{
+    vl_safetensors *file;
+    VL_TRY(vl_weight_files_open(adapter, "adapter_model", true, &file, err));
+    for (size_t i = 0; i < vl_safetensors_count(file); i++) {
+        const vl_stored_tensor *tensor = vl_safetensors_at(file, i);
+        char *name = vl_memory_name(tensor->name);
+        if (vl_is_embedding_name(name) && tensor->axes == 2 && tensor->shape[0] > config->tokens.video &&
+            tensor->shape[0] > 0 && tensor->shape[0] < 2 * (int64_t)config->stored_vocabulary)
+            config->decoder.vocabulary = config->stored_vocabulary = (int32_t)tensor->shape[0];
+        free(name);
+    }
+    vl_safetensors_close(file);
+    return VL_OK;
+}
+
+vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_model_config *config,
+                                 vl_error *err)
+{
+    VL_TRY(vl_model_config_read(folder, config, err));
+    if (!adapter)
+        return VL_OK;
+    vl_model_config base = *config;
+    vl_model_documents documents = {0};
+    vl_status status = vl_documents_read(folder, &documents, err);
+    if (status == VL_OK)
+        status = vl_documents_read(adapter, &documents, err);
+    if (status == VL_OK && vl_model_config_parse(&documents, config, err) != VL_OK)
+        status = vl_error_locate(err, "%s", adapter);
+    vl_documents_free(&documents);
+    VL_TRY(status);
+    if (config->family != base.family || config->decoder.width != base.decoder.width ||
+        config->decoder.layers != base.decoder.layers)
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s: it adapts a %s model of %d layers and width %d, which %s is not", adapter,
+                       vl_family_name(config->family), config->decoder.layers, config->decoder.width, folder);
+    return adopt_table_rows(adapter, config, err);
+}

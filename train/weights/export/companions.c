@@ -1,0 +1,235 @@
+#include "shared/base/files.h"
+#include "shared/model/documents.h"
+#include "shared/model/folder.h"
+#include "shared/text/byte_level.h"
+#include "train/weights/export/parts.h"
+#include "train/weights/files.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    const vl_export_settings *settings;
+    const vl_model_config *config;
+    size_t added_count;
+    int32_t end_token, padding_token; /* -1: leave it */
+} changes;
+
+static void append_added_names(const changes *change, json_t *list)
+{
+    for (size_t i = 0; i < change->added_count; i++)
+        json_array_append_new(list, json_string(change->settings->added_tokens->items[i]));
+}
+
+static void edit_special_tokens(const changes *change, json_t *file)
+{
+    append_added_names(change, json_object_get(file, "additional_special_tokens"));
+    append_added_names(change, json_object_get(file, "extra_special_tokens"));
+    if (change->settings->end_token)
+        json_object_set_new(file, "eos_token", json_string(change->settings->end_token));
+}
+
+static void edit_tokenizer_config(const changes *change, json_t *file, bool lists_tokens)
+{
+    edit_special_tokens(change, file);
+    if (change->settings->chat_template && json_object_get(file, "chat_template"))
+        json_object_set_new(file, "chat_template", json_string(change->settings->chat_template));
+    if (lists_tokens && change->added_count && !json_object_get(file, "added_tokens_decoder"))
+        json_object_set_new(file, "added_tokens_decoder", json_object());
+    for (size_t i = 0; i < change->added_count; i++) {
+        char id[24];
+        snprintf(id, sizeof id, "%zu", (size_t)change->config->first_added_token + i);
+        json_object_set_new(json_object_get(file, "added_tokens_decoder"), id,
+                            vl_special_token_entry(change->settings->added_tokens->items[i]));
+    }
+}
+
+/* The tokenizers library numbers added tokens by their order, so those that only tokenizer_config.json has
+ * must join the list before the new ones. */
+static void edit_tokenizer(const changes *change, json_t *file, const json_t *tokenizer_config)
+{
+    if (!json_is_array(json_object_get(file, "added_tokens")))
+        json_object_set_new(file, "added_tokens", json_array());
+    json_t *list = json_object_get(file, "added_tokens");
+    const json_t *last = json_object_get(json_array_get(list, json_array_size(list) - 1), "id");
+    json_int_t first = change->config->first_added_token;
+    for (json_int_t id = last ? json_integer_value(last) + 1 : 0;
+         id < first + (json_int_t)change->added_count; id++) {
+        char key[24];
+        snprintf(key, sizeof key, "%lld", id);
+        json_t *entry =
+            id >= first
+                ? vl_special_token_entry(change->settings->added_tokens->items[id - first])
+                : json_copy(json_object_get(json_object_get(tokenizer_config, "added_tokens_decoder"), key));
+        json_object_set_new(entry, "id", json_integer(id));
+        json_array_append_new(list, entry);
+    }
+}
+
+static vl_status edit_text_files(const changes *change, const char *folder, vl_error *err)
+{
+    enum { TOKENIZER, CONFIG, SPECIAL, ADDED, TEMPLATE, FILES };
+    static const char *const names[FILES] = {"tokenizer.json", "tokenizer_config.json",
+                                             "special_tokens_map.json", "added_tokens.json",
+                                             "chat_template.json"};
+    json_t *files[FILES] = {0};
+    vl_status status = VL_OK;
+    for (int i = change->added_count ? TOKENIZER : CONFIG; i < FILES && status == VL_OK; i++)
+        status = vl_json_read_in(folder, names[i], &files[i], err);
+    if (!files[CONFIG])
+        files[CONFIG] = json_object();
+    if (files[TOKENIZER])
+        edit_tokenizer(change, files[TOKENIZER], files[CONFIG]);
+    edit_tokenizer_config(change, files[CONFIG], !files[TOKENIZER]);
+    edit_special_tokens(change, files[SPECIAL]);
+    for (size_t i = 0; i < change->added_count; i++)
+        json_object_set_new(files[ADDED], change->settings->added_tokens->items[i],
+                            json_integer(change->config->first_added_token + (json_int_t)i));
+    if (change->settings->chat_template)
+        json_object_set_new(files[TEMPLATE], "chat_template", json_string(change->settings->chat_template));
+    for (int i = 0; i < FILES; i++) {
+        if (files[i] && status == VL_OK)
+            status = vl_json_write_in(folder, names[i], files[i], err);
+        json_decref(files[i]);
+    }
+    return status;
+}
+
+static vl_status write_text_files(const changes *change, const char *source, const char *folder,
+                                  vl_error *err)
+{
+    vl_status status = VL_OK;
+    for (const char *const *name = vl_text_files; *name && status == VL_OK; name++) {
+        char *from = vl_path_join(source, *name), *to = vl_path_join(folder, *name);
+        const char *template =
+            strcmp(*name, "chat_template.jinja") == 0 ? change->settings->chat_template : NULL;
+        if (template)
+            status = vl_file_write(to, template, strlen(template), err);
+        else if (vl_is_file(from))
+            status = vl_file_copy(from, to, err);
+        free(from);
+        free(to);
+    }
+    if (status == VL_OK &&
+        (change->added_count || change->settings->end_token || change->settings->chat_template))
+        status = edit_text_files(change, folder, err);
+    return status;
+}
+
+/* Sets a key of the decoder wherever the file's layout has it. Takes `value`. */
+static void set_in_both(json_t *file, const char *key, json_t *value, bool even_if_absent)
+{
+    json_t *text = json_object_get(file, "text_config");
+    if (json_object_get(text, key))
+        json_object_set(text, key, value);
+    if (json_object_get(file, key) || (even_if_absent && !json_object_get(text, key)))
+        json_object_set(file, key, value);
+    json_decref(value);
+}
+
+static void describe_classifier(const changes *change, json_t *file)
+{
+    const vl_classifier_config *classifier = &change->config->classifier;
+    const vl_strings *labels = change->settings->labels;
+    const char *architecture = json_string_value(json_array_get(json_object_get(file, "architectures"), 0));
+    const char *task = architecture ? strstr(architecture, "For") : NULL;
+    json_t *renamed = json_sprintf("%.*sForSequenceClassification", task ? (int)(task - architecture) : 0,
+                                   task ? architecture : "");
+    json_object_set_new(file, "architectures", json_pack("[o]", renamed));
+
+    bool named = labels && labels->count == (size_t)classifier->labels;
+    if (named || json_object_size(json_object_get(file, "id2label")) != (size_t)classifier->labels) {
+        json_t *names = json_object(), *numbers = json_object();
+        for (int32_t i = 0; i < classifier->labels; i++) {
+            char number[16], fallback[32];
+            snprintf(number, sizeof number, "%d", i);
+            snprintf(fallback, sizeof fallback, "LABEL_%d", i);
+            json_object_set_new(names, number, json_string(named ? labels->items[i] : fallback));
+            json_object_set_new(numbers, named ? labels->items[i] : fallback, json_integer(i));
+        }
+        json_object_set_new(file, "id2label", names);
+        json_object_set_new(file, "label2id", numbers);
+    }
+    double dropout =
+        change->settings->head_dropout > 0 ? change->settings->head_dropout : classifier->dropout;
+    json_object_set_new(file, "problem_type",
+                        json_string(classifier->labels == 1 ? "regression" : "single_label_classification"));
+    json_object_set_new(file, "mlp_head_hidden_dim", json_integer(classifier->hidden_width));
+    json_object_set_new(file, "mlp_head_dropout", json_real(dropout));
+    if (change->padding_token >= 0) {
+        json_object_set_new(file, "pad_token_id", json_integer(change->padding_token));
+        set_in_both(file, "pad_token_id", json_integer(change->padding_token), false);
+    }
+}
+
+static void edit_documents(const changes *change, const vl_export *export, vl_model_documents *documents)
+{
+    const vl_export_settings *settings = change->settings;
+    const vl_model_config *config = change->config;
+    json_t *file = documents->files[VL_CONFIG_FILE];
+    json_object_del(file, VL_PRESET_KEY);
+    set_in_both(file, "vocab_size", json_integer(config->decoder.vocabulary), true);
+    set_in_both(file, "tie_word_embeddings", json_boolean(config->decoder.tied_head), false);
+    if (export->float32 && !vl_export_is_adapter(export)) {
+        set_in_both(file, "dtype", json_string("float32"), false);
+        set_in_both(file, "torch_dtype", json_string("float32"), false);
+    }
+    if (change->end_token >= 0) {
+        set_in_both(file, "eos_token_id", json_pack("[i]", change->end_token), true);
+        json_object_set_new(documents->files[VL_GENERATION_FILE], "eos_token_id",
+                            json_pack("[i]", change->end_token));
+    }
+    if (config->classifier.labels)
+        describe_classifier(change, file);
+    /* Qwen3-VL's file limits a whole clip, which limits per frame do not translate to. */
+    if (config->family != VL_QWEN3_VL)
+        vl_documents_set_limits(documents, config, true, settings->video_min_pixels,
+                                settings->video_max_pixels);
+    vl_documents_set_limits(documents, config, false, settings->min_pixels, settings->max_pixels);
+}
+
+/* Reads the ids from the tokenizer as it was exported. */
+static vl_status find_tokens(changes *change, const char *folder, vl_error *err)
+{
+    const char *end_token = change->settings->end_token;
+    bool needs_padding = change->config->classifier.labels && change->config->tokens.padding < 0;
+    if (!end_token && !needs_padding)
+        return VL_OK;
+    vl_tokenizer *tokenizer;
+    VL_TRY(vl_tokenizer_open(folder, &tokenizer, err));
+    change->end_token = end_token ? vl_tokenizer_find(tokenizer, end_token) : -1;
+    change->padding_token = needs_padding ? vl_tokenizer_find(tokenizer, "<|endoftext|>") : -1;
+    vl_tokenizer_close(tokenizer);
+    if (end_token && change->end_token < 0)
+        return vl_fail(err, VL_BAD_DATA, "the end token %s is not in the tokenizer", end_token);
+    return VL_OK;
+}
+
+vl_status vl_export_companions(const vl_export *export, const char *folder, vl_error *err)
+{
+    const vl_load_request *request = vl_loader_request(export->loader);
+    const vl_strings *added = export->settings.added_tokens;
+    changes change = {&export->settings, request->config, added ? added->count : 0, -1, -1};
+    const char *source =
+        request->adapter && vl_folder_has_tokenizer(request->adapter) ? request->adapter : request->folder;
+    VL_TRY(write_text_files(&change, source, folder, err));
+    VL_TRY(find_tokens(&change, folder, err));
+
+    vl_model_documents documents = {0};
+    vl_status status = vl_documents_read(request->folder, &documents, err);
+    if (status == VL_OK && request->adapter)
+        status = vl_documents_read(request->adapter, &documents, err);
+    if (status == VL_OK)
+        edit_documents(&change, export, &documents);
+    /* A classifier's adapter needs the real name: only config.json tells other programs about the head. */
+    if (status == VL_OK && vl_export_is_adapter(export) && !request->config->classifier.labels) {
+        status = vl_json_write_in(folder, VL_ADAPTED_CONFIG, documents.files[VL_CONFIG_FILE], err);
+        json_decref(documents.files[VL_CONFIG_FILE]);
+        documents.files[VL_CONFIG_FILE] = NULL;
+    }
+    if (status == VL_OK)
+        status = vl_documents_write(&documents, folder, err);
+    vl_documents_free(&documents);
+    return status;
+}

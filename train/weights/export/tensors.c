@@ -1,0 +1,277 @@
+#include "shared/base/files.h"
+#include "shared/base/pool.h"
+#include "shared/model/documents.h"
+#include "train/weights/export/parts.h"
+#include "train/weights/names.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { TASK_ELEMENTS = 1 << 20, MAX_THREADS = 32 };
+static const int64_t new_shard_bytes = 4000000000;
+
+typedef struct {
+    const vl_origin *origin;
+    vl_stored_tensor tensor; /* owns its name */
+    size_t shard, place;     /* which writer, and which of its tensors */
+} output;
+
+typedef struct {
+    const output *target;
+    int64_t first, count;
+    const float *values; /* NULL: from the loader */
+} task;
+
+typedef struct {
+    void *values;
+    vl_error err;
+} worker_state;
+
+typedef struct {
+    const vl_export *export;
+    struct {
+        output *items;
+        size_t count, capacity;
+    } outputs;
+    vl_strings shard_names;
+    vl_safetensors_writer **writers;
+    struct {
+        task *items;
+        size_t count, capacity;
+    } tasks;
+    vl_pool *pool;
+    worker_state *workers;
+} job;
+
+static vl_stored_tensor describe(const vl_export *export, const vl_origin *origin, bool adapter)
+{
+    const vl_model_config *config = vl_loader_request(export->loader)->config;
+    vl_stored_tensor tensor = {.dtype = adapter ? VL_F32 : config->dtype, .axes = origin->piece->axes};
+    if (origin->in_model)
+        tensor.dtype = origin->in_model->dtype;
+    if (export->float32 && origin->piece->trained)
+        tensor.dtype = VL_F32;
+    memcpy(tensor.shape, origin->piece->shape, sizeof origin->piece->shape);
+    tensor.name = adapter            ? vl_adapter_key(export->loader, origin)
+                  : origin->in_model ? vl_copy_text(origin->in_model->name)
+                                     : vl_published_name(config->family, origin->name);
+    return tensor;
+}
+
+static void list_outputs(job *self)
+{
+    bool adapter = vl_export_is_adapter(self->export);
+    size_t count;
+    const vl_origin *origins = vl_loader_origins(self->export->loader, &count);
+    for (const vl_origin *origin = origins; origin < origins + count; origin++)
+        if (adapter ? vl_adapter_holds(origin) : origin->parameter->kind != VL_ADAPTER)
+            VL_PUSH(&self->outputs, (output){origin, describe(self->export, origin, adapter)});
+}
+
+/* A tensor stays in its source's shard, and a new one joins the last. Returns how many there are. */
+static size_t assign_shards(job *self)
+{
+    vl_strings sources = {0};
+    for (size_t i = 0; i < self->outputs.count; i++) {
+        const vl_stored_tensor *source = self->outputs.items[i].origin->in_model;
+        if (source && vl_strings_find(&sources, source->path) < 0)
+            vl_strings_add(&sources, source->path);
+    }
+    vl_strings_sort(&sources);
+    size_t shards = VL_MAX(sources.count, 1);
+    int64_t last_bytes = 0;
+    for (size_t i = 0; i < self->outputs.count; i++) {
+        output *entry = &self->outputs.items[i];
+        const vl_stored_tensor *source = entry->origin->in_model;
+        if (!sources.count && last_bytes && last_bytes + vl_stored_bytes(&entry->tensor) > new_shard_bytes) {
+            shards++;
+            last_bytes = 0;
+        }
+        last_bytes += vl_stored_bytes(&entry->tensor);
+        entry->shard = source ? (size_t)vl_strings_find(&sources, source->path) : shards - 1;
+    }
+    vl_strings_free(&sources);
+    return shards;
+}
+
+static void name_shards(job *self)
+{
+    bool adapter = vl_export_is_adapter(self->export);
+    size_t shards = adapter ? 1 : assign_shards(self);
+    if (shards == 1)
+        vl_strings_add(&self->shard_names, adapter ? "adapter_model.safetensors" : "model.safetensors");
+    for (size_t i = 0; shards > 1 && i < shards; i++)
+        vl_strings_take(&self->shard_names, vl_format("model-%05zu-of-%05zu.safetensors", i + 1, shards));
+}
+
+static vl_status create_shard(job *self, size_t shard, const char *folder, vl_error *err)
+{
+    vl_stored_tensor *tensors = vl_allocate(self->outputs.count, sizeof *tensors);
+    size_t count = 0;
+    for (size_t i = 0; i < self->outputs.count; i++)
+        if (self->outputs.items[i].shard == shard) {
+            self->outputs.items[i].place = count;
+            tensors[count++] = self->outputs.items[i].tensor;
+        }
+    const vl_adapter_settings *adapter = &self->export->adapter;
+    bool quantised = vl_export_is_adapter(self->export) && (adapter->bits == 4 || adapter->bits == 8);
+    char quantisation[64];
+    snprintf(quantisation, sizeof quantisation, "%s%s",
+             adapter->bits == 4 && adapter->quant_type ? adapter->quant_type : "int8",
+             adapter->bits == 4 && adapter->double_quant ? " with double quantisation" : "");
+    const char *metadata[] = {"format", "pt", quantised ? "base_quantisation" : NULL, quantisation, NULL};
+    char *path = vl_path_join(folder, self->shard_names.items[shard]);
+    vl_status status = vl_safetensors_create(path, tensors, count, metadata, &self->writers[shard], err);
+    free(path);
+    free(tensors);
+    return status;
+}
+
+static void run_task(void *context, int64_t item, int worker)
+{
+    job *self = context;
+    const task *work = &self->tasks.items[item];
+    const output *target = work->target;
+    worker_state *state = &self->workers[worker];
+    if (state->err.status != VL_OK)
+        return;
+    if (!state->values)
+        state->values = vl_allocate_raw(TASK_ELEMENTS, sizeof(float));
+    if (work->values)
+        vl_convert(state->values, target->tensor.dtype, work->values, VL_F32, (size_t)work->count);
+    else if (vl_loader_read(self->export->loader, target->origin->piece, work->first, work->count,
+                            state->values, target->tensor.dtype, &state->err) != VL_OK)
+        return;
+    vl_safetensors_write(self->writers[target->shard], target->place, work->first, work->count, state->values,
+                         &state->err);
+}
+
+static void add_tasks(job *self, const output *target, int64_t first, int64_t count, const float *values)
+{
+    for (int64_t done = 0; done < count; done += TASK_ELEMENTS)
+        VL_PUSH(&self->tasks, (task){target, first + done, VL_MIN(TASK_ELEMENTS, count - done),
+                                     values ? values + done : NULL});
+}
+
+static vl_status run_tasks(job *self, vl_error *err)
+{
+    vl_pool_run(self->pool, (int64_t)self->tasks.count, run_task, self);
+    self->tasks.count = 0;
+    for (int i = 0; i < vl_pool_size(self->pool); i++)
+        if (self->workers[i].err.status != VL_OK) {
+            *err = self->workers[i].err;
+            return err->status;
+        }
+    return VL_OK;
+}
+
+/* Other ranks gather in step with the source's calls, so a failed write does not end those. */
+static vl_status write_trained(job *self, vl_status status, vl_error *err)
+{
+    const vl_export *export = self->export;
+    float *values = vl_allocate_raw(VL_EXPORT_CHUNK, sizeof(float));
+    for (const output *entry = self->outputs.items; entry < self->outputs.items + self->outputs.count;
+         entry++) {
+        const vl_piece *piece = entry->origin->piece;
+        int64_t elements = export->source && piece->trained ? vl_piece_elements(piece) : 0;
+        for (int64_t first = 0; first < elements; first += VL_EXPORT_CHUNK) {
+            int64_t count = VL_MIN(VL_EXPORT_CHUNK, elements - first);
+            if (export->source(export->context, entry->origin->parameter, piece, first, count, values, err)) {
+                free(values);
+                return err->status;
+            }
+            if (self->writers && status == VL_OK) {
+                add_tasks(self, entry, first, count, values);
+                status = run_tasks(self, err);
+            }
+        }
+    }
+    free(values);
+    return status;
+}
+
+static vl_status write_frozen(job *self, vl_error *err)
+{
+    for (const output *entry = self->outputs.items; entry < self->outputs.items + self->outputs.count;
+         entry++)
+        if (!self->export->source || !entry->origin->piece->trained)
+            add_tasks(self, entry, 0, vl_piece_elements(entry->origin->piece), NULL);
+    return run_tasks(self, err);
+}
+
+static int64_t total_bytes(const job *self)
+{
+    int64_t bytes = 0;
+    for (size_t i = 0; i < self->outputs.count; i++)
+        bytes += vl_stored_bytes(&self->outputs.items[i].tensor);
+    return bytes;
+}
+
+static vl_status write_index(const job *self, const char *folder, vl_error *err)
+{
+    json_t *map = json_object();
+    for (const output *entry = self->outputs.items; entry < self->outputs.items + self->outputs.count;
+         entry++)
+        json_object_set_new(map, entry->tensor.name, json_string(self->shard_names.items[entry->shard]));
+    json_t *index = json_pack("{s:{s:I}, s:o}", "metadata", "total_size", (json_int_t)total_bytes(self),
+                              "weight_map", map);
+    vl_status status = vl_json_write_in(folder, "model.safetensors.index.json", index, err);
+    json_decref(index);
+    return status;
+}
+
+static vl_status write_shards(job *self, const char *folder, vl_error *err)
+{
+    size_t shards = self->shard_names.count;
+    self->writers = vl_allocate(shards, sizeof *self->writers);
+    vl_status status = VL_OK;
+    for (size_t i = 0; i < shards && status == VL_OK; i++)
+        status = create_shard(self, i, folder, err);
+    status = write_trained(self, status, err);
+    if (status == VL_OK)
+        status = write_frozen(self, err);
+    for (size_t i = 0; i < shards; i++)
+        if (status == VL_OK)
+            status = vl_safetensors_finish(self->writers[i], err);
+        else
+            vl_safetensors_abandon(self->writers[i]);
+    free(self->writers);
+    return status == VL_OK && shards > 1 ? write_index(self, folder, err) : status;
+}
+
+static void free_job(job *self)
+{
+    for (size_t i = 0; i < self->outputs.count; i++)
+        free((char *)self->outputs.items[i].tensor.name);
+    free(self->outputs.items);
+    free(self->tasks.items);
+    vl_strings_free(&self->shard_names);
+}
+
+vl_status vl_export_tensors(const vl_export *export, const char *folder, vl_error *err)
+{
+    job self = {export};
+    list_outputs(&self);
+    name_shards(&self);
+    int threads = folder ? VL_MIN(vl_cpu_count(), MAX_THREADS) : 1;
+    self.pool = vl_pool_create(threads);
+    self.workers = vl_allocate((size_t)threads, sizeof *self.workers);
+    vl_status status = folder ? write_shards(&self, folder, err) : write_trained(&self, VL_OK, err);
+    for (int i = 0; i < threads; i++)
+        free(self.workers[i].values);
+    free(self.workers);
+    vl_pool_destroy(self.pool);
+    free_job(&self);
+    return status;
+}
+
+int64_t vl_export_bytes(const vl_export *export)
+{
+    const int64_t companion_bytes = 32 * VL_MIB;
+    job self = {export};
+    list_outputs(&self);
+    int64_t bytes = total_bytes(&self) + companion_bytes;
+    free_job(&self);
+    return bytes;
+}

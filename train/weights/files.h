@@ -1,0 +1,20 @@
+/* Which files of a folder hold weights, and how a new set of model files takes their place. */
+#pragma once
+
+#include "shared/model/documents.h"
+#include "shared/model/safetensors.h"
+
+/* Opens STEM.safetensors, or the shards of STEM.safetensors.index.json. Without either, a pickle of the same
+ * weights is an error that points to the converter; `out` is NULL if there is none and they are optional. */
+vl_status vl_weight_files_open(const char *folder, const char *stem, bool required, vl_safetensors **out,
+                               vl_error *err);
+
+typedef vl_status vl_folder_filler(const void *context, const char *folder, vl_error *err);
+
+/* Has `fill` write into a folder of its own, then moves the files to `folder`, in place of an earlier
+ * model's. The file that makes them a model goes last, so that no reader finds a part of one. */
+vl_status vl_model_files_publish(const char *folder, vl_folder_filler *fill, const void *context,
+                                 vl_error *err);
+
+/* The tokenizer's and the template's files, up to a NULL. */
+extern const char *const vl_text_files[];

@@ -1,0 +1,77 @@
+#include "train/weights/names.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const char *after(const char *text, const char *prefix)
+{
+    return vl_starts_with(text, prefix) ? text + strlen(prefix) : NULL;
+}
+
+static char *without_peft_parts(const char *stored_name)
+{
+    const char *unwrapped = after(stored_name, VL_PEFT_PREFIX);
+    vl_strings parts = {0}, kept = {0};
+    vl_strings_split(&parts, unwrapped ? unwrapped : stored_name, ".");
+    for (size_t i = 0; i < parts.count; i++) {
+        const char *part = parts.items[i];
+        if (strcmp(part, "base_layer") != 0 && strcmp(part, "default") != 0 &&
+            strcmp(part, "modules_to_save") != 0)
+            vl_strings_add(&kept, part);
+    }
+    char *name = vl_strings_join(&kept, ".");
+    vl_strings_free(&parts);
+    vl_strings_free(&kept);
+    return name;
+}
+
+char *vl_memory_name(const char *stored_name)
+{
+    char *name = without_peft_parts(stored_name), *renamed = NULL;
+    const char *inner = after(name, "model.");
+    if (after(name, "visual."))
+        renamed = vl_format("model.%s", name);
+    else if (inner && !after(inner, "visual.") && !after(inner, "language_model."))
+        renamed = vl_format("model.language_model.%s", inner);
+    if (!renamed)
+        return name;
+    free(name);
+    return renamed;
+}
+
+char *vl_published_name(vl_family_id family, const char *memory_name)
+{
+    const char *tower = after(memory_name, "model.visual."),
+               *decoder = after(memory_name, "model.language_model.");
+    if ((family != VL_QWEN2_VL && family != VL_QWEN2_5_VL) || (!tower && !decoder))
+        return vl_copy_text(memory_name);
+    return tower ? vl_format("visual.%s", tower) : vl_format("model.%s", decoder);
+}
+
+char *vl_adapted_module(const char *memory_name)
+{
+    const char *end = strstr(memory_name, ".lora_");
+    return end ? vl_duplicate(memory_name, (size_t)(end - memory_name)) : NULL;
+}
+
+char *vl_module_of(const char *memory_name)
+{
+    const char *end = strrchr(memory_name, '.');
+    return vl_duplicate(memory_name, end ? (size_t)(end - memory_name) : 0);
+}
+
+bool vl_is_embedding_name(const char *memory_name)
+{
+    return vl_ends_with(memory_name, "embed_tokens.weight");
+}
+
+bool vl_is_head_name(const char *memory_name)
+{
+    return vl_ends_with(memory_name, "lm_head.weight");
+}
+
+bool vl_is_redundant_name(const char *stored_name)
+{
+    return vl_ends_with(stored_name, ".inv_freq") || vl_ends_with(stored_name, ".position_ids") ||
+           strstr(stored_name, "loss_fn.") || strstr(stored_name, ".original_module.");
+}
