@@ -1,12 +1,12 @@
 #include "shared/options/reading/value.h"
 
 #include "shared/options/reading/catalog.h"
+#include "shared/text/json_text.h"
 
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
 static bool parse_switch(const char *word, bool *value)
 {
@@ -156,21 +156,6 @@ vl_status vl_value_set(const vl_option *row, void *field, const vl_strings *word
     if (words->count > 1)
         return vl_fail(err, VL_USAGE, "takes one value, but got %zu", words->count);
     return set_scalar(row, field, word, err);
-}
-
-json_t *vl_json_text(const char *text)
-{
-    vl_buffer valid = {0};
-    vl_buffer_append(&valid, "", 0);
-    for (const char *end = text + strlen(text); text < end;) {
-        int32_t code = 0;
-        utf8proc_ssize_t size = utf8proc_iterate((const uint8_t *)text, end - text, &code);
-        vl_buffer_append(&valid, size > 0 ? text : "\xef\xbf\xbd", size > 0 ? (size_t)size : 3);
-        text += size > 0 ? size : 1;
-    }
-    json_t *string = json_string(valid.data);
-    vl_buffer_free(&valid);
-    return string;
 }
 
 static json_t *list_to_json(const vl_strings *list)

@@ -9,6 +9,3 @@
 vl_status vl_value_set(const vl_option *row, void *field, const vl_strings *words, vl_error *err);
 json_t *vl_value_to_json(const vl_option *row, const void *field);
 void vl_value_free(const vl_option *row, void *field);
-
-/* Text as a JSON string. Bytes that are not UTF-8, as a path may have, become U+FFFD. */
-json_t *vl_json_text(const char *text);

@@ -1,0 +1,154 @@
+#include "train/page/report.h"
+
+#include "shared/base/files.h"
+#include "shared/base/log.h"
+#include "shared/text/html.h"
+#include "train/page/chart.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_SKIPPED_ROWS = 1000 };
+
+static const char STYLE[] =
+    "section { display: grid; gap: 1.5rem; grid-template-columns: repeat(auto-fill, minmax(24rem, 1fr)) }\n"
+    "table { border-collapse: collapse } th { text-align: left }\n"
+    "td, th { border-bottom: 1px solid #e3e6ea; padding: .2rem 1.5rem .2rem 0; overflow-wrap: anywhere }\n";
+
+/* Appends the file's objects to `entries`. A last line without its end is still being written. */
+static vl_status read_lines(const char *path, json_t *entries, vl_error *err)
+{
+    vl_buffer text = {0};
+    vl_status status = vl_file_read(path, VL_GIB, &text, err);
+    const char *line = text.data, *end = NULL;
+    for (int number = 1; status == VL_OK && line && (end = strchr(line, '\n')); number++, line = end + 1) {
+        json_error_t fault;
+        if (json_array_append_new(entries, json_loadb(line, (size_t)(end - line), 0, &fault)) != 0)
+            status = vl_fail(err, VL_BAD_DATA, "%s:%d: not valid JSON: %s", path, number, fault.text);
+    }
+    vl_buffer_free(&text);
+    return status;
+}
+
+static double number(const json_t *entry, const char *key)
+{
+    return json_number_value(json_object_get(entry, key));
+}
+
+static double last_step(const json_t *entries)
+{
+    return number(json_array_get(entries, json_array_size(entries) - 1), "step");
+}
+
+/* With `whole`, the chart shows `key` as a percentage of that. */
+static void append_chart(vl_buffer *page, const json_t *entries, const char *title, const char *key,
+                         const char *whole)
+{
+    vl_series series = {0};
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const json_t *entry = json_array_get(entries, i);
+        double divisor = whole ? number(entry, whole) / 100 : 1;
+        if (json_is_number(json_object_get(entry, key)) && divisor > 0)
+            VL_PUSH(&series, (vl_point){number(entry, "step"), number(entry, key) / divisor});
+    }
+    if (series.count)
+        vl_chart_append(page, title, &series, last_step(entries));
+    free(series.items);
+}
+
+static void append_training(vl_buffer *page, const json_t *entries)
+{
+    double tokens = 0, seconds = 0;
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        tokens += number(json_array_get(entries, i), "tokens");
+        seconds += number(json_array_get(entries, i), "seconds");
+    }
+    vl_buffer_printf(page,
+                     "<p>Logged so far: %.0f steps and %.0f tokens, in %s of training.</p>\n<section>\n",
+                     last_step(entries), tokens, vl_duration(seconds).text);
+    append_chart(page, entries, "Loss", "loss", NULL);
+    append_chart(page, entries, "Gradient norm", "grad_norm", NULL);
+    append_chart(page, entries, "Learning rate", "learning_rate", NULL);
+    append_chart(page, entries, "Tokens per second", "tokens_per_second", NULL);
+    append_chart(page, entries, "Waiting for data, % of the time", "data_wait_seconds", "seconds");
+    vl_buffer_append_text(page, "</section>\n");
+}
+
+static void append_evaluation(vl_buffer *page, const json_t *entries)
+{
+    vl_strings keys = {0};
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const char *key = NULL;
+        json_t *value = NULL;
+        json_object_foreach (json_array_get(entries, i), key, value) {
+            bool is_about_time = strstr(key, "runtime") || strstr(key, "second") || strstr(key, "samples");
+            if (vl_starts_with(key, "eval_") && !is_about_time && vl_strings_find(&keys, key) < 0)
+                vl_strings_add(&keys, key);
+        }
+    }
+    vl_buffer_printf(page, "<h2>Evaluation</h2>\n%s<section>\n", keys.count ? "" : "<p>None yet.</p>\n");
+    for (size_t i = 0; i < keys.count; i++)
+        append_chart(page, entries, keys.items[i], keys.items[i], NULL);
+    vl_buffer_append_text(page, "</section>\n");
+    vl_strings_free(&keys);
+}
+
+static void append_skipped(vl_buffer *page, const json_t *skipped)
+{
+    size_t count = json_array_size(skipped);
+    vl_buffer_printf(page, "<h2>Skipped records: %zu</h2>\n", count);
+    if (count == 0)
+        return;
+    vl_buffer_append_text(page, "<table>\n<tr><th>Place<th>Cause\n");
+    for (size_t i = 0; i < VL_MIN(count, MOST_SKIPPED_ROWS); i++) {
+        const char *place = "", *cause = "";
+        json_unpack(json_array_get(skipped, i), "{s?s, s?s}", "place", &place, "cause", &cause);
+        vl_buffer_append_text(page, "<tr>");
+        vl_html_append_element(page, "td", place);
+        vl_html_append_element(page, "td", cause);
+    }
+    vl_buffer_printf(page, "</table>\n%s",
+                     count > MOST_SKIPPED_ROWS ? "<p>skipped.jsonl lists the rest.</p>\n" : "");
+}
+
+static vl_status write_page(const vl_settings *settings, const json_t *entries, const json_t *skipped,
+                            vl_error *err)
+{
+    const char *folder = settings->training.output_dir;
+    char *path =
+        settings->command.html ? vl_copy_text(settings->command.html) : vl_path_join(folder, "report.html");
+    char *title = vl_format("Training run in %s", folder);
+    vl_buffer page = {0};
+    char *style = vl_format("%s%s", STYLE, VL_CHART_STYLE);
+    vl_html_begin(&page, title, style);
+    append_training(&page, entries);
+    append_evaluation(&page, entries);
+    append_skipped(&page, skipped);
+    vl_html_end(&page);
+    vl_status status = vl_file_write(path, page.data, page.size, err);
+    if (status == VL_OK)
+        puts(path);
+    vl_buffer_free(&page);
+    free(style);
+    free(title);
+    free(path);
+    return status;
+}
+
+vl_status vl_report_command(vl_settings *settings, vl_error *err)
+{
+    char *metrics_path = vl_path_join(settings->training.output_dir, "metrics.jsonl");
+    char *skipped_path = vl_path_join(settings->training.output_dir, "skipped.jsonl");
+    json_t *entries = json_array(), *skipped = json_array();
+    vl_status status = read_lines(metrics_path, entries, err);
+    if (status == VL_OK && vl_is_file(skipped_path))
+        status = read_lines(skipped_path, skipped, err);
+    if (status == VL_OK)
+        status = write_page(settings, entries, skipped, err);
+    json_decref(skipped);
+    json_decref(entries);
+    free(skipped_path);
+    free(metrics_path);
+    return status;
+}
