@@ -29,7 +29,7 @@ typedef struct {
     int version;
     /* The caller frees the timeline, also after a failure. */
     vl_status (*scan)(const vl_video_input *input, vl_timeline *timeline, vl_error *err);
-    /* Hands over each of the clip's frames once, in order. */
+    /* Hands over each of the clip's frames once. */
     vl_status (*decode)(const vl_video_input *input, const vl_timeline *timeline, const vl_clip *clip,
                         vl_frame_taker *take, void *context, vl_error *err);
     /* The first picture of a file, which must have the size `extent`. */

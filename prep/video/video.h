@@ -10,13 +10,15 @@ enum { VL_VIDEO_MAX_FRAMES = 1 << 24 }; /* in one file: 77 hours at 60 frames a 
 typedef struct {
     int64_t packet;   /* its number in stored order */
     int64_t stamp;    /* what to seek to */
-    int64_t position; /* in the file, or -1 */
+    int64_t position; /* in the file; this and the size tell the packet after a seek */
+    int64_t size;
 } vl_video_key;
 
 /* Frames are numbered from 0, in the order in which a start-to-end decode shows them. */
 typedef struct {
     vl_extent size; /* upright */
     double rate;    /* frames per second: the mean, if it varies */
+    bool is_steady; /* every frame starts within half a frame of its number / rate */
     double tick_seconds;
     int64_t frame_count, packet_count, key_count;
     int64_t *ticks;         /* when each frame starts, from 0, and then when the last one ends */
@@ -61,7 +63,9 @@ typedef struct {
 
 /* The three functions below open no file, and their messages name none. */
 
-/* qwen-vl-utils' choice: frames spread evenly over the range; by time, where the rate varies. */
+/* qwen-vl-utils' choice: frames spread evenly over the range; by time, where the rate varies. Where frames,
+ * max_frames and total_pixels are all 0, a long clip also gives up frames to stay within the default total.
+ */
 vl_status vl_clip_choose(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                          vl_error *err);
 /* StreamingVLM's choice: a frame every 1 / fps seconds, by the times at which frames end, until max_frames.

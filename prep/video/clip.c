@@ -1,0 +1,205 @@
+/* Which frames of a video are shown to the model, and at what size. */
+#include "prep/image/fit.h"
+#include "prep/video/video.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { DEFAULT_FPS = 2, DEFAULT_MIN_FRAMES = 4, DEFAULT_MAX_FRAMES = 768 };
+enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768, CLIP_TOKENS = 16384 };
+enum { RESIZED_MIN_TOKENS = 4, RESIZED_MAX_TOKENS = 16384 };
+
+static const double CLIP_MAX_PIXELS = 0x1p32;
+static const double TIME_SLACK_SECONDS = 1e-6;
+
+static double or_default(double value, double fallback)
+{
+    return value > 0 ? value : fallback;
+}
+
+static double token_pixels(const vl_video_rule *rule)
+{
+    return (double)rule->factor * rule->factor;
+}
+
+static vl_fit_rule frame_limits(const vl_video_rule *rule, int32_t count)
+{
+    double token = token_pixels(rule), asked = or_default(rule->max_pixels, INFINITY);
+    double least = or_default(rule->min_pixels, fmin(FRAME_MIN_TOKENS * token, asked));
+    double share = or_default(rule->total_pixels, CLIP_TOKENS * token) / count * rule->frame_factor;
+    double most = fmax(fmin(FRAME_MAX_TOKENS * token, share), floor(least * 1.05));
+    return (vl_fit_rule){rule->factor, least, fmin(most, asked), .round_up_thin_sides = true};
+}
+
+vl_status vl_clip_fit(const vl_video_rule *rule, vl_extent source, int32_t count, vl_extent *size,
+                      vl_error *err)
+{
+    vl_fit_rule limits = frame_limits(rule, count);
+    if (rule->resized.height > 0 && rule->resized.width > 0) {
+        source = rule->resized;
+        limits.min_pixels = RESIZED_MIN_TOKENS * token_pixels(rule);
+        limits.max_pixels = RESIZED_MAX_TOKENS * token_pixels(rule);
+    }
+    VL_TRY(vl_fit(&limits, source, size, err));
+    if ((double)count * size->height * size->width > CLIP_MAX_PIXELS)
+        return vl_fail(err, VL_BAD_DATA, "%d frames of %dx%d are over the limit of %.0f pixels in a clip",
+                       count, size->width, size->height, CLIP_MAX_PIXELS);
+    return VL_OK;
+}
+
+/* The part of a video that a rule asks for. */
+typedef struct {
+    int64_t first, last;
+    double start_seconds, seconds;
+} span;
+
+static double video_seconds(const vl_timeline *timeline)
+{
+    return vl_timeline_seconds(timeline, timeline->frame_count);
+}
+
+/* How many of the timeline's ticks, the video's end included, lie before `seconds`. */
+static int64_t count_before(const vl_timeline *timeline, double seconds)
+{
+    int64_t low = 0, high = timeline->frame_count + 1;
+    while (low < high) {
+        int64_t middle = low + (high - low) / 2;
+        if (vl_timeline_seconds(timeline, middle) < seconds)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* Past the end, this is frame_count. */
+static int64_t frame_on_screen(const vl_timeline *timeline, double seconds)
+{
+    return count_before(timeline, seconds + TIME_SLACK_SECONDS) - 1;
+}
+
+static span find_span(const vl_timeline *timeline, const vl_video_rule *rule)
+{
+    double length =
+        timeline->is_steady ? (double)timeline->frame_count / timeline->rate : video_seconds(timeline);
+    double start = fmin(fmax(rule->start_seconds, 0), length);
+    double end = fmin(or_default(rule->end_seconds, length), length);
+    if (!timeline->is_steady) {
+        int64_t last = VL_MIN(frame_on_screen(timeline, end), timeline->frame_count - 1);
+        return (span){frame_on_screen(timeline, start), last, start, end - start};
+    }
+    int64_t first = (int64_t)ceil(start * timeline->rate);
+    int64_t last = VL_MIN((int64_t)floor(end * timeline->rate), timeline->frame_count - 1);
+    return (span){first, last, start, (double)(last - first + 1) / timeline->rate};
+}
+
+static vl_status fail_empty(const vl_timeline *timeline, const vl_video_rule *rule, vl_error *err)
+{
+    return vl_fail(err, VL_BAD_DATA, "no frame lies between %g s and %g s; the video lasts %g s",
+                   rule->start_seconds, or_default(rule->end_seconds, INFINITY), video_seconds(timeline));
+}
+
+static vl_status count_frames(const vl_video_rule *rule, span part, int32_t *count, vl_error *err)
+{
+    double step = rule->frame_factor, available = (double)(part.last - part.first + 1);
+    double least = ceil(or_default(rule->min_frames, DEFAULT_MIN_FRAMES) / step) * step;
+    double most = fmin(or_default(rule->max_frames, DEFAULT_MAX_FRAMES), available);
+    double wanted = fmin(fmax(part.seconds * or_default(rule->fps, DEFAULT_FPS), least), most);
+    double steps = rule->frames > 0 ? rint(rule->frames / step) : floor(wanted / step);
+    if (steps > 1 && steps * step > available)
+        return vl_fail(err, VL_BAD_DATA, "%d frames are asked for, but the clip has %.0f", rule->frames,
+                       available);
+    *count = (int32_t)(fmax(steps, 1) * step);
+    return VL_OK;
+}
+
+/* Frames do not shrink below min_pixels, so a long clip can only keep to the default total with fewer. */
+static vl_status fit_within_default(const vl_video_rule *rule, vl_extent source, vl_clip *clip, vl_error *err)
+{
+    bool may_drop = rule->frames <= 0 && rule->max_frames <= 0 && rule->total_pixels <= 0;
+    for (;; clip->count -= rule->frame_factor) {
+        VL_TRY(vl_clip_fit(rule, source, clip->count, &clip->size, err));
+        double pixels = (double)clip->count / rule->frame_factor * clip->size.height * clip->size.width;
+        if (!may_drop || pixels <= CLIP_TOKENS * token_pixels(rule) ||
+            clip->count - rule->frame_factor < VL_MAX(rule->min_frames, 1))
+            return VL_OK;
+    }
+}
+
+/* torch.linspace works in float32, from the nearer end, with a fused multiply-add. That decides the ties. */
+static int64_t spread_by_number(span part, int32_t index, int32_t count)
+{
+    float step = (float)(part.last - part.first) / (float)VL_MAX(count - 1, 1);
+    float place = index < count / 2 ? fmaf(step, (float)index, (float)part.first)
+                                    : fmaf(-step, (float)(count - 1 - index), (float)part.last);
+    return (int64_t)rintf(place);
+}
+
+static int64_t spread_by_time(const vl_timeline *timeline, span part, int32_t index, int32_t count)
+{
+    double last_start = vl_timeline_seconds(timeline, part.last);
+    double seconds = part.start_seconds + (last_start - part.start_seconds) * index / VL_MAX(count - 1, 1);
+    return VL_MIN(VL_MAX(frame_on_screen(timeline, seconds), part.first), part.last);
+}
+
+vl_status vl_clip_choose(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip, vl_error *err)
+{
+    *clip = (vl_clip){0};
+    span part = find_span(timeline, rule);
+    if (part.first > part.last || part.seconds <= 0)
+        return fail_empty(timeline, rule, err);
+    VL_TRY(count_frames(rule, part, &clip->count, err));
+    VL_TRY(fit_within_default(rule, timeline->size, clip, err));
+    double available = (double)(part.last - part.first + 1);
+    clip->fps = timeline->is_steady ? clip->count / available * timeline->rate : clip->count / part.seconds;
+    clip->frames = vl_allocate((size_t)clip->count, sizeof *clip->frames);
+    for (int32_t i = 0; i < clip->count; i++)
+        clip->frames[i] = timeline->is_steady ? spread_by_number(part, i, clip->count)
+                                              : spread_by_time(timeline, part, i, clip->count);
+    return VL_OK;
+}
+
+/* The first frame that ends at `seconds` or later; past the end, frame_count. */
+static int64_t frame_ending_by(const vl_timeline *timeline, double seconds)
+{
+    return VL_MAX(count_before(timeline, seconds - TIME_SLACK_SECONDS) - 1, 0);
+}
+
+vl_status vl_clip_choose_paced(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
+                               vl_error *err)
+{
+    *clip = (vl_clip){.fps = or_default(rule->fps, DEFAULT_FPS)};
+    int64_t first = frame_ending_by(timeline, rule->start_seconds);
+    int64_t last = frame_on_screen(timeline, or_default(rule->end_seconds, INFINITY)) - 1;
+    if (first > last)
+        return fail_empty(timeline, rule, err);
+    double start = vl_timeline_seconds(timeline, first + 1), end = vl_timeline_seconds(timeline, last + 1);
+    double most = fmin(or_default(rule->max_frames, DEFAULT_MAX_FRAMES), VL_VIDEO_MAX_FRAMES);
+    int32_t paced = (int32_t)fmin(floor((end - start + TIME_SLACK_SECONDS) * clip->fps) + 1, most);
+    clip->count = (int32_t)vl_round_up(paced, rule->frame_factor);
+    VL_TRY(vl_clip_fit(rule, timeline->size, clip->count, &clip->size, err));
+    clip->frames = vl_allocate((size_t)clip->count, sizeof *clip->frames);
+    for (int32_t i = 0; i < clip->count; i++) {
+        int64_t frame = frame_ending_by(timeline, start + VL_MIN(i, paced - 1) / clip->fps);
+        clip->frames[i] = VL_MIN(frame, last);
+    }
+    return VL_OK;
+}
+
+vl_status vl_frame_list_choose(const vl_strings *locations, const vl_image_options *options,
+                               const vl_video_rule *rule, vl_clip *clip, vl_error *err)
+{
+    *clip = (vl_clip){.fps = or_default(rule->fps, DEFAULT_FPS)};
+    int64_t given = (int64_t)locations->count;
+    if (given < 1 || given > VL_VIDEO_MAX_FRAMES)
+        return vl_fail(err, VL_BAD_DATA, "a list of %" PRId64 " frames is no video", given);
+    vl_extent source;
+    VL_TRY(vl_image_probe(locations->items[0], options, &source, err));
+    clip->count = (int32_t)vl_round_up(given, rule->frame_factor);
+    VL_TRY(vl_clip_fit(rule, source, clip->count, &clip->size, err));
+    clip->frames = vl_allocate((size_t)clip->count, sizeof *clip->frames);
+    for (int32_t i = 0; i < clip->count; i++)
+        clip->frames[i] = VL_MIN(i, given - 1);
+    return VL_OK;
+}

@@ -1,0 +1,30 @@
+/* A decoder on the caller's thread, and the conversion of its frames to RGB. */
+#pragma once
+
+#include "prep/video/module.h"
+
+#include <libavcodec/avcodec.h>
+#include <libswscale/swscale.h>
+
+typedef struct {
+    int width, height, format, colour_space, colour_range;
+} vl_frame_kind;
+
+typedef struct {
+    AVCodecContext *codec;
+    AVFrame *frame;
+    vl_frame_kind kind; /* the frames that the next two are made for */
+    struct SwsContext *converter;
+    AVFrame *converted;
+} vl_decoder;
+
+/* Close it also after a failure. */
+vl_status vl_decoder_open(vl_decoder *decoder, const AVCodecParameters *stream, vl_error *err);
+void vl_decoder_close(vl_decoder *decoder);
+
+/* The packet's frame comes out with `number` as its pts. Both return FFmpeg's codes. */
+int vl_decoder_send(vl_decoder *decoder, AVPacket *packet, int64_t number);
+int vl_decoder_receive(vl_decoder *decoder); /* fills `frame` */
+
+/* Fills `converted` from `frame`, by the frame's own colour matrix and range. */
+vl_status vl_decoder_convert(vl_decoder *decoder, enum AVPixelFormat format, vl_error *err);

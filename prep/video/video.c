@@ -1,0 +1,138 @@
+/* Opens a video for the FFmpeg module, and turns the frames that it decodes into a clip's pixels. */
+#include "prep/image/source.h"
+#include "prep/video/module.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef struct {
+    const char *location;
+    const vl_video_module *module;
+    vl_video_input input;
+    vl_buffer content; /* of a source that is no file */
+} opened;
+
+static vl_status open_video(const char *location, bool allow_http, opened *video, vl_error *err)
+{
+    *video = (opened){location, .input.fd = -1};
+    if (vl_video_module_get(&video->module, err) != VL_OK) {
+        vl_error_locate(err, "%s", vl_source_name(location).text);
+        return VL_FAILED;
+    }
+    if (vl_source_kind_of(location) == VL_SOURCE_FILE)
+        return vl_source_open(location, &video->input.fd, &video->input.size, err);
+    vl_status status = vl_source_read(location, allow_http, &video->content, err);
+    video->input.bytes = (const uint8_t *)video->content.data;
+    video->input.size = (int64_t)video->content.size;
+    if (status != VL_OK)
+        vl_buffer_free(&video->content);
+    return status;
+}
+
+/* Passes on the module's status, and names the video in its message. */
+static vl_status close_video(opened *video, vl_status status, vl_error *err)
+{
+    if (video->input.fd >= 0)
+        close(video->input.fd);
+    vl_buffer_free(&video->content);
+    if (status != VL_OK)
+        vl_error_locate(err, "%s", vl_source_name(video->location).text);
+    return status;
+}
+
+vl_status vl_video_scan(const char *location, bool allow_http, vl_timeline *timeline, vl_error *err)
+{
+    opened video;
+    *timeline = (vl_timeline){0};
+    VL_TRY(open_video(location, allow_http, &video, err));
+    vl_status status = close_video(&video, video.module->scan(&video.input, timeline, err), err);
+    if (status != VL_OK)
+        vl_timeline_free(timeline);
+    return status;
+}
+
+typedef struct {
+    const vl_clip *clip;
+    uint8_t *pixels;
+    vl_extent source; /* the upright size that the next two are made for */
+    vl_resizer *resizer;
+    uint8_t *upright;
+} assembly;
+
+static void prepare_for(assembly *self, vl_extent source)
+{
+    if (self->resizer && vl_extent_equal(self->source, source))
+        return;
+    vl_resizer_destroy(self->resizer);
+    self->source = source;
+    self->resizer = vl_resizer_create(source, self->clip->size, VL_FILTER_BICUBIC_FLOAT, vl_simd_best());
+    self->upright = vl_reallocate(self->upright, vl_extent_bytes(source), 1);
+}
+
+static void resize_frame(assembly *self, const vl_video_frame *frame, uint8_t *to)
+{
+    prepare_for(self, vl_orient_extent(frame->size, frame->orientation));
+    if (frame->orientation == VL_ORIENT_KEEP) {
+        vl_resizer_run(self->resizer, frame->pixels, frame->stride, to);
+        return;
+    }
+    vl_orient_pixels(frame->pixels, frame->stride, frame->size, frame->orientation, self->upright);
+    vl_resizer_run(self->resizer, self->upright, (size_t)self->source.width * 3, to);
+}
+
+static void take_frame(void *context, const vl_video_frame *frame)
+{
+    assembly *self = context;
+    size_t size = vl_extent_bytes(self->clip->size);
+    const uint8_t *made = NULL;
+    for (int32_t i = 0; i < self->clip->count; i++) {
+        if (self->clip->frames[i] != frame->number)
+            continue;
+        uint8_t *place = self->pixels + (size_t)i * size;
+        if (made)
+            memcpy(place, made, size);
+        else
+            resize_frame(self, frame, place);
+        made = place;
+    }
+}
+
+vl_status vl_video_decode(const char *location, bool allow_http, const vl_timeline *timeline,
+                          const vl_clip *clip, uint8_t **pixels, vl_error *err)
+{
+    for (int32_t i = 0; i < clip->count; i++)
+        VL_ASSERT(clip->frames[i] >= (i ? clip->frames[i - 1] : 0) &&
+                  clip->frames[i] < timeline->frame_count);
+    opened video;
+    VL_TRY(open_video(location, allow_http, &video, err));
+    assembly self = {clip, vl_allocate_raw((size_t)clip->count, vl_extent_bytes(clip->size))};
+    vl_status status = video.module->decode(&video.input, timeline, clip, take_frame, &self, err);
+    vl_resizer_destroy(self.resizer);
+    free(self.upright);
+    if (status == VL_OK)
+        *pixels = self.pixels;
+    else
+        free(self.pixels);
+    return close_video(&video, status, err);
+}
+
+vl_status vl_frame_list_decode(const vl_strings *locations, const vl_image_options *options,
+                               const vl_clip *clip, uint8_t **pixels, vl_error *err)
+{
+    size_t size = vl_extent_bytes(clip->size);
+    uint8_t *frames = vl_allocate_raw((size_t)clip->count, size);
+    for (int32_t i = 0; i < clip->count; i++) {
+        vl_image image;
+        vl_status status = vl_image_read(locations->items[clip->frames[i]], options, &image, err);
+        if (status != VL_OK) {
+            free(frames);
+            return status;
+        }
+        vl_image_resize(&image, clip->size, VL_FILTER_BICUBIC);
+        memcpy(frames + (size_t)i * size, image.pixels, size);
+        free(image.pixels);
+    }
+    *pixels = frames;
+    return VL_OK;
+}

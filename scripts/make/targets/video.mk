@@ -1,0 +1,26 @@
+# The FFmpeg module, which vltune-prep loads on first use. VIDEO=0, or no FFmpeg 5 or newer, leaves it out.
+
+VIDEO_PACKAGES := libavformat libavcodec libswscale libavutil
+VIDEO ?= $(shell pkg-config --exists 'libavformat >= 59' $(VIDEO_PACKAGES) && echo 1 || echo 0)
+
+ifeq ($(VIDEO),1)
+VIDEO_MODULE := $(BUILD)/lib/vltune/libvltune-video.so
+VIDEO_OBJECTS := $(call objects,$(call sources,prep/video/ffmpeg,c))
+VIDEO_INCLUDES := $(call package_includes,$(VIDEO_PACKAGES))
+
+$(VIDEO_OBJECTS): INCLUDES += $(VIDEO_INCLUDES)
+
+$(VIDEO_MODULE): $(VIDEO_OBJECTS) $(call objects,prep/image/orient.c shared/base/error.c shared/base/memory.c) \
+		prep/video/ffmpeg/exports.map
+	$(call say,LINK) $(CC) -shared -Wl,--version-script=$(filter %.map,$^) \
+		-Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $(ALL_LDFLAGS) $(filter %.o,$^) \
+		$(call package_libraries,$(VIDEO_PACKAGES)) -lm -o $@
+
+# The test tools look for the module beside their own folder, as the program does.
+$(BUILD)/tests/tools/lib: | $(VIDEO_MODULE)
+	$(call say,LN) ln -sfn ../../lib $@
+
+prep: $(VIDEO_MODULE)
+$(BUILD)/bin/vltune-prep: | $(VIDEO_MODULE)
+$(BUILD)/tests/tools/prep/media: | $(BUILD)/tests/tools/lib
+endif
