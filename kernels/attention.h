@@ -28,12 +28,27 @@ typedef struct {
 typedef struct {
     vl_tensor out;                   /* given */
     vl_tensor queries, keys, values; /* overwritten */
-    void *scratch;                   /* vl_attention_scratch_bytes() */
+    void *scratch;                   /* vl_attention_scratch_bytes(), from a multiple of 16 */
 } vl_attention_gradients;
 
 /* Enough for any back end, so that memory can be planned without a device. */
 int64_t vl_attention_scratch_bytes(int64_t query_rows, int64_t key_rows, int64_t spans, int heads,
                                    int key_heads, int head_size);
+
+/* The size that tensor-core kernels pad a head to. */
+static inline int vl_attention_width(int head_size)
+{
+    return head_size <= 64 ? 64 : head_size <= 80 ? 80 : 128;
+}
+
+/* Hopper's backward pass keeps float32 sums in the scratch, with each span padded to a multiple of these
+ * rows. It leaves a pack of many short spans to other kernels, which bounds the padding. */
+enum { VL_ATTENTION_SUM_ROWS = 64 };
+
+static inline int64_t vl_attention_most_summed_spans(int64_t query_rows)
+{
+    return query_rows / 256 + 32;
+}
 
 /* What dropout multiplies a probability by. `query` and `key` count from the start of their span. */
 VL_INLINE float vl_attention_dropout_factor(float dropout, uint64_t span_key, int head, int query, int key)

@@ -1,0 +1,84 @@
+/* Chooses the fastest attention kernels that can take a call. docs/attention.md has the rules. */
+#include "kernels/cuda/attention/schedule.cuh"
+
+#include <algorithm>
+#include <initializer_list>
+#include <stdlib.h>
+#include <string.h>
+
+using namespace attention;
+
+namespace
+{
+
+enum class path { none, plain, sm80, sm90 };
+
+/* The newest path that the card and the user allow. */
+path newest_path(const vl_kernels *k)
+{
+    const char *limit = getenv("VLTUNE_ATTENTION");
+    if (!limit || !*limit)
+        return vl_cuda_state(k)->capability == 90 ? path::sm90 : path::sm80;
+    if (strcmp(limit, "sm80") == 0)
+        return path::sm80;
+    if (strcmp(limit, "plain") == 0)
+        return path::plain;
+    vl_cuda_fail(k, "attention", "VLTUNE_ATTENTION must be sm80, plain or empty");
+    return path::none;
+}
+
+/* Hopper's larger tiles and longer start lose on windows and very short samples. */
+bool spans_are_short(const vl_attention &a)
+{
+    int64_t scores = 0, queries = 0;
+    for (int i = 0; i < a.span_count; i++) {
+        scores += (int64_t)a.host_spans[i].queries * a.host_spans[i].keys;
+        queries += a.host_spans[i].queries;
+    }
+    return scores <= 128 * queries;
+}
+
+path choose_path(const vl_kernels *k, const vl_attention &a, std::initializer_list<vl_tensor> tensors)
+{
+    if (a.span_count == 0)
+        return path::none;
+    bool tiled = a.head_size % 8 == 0 && a.head_size <= 128 && a.scale > 0 && a.dropout == 0;
+    for (const vl_tensor &x : tensors) {
+        if (x.dtype != VL_BF16) {
+            vl_cuda_fail(k, "attention", "a tensor is not bf16");
+            return path::none;
+        }
+        tiled = tiled && (uintptr_t)x.data % 16 == 0 && x.stride % 8 == 0;
+    }
+    return std::min(newest_path(k), !tiled ? path::plain : spans_are_short(a) ? path::sm80 : path::sm90);
+}
+
+} // namespace
+
+void vl_cuda_attention(const vl_kernels *k, const vl_attention *attention)
+{
+    const vl_attention &a = *attention;
+    path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out});
+    if (chosen == path::sm90)
+        sm90::run_forward(k, a);
+    else if (chosen == path::sm80)
+        sm80::run_forward(k, a);
+    else if (chosen == path::plain)
+        plain::run_forward(k, a);
+}
+
+void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attention,
+                                const vl_attention_gradients *gradients)
+{
+    const vl_attention &a = *attention;
+    const vl_attention_gradients &g = *gradients;
+    path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out, g.queries, g.keys, g.values, g.out});
+    if (vl_cuda_state(k)->deterministic || a.span_count > vl_attention_most_summed_spans(a.queries.rows))
+        chosen = std::min(chosen, path::sm80);
+    if (chosen == path::sm90)
+        sm90::run_backward(k, a, g);
+    else if (chosen == path::sm80)
+        sm80::run_backward(k, a, g);
+    else if (chosen == path::plain)
+        plain::run_backward(k, a, g);
+}

@@ -1,0 +1,58 @@
+/* The three sets of attention kernels, among which dispatch.cu chooses. */
+#pragma once
+
+#include "kernels/cuda/state.cuh"
+
+#include <type_traits>
+
+namespace attention
+{
+
+/* Any head size, alignment and dropout, without tensor cores. */
+namespace plain
+{
+void run_forward(const vl_kernels *k, const vl_attention &a);
+void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
+} // namespace plain
+
+/* Needs rows that start at multiples of 16 bytes, a head size that is a multiple of 8 up to 128, a positive
+ * scale and no dropout. */
+namespace sm80
+{
+void run_forward(const vl_kernels *k, const vl_attention &a);
+void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
+} // namespace sm80
+
+/* Needs the same, and Hopper. This backward pass alone adds in no fixed order. */
+namespace sm90
+{
+void run_forward(const vl_kernels *k, const vl_attention &a);
+void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
+} // namespace sm90
+
+/* Calls `launch` with the width that heads are padded to, as a constant: `decltype(width)::value`. */
+template <typename Launch> void with_width(int head_size, Launch launch)
+{
+    switch (vl_attention_width(head_size)) {
+    case 64:
+        return launch(std::integral_constant<int, 64>());
+    case 80:
+        return launch(std::integral_constant<int, 80>());
+    default:
+        return launch(std::integral_constant<int, 128>());
+    }
+}
+
+template <typename... Parameters, typename... Arguments>
+void launch(const vl_kernels *k, void (*kernel)(Parameters...), int blocks, int threads, int shared_bytes,
+            const Arguments &...arguments)
+{
+    if (blocks == 0)
+        return;
+    if (shared_bytes > 0)
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    kernel<<<blocks, threads, shared_bytes, vl_cuda_stream(k)>>>(arguments...);
+    vl_cuda_check(k, "attention", cudaGetLastError());
+}
+
+} // namespace attention

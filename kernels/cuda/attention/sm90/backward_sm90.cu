@@ -1,0 +1,269 @@
+/* Flash attention's backward pass for Hopper. A block takes 128 keys past one head's queries, 64 at a step.
+ * Its four groups of warps have these roles:
+ *
+ *   0     one thread loads tiles;
+ *   1     multiplies the scores' gradients by the keys, and adds that to the queries' float32 sums;
+ *   2, 3  each recompute the transposed scores of 64 keys, keep those keys' and values' gradients in
+ * registers, and pass the scores' gradients to group 1. Neither waits for the other. */
+#include "kernels/cuda/attention/sm90/sums.cuh"
+#include "kernels/cuda/attention/sm90/tiles.cuh"
+
+namespace attention::sm90
+{
+namespace
+{
+
+constexpr int KEYS = 128, QUERIES = SUM_ROWS, THREADS = 4 * GROUP_THREADS;
+
+constexpr int STAGES = 3;
+
+template <int WIDTH> struct backward_block {
+    static constexpr int PART = WIDTH == 128 ? 64 : WIDTH; /* the columns that group 1 has registers for */
+    using key_tile = tile<KEYS, WIDTH>;
+    using query_tile = tile<QUERIES, WIDTH>;
+
+    key_tile keys, values;
+    query_tile queries[STAGES], out_gradients[STAGES];
+    tile<KEYS, QUERIES> score_gradients[2];
+    sum_tile<PART> staging[2];
+    statistics_tile statistics[STAGES];
+    barrier keys_loaded;
+    ring<STAGES> query_ring, out_ring;
+    ring<2> gradient_ring;
+    work item;
+};
+
+struct backward_maps {
+    CUtensorMap queries, out_gradients, keys, values;
+};
+
+__device__ int first_query_tile(const work &w, bool causal)
+{
+    return uniform(first_query_seeing(w.span, causal, w.row) / QUERIES * QUERIES);
+}
+
+template <int WIDTH>
+__device__ void load_tiles(backward_block<WIDTH> &shared, const vl_attention &a, const backward_maps &maps,
+                           const tile_array<statistics_tile> &statistics, int query)
+{
+    const work &w = shared.item;
+    shared.keys_loaded.arrive_expecting(sizeof shared.keys + sizeof shared.values);
+    shared.keys.load(maps.keys, w.span, side::keys, key_head_of(a, w.head), w.row, shared.keys_loaded);
+    shared.values.load(maps.values, w.span, side::keys, key_head_of(a, w.head), w.row, shared.keys_loaded);
+#pragma unroll 1
+    for (uint32_t count = 0; query < w.span.queries; query += QUERIES, count++) {
+        int stage = count % STAGES;
+        barrier &full = shared.query_ring.await_empty(count);
+        full.arrive_expecting(sizeof *shared.queries + sizeof *shared.statistics);
+        shared.queries[stage].load(maps.queries, w.span, side::queries, w.head, query, full);
+        load_whole(shared.statistics[stage], statistics.at(w, w.head, query), full);
+        barrier &out_full = shared.out_ring.await_empty(count);
+        out_full.arrive_expecting(sizeof *shared.out_gradients);
+        shared.out_gradients[stage].load(maps.out_gradients, w.span, side::queries, w.head, query, out_full);
+    }
+}
+
+template <int WIDTH>
+__device__ void sum_query_gradients(backward_block<WIDTH> &shared, const tile_array<sum_tile<WIDTH>> &sums,
+                                    int first_query)
+{
+    constexpr int PART = backward_block<WIDTH>::PART, PARTS = WIDTH / PART;
+    const work &w = shared.item;
+    int strip = uniform(threadIdx.x / 32 % 4);
+    uint32_t steps = uniform((w.span.queries - first_query + QUERIES - 1) / QUERIES);
+    sum_tile<WIDTH> *sum = &sums.at(w, w.head, first_query);
+    shared.keys_loaded.await_phase(0);
+#pragma unroll 1
+    for (uint32_t count = 0; count < steps; count++, sum++) {
+        shared.gradient_ring.await_full(count);
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            fragment<PART> gradient;
+            begin_products();
+            start_product<false, KEYS>(gradient, shared.score_gradients[count % 2].over_rows(),
+                                       shared.keys.over_rows(part * PART));
+            await_products<0>(gradient);
+            if (part == PARTS - 1)
+                shared.gradient_ring.release(count);
+            await_additions<1>();
+            start_addition(&sum->strips[strip][part * PART / 8],
+                           shared.staging[(count * PARTS + part) % 2].strips[strip], gradient);
+        }
+    }
+    await_additions<0>();
+}
+
+/* A group's keys or values, as the left operand of every step. Narrow heads leave registers to hold them in,
+ * which spares shared memory's bandwidth. */
+template <int WIDTH> __device__ auto left_operand(const tile<KEYS, WIDTH> &rows, int strip_row)
+{
+    if constexpr (WIDTH <= 80)
+        return rows.read(strip_row);
+    else
+        return rows.over_columns(strip_row / 64 * 64);
+}
+
+/* Each step has two halves, and each half starts two products: one that gives 64 x 64 dots, and one that
+ * takes the factors that the half before made of its dots. So only one set of each is in registers. */
+template <int WIDTH>
+__device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum,
+                                  backward_block<WIDTH> &shared, const vl_attention &a, int query,
+                                  int strip_row)
+{
+    const work &w = shared.item;
+    int query_end = uniform(w.span.queries);
+    int masked_end = uniform(first_query_seeing(w.span, a.causal, w.row + strip_row + 15));
+    auto keys = left_operand(shared.keys, strip_row), values = left_operand(shared.values, strip_row);
+    operand<QUERIES> factors;
+    uint32_t count = 0;
+
+    auto start_dots = [&](fragment<QUERIES> &dots, const auto &left, const tile<QUERIES, WIDTH> *stages) {
+        begin_products();
+        start_product<false, WIDTH>(dots, left, stages[count % STAGES].over_columns());
+    };
+    auto start_sum = [&](fragment<WIDTH> &sum, const tile<QUERIES, WIDTH> &right) {
+        begin_products(sum, factors);
+        start_product<true, QUERIES>(sum, factors, right.over_rows());
+    };
+    auto to_probabilities = [&](fragment<QUERIES> &scores) {
+        if (query < masked_end)
+            mask_by_key(scores, w.span, a.causal, w.row + strip_row, query);
+        shared.statistics[count % STAGES].to_probabilities(scores, a.scale);
+        pin(scores);
+        /* Here, its branch also keeps ptxas from moving the next wait for products above the exponentials. */
+        shared.out_ring.await_full(count);
+    };
+    auto set_factors = [&](const fragment<QUERIES> &dots) {
+        factors = dots.rounded();
+        pin(factors);
+    };
+
+    fragment<QUERIES> first_scores;
+    shared.query_ring.await_full(0);
+    start_dots(first_scores, keys, shared.queries);
+    await_products<0>(first_scores);
+    to_probabilities(first_scores);
+    set_factors(first_scores);
+#pragma unroll 1
+    for (;;) {
+        int stage = count % STAGES;
+        fragment<QUERIES> gradients, scores;
+        start_dots(gradients, values, shared.out_gradients);
+        start_sum(value_sum, shared.out_gradients[stage]);
+        await_products<0>(gradients, value_sum);
+        shared.out_ring.release(count);
+        shared.statistics[stage].to_score_gradients(gradients, widened(factors));
+        set_factors(gradients);
+        barrier &written = shared.gradient_ring.await_empty(count);
+        shared.score_gradients[count % 2].write(strip_row, factors);
+
+        count++;
+        query += QUERIES;
+        if (query >= query_end) {
+            written.arrive_after_writes();
+            start_sum(key_sum, shared.queries[stage]);
+            await_products<0>(key_sum);
+            return;
+        }
+        shared.query_ring.await_full(count);
+        start_dots(scores, keys, shared.queries);
+        start_sum(key_sum, shared.queries[stage]);
+        written.arrive_after_writes();
+        await_products<1>(scores);
+        to_probabilities(scores);
+        await_products<0>(key_sum, scores);
+        shared.query_ring.release(count - 1);
+        set_factors(scores);
+    }
+}
+
+template <int WIDTH>
+__device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_attention &a,
+                                    const vl_attention_gradients &g, const backward_scratch<WIDTH> &scratch,
+                                    int first_query)
+{
+    const work &w = shared.item;
+    int strip_row = uniform(threadIdx.x / 32 % 8) * 16;
+    fragment<WIDTH> key_sum = {}, value_sum = {};
+    shared.keys_loaded.await_phase(0);
+    if (uniform(w.span.queries) > 0)
+        sum_key_gradients(key_sum, value_sum, shared, a, first_query, strip_row);
+
+    int key = w.row + strip_row, strip = strip_row % SUM_ROWS / 16;
+    if (a.heads == a.key_heads) {
+        key_sum.scale_rows({a.scale, a.scale});
+        key_sum.store(head_view(a, g.keys, w.span, side::keys, w.head, key));
+        value_sum.store(head_view(a, g.values, w.span, side::keys, w.head, key));
+    } else if (key < w.span.keys) {
+        add_directly(scratch.keys.at(w, key_head_of(a, w.head), key).strips[strip], key_sum);
+        add_directly(scratch.values.at(w, key_head_of(a, w.head), key).strips[strip], value_sum);
+    }
+}
+
+template <int WIDTH>
+__global__ void __launch_bounds__(THREADS, 1)
+    backward(const __grid_constant__ vl_attention a, const __grid_constant__ vl_attention_gradients g,
+             const __grid_constant__ backward_maps maps, const __grid_constant__ schedule tiles,
+             const __grid_constant__ backward_scratch<WIDTH> scratch)
+{
+    auto &shared = shared_storage<backward_block<WIDTH>>();
+    if (threadIdx.x == 0) {
+        shared.item = tiles.find(blockIdx.x);
+        shared.keys_loaded.initialise(1);
+        shared.query_ring.initialise(1, 8);
+        shared.out_ring.initialise(1, 8);
+        shared.gradient_ring.initialise(8, 4);
+        publish_shared_writes();
+    }
+    __syncthreads();
+    if (uniform(shared.item.row) < 0)
+        return;
+
+    int role = uniform(threadIdx.x / GROUP_THREADS), first_query = first_query_tile(shared.item, a.causal);
+    if (role == 0) {
+        give_up_registers<24>();
+        if (threadIdx.x == 0)
+            load_tiles(shared, a, maps, scratch.statistics, first_query);
+    } else if (role == 1) {
+        give_up_registers<72>();
+        sum_query_gradients(shared, scratch.queries, first_query);
+    } else {
+        claim_registers<208>();
+        write_key_gradients(shared, a, g, scratch, first_query);
+    }
+}
+
+template <int WIDTH>
+void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
+{
+    using block = backward_block<WIDTH>;
+    backward_scratch<WIDTH> scratch(a, g.scratch);
+    char *sums = reinterpret_cast<char *>(scratch.queries.tiles);
+    vl_cuda_check(k, "attention", cudaMemsetAsync(sums, 0, scratch.end - sums, vl_cuda_stream(k)));
+    schedule queries(a, side::queries, SUM_ROWS, a.heads);
+    launch(k, write_statistics<WIDTH>, queries.items, STATISTICS_THREADS, 0, a, g, queries,
+           scratch.statistics);
+
+    backward_maps maps = {
+        block::query_tile::map(k, a, a.queries, a.heads), block::query_tile::map(k, a, g.out, a.heads),
+        block::key_tile::map(k, a, a.keys, a.key_heads), block::key_tile::map(k, a, a.values, a.key_heads)};
+    schedule tiles(a, side::keys, KEYS, a.heads);
+    launch(k, backward<WIDTH>, tiles.items, THREADS, sizeof(block), a, g, maps, tiles, scratch);
+
+    if (a.heads > a.key_heads) {
+        schedule keys(a, side::keys, SUM_ROWS, a.key_heads);
+        launch(k, round_sums<WIDTH>, keys.items, 4 * WIDTH, 0, a, keys, scratch.keys, g.keys, a.scale);
+        launch(k, round_sums<WIDTH>, keys.items, 4 * WIDTH, 0, a, keys, scratch.values, g.values, 1.0f);
+    }
+    launch(k, round_sums<WIDTH>, queries.items, 4 * WIDTH, 0, a, queries, scratch.queries, g.queries,
+           a.scale);
+}
+
+} // namespace
+
+void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
+{
+    with_width(a.head_size, [&](auto width) { launch_backward<decltype(width)::value>(k, a, g); });
+}
+
+} // namespace attention::sm90

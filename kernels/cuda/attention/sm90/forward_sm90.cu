@@ -1,0 +1,192 @@
+/* Flash attention's forward pass for Hopper. One block stays on each multiprocessor and draws items from a
+ * counter. One of its threads loads tiles, running ahead into the next item, and groups of four warps each
+ * take 64 of the item's queries past the keys, last tile first. */
+#include "kernels/cuda/attention/sm90/tiles.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
+
+namespace attention::sm90
+{
+namespace
+{
+
+/* The tiles are as large as the registers allow. */
+template <int WIDTH_> struct forward_block {
+    static constexpr int WIDTH = WIDTH_, STAGES = 3;
+    static constexpr int GROUPS = WIDTH == 128 ? 2 : 3, KEYS = WIDTH == 80 ? 112 : 128;
+    static constexpr int QUERIES = 64 * GROUPS, THREADS = GROUP_THREADS * (GROUPS + 1);
+    using query_tile = tile<QUERIES, WIDTH>;
+    using key_tile = tile<KEYS, WIDTH>;
+
+    query_tile queries;
+    key_tile keys[STAGES], values[STAGES];
+    ring<1> query_ring;
+    ring<STAGES> key_ring, value_ring;
+    work items[2]; /* each comes with its queries, but is read until its output is written */
+};
+
+struct forward_maps {
+    CUtensorMap queries, keys, values;
+};
+
+/* Queries that see no key take one masked tile. */
+template <typename Block> __device__ int last_key_tile(const work &w, bool causal)
+{
+    return max(keys_seen(w.span, causal, w.row + Block::QUERIES - 1) - 1, 0) / Block::KEYS * Block::KEYS;
+}
+
+template <typename Block>
+__device__ void load_items(Block &shared, const vl_attention &a, const forward_maps &maps,
+                           const schedule &tiles, int *drawn)
+{
+    constexpr int KEYS = Block::KEYS;
+    uint32_t item_count = 0, count = 0;
+    for (int item = blockIdx.x; item < tiles.items; item = gridDim.x + atomicAdd(drawn, 1)) {
+        work w = tiles.find(item);
+        if (w.row < 0)
+            continue;
+        int key_head = key_head_of(a, w.head);
+        auto load = [&](auto &ring, auto *buffers, const CUtensorMap &map, uint32_t place, int key) {
+            barrier &full = ring.await_empty(place);
+            full.arrive_expecting(sizeof *buffers);
+            buffers[place % Block::STAGES].load(map, w.span, side::keys, key_head, key, full);
+        };
+        int key = last_key_tile<Block>(w, a.causal);
+        load(shared.key_ring, shared.keys, maps.keys, count, key);
+
+        barrier &full = shared.query_ring.await_empty(item_count);
+        shared.items[item_count++ % 2] = w;
+        full.arrive_expecting(sizeof shared.queries);
+        shared.queries.load(maps.queries, w.span, side::queries, w.head, w.row, full);
+
+        for (; key >= 0; key -= KEYS, count++) {
+            if (key > 0)
+                load(shared.key_ring, shared.keys, maps.keys, count + 1, key - KEYS);
+            load(shared.value_ring, shared.values, maps.values, count, key);
+        }
+    }
+    barrier &full = shared.query_ring.await_empty(item_count);
+    shared.items[item_count % 2].row = -1;
+    full.arrive_expecting(0);
+}
+
+/* A group's share of one item. `count` is of the tiles of keys that the block has been through. */
+template <typename Block>
+__device__ void attend(Block &shared, const vl_attention &a, const work &w, const turns<Block::GROUPS> &turn,
+                       uint32_t &count)
+{
+    constexpr int WIDTH = Block::WIDTH, KEYS = Block::KEYS, STAGES = Block::STAGES;
+    int strip = uniform(threadIdx.x / 32 - 4) * 16;
+    int key = uniform(last_key_tile<Block>(w, a.causal));
+    int unmasked_keys = uniform(keys_seen(w.span, a.causal, w.row + strip));
+    fragment<WIDTH> out = {};
+    running_softmax softmax;
+    operand<KEYS> weights;
+
+    auto start_scores = [&](fragment<KEYS> &scores) {
+        begin_products();
+        start_product<false, WIDTH>(scores, shared.queries.over_columns(64 * turn.group),
+                                    shared.keys[count % STAGES].over_columns());
+    };
+    auto weigh = [&](fragment<KEYS> &scores) {
+        shared.key_ring.release(count);
+        if (key == 0)
+            shared.query_ring.release(0);
+        if (key + KEYS > unmasked_keys)
+            mask_by_query(scores, w.span, a.causal, w.row + strip, key);
+        return softmax.weigh(scores, a.scale);
+    };
+    auto start_values = [&](uint32_t place) {
+        shared.value_ring.await_full(place);
+        begin_products(out, weights);
+        start_product<true, KEYS>(out, weights, shared.values[place % STAGES].over_rows());
+    };
+
+    fragment<KEYS> first_scores;
+    shared.key_ring.await_full(count);
+    start_scores(first_scores);
+    await_products<0>(first_scores);
+    weigh(first_scores);
+    weights = first_scores.rounded();
+
+    /* Each tile's softmax runs while the tile before it is multiplied by its values. */
+
+    for (count++, key -= KEYS; key >= 0; count++, key -= KEYS) {
+        fragment<KEYS> scores;
+        shared.key_ring.await_full(count);
+
+        turn.take();
+        start_scores(scores);
+
+        start_values(count - 1);
+
+        turn.pass();
+        await_products<1>(scores);
+        float2 corrections = weigh(scores);
+        pin(scores);
+        /* This has passed already, but its branch keeps ptxas from moving the next wait above the softmax. */
+        shared.value_ring.await_full(count - 1);
+        await_products<0>(out, scores);
+        shared.value_ring.release(count - 1);
+        weights = scores.rounded();
+
+        out.scale_rows(corrections);
+    }
+
+    start_values(count - 1);
+    await_products<0>(out);
+    shared.value_ring.release(count - 1);
+    softmax.finish(out, a, w, w.row + strip);
+}
+
+template <typename Block>
+__global__ void __launch_bounds__(Block::THREADS, 1)
+    forward(const __grid_constant__ vl_attention a, const __grid_constant__ forward_maps maps,
+            const __grid_constant__ schedule tiles, int *drawn)
+{
+    Block &shared = shared_storage<Block>();
+    if (threadIdx.x == 0) {
+        shared.query_ring.initialise(1, 4 * Block::GROUPS);
+        shared.key_ring.initialise(1, 4 * Block::GROUPS);
+        shared.value_ring.initialise(1, 4 * Block::GROUPS);
+        publish_shared_writes();
+    }
+    __syncthreads();
+
+    int role = uniform(threadIdx.x / GROUP_THREADS);
+    if (role == 0) {
+        give_up_registers<Block::GROUPS == 2 ? 40 : 32>();
+        if (threadIdx.x == 0)
+            load_items(shared, a, maps, tiles, drawn);
+    } else {
+        claim_registers<Block::GROUPS == 2 ? 232 : 160>();
+        turns<Block::GROUPS> turn(role - 1);
+        for (uint32_t item_count = 0, count = 0;; item_count++) {
+            shared.query_ring.await_full(item_count);
+            const work &w = shared.items[item_count % 2];
+            if (uniform(w.row) < 0)
+                break;
+            attend(shared, a, w, turn, count);
+        }
+    }
+}
+
+template <typename Block> void launch_forward(const vl_kernels *k, const vl_attention &a)
+{
+    forward_maps maps = {Block::query_tile::map(k, a, a.queries, a.heads),
+                         Block::key_tile::map(k, a, a.keys, a.key_heads),
+                         Block::key_tile::map(k, a, a.values, a.key_heads)};
+    schedule tiles(a, side::queries, Block::QUERIES, a.heads);
+    int *drawn = static_cast<int *>(vl_cuda_state(k)->scratch);
+    vl_cuda_check(k, "attention", cudaMemsetAsync(drawn, 0, sizeof *drawn, vl_cuda_stream(k)));
+    int blocks = VL_MIN(tiles.items, vl_cuda_state(k)->processors);
+    launch(k, forward<Block>, blocks, Block::THREADS, sizeof(Block), a, maps, tiles, drawn);
+}
+
+} // namespace
+
+void run_forward(const vl_kernels *k, const vl_attention &a)
+{
+    with_width(a.head_size, [&](auto width) { launch_forward<forward_block<decltype(width)::value>>(k, a); });
+}
+
+} // namespace attention::sm90

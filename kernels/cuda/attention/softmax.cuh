@@ -1,0 +1,155 @@
+/* The softmax and its derivative on fragments of scores. Scores arrive unscaled, and exponents are taken in
+ * base 2, so that scaling and shifting are one multiply-add. */
+#pragma once
+
+#include "kernels/cuda/attention/fragments.cuh"
+
+namespace attention
+{
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+__device__ inline float power_of_two(float exponent)
+{
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+__device__ inline float weight_of(float score, float scale, float shift)
+{
+    return power_of_two(fmaf(score, scale * LOG2_E, -shift));
+}
+
+/* For scores whose rows are queries from `query` on, and whose columns are keys from `key` on. */
+template <int KEYS>
+__device__ void mask_by_query(fragment<KEYS> &scores, const vl_span &span, bool causal, int query, int key)
+{
+    int ends[2];
+    for (int half = 0; half < 2; half++)
+        ends[half] = keys_seen(span, causal, query + lane_row(half)) - key - lane_column();
+#pragma unroll
+    for (int i = 0; i < scores.SIZE; i++)
+        if (element_column(i) >= ends[half_of(i)])
+            scores.values[i] = -INFINITY;
+}
+
+/* For transposed scores. Queries beyond the span need no mask: see backward_shift(). */
+template <int QUERIES>
+__device__ void mask_by_key(fragment<QUERIES> &scores, const vl_span &span, bool causal, int key, int query)
+{
+    int starts[2];
+    for (int half = 0; half < 2; half++)
+        starts[half] = first_query_seeing(span, causal, key + lane_row(half)) - query - lane_column();
+#pragma unroll
+    for (int i = 0; i < scores.SIZE; i++)
+        if (element_column(i) < starts[half_of(i)])
+            scores.values[i] = -INFINITY;
+}
+
+/* The softmax of a lane's two rows, over keys that come a tile at a time. */
+struct running_softmax {
+    /* Finite from the start, so that a wholly masked row never subtracts infinity from itself. */
+    float shifts[2] = {-1e30f, -1e30f}; /* the largest exponent so far */
+    float sums[2] = {0, 0};             /* of this lane's weights */
+
+    /* Turns scores into weights. Returns the factors that bring earlier weights to their scale. */
+    template <int KEYS> __device__ float2 weigh(fragment<KEYS> &scores, float scale)
+    {
+        float maxima[2] = {scores.values[0], scores.values[2]}, corrections[2];
+#pragma unroll
+        for (int i = 0; i < scores.SIZE; i++)
+            maxima[half_of(i)] = fmaxf(maxima[half_of(i)], scores.values[i]);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float shift = fmaxf(shifts[half], quad_maximum(maxima[half]) * (scale * LOG2_E));
+            corrections[half] = power_of_two(shifts[half] - shift);
+            shifts[half] = shift;
+            sums[half] *= corrections[half];
+        }
+#pragma unroll
+        for (int i = 0; i < scores.SIZE; i++) {
+            scores.values[i] = weight_of(scores.values[i], scale, shifts[half_of(i)]);
+            sums[half_of(i)] += scores.values[i];
+        }
+        return {corrections[0], corrections[1]};
+    }
+
+    /* Divides the weighted values by the weights' sum, and writes them and the log sums from `query` on. */
+    template <int WIDTH>
+    __device__ void finish(fragment<WIDTH> &out, const vl_attention &a, const work &w, int query) const
+    {
+        float factors[2];
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float sum = quad_sum(sums[half]);
+            factors[half] = sum == 0 ? 0 : __fdividef(1, sum);
+            int row = query + lane_row(half);
+            if (a.log_sums && lane_column() == 0 && row < w.span.queries)
+                a.log_sums[statistic_index(a, w.span, w.head, row)] =
+                    shifts[half] * (1 / LOG2_E) + __logf(sum);
+        }
+        out.scale_rows({factors[0], factors[1]});
+        out.store(head_view(a, a.out, w.span, side::queries, w.head, query));
+    }
+};
+
+/* What the backward pass subtracts from a query's exponents to get its probabilities. It is infinite for a
+ * query that is beyond the span or sees no key, which makes them zeros. */
+__device__ inline float backward_shift(const vl_attention &a, const vl_span &span, int head, int query)
+{
+    float log_sum = query < span.queries ? a.log_sums[statistic_index(a, span, head, query)] : -INFINITY;
+    return log_sum == -INFINITY ? INFINITY : log_sum * LOG2_E;
+}
+
+/* The mean, under the softmax, of the gradients of a query's probabilities: the dot product of its output
+ * and that output's gradient. Each quad of a whole warp takes one query. */
+template <int WIDTH>
+__device__ float mean_gradient(const vl_attention &a, const vl_attention_gradients &g, const work &w,
+                               int query)
+{
+    head_view out(a, a.out, w.span, side::queries, w.head, query);
+    head_view gradient(a, g.out, w.span, side::queries, w.head, query);
+    float sum = 0;
+#pragma unroll
+    for (int first = 0; first < WIDTH; first += 32) {
+        int column = first + lane() % 4 * 8;
+        bool inside = out.rows > 0 && column < out.columns;
+        uint4 pieces[2] = {inside ? *reinterpret_cast<const uint4 *>(out.data + column) : uint4{},
+                           inside ? *reinterpret_cast<const uint4 *>(gradient.data + column) : uint4{}};
+        const bf16 *values = reinterpret_cast<const bf16 *>(pieces);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            sum += __bfloat162float(values[i]) * __bfloat162float(values[8 + i]);
+    }
+    return quad_sum(sum);
+}
+
+/* backward_shift() and mean_gradient() of a tile of queries, for work on transposed scores. */
+template <int QUERIES> struct alignas(16) query_statistics {
+    float shifts[QUERIES], means[QUERIES];
+
+    static __device__ float of_element(const float *by_query, int element)
+    {
+        float2 pair = *reinterpret_cast<const float2 *>(by_query + element / 4 * 8 + lane_column());
+        return element % 2 ? pair.y : pair.x;
+    }
+
+    __device__ void to_probabilities(fragment<QUERIES> &scores, float scale) const
+    {
+#pragma unroll
+        for (int i = 0; i < scores.SIZE; i++)
+            scores.values[i] = weight_of(scores.values[i], scale, of_element(shifts, i));
+    }
+
+    /* From the probabilities' gradients to the scaled scores'. */
+    __device__ void to_score_gradients(fragment<QUERIES> &gradients,
+                                       const fragment<QUERIES> &probabilities) const
+    {
+#pragma unroll
+        for (int i = 0; i < gradients.SIZE; i++)
+            gradients.values[i] = probabilities.values[i] * (gradients.values[i] - of_element(means, i));
+    }
+};
+
+} // namespace attention
