@@ -155,8 +155,9 @@ struct vl_kernels {
                          const float *scales);
     void (*zero)(const vl_kernels *k, vl_tensor x);
     void (*add)(const vl_kernels *k, vl_accumulator sum, vl_tensor x,
-                float scale);                                               /* also copies and converts */
-    void (*sum_rows)(const vl_kernels *k, vl_accumulator sum, vl_tensor x); /* a bias's gradient */
+                float scale);                                                  /* also copies and converts */
+    void (*transpose)(const vl_kernels *k, vl_accumulator to, vl_tensor from); /* for small matrices */
+    void (*sum_rows)(const vl_kernels *k, vl_accumulator sum, vl_tensor x);    /* a bias's gradient */
 
     void (*sum_squares)(const vl_kernels *k, double *sum, vl_tensor x); /* adds to *sum, in a fixed order */
     void (*adamw)(const vl_kernels *k, const vl_adamw *update);
@@ -192,6 +193,7 @@ typedef struct {
     int gpu;            /* which one, among those visible */
     int threads;        /* for the CPU; 0 means all */
     bool deterministic; /* repeat bit for bit, at a cost in speed; the CPU always does */
+    bool portable;      /* use only the kernels that every supported card runs */
 } vl_kernel_settings;
 
 vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings);

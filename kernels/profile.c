@@ -262,6 +262,13 @@ static void add(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scal
     end(k);
 }
 
+static void transpose(const vl_kernels *k, vl_accumulator to, vl_tensor from)
+{
+    const vl_kernels *inner = begin(k, 0, traffic_of(to) + size_of(from), "transpose");
+    inner->transpose(inner, to, from);
+    end(k);
+}
+
 static void sum_rows(const vl_kernels *k, vl_accumulator sum, vl_tensor x)
 {
     const vl_kernels *inner = begin_pass(k, "sum_rows", x, size_of(x));
@@ -348,6 +355,7 @@ vl_kernels *vl_profile_kernels(vl_kernels *inner)
     k->scatter_rows = scatter_rows;
     k->zero = zero;
     k->add = add;
+    k->transpose = transpose;
     k->sum_rows = sum_rows;
     k->sum_squares = sum_squares;
     k->adamw = adamw;

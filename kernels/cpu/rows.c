@@ -54,6 +54,21 @@ static void add(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scal
     vl_cpu_each_run(k, x, move_run, &(move){sum, x, .scale = scale});
 }
 
+static void transpose_run(const void *context, vl_run run)
+{
+    const move *work = context;
+    float values[VL_RUN];
+    for (int i = 0; i < run.count; i++)
+        vl_cpu_load(&values[i], work->from, (vl_run){run.column + i, run.row, 1});
+    vl_cpu_accumulate(&work->to, run, values);
+}
+
+static void transpose(const vl_kernels *k, vl_accumulator to, vl_tensor from)
+{
+    VL_ASSERT(to.tensor.rows == from.columns && to.tensor.columns == from.rows);
+    vl_cpu_each_run(k, to.tensor, transpose_run, &(move){to, from});
+}
+
 static void zero_run(const void *context, vl_run run)
 {
     const vl_tensor *x = context;
@@ -128,5 +143,6 @@ void vl_cpu_add_rows(vl_kernels *k)
     k->scatter_rows = scatter_rows;
     k->zero = zero;
     k->add = add;
+    k->transpose = transpose;
     k->sum_rows = sum_rows;
 }

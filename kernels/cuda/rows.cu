@@ -42,6 +42,26 @@ void add(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scale)
     vl_cuda_add_to_rows(k, sum, 0, x, scale);
 }
 
+struct turn_over {
+    vl_accumulator to;
+    vl_tensor from;
+
+    template <bool FAST> __device__ void run(place at, peak *) const
+    {
+        float values[CHUNK];
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            values[i] = i < at.count ? element(from, at.column + i, at.row) : 0;
+        accumulate(to, at, load_sum<FAST>(to, at), values);
+    }
+};
+
+void transpose(const vl_kernels *k, vl_accumulator to, vl_tensor from)
+{
+    VL_ASSERT(to.tensor.rows == from.columns && to.tensor.columns == from.rows);
+    each_chunk<false>(k, "transpose", {from.columns, from.rows}, turn_over{to, from});
+}
+
 void zero(const vl_kernels *k, vl_tensor x)
 {
     size_t size = vl_dtype_size(x.dtype);
@@ -192,5 +212,6 @@ void vl_cuda_add_rows(vl_kernels *k)
     k->scatter_rows = scatter_rows;
     k->zero = zero;
     k->add = add;
+    k->transpose = transpose;
     k->sum_rows = vl_cuda_sum_rows;
 }

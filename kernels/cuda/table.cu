@@ -280,7 +280,7 @@ vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, 
     vl_cuda *cuda = static_cast<vl_cuda *>(vl_allocate(1, sizeof *cuda));
     cuda->device = settings->gpu;
     cuda->processors = card.multiProcessorCount;
-    cuda->capability = card.major * 10 + card.minor;
+    cuda->capability = settings->portable ? 80 : card.major * 10 + card.minor;
     cuda->shared_bytes_limit = int(card.sharedMemPerBlockOptin);
     cuda->deterministic = settings->deterministic;
 

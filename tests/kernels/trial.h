@@ -15,13 +15,13 @@
 typedef struct trial trial;
 
 /* A tolerance bounds |gpu - cpu| / |cpu|, by the norm, over a tensor; each row gets four times as much. */
-#define EXACT 0.0
+#define EXACT 0.0        /* but for the rounding to the tensor's dtype */
 #define FLOAT_ERROR 2e-5 /* float32 arithmetic in another order */
 #define BF16_ERROR 3e-3  /* one rounding to bf16 */
 
 /* Normal values of deviation `spread`, which bf16 holds exactly. */
 vl_tensor trial_input(trial *t, vl_dtype dtype, int64_t rows, int64_t columns, float spread);
-/* The given values, row after row, rounded to bf16 unless the tensor is float32 on every table. */
+/* The given values, row after row, rounded to bf16. */
 vl_tensor trial_values(trial *t, vl_dtype dtype, int64_t rows, int64_t columns, const float *values);
 /* Starts as NaN, and must end without any. */
 vl_tensor trial_output(trial *t, const char *name, vl_dtype dtype, int64_t rows, int64_t columns,
@@ -53,6 +53,7 @@ void trial_gradient(trial *t, vl_tensor input, vl_tensor gradient);
 /* Goes around an operation: `while (trial_repeat(t, "forward", flops, 0)) k->product(k, &product);`.
  * The body runs once in a check, and often in a timing, which reports `flops` or else `bytes` per second. */
 bool trial_repeat(trial *t, const char *label, double flops, double bytes);
+bool trial_is_timed(const trial *t);
 
 /* Fails the case, with this message, unless `holds`. */
 void trial_expect(trial *t, bool holds, const char *format, ...) VL_PRINTF(3);
@@ -73,5 +74,19 @@ typedef struct {
     int64_t sizes[12]; /* whatever `run` takes them to mean */
 } kernel_case;
 
+enum { PACK_PATCHES = 38272, PACK_TOKENS = 12288 }; /* of 8 samples, each with a 1288 x 728 picture */
+
 /* Each list ends with {0}. */
-extern const kernel_case attention_cases[];
+extern const kernel_case attention_cases[], product_cases[], norm_cases[], layer_cases[], row_cases[],
+    training_cases[], coding_cases[];
+
+static inline double bytes_of(vl_tensor x)
+{
+    return x.data ? (double)(x.rows * x.columns) * (double)vl_dtype_size(x.dtype) : 0;
+}
+
+/* A float32 output of one element, as a tensor's `largest`. */
+static inline float *trial_largest(trial *t, const char *name)
+{
+    return trial_output(t, name, VL_F32, 1, 1, 2 * BF16_ERROR).data;
+}

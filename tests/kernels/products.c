@@ -1,0 +1,231 @@
+/* Cases for the three kinds of product. Sizes are rows, columns and depth, then flags. */
+#include "tests/kernels/trial.h"
+
+#include <math.h>
+
+enum {
+    TRANSPOSE_A = 1 << 0,
+    TRANSPOSE_B = 1 << 1,
+    BIAS = 1 << 2,
+    ADDEND = 1 << 3,
+    IN_PLACE = 1 << 4, /* the addend, the sum or the activation */
+    SCALED = 1 << 5,
+    WIDE_OUT = 1 << 6, /* float32 */
+    WIDE_A = 1 << 7,
+    WIDE_B = 1 << 8,
+    STOCHASTIC = 1 << 9,
+    GATED = 1 << 10,
+    KEEP = 1 << 11,
+    PEAK = 1 << 12,
+    LINEAR = TRANSPOSE_B,
+};
+
+static vl_tensor operand(trial *t, vl_dtype dtype, int64_t rows, int64_t columns, bool transposed,
+                         float spread)
+{
+    return trial_input(t, dtype, transposed ? columns : rows, transposed ? rows : columns, spread);
+}
+
+/* All but the result. */
+static vl_product operands(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t rows = sizes[0], columns = sizes[1], depth = sizes[2], flags = sizes[3];
+    vl_product p = {.transpose_a = flags & TRANSPOSE_A, .transpose_b = flags & TRANSPOSE_B};
+    p.a = operand(t, flags & WIDE_A ? VL_F32 : k->dtype, rows, depth, p.transpose_a, 1);
+    p.b = operand(t, flags & WIDE_B ? VL_F32 : k->dtype, depth, columns, p.transpose_b,
+                  1 / sqrtf((float)depth + 1));
+    p.scale = flags & SCALED ? -0.75f : 0;
+    if (flags & BIAS)
+        p.bias = trial_input(t, k->dtype, 1, columns, 1);
+    return p;
+}
+
+static double flops_of(const int64_t *sizes)
+{
+    return 2 * (double)sizes[0] * (double)sizes[1] * (double)sizes[2];
+}
+
+/* The definition, in double, for some of the elements. */
+static void check_by_definition(trial *t, const vl_product *p, const float *addend, const int64_t *sizes)
+{
+    int64_t rows = sizes[0], columns = sizes[1], depth = sizes[2];
+    const float *a = trial_read(t, p->a), *b = trial_read(t, p->b), *out = trial_read(t, p->out);
+    const float *bias = p->bias.data ? trial_read(t, p->bias) : NULL;
+    double worst = 0;
+    for (int64_t at = 0; at < rows * columns; at += 1 + rows * columns / 997) {
+        int64_t row = at / columns, column = at % columns;
+        double sum = 0;
+        for (int64_t d = 0; d < depth; d++)
+            sum += (double)a[p->transpose_a ? d * rows + row : row * depth + d] *
+                   b[p->transpose_b ? column * depth + d : d * columns + column];
+        sum = sum * (p->scale == 0 ? 1 : p->scale) + (bias ? bias[column] : 0) + (addend ? addend[at] : 0);
+        worst = fmax(worst, fabs(sum - out[at]));
+    }
+    trial_expect(t, worst < 1e-5, "an element is %.2e from the definition", worst);
+}
+
+static void product(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t flags = sizes[3];
+    vl_dtype dtype = flags & WIDE_OUT ? VL_F32 : k->dtype;
+    double tolerance = flags & WIDE_OUT ? FLOAT_ERROR : BF16_ERROR;
+    vl_product p = operands(t, k, sizes);
+    if (flags & (ADDEND | IN_PLACE))
+        p.addend = trial_input(t, dtype, sizes[0], sizes[1], 1);
+    p.out = flags & IN_PLACE ? p.addend : trial_output(t, "out", dtype, sizes[0], sizes[1], tolerance);
+    trial_changes(t, "out", p.out, tolerance);
+    bool by_definition = !k->is_gpu && !trial_is_timed(t);
+    const float *addend = by_definition && p.addend.data ? trial_read(t, p.addend) : NULL;
+    while (trial_repeat(t, "", flops_of(sizes), 0))
+        k->product(k, &p);
+    if (by_definition)
+        check_by_definition(t, &p, addend, sizes);
+}
+
+/* With the same noise on both tables, few roundings fall the other way. */
+static void gradient(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t flags = sizes[3];
+    vl_dtype dtype = flags & STOCHASTIC ? VL_BF16 : VL_F32;
+    double tolerance = flags & STOCHASTIC ? 5e-4 : FLOAT_ERROR;
+    vl_product p = operands(t, k, (int64_t[]){sizes[0], sizes[1], sizes[2], TRANSPOSE_A});
+    vl_accumulator sum = {.empty = !(flags & IN_PLACE), .rounding_key = flags & STOCHASTIC ? 77 : 0};
+    sum.tensor = sum.empty ? trial_output(t, "sum", dtype, sizes[0], sizes[1], tolerance)
+                           : trial_input(t, dtype, sizes[0], sizes[1], 1);
+    trial_changes(t, "sum", sum.tensor, tolerance);
+    while (trial_repeat(t, "", flops_of(sizes), 0))
+        k->accumulate_product(k, sum, p.a, p.b, flags & SCALED ? 0.5f : 1);
+}
+
+/* A linear layer's three products belong together. */
+static void linear(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    vl_product forward = operands(t, k, (int64_t[]){sizes[0], sizes[1], sizes[2], LINEAR | BIAS});
+    forward.out = trial_output(t, "out", k->dtype, sizes[0], sizes[1], BF16_ERROR);
+    vl_product backward = {.a = trial_input(t, k->dtype, sizes[0], sizes[1], 1), .b = forward.b};
+    backward.out = trial_output(t, "x's gradient", k->dtype, sizes[0], sizes[2], BF16_ERROR);
+    vl_tensor of_weights = trial_output(t, "the weights' gradient", VL_F32, sizes[1], sizes[2], FLOAT_ERROR);
+    vl_tensor of_bias = trial_output(t, "the bias's gradient", VL_F32, 1, sizes[1], FLOAT_ERROR);
+    k->product(k, &forward);
+    k->product(k, &backward);
+    k->accumulate_product(k, (vl_accumulator){of_weights, true}, backward.a, forward.a, 1);
+    k->sum_rows(k, (vl_accumulator){of_bias, true}, backward.a);
+    trial_objective(t, forward.out, backward.a);
+    trial_gradient(t, forward.a, backward.out);
+    trial_gradient(t, forward.b, of_weights);
+    trial_gradient(t, forward.bias, of_bias);
+}
+
+/* The fifth size is the activation, which sees rounded values: two roundings, or three with a gate. */
+static void activated(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t rows = sizes[0], columns = sizes[1], flags = sizes[3];
+    vl_product p = operands(t, k, sizes);
+    vl_tensor result =
+        trial_output(t, "activated", k->dtype, rows, flags & GATED ? columns / 2 : columns, 1.4 * BF16_ERROR);
+    if (flags & KEEP)
+        p.out = trial_output(t, "out", k->dtype, rows, columns, BF16_ERROR);
+    else
+        p.out = flags & IN_PLACE ? result
+                                 : vl_matrix(trial_scratch(t, rows * columns * 4), k->dtype, rows, columns);
+    if (flags & PEAK)
+        result.largest = trial_output(t, "largest", VL_F32, 1, 1, 4 * BF16_ERROR).data;
+    while (trial_repeat(t, "", flops_of(sizes), 0))
+        k->product_activate(k, &p, (vl_activation)sizes[4], result, flags & KEEP);
+}
+
+/* Long enough for the CUDA table to try its algorithms, on packs of several sizes, and then to choose. */
+static void many_packs(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    vl_product whole = operands(t, k, sizes);
+    whole.out = trial_output(t, "out", k->dtype, sizes[0], sizes[1], BF16_ERROR);
+    vl_tensor tops = trial_output(t, "each call's first row", k->dtype, 60, sizes[1], BF16_ERROR);
+    for (int call = 0; call < tops.rows; call++) {
+        vl_product p = whole;
+        int64_t rows = call == 0 ? sizes[0] : k->is_gpu ? sizes[0] - call : 1;
+        p.a = vl_rows(p.a, 0, rows);
+        p.out = vl_rows(p.out, 0, rows);
+        k->zero(k, vl_rows(p.out, 0, 1));
+        k->product(k, &p);
+        k->add(k, (vl_accumulator){vl_rows(tops, call, 1), true}, vl_rows(p.out, 0, 1), 1);
+        trial_read(t, vl_rows(tops, call, 1));
+    }
+}
+
+const kernel_case product_cases[] = {
+    {"product/plain", QUICK, product, {37, 29, 51}},
+    {"product/linear, bias", QUICK, product, {130, 72, 40, LINEAR | BIAS}},
+    {"product/ragged, bias, addend", QUICK, product, {67, 45, 33, LINEAR | BIAS | ADDEND | SCALED}},
+    {"product/onto itself", QUICK, product, {70, 64, 96, LINEAR | IN_PLACE}},
+    {"product/both transposed", FULL, product, {24, 56, 19, TRANSPOSE_A | TRANSPOSE_B | ADDEND}},
+    {"product/one row", QUICK, product, {1, 398, 64, LINEAR | BIAS}},
+    {"product/one column", FULL, product, {90, 1, 64, LINEAR | BIAS | WIDE_OUT}},
+    {"product/depth one", FULL, product, {90, 64, 1}},
+    {"product/no rows", QUICK, product, {0, 16, 16, LINEAR | BIAS}},
+    {"product/no depth", QUICK, product, {9, 21, 0, BIAS | ADDEND}},
+    {"product/float32 out", QUICK, product, {33, 40, 72, LINEAR | BIAS | ADDEND | WIDE_OUT}},
+    {"product/float32", FULL, product, {33, 41, 27, LINEAR | WIDE_A | WIDE_B | WIDE_OUT}},
+    {"product/float32 to bf16", FULL, product, {33, 40, 24, WIDE_A | WIDE_B}},
+    {"product/two dtypes", QUICK, product, {13, 42, 5, WIDE_A | BIAS | SCALED}},
+    {"product/several tiles", FULL, product, {300, 530, 70, LINEAR | BIAS | ADDEND}},
+    {"product/2B qkv", LARGE, product, {1211, 2048, 1536, LINEAR | BIAS}},
+    {"product/2B down", LARGE, product, {777, 1536, 8960, LINEAR | ADDEND}},
+    {"product/2B tower", LARGE, product, {1196, 1280, 1280, LINEAR | BIAS | IN_PLACE}},
+    {"product/2B adapter", LARGE, product, {1501, 16, 8960, LINEAR | SCALED}},
+    {"product/many packs", LARGE, many_packs, {4090, 2048, 1536, LINEAR | BIAS}},
+    {"product/linear layer", QUICK, linear, {45, 38, 27}},
+    {"gradient/first", QUICK, gradient, {40, 24, 77}},
+    {"gradient/added", QUICK, gradient, {43, 29, 130, IN_PLACE | SCALED}},
+    {"gradient/no rows, first", QUICK, gradient, {24, 19, 0}},
+    {"gradient/no rows, first, bf16", QUICK, gradient, {24, 19, 0, STOCHASTIC}},
+    {"gradient/no rows, added", QUICK, gradient, {24, 19, 0, IN_PLACE}},
+    {"gradient/stochastic", QUICK, gradient, {136, 264, 75, IN_PLACE | STOCHASTIC | SCALED}},
+    {"gradient/stochastic, ragged", FULL, gradient, {301, 275, 33, STOCHASTIC}},
+    {"gradient/2B qkv", LARGE, gradient, {2048, 1536, 1211, IN_PLACE}},
+    {"gradient/2B qkv, stochastic", LARGE, gradient, {2048, 1536, 1211, IN_PLACE | STOCHASTIC}},
+    {"gradient/2B adapter", LARGE, gradient, {16, 1536, 6001, IN_PLACE}},
+    {"activated/quick GELU", QUICK, activated, {150, 264, 72, LINEAR | BIAS | KEEP | PEAK, VL_QUICK_GELU}},
+    {"activated/in place", QUICK, activated, {300, 520, 328, LINEAR | BIAS | IN_PLACE, VL_QUICK_GELU}},
+    {"activated/tanh GELU", FULL, activated, {260, 256, 64, LINEAR | SCALED, VL_GELU_TANH}},
+    {"activated/GELU, ragged", FULL, activated, {31, 45, 23, LINEAR | BIAS | KEEP, VL_GELU}},
+    {"activated/gated", QUICK, activated, {270, 400, 136, LINEAR | GATED | KEEP | BIAS | PEAK, VL_SILU}},
+    {"activated/gated, not kept", QUICK, activated, {129, 256, 64, LINEAR | GATED, VL_SILU}},
+    {"activated/gated, ragged", FULL, activated, {19, 54, 21, LINEAR | GATED | KEEP, VL_SILU}},
+    {"activated/2B tower", LARGE, activated, {2392, 5120, 1280, LINEAR | BIAS | IN_PLACE, VL_QUICK_GELU}},
+    {"activated/2B decoder", LARGE, activated, {601, 17920, 1536, LINEAR | GATED | KEEP, VL_SILU}},
+
+    {"product/tower qkv", TIMED, product, {PACK_PATCHES, 3840, 1280, LINEAR | BIAS}},
+    {"product/tower out", TIMED, product, {PACK_PATCHES, 1280, 1280, LINEAR | BIAS | ADDEND}},
+    {"product/tower up", TIMED, product, {PACK_PATCHES, 5120, 1280, LINEAR | BIAS}},
+    {"product/tower down", TIMED, product, {PACK_PATCHES, 1280, 5120, LINEAR | BIAS | ADDEND}},
+    {"product/2B qkv", TIMED, product, {PACK_TOKENS, 2048, 1536, LINEAR | BIAS}},
+    {"product/2B gate and up", TIMED, product, {PACK_TOKENS, 17920, 1536, LINEAR}},
+    {"product/2B down", TIMED, product, {PACK_TOKENS, 1536, 8960, LINEAR | ADDEND}},
+    {"product/2B gate and up, back", TIMED, product, {PACK_TOKENS, 1536, 17920}},
+    {"product/2B down, back", TIMED, product, {PACK_TOKENS, 8960, 1536}},
+    {"gradient/2B qkv", TIMED, gradient, {2048, 1536, PACK_TOKENS, IN_PLACE}},
+    {"gradient/2B gate and up", TIMED, gradient, {17920, 1536, PACK_TOKENS, IN_PLACE}},
+    {"gradient/2B down", TIMED, gradient, {1536, 8960, PACK_TOKENS, IN_PLACE}},
+    {"gradient/7B gate and up", TIMED, gradient, {37888, 3584, PACK_TOKENS / 4, IN_PLACE}},
+    {"gradient/7B gate and up, stochastic",
+     TIMED,
+     gradient,
+     {37888, 3584, PACK_TOKENS / 4, IN_PLACE | STOCHASTIC}},
+    {"activated/tower up",
+     TIMED,
+     activated,
+     {PACK_PATCHES, 5120, 1280, LINEAR | BIAS | IN_PLACE, VL_QUICK_GELU}},
+    {"activated/tower up, kept",
+     TIMED,
+     activated,
+     {PACK_PATCHES, 5120, 1280, LINEAR | BIAS | KEEP, VL_QUICK_GELU}},
+    {"activated/2B gate and up, kept",
+     TIMED,
+     activated,
+     {PACK_TOKENS, 17920, 1536, LINEAR | GATED | KEEP, VL_SILU}},
+    {"activated/7B gate and up, kept",
+     TIMED,
+     activated,
+     {PACK_TOKENS / 2, 37888, 3584, LINEAR | GATED | KEEP, VL_SILU}},
+    {0},
+};
