@@ -159,11 +159,11 @@ VL_INLINE vl_patch_corner vl_patch_corner_of(const vl_patching *patching, int ro
 {
     int size = patching->patch_size, merge = patching->merge_size;
     int across = patching->width / size, per_frame = across * (patching->height / size);
-    int block = row % per_frame / (merge * merge), within = row % (merge * merge);
+    int square = row % per_frame / (merge * merge), within = row % (merge * merge);
     vl_patch_corner corner;
     corner.frame = row / per_frame * patching->temporal_patch_size;
-    corner.y = (block / (across / merge) * merge + within / merge) * size;
-    corner.x = (block % (across / merge) * merge + within % merge) * size;
+    corner.y = (square / (across / merge) * merge + within / merge) * size;
+    corner.x = (square % (across / merge) * merge + within % merge) * size;
     return corner;
 }
 
