@@ -6,8 +6,8 @@
  * --prep_timeout. After either, the caller should save and exit. */
 #pragma once
 
-#include "shared/data/pack.h"
-#include "shared/options/settings.h"
+#include "shared/data/summary.h"
+#include "shared/model/config.h"
 #include "train/ranks/ranks.h"
 
 #include <stdatomic.h>
@@ -21,16 +21,17 @@ typedef struct vl_packs vl_packs;
 vl_status vl_feed_open(const vl_settings *settings, vl_ranks *ranks, const atomic_bool *stop, vl_feed **out,
                        vl_error *err);
 
-/* Waits until a host has its index. A child's failure to start becomes `err`, and the child does not print
- * it. Data flags that were given beside --prep must match the host's. The feed owns the summary. */
-struct vl_summary;
-vl_status vl_feed_summary(vl_feed *feed, const struct vl_summary **out, vl_error *err);
+/* All ranks together. Waits until a host has its index. A child's failure to start becomes `err`, and the
+ * child does not print it. Data flags that were given beside --prep must match the host's. The feed owns the
+ * summary. */
+vl_status vl_feed_summary(vl_feed *feed, const vl_summary **out, vl_error *err);
 
 /* The packs of one rank, in order: every pass of a step, then the next step. */
 typedef struct {
     vl_address first;      /* pass 0 of the first step; the class weights are copied */
     int64_t epoch_samples; /* a step that would start here or later starts the next epoch instead */
     int64_t steps;
+    const vl_model_config *config; /* that ids and media must fit; it must outlive the route, or be NULL */
 } vl_route;
 
 /* Begins to pull, after the summary has come. Several routes may be open, such as an evaluation in the middle
@@ -38,7 +39,7 @@ typedef struct {
 vl_packs *vl_feed_start(vl_feed *feed, const vl_route *route);
 
 /* The route's next pack, which the caller frees; `address` may be NULL. The pack has been checked: it is
- * within the limits, and its ids, roles, targets and media agree with each other and with the summary. A
+ * within the limits, and its ids, roles, targets and media agree with the summary and the model. A
  * record that failed when decoded is a sample with a `fault`, for the caller to skip or refuse. */
 vl_status vl_packs_next(vl_packs *packs, vl_pack *pack, vl_address *address, vl_error *err);
 void vl_packs_close(vl_packs *packs); /* at any point of the route, and before the feed; NULL is fine */

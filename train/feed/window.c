@@ -1,0 +1,137 @@
+#include "train/feed/window.h"
+
+#include "shared/wire/message.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_PACKS_AHEAD = 64 };
+
+void vl_window_open(vl_window *window, const vl_route *route, uint64_t *tickets)
+{
+    *window = (vl_window){.route = *route, .tickets = tickets, .passes = 1};
+    vl_address *first = &window->route.first;
+    size_t weight_bytes = (size_t)first->class_weight_count * sizeof(double);
+    first->class_weights = weight_bytes ? vl_duplicate(first->class_weights, weight_bytes) : NULL;
+    window->next_step = *first;
+}
+
+static void remove_slots(vl_window *window, size_t first, size_t count)
+{
+    if (count == 0)
+        return;
+    for (size_t i = first; i < first + count; i++) {
+        vl_pack_free(&window->items[i].pack);
+        free(window->items[i].refusal);
+    }
+    window->count -= count;
+    memmove(&window->items[first], &window->items[first + count], (window->count - first) * sizeof(vl_slot));
+}
+
+void vl_window_close(vl_window *window)
+{
+    remove_slots(window, 0, window->count);
+    free(window->items);
+    free((double *)window->route.first.class_weights);
+}
+
+/* For the passes of `step` from the address's on. */
+static void insert_slots(vl_window *window, size_t at, size_t count, int64_t step, vl_address address)
+{
+    window->items = vl_grow(window->items, &window->capacity, window->count + count, sizeof(vl_slot));
+    memmove(&window->items[at + count], &window->items[at], (window->count - at) * sizeof(vl_slot));
+    window->count += count;
+    for (size_t i = at; i < at + count; i++, address.pass++)
+        window->items[i] = (vl_slot){.ticket = ++*window->tickets, .step = step, .address = address};
+}
+
+static bool begin_step(vl_window *window)
+{
+    if (window->steps_begun >= window->route.steps)
+        return false;
+    vl_address *next = &window->next_step;
+    if (next->first_sample >= window->route.epoch_samples) {
+        next->epoch++;
+        next->first_sample = 0;
+    }
+    next->pass = 0;
+    insert_slots(window, window->count, (size_t)window->passes, window->steps_begun++, *next);
+    next->first_sample += (int64_t)next->micro_batch * next->accumulation * next->ranks;
+    return true;
+}
+
+vl_slot *vl_window_wanted(vl_window *window, int64_t budget_bytes)
+{
+    /* Until a pack has shown what packs weigh, the first has the hosts to itself. */
+    int64_t guess = window->largest_bytes ? window->largest_bytes : budget_bytes, bytes = 0;
+    for (size_t i = 0; i < MAX_PACKS_AHEAD && (i == 0 || bytes + guess <= budget_bytes); i++) {
+        if (i == window->count && !begin_step(window))
+            return NULL;
+        vl_slot *slot = &window->items[i];
+        if (!slot->filled && slot->askings == 0)
+            return slot;
+        bytes += slot->filled ? vl_pack_bytes(&slot->pack) : guess;
+    }
+    return NULL;
+}
+
+vl_slot *vl_window_find(vl_window *window, uint64_t ticket)
+{
+    for (size_t i = 0; i < window->count; i++)
+        if (window->items[i].ticket == ticket)
+            return &window->items[i];
+    return NULL;
+}
+
+/* No pack of the step has been taken yet, so its slots start at pass 0. */
+static void correct_step(vl_window *window, const vl_slot *slot, int32_t passes)
+{
+    vl_slot known = *slot;
+    size_t first = (size_t)(slot - window->items) - (size_t)slot->address.pass, guessed = 0;
+    while (first + guessed < window->count && window->items[first + guessed].step == known.step)
+        guessed++;
+    known.address.pass = (int32_t)guessed;
+    if (guessed > (size_t)passes)
+        remove_slots(window, first + (size_t)passes, guessed - (size_t)passes);
+    else
+        insert_slots(window, first + guessed, (size_t)passes - guessed, known.step, known.address);
+    for (size_t i = first; i < first + (size_t)passes; i++)
+        window->items[i].passes = passes;
+    window->passes = passes;
+}
+
+vl_status vl_window_fill(vl_window *window, vl_slot *slot, vl_pack *pack, vl_error *err)
+{
+    int32_t passes = pack->passes;
+    if (slot->passes && slot->passes != passes)
+        return vl_fail(err, VL_FAILED, "two packs of a step disagree on its number of passes");
+    window->largest_bytes = VL_MAX(window->largest_bytes, vl_pack_bytes(pack));
+    slot->pack = *pack;
+    slot->filled = true;
+    *pack = (vl_pack){0};
+    if (!slot->passes)
+        correct_step(window, slot, passes);
+    return VL_OK;
+}
+
+bool vl_window_ready(const vl_window *window)
+{
+    return window->count > 0 ? window->items[0].filled : window->steps_begun >= window->route.steps;
+}
+
+vl_status vl_window_take(vl_window *window, vl_pack *pack, vl_address *address, vl_error *err)
+{
+    if (window->count == 0)
+        return vl_fail(err, VL_FAILED, "a pack was asked for beyond the last step");
+    vl_slot *slot = &window->items[0];
+    if (slot->refusal) {
+        *err = *slot->refusal;
+        return err->status;
+    }
+    if (address)
+        *address = slot->address;
+    *pack = slot->pack;
+    slot->pack = (vl_pack){0};
+    remove_slots(window, 0, 1);
+    return VL_OK;
+}
