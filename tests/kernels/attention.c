@@ -1,0 +1,258 @@
+/* Attention, forward and backward, over packs whose spans end on both sides of every tile's edge. */
+#include "tests/kernels/trial.h"
+
+#include <math.h>
+
+enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD };
+enum { SMALL, RAGGED, WINDOWS, UNEVEN, CACHE, MANY, LONG, TOWER, DECODER, SEQUENCE, PICTURE_WINDOWS };
+
+/* The weights are rounded to bf16, and then the output. Gradients start from that output, and the
+ * probabilities, the scores' gradients and the result are each rounded. */
+#define OUT_ERROR (1.5 * BF16_ERROR)
+#define GRADIENT_ERROR (2.5 * BF16_ERROR)
+
+typedef struct {
+    int count, queries, keys;
+} equal_spans;
+
+typedef struct {
+    int gap; /* rows of NaN around each span */
+    equal_spans runs[9];
+} pack;
+
+static const pack packs[] = {
+    [SMALL] = {0, {{1, 1, 1}, {1, 7, 7}, {1, 133, 133}, {1, 64, 64}}},
+    [RAGGED] = {0, {{1, 1, 1}, {1, 127, 127}, {1, 385, 385}, {1, 64, 64}, {1, 193, 193}}},
+    [WINDOWS] = {0, {{3, 64, 64}, {1, 16, 16}, {2, 48, 48}, {1, 4, 4}, {2, 64, 64}}},
+    [UNEVEN] = {3, {{1, 0, 70}, {1, 1, 300}, {1, 200, 77}, {1, 5, 0}, {1, 70, 333}, {1, 257, 257}}},
+    [CACHE] = {40, {{1, 1, 3001}, {1, 1, 17}, {1, 1, 1024}}},
+    [MANY] = {0, {{70, 3, 3}, {1, 600, 600}, {200, 9, 9}}},
+    [LONG] = {0, {{1, 2100, 2100}, {5, 600, 600}, {1, 30, 30}}},
+    [TOWER] = {0, {{8, 4784, 4784}}},
+    [DECODER] = {0, {{8, 1536, 1536}}},
+    [SEQUENCE] = {0, {{1, 16384, 16384}}},
+    [PICTURE_WINDOWS] = {0, {{598, 64, 64}}},
+};
+
+typedef struct {
+    vl_attention a;
+    vl_attention_gradients g;
+    int query_rows, key_rows;
+    bool gaps;
+    double flops; /* of the forward pass */
+} problem;
+
+static void lay_out_spans(trial *t, problem *p, const pack *shape)
+{
+    vl_attention *a = &p->a;
+    int count = 0;
+    for (const equal_spans *run = shape->runs; run->count; run++)
+        count += run->count;
+    vl_span *spans = trial_host(t, count * (int64_t)sizeof *spans);
+    uint64_t *keys = trial_host(t, count * (int64_t)sizeof *keys);
+    p->query_rows = p->key_rows = shape->gap;
+    for (const equal_spans *run = shape->runs; run->count; run++)
+        for (int i = 0; i < run->count; i++, a->span_count++) {
+            spans[a->span_count] = (vl_span){p->query_rows, run->queries, p->key_rows, run->keys};
+            keys[a->span_count] = vl_random(7, (uint64_t)a->span_count);
+            p->query_rows += run->queries + shape->gap;
+            p->key_rows += run->keys + shape->gap;
+            p->flops += (a->causal ? 2.0 : 4.0) * run->queries * run->keys * a->heads * a->head_size;
+        }
+    p->gaps = shape->gap > 0;
+    a->host_spans = spans;
+    a->spans = trial_upload(t, spans, count * (int64_t)sizeof *spans);
+    a->dropout_keys = trial_upload(t, keys, count * (int64_t)sizeof *keys);
+}
+
+static void split(const vl_attention *a, vl_tensor fused, vl_tensor *queries, vl_tensor *keys,
+                  vl_tensor *values)
+{
+    int width = a->heads * a->head_size, key_width = a->key_heads * a->head_size;
+    *queries = vl_columns(fused, 0, width);
+    *keys = vl_columns(fused, width, key_width);
+    *values = vl_columns(fused, width + key_width, key_width);
+}
+
+/* As a model has them: views of one product. */
+static void make_fused_tensors(trial *t, problem *p, vl_dtype dtype)
+{
+    vl_attention *a = &p->a;
+    int rows = p->query_rows, width = a->heads * a->head_size;
+    int fused_width = width + 2 * a->key_heads * a->head_size;
+    vl_tensor fused = trial_input(t, dtype, rows, fused_width, 1);
+    vl_tensor gradient = trial_output(t, "the gradient", dtype, rows, fused_width, GRADIENT_ERROR);
+    split(a, fused, &a->queries, &a->keys, &a->values);
+    split(a, gradient, &p->g.queries, &p->g.keys, &p->g.values);
+    a->out = trial_output(t, "out", dtype, rows, width, OUT_ERROR);
+    p->g.out = trial_input(t, dtype, rows, width, 1);
+    trial_objective(t, a->out, p->g.out);
+    trial_gradient(t, fused, gradient);
+}
+
+/* Uniform values of deviation 1 in the spans' rows, and NaN between them. */
+static vl_tensor input_with_gaps(trial *t, const problem *p, vl_dtype dtype, bool by_keys, uint64_t key)
+{
+    int64_t rows = by_keys ? p->key_rows : p->query_rows;
+    int64_t width = (by_keys ? p->a.key_heads : p->a.heads) * p->a.head_size;
+    float *values = trial_host(t, rows * width * (int64_t)sizeof *values);
+    for (int64_t i = 0; i < rows * width; i++)
+        values[i] = NAN;
+    for (const vl_span *span = p->a.host_spans; span < p->a.host_spans + p->a.span_count; span++) {
+        int first = by_keys ? span->first_key : span->first_query,
+            count = by_keys ? span->keys : span->queries;
+        for (int64_t i = first * width; i < (first + count) * width; i++)
+            values[i] = (float)((vl_random_unit(key, (uint64_t)i) - 0.5) * sqrt(12));
+    }
+    return trial_values(t, dtype, rows, width, values);
+}
+
+/* It starts with small values, which the rows between spans must keep. */
+static vl_tensor output_with_gaps(trial *t, const char *name, vl_tensor like, double tolerance)
+{
+    vl_tensor x = trial_input(t, like.dtype, like.rows, like.columns, 0.02f);
+    trial_changes(t, name, x, tolerance);
+    return x;
+}
+
+static void make_tensors_with_gaps(trial *t, problem *p, vl_dtype dtype)
+{
+    p->a.queries = input_with_gaps(t, p, dtype, false, 1);
+    p->a.keys = input_with_gaps(t, p, dtype, true, 2);
+    p->a.values = input_with_gaps(t, p, dtype, true, 3);
+    p->g.out = input_with_gaps(t, p, dtype, false, 4);
+    p->a.out = output_with_gaps(t, "out", p->a.queries, OUT_ERROR);
+    p->g.queries = output_with_gaps(t, "the queries' gradient", p->a.queries, GRADIENT_ERROR);
+    p->g.keys = output_with_gaps(t, "the keys' gradient", p->a.keys, GRADIENT_ERROR);
+    p->g.values = output_with_gaps(t, "the values' gradient", p->a.keys, GRADIENT_ERROR);
+}
+
+static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    problem p = {.a = {.heads = sizes[HEADS],
+                       .key_heads = sizes[KEY_HEADS],
+                       .head_size = sizes[HEAD_SIZE],
+                       .scale = (float)VL_MAX(sizes[SCORE_SPREAD], 1) / sqrtf((float)sizes[HEAD_SIZE]),
+                       .causal = sizes[CAUSAL],
+                       .dropout = (float)sizes[DROPOUT_PERCENT] / 100}};
+    lay_out_spans(t, &p, &packs[sizes[PACK]]);
+    /* On the GPU, skewed rows go to the plain kernels, which would take minutes over a long pack. */
+    if (sizes[PACK] >= MANY)
+        trial_limit_layout(t, PADDED);
+    if (p.gaps)
+        make_tensors_with_gaps(t, &p, k->dtype);
+    else
+        make_fused_tensors(t, &p, k->dtype);
+    trial_limit_layout(t, DENSE);
+    p.a.log_sums = p.gaps ? trial_scratch(t, (int64_t)sizeof(float) * p.a.heads * p.query_rows)
+                          : trial_output(t, "log_sums", VL_F32, p.a.heads, p.query_rows, FLOAT_ERROR).data;
+    p.g.scratch = trial_scratch(t, vl_attention_scratch_bytes(p.query_rows, p.key_rows, p.a.span_count,
+                                                              p.a.heads, p.a.key_heads, p.a.head_size));
+    return p;
+}
+
+/* The backward pass counts as 2.5 forward passes, as is the custom. */
+static void both_passes(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    problem p = make_problem(t, k, sizes);
+    while (trial_repeat(t, "forward", p.flops, 0))
+        k->attention(k, &p.a);
+    while (trial_repeat(t, "backward", 2.5 * p.flops, 0))
+        k->attention_backward(k, &p.a, &p.g);
+}
+
+typedef struct {
+    const float *queries, *keys, *values, *out;
+} host_copy;
+
+/* The largest error in one query's output, by softmax(scale * q K^T) V in double precision. */
+static double formula_error(const vl_attention *a, const host_copy *x, int span_index, int head, int query)
+{
+    enum { LARGEST_HEAD = 160 };
+    vl_span span = a->host_spans[span_index];
+    int64_t at = (span.first_query + query) * a->queries.columns + head * a->head_size;
+    double sums[LARGEST_HEAD] = {0}, total = 0, error = 0;
+    for (int key = 0; key < span.keys && (!a->causal || span.keys - key >= span.queries - query); key++) {
+        int64_t key_at =
+            (span.first_key + key) * a->keys.columns + head * a->key_heads / a->heads * a->head_size;
+        double score = 0;
+        for (int i = 0; i < a->head_size; i++)
+            score += (double)x->queries[at + i] * x->keys[key_at + i];
+        double weight = exp(score * a->scale);
+        total += weight;
+        weight *=
+            vl_attention_dropout_factor(a->dropout, vl_random(7, (uint64_t)span_index), head, query, key);
+        for (int i = 0; i < a->head_size; i++)
+            sums[i] += weight * x->values[key_at + i];
+    }
+    for (int i = 0; i < a->head_size; i++)
+        error = fmax(error, fabs(x->out[at + i] - (total > 0 ? sums[i] / total : 0)));
+    return error;
+}
+
+/* Without log sums, as when no backward pass follows. The gradients follow from this by finite differences.
+ */
+static void against_formula(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    problem p = make_problem(t, k, sizes);
+    p.a.log_sums = NULL;
+    k->attention(k, &p.a);
+    host_copy x = {trial_read(t, p.a.queries), trial_read(t, p.a.keys), trial_read(t, p.a.values),
+                   trial_read(t, p.a.out)};
+    double error = 0;
+    for (int span = 0; span < p.a.span_count; span++)
+        for (int head = 0; head < p.a.heads; head++)
+            for (int query = 0; query < p.a.host_spans[span].queries; query++)
+                error = fmax(error, formula_error(&p.a, &x, span, head, query));
+    /* No value is above 2. */
+    trial_expect(t, error < 2 * (k->is_gpu ? OUT_ERROR : FLOAT_ERROR), "out is %.2e from the formula", error);
+}
+
+static void dropout_rate(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    (void)k;
+    enum { SIDE = 200 };
+    float dropout = (float)sizes[0] / 100;
+    double dropped = 0, sum = 0;
+    for (int i = 0; i < SIDE * SIDE; i++) {
+        float factor = vl_attention_dropout_factor(dropout, 1, i % 3, i / SIDE, i % SIDE);
+        dropped += factor == 0;
+        sum += factor;
+    }
+    trial_expect(t, fabs(dropped / (SIDE * SIDE) - dropout) < 0.01, "%.0f were dropped", dropped);
+    trial_expect(t, fabs(sum / (SIDE * SIDE) - 1) < 0.015, "the factors sum to %.0f", sum);
+}
+
+const kernel_case attention_cases[] = {
+    {"attention/formula 80", FULL, against_formula, {2, 2, 80, false, UNEVEN}},
+    {"attention/formula 128 causal", FULL, against_formula, {4, 2, 128, true, UNEVEN}},
+    {"attention/formula 10 dropout", FULL, against_formula, {6, 2, 10, true, UNEVEN, 25}},
+    {"attention/formula 64 peaked", FULL, against_formula, {1, 1, 64, true, UNEVEN, 0, 60}},
+    {"attention/formula cache", FULL, against_formula, {4, 1, 128, true, CACHE}},
+    {"attention/dropout rate", FULL, dropout_rate, {25}},
+
+    {"attention/80", QUICK, both_passes, {2, 2, 80, false, RAGGED}},
+    {"attention/128 causal grouped", QUICK, both_passes, {4, 2, 128, true, RAGGED}},
+    {"attention/80 windows", QUICK, both_passes, {3, 3, 80, false, WINDOWS}},
+    {"attention/40 uneven causal grouped", QUICK, both_passes, {3, 1, 40, true, UNEVEN}},
+    {"attention/10 dropout", QUICK, both_passes, {4, 2, 10, true, SMALL, 30}},
+    {"attention/72 uneven", FULL, both_passes, {2, 2, 72, false, UNEVEN}},
+    {"attention/96 uneven causal", FULL, both_passes, {2, 2, 96, true, UNEVEN}},
+    {"attention/64", FULL, both_passes, {2, 2, 64, false, RAGGED}},
+    {"attention/80 peaked grouped", FULL, both_passes, {2, 1, 80, false, RAGGED, 0, 3}},
+    {"attention/16 small", FULL, both_passes, {4, 2, 16, true, SMALL}},
+    {"attention/136", FULL, both_passes, {2, 1, 136, false, SMALL}},
+    {"attention/128 windows causal", FULL, both_passes, {2, 1, 128, true, WINDOWS}},
+    {"attention/128 cache", FULL, both_passes, {4, 2, 128, true, CACHE}},
+    {"attention/24 many spans", FULL, both_passes, {2, 1, 24, true, MANY}},
+    {"attention/80 long", LARGE, both_passes, {16, 16, 80, false, LONG}},
+    {"attention/128 long causal grouped", LARGE, both_passes, {12, 2, 128, true, LONG}},
+
+    {"attention/tower 8 x 4784", TIMED, both_passes, {16, 16, 80, false, TOWER}},
+    {"attention/tower 8 x 4784, head 72", TIMED, both_passes, {16, 16, 72, false, TOWER}},
+    {"attention/tower 8 x 4784, head 64", TIMED, both_passes, {16, 16, 64, false, TOWER}},
+    {"attention/windows 598 x 64", TIMED, both_passes, {16, 16, 80, false, PICTURE_WINDOWS}},
+    {"attention/decoder 8 x 1536", TIMED, both_passes, {12, 2, 128, true, DECODER}},
+    {"attention/decoder 16384", TIMED, both_passes, {28, 4, 128, true, SEQUENCE}},
+    {0},
+};
