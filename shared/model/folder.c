@@ -2,8 +2,20 @@
 
 #include "shared/base/files.h"
 #include "shared/model/documents.h"
+#include "shared/model/hub/hub.h"
 
 #include <stdlib.h>
+
+const char *const vl_text_files[] = {"tokenizer.json",
+                                     "tokenizer.model",
+                                     "tokenizer_config.json",
+                                     "vocab.json",
+                                     "merges.txt",
+                                     "added_tokens.json",
+                                     "special_tokens_map.json",
+                                     "chat_template.json",
+                                     "chat_template.jinja",
+                                     NULL};
 
 bool vl_folder_has(const char *folder, const char *file)
 {
@@ -24,6 +36,19 @@ static bool describes_model(const char *folder)
                                                vl_folder_has(folder, VL_ADAPTED_CONFIG));
 }
 
+/* The configuration comes first, so that a model that cannot be trained is refused before its weights come.
+ */
+static vl_status fetch(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
+{
+    VL_TRY(vl_hub_fetch(options, VL_WITHOUT_WEIGHTS, folder, err));
+    if (files == VL_WITHOUT_WEIGHTS)
+        return VL_OK;
+    vl_status status = vl_model_config_read(*folder, &(vl_model_config){0}, err);
+    free(*folder);
+    *folder = NULL;
+    return status == VL_OK ? vl_hub_fetch(options, files, folder, err) : status;
+}
+
 vl_status vl_model_folder(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
 {
     const char *name = options->model_name_or_path;
@@ -31,6 +56,8 @@ vl_status vl_model_folder(const vl_model_options *options, vl_model_files files,
         name = options->adapter;
     if (!name)
         return vl_fail(err, VL_USAGE, "--model_name_or_path is needed");
+    if (!vl_is_folder(name) && vl_is_hub_name(name))
+        return fetch(options, files, folder, err);
     if (!vl_is_folder(name))
         return vl_fail(err, VL_BAD_DATA, "%s: no such model folder", name);
     *folder = vl_copy_text(name);

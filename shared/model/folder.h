@@ -16,3 +16,6 @@ vl_status vl_model_folder(const vl_model_options *options, vl_model_files files,
 
 bool vl_folder_has(const char *folder, const char *file);
 bool vl_folder_has_tokenizer(const char *folder);
+
+/* The tokenizer's and the template's files, up to a NULL. */
+extern const char *const vl_text_files[];

@@ -1,7 +1,7 @@
 #include "shared/net/http.h"
 
-#include <curl/curl.h>
 #include <pthread.h>
+#include <stdlib.h>
 
 enum { CONNECT_SECONDS = 30, STALL_SECONDS = 60, STALL_BYTES_PER_SECOND = 100, MAX_REDIRECTS = 8 };
 
@@ -24,8 +24,15 @@ static size_t receive(char *bytes, size_t size, size_t count, void *context)
     return size * count;
 }
 
-static void configure(CURL *curl, const char *address, download *self)
+CURL *vl_http_request(const char *address)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_curl);
+    CURL *curl = curl_easy_init();
+    VL_ASSERT(curl);
+    const char *certificates = getenv("CURL_CA_BUNDLE") ? getenv("CURL_CA_BUNDLE") : getenv("SSL_CERT_FILE");
+    if (certificates && *certificates)
+        curl_easy_setopt(curl, CURLOPT_CAINFO, certificates);
     curl_easy_setopt(curl, CURLOPT_URL, address);
 #if LIBCURL_VERSION_NUM >= 0x075500
     curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
@@ -40,9 +47,7 @@ static void configure(CURL *curl, const char *address, download *self)
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)STALL_SECONDS);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, (long)STALL_BYTES_PER_SECOND);
-    curl_easy_setopt(curl, CURLOPT_MAXFILESIZE_LARGE, (curl_off_t)self->max_bytes);
-    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, self);
+    return curl;
 }
 
 static bool is_lasting(long answer)
@@ -51,7 +56,7 @@ static bool is_lasting(long answer)
     return answer / 100 == 4 && answer != PROXY_REFUSED && answer != TIMED_OUT && answer != TOO_MANY_REQUESTS;
 }
 
-static vl_status explain(CURLcode code, long answer, size_t max_bytes, vl_error *err)
+vl_status vl_http_explain(CURLcode code, long answer, size_t max_bytes, vl_error *err)
 {
     switch (code) {
     case CURLE_OK:
@@ -72,17 +77,15 @@ static vl_status explain(CURLcode code, long answer, size_t max_bytes, vl_error 
 
 vl_status vl_http_get(const char *address, size_t max_bytes, vl_buffer *out, vl_error *err)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_curl);
-    CURL *curl = curl_easy_init();
-    if (!curl)
-        return vl_fail(err, VL_IO, "cannot start libcurl");
+    CURL *curl = vl_http_request(address);
     vl_buffer_truncate(out, 0);
     download self = {out, max_bytes};
-    configure(curl, address, &self);
+    curl_easy_setopt(curl, CURLOPT_MAXFILESIZE_LARGE, (curl_off_t)max_bytes);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &self);
     CURLcode code = curl_easy_perform(curl);
     long answer = 0;
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &answer);
     curl_easy_cleanup(curl);
-    return explain(code, answer, max_bytes, err);
+    return vl_http_explain(code, answer, max_bytes, err);
 }

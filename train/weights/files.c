@@ -1,22 +1,11 @@
 #include "train/weights/files.h"
 
 #include "shared/base/files.h"
-#include "shared/model/documents.h"
+#include "shared/model/folder.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-const char *const vl_text_files[] = {"tokenizer.json",
-                                     "tokenizer.model",
-                                     "tokenizer_config.json",
-                                     "vocab.json",
-                                     "merges.txt",
-                                     "added_tokens.json",
-                                     "special_tokens_map.json",
-                                     "chat_template.json",
-                                     "chat_template.jinja",
-                                     NULL};
 
 static vl_status explain_absence(const char *folder, const char *stem, bool required, vl_error *err)
 {

@@ -15,6 +15,3 @@ typedef vl_status vl_folder_filler(const void *context, const char *folder, vl_e
  * model's. The file that makes them a model goes last, so that no reader finds a part of one. */
 vl_status vl_model_files_publish(const char *folder, vl_folder_filler *fill, const void *context,
                                  vl_error *err);
-
-/* The tokenizer's and the template's files, up to a NULL. */
-extern const char *const vl_text_files[];
