@@ -1,6 +1,6 @@
 #include "prep/image/formats/exif.h"
 
-enum { HEADER_BYTES = 8, ENTRY_BYTES = 12, TYPE_BYTE = 1, TYPE_SHORT = 3, TYPE_LONG = 4 };
+enum { HEADER_BYTES = 8, COUNT_BYTES = 2, ENTRY_BYTES = 12, TYPE_BYTE = 1, TYPE_SHORT = 3, TYPE_LONG = 4 };
 
 bool vl_is_tiff(vl_bytes bytes)
 {
@@ -21,20 +21,41 @@ static int64_t entry_value(vl_bytes tiff, size_t entry)
     return number(tiff, entry + 8, type == TYPE_BYTE ? 1 : type == TYPE_SHORT ? 2 : 4);
 }
 
+/* How many whole entries there are, from `first` on. */
+static size_t find_entries(vl_bytes tiff, size_t *first)
+{
+    *first = 0;
+    if (tiff.size < HEADER_BYTES || !vl_is_tiff(tiff) || number(tiff, 4, 4) > tiff.size - COUNT_BYTES)
+        return 0;
+    *first = (size_t)number(tiff, 4, 4) + COUNT_BYTES;
+    return VL_MIN(number(tiff, *first - COUNT_BYTES, COUNT_BYTES), (tiff.size - *first) / ENTRY_BYTES);
+}
+
 int64_t vl_tiff_tag(vl_bytes tiff, uint32_t tag)
 {
-    if (tiff.size < HEADER_BYTES || !vl_is_tiff(tiff))
-        return -1;
-    size_t directory = number(tiff, 4, 4);
-    if (directory > tiff.size - 2)
-        return -1;
-    size_t count = VL_MIN(number(tiff, directory, 2), (tiff.size - directory - 2) / ENTRY_BYTES);
-    for (size_t i = 0; i < count; i++) {
-        size_t entry = directory + 2 + i * ENTRY_BYTES;
+    size_t first, count = find_entries(tiff, &first);
+    for (size_t entry = first; entry < first + count * ENTRY_BYTES; entry += ENTRY_BYTES)
         if (number(tiff, entry, 2) == tag)
             return entry_value(tiff, entry);
-    }
     return -1;
+}
+
+void vl_tiff_keep_tags(uint8_t *bytes, size_t size, const uint16_t *tags, size_t tag_count)
+{
+    vl_bytes tiff = {bytes, size};
+    size_t first, count = find_entries(tiff, &first), kept = 0;
+    if (count == 0)
+        return;
+    for (size_t entry = first; entry < first + count * ENTRY_BYTES; entry += ENTRY_BYTES) {
+        bool is_wanted = false;
+        for (size_t i = 0; i < tag_count; i++)
+            is_wanted |= number(tiff, entry, 2) == tags[i];
+        if (is_wanted)
+            memmove(bytes + first + kept++ * ENTRY_BYTES, bytes + entry, ENTRY_BYTES);
+    }
+    size_t low = bytes[0] == 'I' ? 0 : 1;
+    bytes[first - COUNT_BYTES + low] = (uint8_t)kept;
+    bytes[first - 1 - low] = (uint8_t)(kept >> 8);
 }
 
 vl_orientation vl_exif_orientation(vl_bytes exif)

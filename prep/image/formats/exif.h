@@ -8,5 +8,7 @@ enum { VL_TAG_WIDTH = 256, VL_TAG_HEIGHT = 257, VL_TAG_ORIENTATION = 274 };
 bool vl_is_tiff(vl_bytes bytes);
 /* The value of a tag that holds one integer, or -1. */
 int64_t vl_tiff_tag(vl_bytes tiff, uint32_t tag);
+/* Removes from the directory every tag but the given ones. */
+void vl_tiff_keep_tags(uint8_t *bytes, size_t size, const uint16_t *tags, size_t tag_count);
 /* Takes the block with or without "Exif\0\0" before it. A damaged block or value gives VL_ORIENT_KEEP. */
 vl_orientation vl_exif_orientation(vl_bytes exif);

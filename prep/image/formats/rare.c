@@ -93,9 +93,17 @@ static vl_status read_tiff_header(vl_bytes file, vl_image_header *header, vl_err
     return need_module(err);
 }
 
+/* FFmpeg reports damaged pixels only in its strict mode, which also refuses any tag that it does not know. So
+ * it gets only those that describe the pixels: size, samples, compression, strips, palette and tiles. */
 static vl_status decode_tiff(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
 {
-    return decode_with("tiff", file, header->size, raster, err);
+    static const uint16_t pixel_tags[] = {256, 257, 258, 259, 262, 266, 273, 277, 278, 279,
+                                          284, 292, 293, 317, 320, 322, 323, 324, 325, 530};
+    uint8_t *plain = vl_duplicate(file.data, file.size);
+    vl_tiff_keep_tags(plain, file.size, pixel_tags, VL_COUNT(pixel_tags));
+    vl_status status = decode_with("tiff", (vl_bytes){plain, file.size}, header->size, raster, err);
+    free(plain);
+    return status;
 }
 
 const vl_image_format vl_gif_format = {matches_gif, read_gif_header, NULL, decode_gif};

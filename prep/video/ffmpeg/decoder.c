@@ -17,6 +17,7 @@ vl_status vl_decoder_open(vl_decoder *decoder, const AVCodecParameters *stream, 
     VL_ASSERT(decoder->codec && decoder->frame && decoder->converted);
     int result = avcodec_parameters_to_context(decoder->codec, stream);
     decoder->codec->thread_count = 1;
+    decoder->codec->flags |= AV_CODEC_FLAG_BITEXACT; /* no shortcuts that depend on the CPU */
     decoder->codec->max_pixels = VL_IMAGE_MAX_PIXELS;
     if (result >= 0)
         result = avcodec_open2(decoder->codec, codec, NULL);

@@ -203,7 +203,7 @@ static vl_status decode_run(job *self, size_t first, int64_t lead, vl_error *err
     return VL_OK;
 }
 
-/* Some keyframes give a whole picture only a while later (intra refresh), so a failed run starts earlier. */
+/* Frames after some keys of broadcast streams still refer to earlier ones, so a failed run starts earlier. */
 static vl_status decode_target(job *self, size_t index, vl_error *err)
 {
     for (int64_t lead = 0;; lead = VL_MAX(lead * 4, 1)) {

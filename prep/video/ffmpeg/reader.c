@@ -59,6 +59,7 @@ static vl_status open_container(vl_reader *self, vl_error *err)
     self->packet = av_packet_alloc();
     VL_ASSERT(buffer && self->io && self->container && self->packet);
     self->container->pb = self->io;
+    self->container->flags |= AVFMT_FLAG_CUSTOM_IO;
     self->container->io_open = refuse_to_open;
     self->container->format_whitelist = av_strdup(CONTAINERS);
     self->container->protocol_whitelist = av_strdup("none");

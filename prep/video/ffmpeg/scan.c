@@ -22,6 +22,7 @@ typedef struct {
 
 typedef struct {
     vl_reader reader;
+    AVCodecParserContext *parser;
     struct {
         packet_facts *items;
         size_t count, capacity;
@@ -47,16 +48,32 @@ static int64_t checked_stamp(int64_t stamp)
     return stamp > -INT64_MAX / 4 && stamp < INT64_MAX / 4 ? stamp : AV_NOPTS_VALUE;
 }
 
-static vl_status read_packets(scanner *self, vl_error *err)
+/* H.264 with intra refresh marks predicted frames as keys, and decoding from one gives other pixels. */
+static bool is_true_key(const AVPacket *packet, AVCodecParserContext *parser, AVCodecContext *codec)
 {
+    if (!(packet->flags & AV_PKT_FLAG_KEY) || !parser)
+        return packet->flags & AV_PKT_FLAG_KEY;
+    uint8_t *frame;
+    int size;
+    parser->flags |= PARSER_FLAG_COMPLETE_FRAMES;
+    av_parser_parse2(parser, codec, &frame, &size, packet->data, packet->size, AV_NOPTS_VALUE, AV_NOPTS_VALUE,
+                     -1);
+    return parser->pict_type == AV_PICTURE_TYPE_I;
+}
+
+static vl_status read_packets(scanner *self, AVCodecContext *codec, vl_error *err)
+{
+    if (codec->codec_id == AV_CODEC_ID_H264 || codec->codec_id == AV_CODEC_ID_HEVC)
+        self->parser = av_parser_init((int)codec->codec_id);
     bool ends_cut_off = false;
     while (vl_reader_next(&self->reader)) {
         const AVPacket *packet = self->reader.packet;
         if (self->packets.count == VL_VIDEO_MAX_FRAMES)
             return vl_fail(err, VL_BAD_DATA, "the video is over the limit of %d frames", VL_VIDEO_MAX_FRAMES);
-        VL_PUSH(&self->packets, (packet_facts){checked_stamp(packet->pts), checked_stamp(packet->dts),
-                                               checked_stamp(packet->duration), packet->pos, packet->size,
-                                               packet->flags & AV_PKT_FLAG_KEY, is_hidden(&self->reader)});
+        VL_PUSH(&self->packets,
+                (packet_facts){checked_stamp(packet->pts), checked_stamp(packet->dts),
+                               checked_stamp(packet->duration), packet->pos, packet->size,
+                               is_true_key(packet, self->parser, codec), is_hidden(&self->reader)});
         ends_cut_off = packet->flags & AV_PKT_FLAG_CORRUPT;
     }
     self->packets.count -= ends_cut_off;
@@ -243,7 +260,7 @@ static vl_status scan(scanner *self, vl_decoder *decoder, vl_timeline *timeline,
     /* The decoder is opened even if unused, so that a missing one shows before training starts. */
     VL_TRY(vl_decoder_open(decoder, self->reader.stream->codecpar, err));
     VL_TRY(fill_size(&self->reader, timeline, err));
-    VL_TRY(read_packets(self, err));
+    VL_TRY(read_packets(self, decoder->codec, err));
     if (!order_by_stamps(self))
         VL_TRY(order_by_decoding(self, decoder, err));
     fill_frames(self, timeline);
@@ -260,6 +277,7 @@ vl_status vl_ffmpeg_scan(const vl_video_input *input, vl_timeline *timeline, vl_
     if (status == VL_OK)
         status = scan(&self, &decoder, timeline, err);
     status = vl_reader_verdict(&self.reader, status, err);
+    av_parser_close(self.parser);
     vl_decoder_close(&decoder);
     vl_reader_close(&self.reader);
     free(self.packets.items);
