@@ -130,7 +130,11 @@ static void run_across_first(vl_resizer *self, const uint8_t *from, size_t strid
 
 void vl_resizer_run(vl_resizer *resizer, const uint8_t *from, size_t stride, uint8_t *to)
 {
-    if (resizer->down_first)
+    size_t row_bytes = (size_t)resizer->to.width * 3;
+    if (vl_extent_equal(resizer->from, resizer->to))
+        for (size_t y = 0; y < (size_t)resizer->to.height; y++)
+            memcpy(to + y * row_bytes, from + y * stride, row_bytes);
+    else if (resizer->down_first)
         run_down_first(resizer, from, stride, to);
     else
         run_across_first(resizer, from, stride, to);

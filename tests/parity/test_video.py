@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from support.media import FAILED, Media, frames_of, needs_ffmpeg, noise, saved, write_video
+from support.media import FAILED, Media, frames_of, needs_ffmpeg, noise, saved, scene, write_video
 from support.programs import ROOT
 
 pytestmark = needs_ffmpeg
@@ -41,15 +41,14 @@ def decode_all(path):
     return np.stack([frame.to_ndarray(format="rgb24") for frame in frames]), [frame.time for frame in frames]
 
 
-def check_frames(media, path, tolerance=0):
+def check_frames(media, path):
     """Every frame alone, all together, and some sparse choices."""
     expected, _ = decode_all(path)
     count = len(expected)
     assert len(media.get("scan", path)["seconds"]) == count + 1
     sparse = [list(range(start, count, step)) for start, step in [(0, 1), (1, 5), (9, 27)]]
     for frames in [*([number] for number in range(count)), *sparse, [3, 3, count - 1, count - 1]]:
-        error = np.abs(frames_of(media.get("video", path, frames=frames)).astype(int) - expected[frames])
-        assert error.max() <= tolerance, frames
+        assert_array_equal(frames_of(media.get("video", path, frames=frames)), expected[frames], str(frames))
 
 
 def remux(source, path, shift=0):
@@ -98,11 +97,20 @@ def test_any_frame_equals_a_full_decode(media, tmp_path, name, codec, options):
         ("a.mp4", "libx264", "yuv420p", (38, 50)),
         ("a.mp4", "libx264", "yuv420p", (38, 62)),
         ("a.mp4", "libx264", "yuv444p", (37, 51)),
-        ("a.mp4", "libx264", "yuv420p10le", (48, 64)),
     ],
 )
 def test_other_pixel_formats(media, tmp_path, name, codec, pix_fmt, size):
     check_frames(media, write_video(tmp_path / name, 12, codec, size, pix_fmt=pix_fmt))
+
+
+def test_10_bits(media, tmp_path):
+    """FFmpeg's releases spread 10-bit colour over pixels differently, so the source is the reference."""
+    errors = []
+    for pix_fmt in ["yuv420p", "yuv420p10le"]:
+        path = write_video(tmp_path / "a.mp4", 2, pix_fmt=pix_fmt, options={"qp": "0"})
+        frame = frames_of(media.get("video", path, frames=[0]))[0]
+        errors.append(np.abs(frame.astype(int) - scene(48, 64))[6:].mean())
+    assert errors[1] < 1.1 * errors[0]
 
 
 def test_an_edit_list_hides_frames(media, tmp_path):

@@ -9,6 +9,7 @@ VIDEO_OBJECTS := $(call objects,$(call sources,prep/video/ffmpeg,c))
 VIDEO_INCLUDES := $(call package_includes,$(VIDEO_PACKAGES))
 
 $(VIDEO_OBJECTS): INCLUDES += $(VIDEO_INCLUDES)
+TIDY_INCLUDES += $(VIDEO_INCLUDES)
 
 $(VIDEO_MODULE): $(VIDEO_OBJECTS) $(call objects,prep/image/orient.c shared/base/error.c shared/base/memory.c) \
 		prep/video/ffmpeg/exports.map

@@ -283,6 +283,8 @@ static void serve(const char *line)
         json_object_set_new(self.answer, "error", json_string(self.err.message));
         json_object_set_new(self.answer, "status", json_integer(status));
     }
+    if (flag(&self, "no_bytes"))
+        vl_buffer_truncate(&self.bytes, 0);
     json_object_set_new(self.answer, "bytes", json_integer((json_int_t)self.bytes.size));
     json_dumpf(self.answer, stdout, JSON_COMPACT);
     putchar('\n');
