@@ -1,4 +1,5 @@
-/* A model, as the training loop sees it: packs go in, losses and gradients come out. */
+/* A model, as the training loop sees it: packs go in, losses and gradients come out. One thread at
+ * a time may use it, also through the functions that take it as const. */
 #pragma once
 
 #include "shared/data/pack.h"
@@ -14,7 +15,7 @@ typedef struct {
     int recomputation;  /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
     bool training;      /* false: forward passes only */
     bool fp8;           /* for the layers' large products; the kernels must have it */
-    int32_t new_tokens; /* the most that vl_model_generate() may add to a sample; 0 if it is not used */
+    int32_t new_tokens; /* the most that generation may add to a sample; 0 if there is none */
 } vl_model_plan;
 
 typedef struct {
@@ -45,6 +46,18 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
 vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_outcome *outcomes,
                        vl_error *err);
 vl_status vl_model_collect(vl_model *model, vl_error *err); /* waits for every queued pass */
+
+/* Where a sample's keys and values lie in the cache, and how many of them are there already. */
+typedef struct {
+    int32_t first, filled;
+} vl_cache_place;
+
+/* Generation, over a cache of limits.tokens + limits.samples * new_tokens rows, which vl_model_run()
+ * overwrites. Extending appends each entry's tokens at its place, and waits for the pass. `logits` then has a
+ * row of the vocabulary for each entry that has tokens, on the host, until the next call. */
+void vl_model_clear_cache(vl_model *model);
+vl_status vl_model_extend(vl_model *model, const vl_pack *pack, const vl_cache_place *places,
+                          const float **logits, vl_error *err);
 
 /* The matrix FLOPs that training on the pack needs, without recomputation. */
 double vl_model_flops(const vl_model *model, const vl_pack *pack);

@@ -1,0 +1,149 @@
+#include "train/model/families/decoder.h"
+
+#include <stdlib.h>
+
+void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_decoder_config *config,
+                        const char *prefix)
+{
+    vl_norm_design norm = {VL_RMS_NORM, config->norm_epsilon};
+    vl_block_design design = {
+        .attention = {.norm_name = ".input_layernorm",
+                      .qkv_names = {".self_attn.q_proj", ".self_attn.k_proj", ".self_attn.v_proj"},
+                      .head_norm_names = {config->query_key_norm ? ".self_attn.q_norm" : NULL,
+                                          ".self_attn.k_norm"},
+                      .width = config->width,
+                      .heads = config->heads,
+                      .key_heads = config->key_value_heads,
+                      .head_size = config->head_size,
+                      .norm = norm,
+                      .bias = config->qkv_bias},
+        .out_name = ".self_attn.o_proj",
+        .out_bias = config->output_bias,
+        .mlp = {.norm_name = ".post_attention_layernorm",
+                .up_names = {".mlp.gate_proj", ".mlp.up_proj"},
+                .down_name = ".mlp.down_proj",
+                .width = config->mlp_width,
+                .activation = VL_SILU},
+    };
+    decoder->config = config;
+    decoder->embedding = vl_inventory_add_layer(inventory, VL_DECODER, NULL, "%s.embed_tokens", prefix);
+    vl_table_declare(&decoder->table, inventory, decoder->embedding->name, config->vocabulary, config->width);
+
+    char *layers = vl_format("%s.layers", prefix);
+    decoder->blocks = vl_inventory_allocate(inventory, (size_t)config->layers, sizeof *decoder->blocks);
+    for (int i = 0; i < config->layers; i++)
+        vl_block_declare(&decoder->blocks[i], inventory, VL_DECODER, layers, i, config->layers, &design);
+    free(layers);
+
+    decoder->end = vl_inventory_add_layer(inventory, VL_DECODER, NULL, "%s.norm", prefix);
+    vl_norm_declare(&decoder->norm, inventory, decoder->end->name, config->width, norm);
+}
+
+void vl_decoder_reserve(vl_decoder *decoder, vl_stage *stage)
+{
+    vl_rotary_reserve(&decoder->rotary, stage, decoder->config->head_size);
+}
+
+/* Time, row and column take the frequencies in sections, or in turns while their sections last. */
+static int axis_of(const vl_decoder_config *config, int pair)
+{
+    const int32_t *sections = config->rotary_sections;
+    if (config->rotary_interleaved)
+        return pair < 3 * sections[pair % 3] ? pair % 3 : 0;
+    return (pair >= sections[0]) + (pair >= sections[0] + sections[1]);
+}
+
+void vl_decoder_arrange(vl_decoder *decoder)
+{
+    vl_rotary *rotary = &decoder->rotary;
+    for (int pair = 0; pair < rotary->pairs; pair++)
+        vl_rotary_set(rotary, pair, axis_of(decoder->config, pair), decoder->config->rotary_base, pair,
+                      rotary->pairs);
+}
+
+vl_tensor vl_decoder_take_cache(vl_run *run, const vl_decoder *decoder, int64_t rows)
+{
+    const vl_decoder_config *config = decoder->config;
+    vl_tensor cache = vl_take(run, config->layers * rows,
+                              2 * (int64_t)config->key_value_heads * config->head_size, VL_KEPT);
+    run->k->zero(run->k, cache);
+    return cache;
+}
+
+static vl_lookup token_lookup(const vl_batch *batch)
+{
+    return (vl_lookup){1, batch->ids.device, NULL};
+}
+
+static void add_features(const vl_run *run, const vl_features *features, int set, vl_tensor x,
+                         const vl_batch_rows *rows)
+{
+    if (set < features->count && features->sets[set].rows > 0)
+        run->k->gather_rows(run->k, vl_onto(x), features->sets[set], rows->features.device, NULL);
+}
+
+/* Only the outputs pass through the second part of the last block. */
+vl_tensor vl_decoder_forward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+                             const vl_features *features, vl_tensor cache)
+{
+    int layers = decoder->config->layers;
+    decoder->outputs = (vl_selection){batch->size.outputs, batch->output_tokens.device,
+                                      batch->token_outputs.device, batch->outputs.keys.device};
+    vl_block_context context = {
+        .attention = {.spans = batch->spans, .causal = true, .cache_rows = batch->cache_rows.device},
+        .row_keys = batch->tokens.keys.device,
+    };
+    context.attention.angles =
+        vl_rotary_angles(run, &decoder->rotary, batch->positions, 3, batch->size.tokens);
+
+    vl_tensor x = vl_take(run, batch->size.tokens, decoder->config->width, VL_KEPT);
+    vl_visit visit = vl_enter(run, decoder->embedding, VL_FORWARD);
+    vl_table_forward(run, &decoder->table, vl_into(x), token_lookup(batch));
+    vl_leave(run, visit);
+
+    for (int i = 0; i < layers; i++) {
+        add_features(run, features, i, x, &batch->tokens);
+        context.selection = i == layers - 1 ? &decoder->outputs : NULL;
+        context.attention.cache = vl_rows(cache, i * (cache.rows / layers), cache.rows / layers);
+        x = vl_block_forward(run, &decoder->blocks[i], &context, x);
+    }
+    add_features(run, features, layers, x, &batch->outputs);
+
+    vl_tensor outputs = vl_take(run, x.rows, x.columns, VL_KEPT);
+    visit = vl_enter(run, decoder->end, VL_FORWARD);
+    vl_norm_forward(run, &decoder->norm, outputs, x);
+    vl_leave(run, visit);
+    return outputs;
+}
+
+static void features_backward(const vl_run *run, const vl_decoder *decoder, const vl_features *gradients,
+                              int set, vl_tensor dx, vl_staged rows)
+{
+    if (set < gradients->count && decoder->embedding->trained_below)
+        run->k->gather_rows(run->k, vl_into(gradients->sets[set]), dx, rows.device, NULL);
+}
+
+void vl_decoder_backward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+                         const vl_features *gradients, vl_tensor d_outputs)
+{
+    int layers = decoder->config->layers;
+    if (!vl_has_backward(run, decoder->end))
+        return;
+    vl_visit visit = vl_enter(run, decoder->end, VL_BACKWARD);
+    vl_norm_backward(run, &decoder->norm, d_outputs, d_outputs, VL_NONE);
+    vl_leave(run, visit);
+
+    vl_mark mark = vl_mark_arena(run);
+    vl_tensor dx = vl_take(run, batch->size.tokens, d_outputs.columns, VL_SCRATCH);
+    features_backward(run, decoder, gradients, layers, d_outputs, batch->feature_outputs);
+    for (int i = layers - 1; i >= 0; i--) {
+        vl_block_backward(run, &decoder->blocks[i], dx, i == layers - 1 ? d_outputs : dx);
+        features_backward(run, decoder, gradients, i, dx, batch->feature_tokens);
+    }
+    if (decoder->embedding->trained) {
+        visit = vl_enter(run, decoder->embedding, VL_BACKWARD);
+        vl_table_backward(run, &decoder->table, dx, token_lookup(batch));
+        vl_leave(run, visit);
+    }
+    vl_drop_scratch(run, mark);
+}

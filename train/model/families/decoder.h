@@ -1,0 +1,35 @@
+/* The decoder of every family: embeddings with the tower's features among them, causal blocks, and a norm. */
+#pragma once
+
+#include "train/model/families/tower.h"
+#include "train/model/layers/block.h"
+#include "train/model/layers/rotary.h"
+#include "train/model/layers/table.h"
+
+typedef struct {
+    const vl_decoder_config *config;
+    vl_layer *embedding, *end;
+    vl_table table;
+    vl_block *blocks;
+    vl_norm_layer norm;
+    vl_rotary rotary;
+    vl_selection outputs;
+} vl_decoder;
+
+/* `prefix` starts its tensors' names. `config` must outlive it. */
+void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_decoder_config *config,
+                        const char *prefix);
+void vl_decoder_reserve(vl_decoder *decoder, vl_stage *stage);
+void vl_decoder_arrange(vl_decoder *decoder);
+
+/* A key-value cache for `rows` tokens, kept and zeroed. */
+vl_tensor vl_decoder_take_cache(vl_run *run, const vl_decoder *decoder, int64_t rows);
+
+/* Returns the batch's output rows, kept. `cache` is optional. */
+vl_tensor vl_decoder_forward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+                             const vl_features *features, vl_tensor cache);
+
+/* Overwrites d_outputs. Writes the features' gradients in their place, if anything before the decoder trains.
+ */
+void vl_decoder_backward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+                         const vl_features *gradients, vl_tensor d_outputs);

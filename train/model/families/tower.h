@@ -1,0 +1,41 @@
+/* A tower: all that turns a batch's pixels into the rows that the decoder takes. Each family has its own,
+ * which starts with this struct and belongs to the inventory. */
+#pragma once
+
+#include "train/model/run/batch.h"
+#include "train/model/tuning/inventory.h"
+
+enum { VL_MAX_FEATURE_SETS = 1 + VL_MAX_LISTED_LAYERS };
+
+/* Set 0 stands in for the media tokens' embeddings. Set i is added to them after decoder layer i - 1. */
+typedef struct {
+    int count;
+    vl_tensor sets[VL_MAX_FEATURE_SETS];
+} vl_features;
+
+typedef struct vl_tower vl_tower;
+
+struct vl_tower {
+    int feature_sets;
+    /* Takes the tower's own arrays from the stage. */
+    void (*reserve)(vl_tower *tower, vl_stage *stage, vl_batch_size size);
+    /* Fills them, and tells which row of the features each media token takes. */
+    void (*arrange)(vl_tower *tower, const vl_batch *batch, int32_t *feature_rows);
+    void (*forward)(vl_tower *tower, vl_run *run, const vl_batch *batch, const vl_features *features);
+    void (*backward)(vl_tower *tower, vl_run *run, const vl_features *gradients);
+};
+
+/* `config` must outlive the tower. */
+vl_tower *vl_qwen_tower_declare(vl_inventory *inventory, const vl_model_config *config);
+vl_tower *vl_owl_tower_declare(vl_inventory *inventory, const vl_model_config *config);
+
+static inline vl_activation vl_tower_activation(const vl_tower_config *tower)
+{
+    static const vl_activation kinds[] = {
+        [VL_ACT_SILU] = VL_SILU,
+        [VL_ACT_GELU] = VL_GELU,
+        [VL_ACT_GELU_TANH] = VL_GELU_TANH,
+        [VL_ACT_QUICK_GELU] = VL_QUICK_GELU,
+    };
+    return kinds[tower->activation];
+}

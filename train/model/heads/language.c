@@ -1,0 +1,51 @@
+#include "train/model/heads/head.h"
+
+/* Each chunk reads and writes the whole table's gradient, so chunks are small only when memory is short. */
+enum { CHUNK_ROWS = 2048, SMALL_CHUNK_ROWS = 512 };
+
+void vl_language_head_declare(vl_head *head, vl_inventory *inventory, const char *name,
+                              const vl_decoder *decoder, const vl_tuning_options *tuning)
+{
+    const vl_decoder_config *config = decoder->config;
+    head->layer = vl_inventory_add_layer(inventory, VL_DECODER, config->tied_head ? decoder->embedding : NULL,
+                                         "%s", name);
+    head->classes = config->vocabulary;
+    head->label_smoothing = (float)tuning->label_smoothing_factor;
+    if (config->tied_head)
+        vl_linear_declare_tied(&head->score, inventory, name, decoder->table.weight);
+    else
+        vl_linear_declare(
+            &head->score, inventory,
+            &(vl_linear_design){{name}, {config->vocabulary}, config->width, .pad_outputs = true});
+}
+
+/* The padding's logits are zero, and the loss leaves them so: that is their gradient too. */
+void vl_language_head_loss(vl_run *run, vl_head *head, const vl_batch *batch, vl_head_results results,
+                           vl_tensor dx, vl_tensor x)
+{
+    vl_visit visit = vl_enter(run, head->layer, run->training ? VL_BACKWARD : VL_FORWARD);
+    int64_t chunk_rows = run->recomputation >= VL_KEEP_ATTENTION ? SMALL_CHUNK_ROWS : CHUNK_ROWS;
+    int64_t first = 0;
+    do { /* once even without rows, so that the gradients are written */
+        int64_t rows = VL_MIN(chunk_rows, x.rows - first);
+        vl_mark mark = vl_mark_arena(run);
+        vl_tensor logits = vl_take(run, rows, vl_linear_outputs(&head->score), VL_SCRATCH);
+        run->row_keys = (const uint64_t *)batch->outputs.keys.device + first;
+        vl_linear_forward(run, &head->score, logits, vl_rows(x, first, rows), VL_NONE);
+        vl_head_cross_entropy(run, head, batch, logits, first, results.losses);
+        if (run->training)
+            vl_linear_backward(run, &head->score, vl_rows(dx, first, rows), logits, vl_rows(x, first, rows));
+        vl_drop_scratch(run, mark);
+        first += rows;
+    } while (first < x.rows);
+    vl_leave(run, visit);
+}
+
+void vl_language_head_logits(vl_run *run, vl_head *head, vl_tensor logits, vl_tensor x)
+{
+    vl_visit visit = vl_enter(run, head->layer, VL_FORWARD);
+    vl_tensor padded = vl_take(run, x.rows, vl_linear_outputs(&head->score), VL_SCRATCH);
+    vl_linear_forward(run, &head->score, padded, x, VL_NONE);
+    vl_copy(run, logits, vl_columns(padded, 0, head->classes));
+    vl_leave(run, visit);
+}

@@ -1,0 +1,133 @@
+#include "train/model/layers/adapter.h"
+
+#include <math.h>
+
+void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_design design, uint64_t key)
+{
+    const vl_piece *base = &module->weight->pieces[module->piece];
+    int64_t rank = vl_padded_rank(&design);
+    adapter->design = design;
+    if (!adapter->a)
+        adapter->a = vl_layer_add_parameter(module->layer, VL_ADAPTER, 0, module->weight->columns);
+    adapter->a->rows += rank;
+    vl_piece *a =
+        vl_parameter_add_matrix(adapter->a, module->name, ".lora_A.weight", design.rank, base->columns);
+    a->first_row = adapter->count * rank;
+    a->initial = (vl_initial){VL_UNIFORM, 1 / sqrtf((float)base->columns)};
+
+    vl_adapted_piece *piece = &adapter->pieces[adapter->count++];
+    piece->first_output = base->first_row;
+    piece->key = key;
+    /* B is padded as its piece is. */
+    int64_t next = module->piece + 1 < module->weight->piece_count ? base[1].first_row : module->weight->rows;
+    piece->b = vl_layer_add_parameter(module->layer, VL_ADAPTER, next - base->first_row, rank);
+    vl_piece *b = vl_parameter_add_matrix(piece->b, module->name, ".lora_B.weight", base->rows, design.rank);
+    b->initial = (vl_initial){VL_CONSTANT, 0};
+    a->trained = b->trained = true;
+}
+
+static vl_tensor low_of(const vl_adapter *adapter, int piece, vl_tensor low)
+{
+    int64_t rank = vl_padded_rank(&adapter->design);
+    return vl_columns(low, piece * rank, rank);
+}
+
+static vl_tensor a_of(const vl_adapter *adapter, int piece, vl_tensor a)
+{
+    int64_t rank = vl_padded_rank(&adapter->design);
+    return vl_rows(a, piece * rank, rank);
+}
+
+static vl_tensor outputs_of(const vl_adapted_piece *piece, vl_tensor y)
+{
+    return vl_columns(y, piece->first_output, piece->b->rows);
+}
+
+static void drop(const vl_run *run, const vl_adapter *adapter, int piece, vl_accumulator out, vl_tensor x)
+{
+    vl_dropout dropout = {adapter->design.dropout, adapter->pieces[piece].key, run->row_keys};
+    run->k->dropout(run->k, &dropout, out, x);
+}
+
+vl_tensor vl_adapter_low(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_life life)
+{
+    const vl_kernels *k = run->k;
+    vl_tensor a = vl_weights_in(run, adapter->a);
+    vl_tensor low = vl_take(run, x.rows, a.rows, life);
+    float scale = adapter->design.scale;
+    if (!vl_adapter_drops(run, adapter)) {
+        k->product(k, &(vl_product){low, x, a, .transpose_b = true, .scale = scale});
+        return low;
+    }
+    vl_mark mark = vl_mark_arena(run);
+    vl_tensor dropped = vl_take(run, x.rows, x.columns, VL_SCRATCH);
+    for (int i = 0; i < adapter->count; i++) {
+        drop(run, adapter, i, vl_into(dropped), x);
+        k->product(k, &(vl_product){low_of(adapter, i, low), dropped, a_of(adapter, i, a),
+                                    .transpose_b = true, .scale = scale});
+    }
+    vl_drop_scratch(run, mark);
+    return low;
+}
+
+vl_tensor vl_adapter_joined_b(vl_run *run, const vl_adapter *adapter, int64_t outputs)
+{
+    if (adapter->pieces[0].b->rows == outputs)
+        return vl_weights_in(run, adapter->pieces[0].b);
+    vl_tensor joined = vl_take(run, outputs, adapter->a->rows, VL_SCRATCH);
+    run->k->zero(run->k, joined);
+    for (int i = 0; i < adapter->count; i++) {
+        const vl_adapted_piece *piece = &adapter->pieces[i];
+        vl_copy(run, low_of(adapter, i, vl_rows(joined, piece->first_output, piece->b->rows)),
+                vl_weights_in(run, piece->b));
+    }
+    return joined;
+}
+
+vl_tensor vl_adapter_low_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dy)
+{
+    vl_tensor gradient = vl_take(run, dy.rows, adapter->a->rows, VL_SCRATCH);
+    for (int i = 0; i < adapter->count; i++) {
+        const vl_adapted_piece *piece = &adapter->pieces[i];
+        run->k->product(run->k, &(vl_product){low_of(adapter, i, gradient), outputs_of(piece, dy),
+                                              vl_weights_in(run, piece->b), .scale = adapter->design.scale});
+    }
+    return gradient;
+}
+
+void vl_adapter_add_dropped_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dx,
+                                     vl_tensor low_gradient)
+{
+    vl_mark mark = vl_mark_arena(run);
+    vl_tensor a = vl_weights_in(run, adapter->a);
+    vl_tensor share = vl_take(run, dx.rows, dx.columns, VL_SCRATCH);
+    for (int i = 0; i < adapter->count; i++) {
+        run->k->product(run->k, &(vl_product){share, low_of(adapter, i, low_gradient), a_of(adapter, i, a)});
+        drop(run, adapter, i, vl_onto(dx), share);
+    }
+    vl_drop_scratch(run, mark);
+}
+
+void vl_adapter_backward_weights(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
+                                 vl_tensor low_gradient, vl_tensor dy)
+{
+    const vl_kernels *k = run->k;
+    for (int i = 0; i < adapter->count; i++) {
+        const vl_adapted_piece *piece = &adapter->pieces[i];
+        k->accumulate_product(k, vl_gradient_in(run, piece->b), outputs_of(piece, dy),
+                              low_of(adapter, i, low), 1);
+    }
+    vl_accumulator da = vl_gradient_in(run, adapter->a);
+    if (!vl_adapter_drops(run, adapter)) {
+        k->accumulate_product(k, da, low_gradient, x, 1);
+        return;
+    }
+    vl_mark mark = vl_mark_arena(run);
+    vl_tensor dropped = vl_take(run, x.rows, x.columns, VL_SCRATCH);
+    for (int i = 0; i < adapter->count; i++) {
+        vl_accumulator rows = {a_of(adapter, i, da.tensor), da.empty};
+        drop(run, adapter, i, vl_into(dropped), x);
+        k->accumulate_product(k, rows, low_of(adapter, i, low_gradient), dropped, 1);
+    }
+    vl_drop_scratch(run, mark);
+}

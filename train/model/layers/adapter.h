@@ -1,0 +1,48 @@
+/* LoRA on the pieces of one linear layer. Piece p gains (scale * dropout(x) * A_p^T) * B_p^T. The As are one
+ * matrix, so that x is read once. What is in the brackets, for all pieces side by side, is called `low`. */
+#pragma once
+
+#include "train/model/tuning/inventory.h"
+
+typedef struct {
+    int64_t rank;
+    float scale, dropout;
+} vl_adapter_design;
+
+static inline int64_t vl_padded_rank(const vl_adapter_design *design)
+{
+    return vl_round_up(design->rank, 8);
+}
+
+typedef struct {
+    vl_parameter *b;
+    int64_t first_output;
+    uint64_t key; /* each piece has its own dropout mask */
+} vl_adapted_piece;
+
+typedef struct {
+    vl_adapter_design design;
+    vl_parameter *a; /* NULL if the layer has no adapter */
+    int count;
+    vl_adapted_piece pieces[VL_MAX_PIECES];
+} vl_adapter;
+
+/* Adds an adapter for one piece of a linear layer. `key` tells it from the model's other adapters. */
+void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_design design, uint64_t key);
+
+static inline bool vl_adapter_drops(const vl_run *run, const vl_adapter *adapter)
+{
+    return run->training && adapter->design.dropout > 0;
+}
+
+vl_tensor vl_adapter_low(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_life life);
+/* The Bs as one block-diagonal matrix of `outputs` rows, in scratch. */
+vl_tensor vl_adapter_joined_b(vl_run *run, const vl_adapter *adapter, int64_t outputs);
+
+/* The gradient of dropout(x) * A^T, in scratch. */
+vl_tensor vl_adapter_low_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dy);
+/* With dropout, adds the adapter's share to dx. Without, that is low_gradient * A, which the caller adds. */
+void vl_adapter_add_dropped_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dx,
+                                     vl_tensor low_gradient);
+void vl_adapter_backward_weights(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
+                                 vl_tensor low_gradient, vl_tensor dy);

@@ -1,0 +1,205 @@
+#include "train/model/layers/attention.h"
+
+#include <math.h>
+
+void vl_self_attention_declare(vl_self_attention *self, vl_inventory *inventory,
+                               const vl_attention_design *design)
+{
+    int64_t queries = (int64_t)design->heads * design->head_size,
+            keys = (int64_t)design->key_heads * design->head_size;
+    const char *const *names = design->qkv_names;
+    self->design = *design;
+    vl_norm_declare(&self->norm, inventory, design->norm_name, design->width, design->norm);
+    vl_linear_declare(&self->qkv, inventory,
+                      &(vl_linear_design){{names[0], names[1], names[2]},
+                                          {names[1] ? queries : queries + 2 * keys, keys, keys},
+                                          design->width,
+                                          design->bias});
+    if (design->head_norm_names[0]) {
+        vl_norm_declare(&self->query_norm, inventory, design->head_norm_names[0], design->head_size,
+                        design->norm);
+        vl_norm_declare(&self->key_norm, inventory, design->head_norm_names[1], design->head_size,
+                        design->norm);
+    }
+}
+
+vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size, vl_spans spans)
+{
+    return (vl_attention){
+        .queries = heads.queries,
+        .keys = heads.keys,
+        .values = heads.values,
+        .out = out,
+        .heads = (int)(heads.queries.columns / head_size),
+        .key_heads = (int)(heads.keys.columns / head_size),
+        .head_size = head_size,
+        .scale = 1 / sqrtf((float)head_size),
+        .span_count = spans.count,
+        .spans = spans.items.device,
+        .host_spans = spans.items.host,
+    };
+}
+
+void vl_attention_backward(vl_run *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out)
+{
+    vl_mark mark = vl_mark_arena(run);
+    int64_t bytes =
+        vl_attention_scratch_bytes(attention->queries.rows, attention->keys.rows, attention->span_count,
+                                   attention->heads, attention->key_heads, attention->head_size);
+    vl_attention_gradients all = {d_out, gradients.queries, gradients.keys, gradients.values,
+                                  vl_take_bytes(run, bytes, VL_SCRATCH)};
+    run->k->attention_backward(run->k, attention, &all);
+    vl_drop_scratch(run, mark);
+}
+
+static vl_heads split(const vl_attention_design *design, vl_tensor qkv)
+{
+    int64_t queries = (int64_t)design->heads * design->head_size,
+            keys = (int64_t)design->key_heads * design->head_size;
+    return (vl_heads){vl_columns(qkv, 0, queries), vl_columns(qkv, queries, keys),
+                      vl_columns(qkv, queries + keys, keys)};
+}
+
+/* Memory for the heads of an interleaved product. */
+static vl_heads take_sorted(vl_run *run, vl_tensor qkv, vl_life life)
+{
+    vl_tensor all = vl_take(run, 3 * qkv.rows, qkv.columns / 3, life);
+    return (vl_heads){vl_rows(all, 0, qkv.rows), vl_rows(all, qkv.rows, qkv.rows),
+                      vl_rows(all, 2 * qkv.rows, qkv.rows)};
+}
+
+/* Copies an interleaved product to its sorted heads or, going backward, from them. */
+static void sort_heads(const vl_run *run, vl_heads sorted, vl_tensor qkv, int head_size,
+                       vl_direction direction)
+{
+    vl_tensor parts[] = {sorted.queries, sorted.keys, sorted.values};
+    for (int64_t i = 0; i < 3; i++) {
+        vl_tensor apart = vl_reshape(parts[i], head_size);
+        vl_tensor mixed = vl_columns(vl_reshape(qkv, 3 * (int64_t)head_size), i * head_size, head_size);
+        if (direction == VL_FORWARD)
+            vl_copy(run, apart, mixed);
+        else
+            vl_copy(run, mixed, apart);
+    }
+}
+
+/* Queries and keys lie side by side, and turn in one operation. */
+static void turn(const vl_run *run, vl_heads heads, vl_tensor angles, vl_direction direction)
+{
+    if (angles.data)
+        run->k->rotary(run->k, vl_columns(heads.queries, 0, heads.queries.columns + heads.keys.columns),
+                       angles, direction == VL_BACKWARD);
+}
+
+static vl_tensor normalise(vl_run *run, vl_self_attention *self, vl_tensor x)
+{
+    vl_tensor normed = vl_linear_take_input(run, &self->qkv, x.rows);
+    vl_norm_forward(run, &self->norm, normed, x);
+    return normed;
+}
+
+static vl_heads project(vl_run *run, vl_self_attention *self, vl_tensor normed, vl_tensor angles)
+{
+    const vl_attention_design *design = &self->design;
+    vl_life life = vl_kept_until(run, VL_KEEP_ATTENTION);
+    vl_tensor qkv =
+        vl_take(run, normed.rows, vl_linear_outputs(&self->qkv), design->interleaved ? VL_SCRATCH : life);
+    vl_linear_forward(run, &self->qkv, qkv, normed, VL_NONE);
+
+    vl_heads heads = split(design, qkv);
+    if (design->interleaved) {
+        heads = take_sorted(run, qkv, life);
+        sort_heads(run, heads, qkv, design->head_size, VL_FORWARD);
+    } else if (self->query_norm.weight) {
+        vl_heads out =
+            split(design, vl_take(run, qkv.rows, heads.queries.columns + heads.keys.columns, life));
+        vl_norm_forward(run, &self->query_norm, out.queries, heads.queries);
+        vl_norm_forward(run, &self->key_norm, out.keys, heads.keys);
+        heads = (vl_heads){out.queries, out.keys, heads.values};
+    }
+    turn(run, heads, angles, VL_FORWARD);
+    return heads;
+}
+
+static vl_heads extend_cache(const vl_run *run, const vl_attention_context *context, vl_heads heads)
+{
+    int64_t width = heads.keys.columns;
+    vl_heads cached = {heads.queries, vl_columns(context->cache, 0, width),
+                       vl_columns(context->cache, width, width)};
+    run->k->scatter_rows(run->k, vl_onto(cached.keys), heads.keys, context->cache_rows, NULL);
+    run->k->scatter_rows(run->k, vl_onto(cached.values), heads.values, context->cache_rows, NULL);
+    return cached;
+}
+
+static vl_attention describe(const vl_self_attention *self, const vl_attention_context *context,
+                             vl_heads heads, vl_tensor attended)
+{
+    vl_attention attention = vl_describe_attention(heads, attended, self->design.head_size, context->spans);
+    attention.causal = context->causal;
+    attention.log_sums = self->saved.log_sums;
+    return attention;
+}
+
+static vl_tensor take_attended(vl_run *run, vl_self_attention *self, int64_t rows)
+{
+    const vl_attention_design *design = &self->design;
+    vl_life life = vl_kept_until(run, VL_KEEP_ATTENDED);
+    self->saved.log_sums = life == VL_KEPT ? vl_take_as(run, VL_F32, design->heads, rows, life).data : NULL;
+    return vl_take(run, rows, (int64_t)design->heads * design->head_size, life);
+}
+
+vl_tensor vl_self_attention_forward(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
+                                    vl_tensor x)
+{
+    vl_tensor attended = take_attended(run, self, x.rows);
+    vl_mark mark = vl_mark_arena(run);
+    vl_tensor normed = normalise(run, self, x);
+    vl_heads heads = project(run, self, normed, context->angles);
+    vl_attention attention =
+        describe(self, context, context->cache.data ? extend_cache(run, context, heads) : heads, attended);
+    run->k->attention(run->k, &attention);
+
+    self->saved.normed = vl_if_kept(run, normed);
+    self->saved.heads = vl_if_kept(run, heads.queries).data ? heads : (vl_heads){0};
+    self->saved.attended = vl_if_kept(run, attended);
+    vl_drop_scratch(run, mark);
+    return attended;
+}
+
+vl_tensor vl_self_attention_restore(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
+                                    vl_tensor x)
+{
+    if (!self->saved.attended.data)
+        return vl_self_attention_forward(run, self, context, x);
+    bool lacks_heads = !self->saved.heads.queries.data;
+    if (lacks_heads || (!self->saved.normed.data && vl_linear_needs_input(&self->qkv)))
+        self->saved.normed = normalise(run, self, x);
+    if (lacks_heads)
+        self->saved.heads = project(run, self, self->saved.normed, context->angles);
+    return self->saved.attended;
+}
+
+void vl_self_attention_backward(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
+                                vl_tensor dx, vl_tensor d_attended)
+{
+    const vl_attention_design *design = &self->design;
+    vl_mark mark = vl_mark_arena(run);
+    vl_tensor d_qkv = vl_take(run, d_attended.rows, vl_linear_outputs(&self->qkv), VL_SCRATCH);
+    vl_heads gradients = design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split(design, d_qkv);
+    vl_attention attention = describe(self, context, self->saved.heads, self->saved.attended);
+    vl_attention_backward(run, &attention, gradients, d_attended);
+
+    turn(run, gradients, context->angles, VL_BACKWARD);
+    if (design->interleaved) {
+        sort_heads(run, gradients, d_qkv, design->head_size, VL_BACKWARD);
+    } else if (self->query_norm.weight) {
+        vl_norm_backward(run, &self->query_norm, gradients.queries, gradients.queries, VL_NONE);
+        vl_norm_backward(run, &self->key_norm, gradients.keys, gradients.keys, VL_NONE);
+    }
+
+    bool goes_on = dx.data || vl_norm_trained(&self->norm);
+    vl_tensor d_normed = goes_on ? vl_take(run, d_qkv.rows, design->width, VL_SCRATCH) : VL_NONE;
+    vl_linear_backward(run, &self->qkv, d_normed, d_qkv, self->saved.normed);
+    vl_norm_backward(run, &self->norm, dx, d_normed, dx);
+    vl_drop_scratch(run, mark);
+}

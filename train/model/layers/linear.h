@@ -1,0 +1,70 @@
+/* y = x * W^T + bias: the one way to a weight matrix, be it frozen, trained, adapted or quantised. */
+#pragma once
+
+#include "train/model/layers/adapter.h"
+
+/* Several modules that read the same input share one matrix, and their outputs lie side by side. */
+typedef struct {
+    const char *names[VL_MAX_PIECES];
+    int64_t outputs[VL_MAX_PIECES];
+    int64_t inputs;
+    bool bias;
+    bool pad_inputs, pad_outputs; /* with zeros, to VL_PADDED_WIDTH; each module's outputs alone */
+    bool unadaptable;             /* peft has no linear adapter for it */
+} vl_linear_design;
+
+typedef struct vl_linear {
+    vl_parameter *weight, *bias;
+    vl_adapter adapter;
+    bool in_block; /* one of the large products, which may run in FP8 */
+    struct {
+        vl_tensor low;                     /* from the forward pass, if it was kept */
+        vl_tensor low_gradient, dy_turned; /* between the halves of the backward pass */
+    } saved;
+} vl_linear;
+
+void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_linear_design *design);
+/* Declares a layer without bias whose matrix is an embedding's. */
+void vl_linear_declare_tied(vl_linear *linear, vl_inventory *inventory, const char *name,
+                            vl_parameter *weight);
+/* Declares a convolution whose stride is its kernel: outputs x 3 x time x side x side, or without time if 0.
+ */
+void vl_linear_declare_patches(vl_linear *linear, vl_inventory *inventory, const char *name, int64_t outputs,
+                               int64_t time, int64_t side, bool bias);
+
+/* With the padding. */
+static inline int64_t vl_linear_inputs(const vl_linear *linear)
+{
+    return linear->weight->columns;
+}
+
+static inline int64_t vl_linear_outputs(const vl_linear *linear)
+{
+    return linear->weight->rows;
+}
+
+/* Whether the backward pass reads x. */
+static inline bool vl_linear_needs_input(const vl_linear *linear)
+{
+    return vl_is_trained(linear->weight) || linear->adapter.a;
+}
+
+/* Memory for an x that a norm or an activation will write. It is kept only if it is needed, and not to be
+ * made again. */
+vl_tensor vl_linear_take_input(vl_run *run, const vl_linear *linear, int64_t rows);
+
+/* y = linear(x) + addend, which is optional and may be y. */
+void vl_linear_forward(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend);
+
+/* As product_activate: activated = activate(y), or swiglu(y) if it is half as wide. y holds the product only
+ * if it is kept. */
+void vl_linear_activate(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_activation kind,
+                        vl_tensor activated);
+
+/* Overwrites dx, which is optional, and adds to the gradients of all that is trained. */
+void vl_linear_backward(vl_run *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
+
+/* The same in two halves, for a caller that makes x again between them. The first takes scratch for the
+ * second. */
+void vl_linear_backward_input(vl_run *run, vl_linear *linear, vl_tensor dx, vl_tensor dy);
+void vl_linear_backward_weights(vl_run *run, vl_linear *linear, vl_tensor dy, vl_tensor x);

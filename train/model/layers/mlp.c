@@ -1,0 +1,91 @@
+#include "train/model/layers/mlp.h"
+
+void vl_mlp_declare(vl_mlp *mlp, vl_inventory *inventory, const vl_mlp_design *design)
+{
+    mlp->activation = design->activation;
+    vl_norm_declare(&mlp->norm, inventory, design->norm_name, design->norm_width, design->norm);
+    vl_linear_declare(&mlp->up, inventory,
+                      &(vl_linear_design){{design->up_names[0], design->up_names[1]},
+                                          {design->width, design->width},
+                                          design->inputs,
+                                          design->bias,
+                                          .pad_outputs = true});
+    vl_linear_declare(
+        &mlp->down, inventory,
+        &(vl_linear_design){
+            {design->down_name}, {design->outputs}, design->width, design->bias, .pad_inputs = true});
+}
+
+static bool is_gated(const vl_mlp *mlp)
+{
+    return mlp->up.weight->piece_count == 2;
+}
+
+static vl_tensor normalise(vl_run *run, vl_mlp *mlp, vl_tensor x)
+{
+    vl_tensor normed = vl_linear_take_input(run, &mlp->up, x.rows);
+    vl_norm_forward(run, &mlp->norm, normed, x);
+    return normed;
+}
+
+void vl_mlp_forward(vl_run *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend)
+{
+    vl_mark mark = vl_mark_arena(run);
+    vl_life life = vl_kept_until(run, VL_KEEP_PRODUCTS);
+    vl_tensor normed = normalise(run, mlp, x);
+    vl_tensor hidden = vl_linear_take_input(run, &mlp->down, x.rows);
+    bool in_place = !is_gated(mlp) && life == VL_SCRATCH;
+    vl_tensor inner = in_place ? hidden : vl_take(run, x.rows, vl_linear_outputs(&mlp->up), life);
+    vl_linear_activate(run, &mlp->up, inner, normed, mlp->activation, hidden);
+    vl_linear_forward(run, &mlp->down, y, hidden, addend);
+
+    mlp->saved.normed = vl_if_kept(run, normed);
+    mlp->saved.inner = vl_if_kept(run, inner);
+    mlp->saved.hidden = vl_if_kept(run, hidden);
+    vl_drop_scratch(run, mark);
+}
+
+/* Returns inner's gradient, which takes the place of `inner` or of `d_hidden`. The other of the two becomes
+ * the hidden values again, if `hidden` asks for them. */
+static vl_tensor activation_backward(vl_run *run, const vl_mlp *mlp, vl_tensor d_hidden, vl_tensor inner,
+                                     vl_tensor *hidden)
+{
+    const vl_kernels *k = run->k;
+    bool gated = is_gated(mlp);
+    vl_tensor d_inner = vl_with_largest(run, gated ? inner : d_hidden, VL_SCRATCH);
+    vl_tensor again = hidden ? vl_with_largest(run, gated ? d_hidden : inner, VL_SCRATCH) : VL_NONE;
+    if (gated) {
+        k->swiglu_backward(k, d_inner, d_hidden, again);
+    } else {
+        k->activate_backward(k, mlp->activation, d_inner, inner);
+        if (hidden)
+            k->activate(k, mlp->activation, again, inner);
+    }
+    if (hidden)
+        *hidden = again;
+    return d_inner;
+}
+
+void vl_mlp_backward(vl_run *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl_tensor x, vl_tensor skip)
+{
+    vl_mark mark = vl_mark_arena(run);
+    vl_tensor normed = mlp->saved.normed, inner = mlp->saved.inner, hidden = mlp->saved.hidden;
+    if (!inner.data || (!normed.data && vl_linear_needs_input(&mlp->up)))
+        normed = normalise(run, mlp, x);
+    if (!inner.data) {
+        inner = vl_take(run, x.rows, vl_linear_outputs(&mlp->up), VL_SCRATCH);
+        vl_linear_forward(run, &mlp->up, inner, normed, VL_NONE);
+    }
+
+    vl_tensor d_hidden = vl_take(run, x.rows, vl_linear_inputs(&mlp->down), VL_SCRATCH);
+    vl_linear_backward_input(run, &mlp->down, d_hidden, dy);
+    bool lacks_hidden = !hidden.data && vl_linear_needs_input(&mlp->down);
+    vl_tensor d_inner = activation_backward(run, mlp, d_hidden, inner, lacks_hidden ? &hidden : NULL);
+    vl_linear_backward_weights(run, &mlp->down, dy, hidden);
+
+    bool goes_on = dx.data || vl_norm_trained(&mlp->norm);
+    vl_tensor d_normed = goes_on ? vl_take(run, x.rows, x.columns, VL_SCRATCH) : VL_NONE;
+    vl_linear_backward(run, &mlp->up, d_normed, d_inner, normed);
+    vl_norm_backward(run, &mlp->norm, dx, d_normed, skip);
+    vl_drop_scratch(run, mark);
+}

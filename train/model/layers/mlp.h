@@ -1,0 +1,30 @@
+/* y = down(activate(up(norm(x)))): the second half of a block, and all of a merger. */
+#pragma once
+
+#include "train/model/layers/linear.h"
+#include "train/model/layers/norm.h"
+
+typedef struct {
+    const char *norm_name, *up_names[2], *down_name; /* two up names, gate and up, make it SwiGLU */
+    int64_t norm_width, inputs, width, outputs;
+    vl_norm_design norm;
+    vl_activation activation;
+    bool bias;
+} vl_mlp_design;
+
+typedef struct {
+    vl_norm_layer norm;
+    vl_linear up, down;
+    vl_activation activation;
+    struct {
+        vl_tensor normed, inner, hidden; /* `inner` is up's output; each is none unless it was kept */
+    } saved;
+} vl_mlp;
+
+void vl_mlp_declare(vl_mlp *mlp, vl_inventory *inventory, const vl_mlp_design *design);
+
+/* y = mlp(x) + addend, which is optional. All three may be one tensor, if the caller can make x again. */
+void vl_mlp_forward(vl_run *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend);
+
+/* dx = the MLP's gradient + skip. Both are optional, and dx, dy and skip may be one tensor. */
+void vl_mlp_backward(vl_run *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl_tensor x, vl_tensor skip);

@@ -1,0 +1,25 @@
+#include "train/model/layers/rotary.h"
+
+#include <math.h>
+
+void vl_rotary_reserve(vl_rotary *rotary, vl_stage *stage, int head_size)
+{
+    rotary->pairs = head_size / 2;
+    rotary->axes = vl_stage_take(stage, rotary->pairs, sizeof(int32_t));
+    rotary->frequencies = vl_stage_take(stage, rotary->pairs, sizeof(float));
+}
+
+void vl_rotary_set(vl_rotary *rotary, int pair, int axis, double base, int step, int steps)
+{
+    /* In float32 at each step, as the models were trained. */
+    ((float *)rotary->frequencies.host)[pair] = 1 / powf((float)base, (float)step / (float)steps);
+    ((int32_t *)rotary->axes.host)[pair] = axis;
+}
+
+vl_tensor vl_rotary_angles(vl_run *run, const vl_rotary *rotary, vl_staged positions, int axes, int64_t rows)
+{
+    vl_tensor angles = vl_take_as(run, VL_F32, rows, 2 * (int64_t)rotary->pairs, VL_KEPT);
+    run->k->rotary_angles(run->k, angles, vl_matrix(positions.device, VL_F32, axes, rows),
+                          rotary->axes.device, rotary->frequencies.device);
+    return angles;
+}

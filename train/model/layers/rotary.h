@@ -1,0 +1,18 @@
+/* Rotary positions: which axis of the positions each pair of a head turns with, and how fast. */
+#pragma once
+
+#include "train/model/run/run.h"
+#include "train/model/run/stage.h"
+
+typedef struct {
+    int pairs; /* half a head */
+    vl_staged axes, frequencies;
+} vl_rotary;
+
+void vl_rotary_reserve(vl_rotary *rotary, vl_stage *stage, int head_size);
+
+/* Gives a pair the frequency base^(-step / steps). */
+void vl_rotary_set(vl_rotary *rotary, int pair, int axis, double base, int step, int steps);
+
+/* The kept angles of `positions`, which are float32, axes x rows. */
+vl_tensor vl_rotary_angles(vl_run *run, const vl_rotary *rotary, vl_staged positions, int axes, int64_t rows);

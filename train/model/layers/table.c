@@ -1,0 +1,73 @@
+#include "train/model/layers/table.h"
+
+void vl_table_declare(vl_table *table, vl_inventory *inventory, const char *name, int64_t rows, int64_t width)
+{
+    vl_module *module = vl_inventory_add_module(inventory, name);
+    table->weight =
+        vl_layer_add_parameter(module->layer, VL_EMBEDDING, vl_round_up(rows, VL_PADDED_WIDTH), width);
+    vl_parameter_add_matrix(table->weight, module->name, ".weight", rows, width);
+    module->weight = table->weight;
+    module->table = table;
+}
+
+void vl_table_adapt(vl_table *table, const vl_module *module, vl_adapter_design design)
+{
+    const vl_piece *base = &table->weight->pieces[0];
+    int64_t rank = vl_padded_rank(&design);
+    table->scale = design.scale;
+    table->a = vl_layer_add_parameter(module->layer, VL_ADAPTER, rank, table->weight->rows);
+    table->b = vl_layer_add_parameter(module->layer, VL_ADAPTER, base->columns, rank);
+    vl_piece *a =
+        vl_parameter_add_matrix(table->a, module->name, ".lora_embedding_A", design.rank, base->rows);
+    vl_piece *b =
+        vl_parameter_add_matrix(table->b, module->name, ".lora_embedding_B", base->columns, design.rank);
+    a->initial = (vl_initial){VL_CONSTANT, 0};
+    b->initial = (vl_initial){VL_NORMAL, 1};
+    a->trained = b->trained = true;
+}
+
+typedef void row_mover(const vl_kernels *k, vl_accumulator to, vl_tensor from, const int32_t *indices,
+                       const float *scales);
+
+/* Gathers or scatters every tap of a lookup for `rows` rows. */
+static void move_taps(const vl_run *run, row_mover *move, vl_accumulator to, vl_tensor from, vl_lookup lookup,
+                      int64_t rows)
+{
+    for (int tap = 0; tap < lookup.taps; tap++) {
+        move(run->k, to, from, lookup.indices + tap * rows,
+             lookup.scales ? lookup.scales + tap * rows : NULL);
+        to.empty = false;
+        if (to.rounding_key)
+            to.rounding_key = vl_random(to.rounding_key, 0) | 1;
+    }
+}
+
+void vl_table_forward(vl_run *run, vl_table *table, vl_accumulator y, vl_lookup lookup)
+{
+    const vl_kernels *k = run->k;
+    int64_t rows = y.tensor.rows;
+    move_taps(run, k->gather_rows, y, vl_weights_in(run, table->weight), lookup, rows);
+    if (!table->a)
+        return;
+    vl_tensor a_turned = vl_take(run, table->a->columns, table->a->rows, VL_SCRATCH);
+    vl_tensor low = table->saved.low = vl_take(run, rows, table->a->rows, vl_kept_until(run, VL_KEEP_INPUT));
+    k->transpose(k, vl_into(a_turned), vl_weights_in(run, table->a));
+    move_taps(run, k->gather_rows, vl_into(low), a_turned, lookup, rows);
+    k->product(k, &(vl_product){y.tensor, low, vl_weights_in(run, table->b), .transpose_b = true,
+                                .scale = table->scale, .addend = y.tensor});
+}
+
+void vl_table_backward(vl_run *run, const vl_table *table, vl_tensor dy, vl_lookup lookup)
+{
+    const vl_kernels *k = run->k;
+    if (vl_is_trained(table->weight))
+        move_taps(run, k->scatter_rows, vl_gradient_in(run, table->weight), dy, lookup, dy.rows);
+    if (!table->a)
+        return;
+    vl_tensor low_gradient = vl_take(run, dy.rows, table->a->rows, VL_SCRATCH);
+    vl_tensor da_turned = vl_take_as(run, VL_F32, table->a->columns, table->a->rows, VL_SCRATCH);
+    k->accumulate_product(k, vl_gradient_in(run, table->b), dy, table->saved.low, table->scale);
+    k->product(k, &(vl_product){low_gradient, dy, vl_weights_in(run, table->b), .scale = table->scale});
+    move_taps(run, k->scatter_rows, vl_into(da_turned), low_gradient, lookup, dy.rows);
+    k->transpose(k, vl_gradient_in(run, table->a), da_turned);
+}

@@ -1,0 +1,35 @@
+/* A whole network, tower, decoder and head, and one pass of a batch through it. model.c supplies the memory.
+ */
+#pragma once
+
+#include "train/model/heads/head.h"
+
+/* It points into itself, and so must not move. Its layers hold the state of the pass that is being queued. */
+typedef struct {
+    vl_model_config config;
+    vl_inventory inventory;
+    vl_tower *tower;
+    vl_decoder decoder;
+    vl_head head;
+    vl_batch batch;
+} vl_network;
+
+/* Free it after a failure too. */
+vl_status vl_network_declare(vl_network *network, const vl_model_config *config,
+                             const vl_tuning_options *tuning, vl_parameters *parameters, vl_error *err);
+void vl_network_free(vl_network *network);
+
+static inline bool vl_network_classifies(const vl_network *network)
+{
+    return network->config.classifier.labels > 0;
+}
+
+/* Lays out the arrays of a batch of that size. That is enough for a rehearsal. */
+void vl_network_reserve(vl_network *network, vl_stage *stage, vl_batch_size size);
+/* Fills them, but for the pixels, from a pack that vl_batch_check() has passed. */
+void vl_network_arrange(vl_network *network, const vl_batch_source *source);
+
+/* The batch's losses and, in training, its gradients. */
+void vl_network_loss(vl_network *network, vl_run *run, vl_head_results results);
+/* The logits of the batch's outputs, whose tokens join the cache. */
+void vl_network_logits(vl_network *network, vl_run *run, vl_tensor logits, vl_tensor cache);

@@ -1,0 +1,278 @@
+#include "train/model/run/batch.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { LONGEST_SIDE = 1 << 20 }; /* keeps a medium's bytes within 64 bits */
+
+static bool is_output(const vl_sample *sample, int32_t token, vl_outputs outputs)
+{
+    if (token + 1 == sample->tokens)
+        return outputs == VL_LAST_ROWS;
+    return outputs == VL_ROWS_BEFORE_LABELS && sample->roles[token + 1] == VL_TOKEN_LABEL;
+}
+
+int64_t vl_sample_outputs(const vl_sample *sample, vl_outputs outputs)
+{
+    return outputs == VL_LAST_ROWS ? sample->tokens > 0 : vl_sample_count_role(sample, VL_TOKEN_LABEL);
+}
+
+static bool fits_side(const vl_model_config *config, int32_t side)
+{
+    if (config->tower.image_size)
+        return side == config->tower.image_size;
+    return side > 0 && side <= LONGEST_SIDE && side % vl_medium_side_multiple(config) == 0;
+}
+
+static vl_status check_media(const vl_model_config *config, const vl_sample *sample, vl_batch_size *size,
+                             vl_error *err)
+{
+    int64_t features = 0, places = vl_sample_count_role(sample, VL_TOKEN_MEDIA);
+    for (int32_t i = 0; i < sample->media_count && features <= places; i++) {
+        const vl_medium *medium = &sample->media[i];
+        if (!medium->pixels || medium->frames < 1 || medium->frames > LONGEST_SIDE ||
+            !fits_side(config, medium->height) || !fits_side(config, medium->width))
+            return vl_fail(err, VL_FAILED, "the tower cannot take %d frames of %dx%d pixels", medium->frames,
+                           medium->width, medium->height);
+        features += vl_medium_tokens(config, medium);
+        size->patches += vl_medium_patches(config, medium);
+        size->pixel_bytes += vl_medium_bytes(medium);
+    }
+    if (features != places)
+        return vl_fail(err, VL_FAILED, "%" PRId64 " media tokens, but its media give %" PRId64, places,
+                       features);
+    size->features += features;
+    return VL_OK;
+}
+
+static vl_status check_tokens(const vl_model_config *config, const vl_sample *sample, vl_error *err)
+{
+    if (sample->tokens > 0 && sample->roles[0] == VL_TOKEN_LABEL)
+        return vl_fail(err, VL_FAILED, "the first token is a label, which nothing predicts");
+    for (int32_t i = 0; i < sample->tokens; i++) {
+        int32_t id = sample->ids[i];
+        if (sample->roles[i] != VL_TOKEN_MEDIA && (id < 0 || id >= config->decoder.vocabulary))
+            return vl_fail(err, VL_FAILED, "token id %d is outside the model's vocabulary of %d", id,
+                           config->decoder.vocabulary);
+    }
+    return VL_OK;
+}
+
+static vl_status check_target(int32_t labels, double target, vl_error *err)
+{
+    if (labels == 1 && !isfinite((float)target))
+        return vl_fail(err, VL_FAILED, "the target %g is too large for float32", target);
+    if (labels > 1 && !(target >= 0 && target < labels && target == floor(target)))
+        return vl_fail(err, VL_FAILED, "class %g is not among the head's %d", target, labels);
+    return VL_OK;
+}
+
+static vl_status check_sample(const vl_batch_source *source, const vl_sample *sample, vl_batch_size *size,
+                              vl_error *err)
+{
+    VL_TRY(check_tokens(source->config, sample, err));
+    VL_TRY(check_media(source->config, sample, size, err));
+    if (sample->tokens > 0 && (source->training || !isnan(sample->target)))
+        VL_TRY(check_target(source->config->classifier.labels, sample->target, err));
+    size->tokens += sample->tokens;
+    size->outputs += vl_sample_outputs(sample, source->outputs);
+    return VL_OK;
+}
+
+static vl_status check_limit(const char *what, int64_t count, int64_t limit, vl_error *err)
+{
+    if (count > limit)
+        return vl_fail(err, VL_FAILED, "a pack has %" PRId64 " %s, but memory was planned for %" PRId64,
+                       count, what, limit);
+    return VL_OK;
+}
+
+vl_status vl_batch_check(const vl_batch_source *source, vl_pack_limits limits, vl_batch_size *size,
+                         vl_error *err)
+{
+    vl_batch_size most = vl_batch_largest(source->config, limits, source->outputs);
+    *size = (vl_batch_size){.samples = source->pack->count};
+    for (int32_t i = 0; i < source->pack->count; i++) {
+        const vl_sample *sample = &source->pack->entries[i].sample;
+        if (check_sample(source, sample, size, err) != VL_OK)
+            return vl_error_locate(err, "%s", sample->place ? sample->place : "a sample");
+    }
+    VL_TRY(check_limit("samples", size->samples, most.samples, err));
+    VL_TRY(check_limit("tokens", size->tokens, most.tokens, err));
+    VL_TRY(check_limit("labels", size->outputs, most.outputs, err));
+    return check_limit("patches", size->patches, most.patches, err);
+}
+
+vl_batch_size vl_batch_largest(const vl_model_config *config, vl_pack_limits limits, vl_outputs outputs)
+{
+    const vl_tower_config *tower = &config->tower;
+    int32_t side = tower->image_size ? tower->image_size : vl_medium_side_multiple(config);
+    vl_medium smallest = {.frames = tower->temporal_patch_size, .height = side, .width = side};
+    int64_t tokens = vl_medium_tokens(config, &smallest), patches = vl_medium_patches(config, &smallest);
+    int64_t media = VL_MIN(limits.patches / patches, limits.tokens / tokens);
+    return (vl_batch_size){
+        .samples = limits.samples,
+        .tokens = limits.tokens,
+        .outputs = VL_MIN(outputs == VL_LAST_ROWS ? limits.samples : limits.labels, limits.tokens),
+        .patches = media * patches,
+        .features = media * tokens,
+        .pixel_bytes = media * vl_medium_bytes(&smallest),
+    };
+}
+
+static vl_batch_rows reserve_rows(vl_stage *stage, int64_t count)
+{
+    vl_batch_rows rows;
+    rows.keys = vl_stage_take(stage, count, sizeof(uint64_t));
+    rows.features = vl_stage_take(stage, count, sizeof(int32_t));
+    return rows;
+}
+
+void vl_batch_reserve(vl_batch *batch, vl_stage *stage, vl_batch_size size)
+{
+    batch->size = size;
+    batch->tokens = reserve_rows(stage, size.tokens);
+    batch->outputs = reserve_rows(stage, size.outputs);
+    batch->spans = vl_stage_spans(stage, size.samples);
+    batch->ids = vl_stage_take(stage, size.tokens, sizeof(int32_t));
+    batch->positions = vl_stage_take(stage, 3 * size.tokens, sizeof(float));
+    batch->cache_rows = vl_stage_take(stage, size.tokens, sizeof(int32_t));
+    batch->token_outputs = vl_stage_take(stage, size.tokens, sizeof(int32_t));
+    batch->output_tokens = vl_stage_take(stage, size.outputs, sizeof(int32_t));
+    batch->output_numbers = vl_stage_take(stage, size.outputs, sizeof(int32_t));
+    batch->targets = vl_stage_take(stage, size.outputs, sizeof(int32_t));
+    batch->weights = vl_stage_take(stage, size.outputs, sizeof(float));
+    batch->feature_tokens = vl_stage_take(stage, size.features, sizeof(int32_t));
+    batch->feature_outputs = vl_stage_take(stage, size.features, sizeof(int32_t));
+    batch->pixels = vl_stage_take(stage, size.pixel_bytes, 1);
+    batch->media.count = 0;
+}
+
+/* Stream 0 of a sample is its tokens', and the following ones are its media's. */
+static uint64_t sample_key(const vl_batch_source *source, const vl_pack_entry *entry, int32_t stream)
+{
+    return vl_random(vl_random(source->key, (uint64_t)entry->ordinal), (uint64_t)stream);
+}
+
+void vl_batch_list_media(vl_batch *batch, const vl_batch_source *source)
+{
+    int64_t first_byte = 0;
+    for (int32_t i = 0; i < source->pack->count; i++) {
+        const vl_pack_entry *entry = &source->pack->entries[i];
+        for (int32_t m = 0; m < entry->sample.media_count; m++) {
+            const vl_medium *medium = &entry->sample.media[m];
+            VL_PUSH(&batch->media, (vl_batch_medium){*medium, vl_medium_grid(source->config, medium),
+                                                     first_byte, sample_key(source, entry, 1 + m)});
+            first_byte += vl_medium_bytes(medium);
+        }
+    }
+}
+
+static int32_t *integers(vl_staged array)
+{
+    return array.host;
+}
+
+static void fill_target(vl_batch *batch, const vl_batch_source *source, const vl_pack_entry *entry,
+                        int32_t token, int32_t output)
+{
+    ((float *)batch->weights.host)[output] = (float)entry->loss_weight;
+    if (source->outputs == VL_ROWS_BEFORE_LABELS)
+        integers(batch->targets)[output] = entry->sample.ids[token + 1];
+    else if (source->config->classifier.labels == 1)
+        ((float *)batch->targets.host)[output] = (float)entry->sample.target;
+    else if (source->config->classifier.labels > 1)
+        integers(batch->targets)[output] = isnan(entry->sample.target) ? -1 : (int32_t)entry->sample.target;
+}
+
+/* How far the arrays are filled. */
+typedef struct {
+    int32_t row, outputs;
+    const int32_t *feature_rows;
+} cursor;
+
+static void fill_sample(vl_batch *batch, const vl_batch_source *source, const vl_pack_entry *entry,
+                        int32_t first_cache_row, cursor *at)
+{
+    const vl_sample *sample = &entry->sample;
+    uint64_t key = sample_key(source, entry, 0);
+    for (int axis = 0; axis < 3; axis++)
+        memcpy((float *)batch->positions.host + axis * batch->size.tokens + at->row,
+               sample->positions + (int64_t)axis * sample->tokens, (size_t)sample->tokens * sizeof(float));
+
+    for (int32_t token = 0; token < sample->tokens; token++) {
+        int32_t row = at->row++;
+        int32_t feature = sample->roles[token] == VL_TOKEN_MEDIA ? *at->feature_rows++ : -1;
+        int32_t output = is_output(sample, token, source->outputs) ? at->outputs++ : -1;
+        uint64_t row_key = vl_random(key, (uint64_t)token);
+        integers(batch->ids)[row] = feature < 0 ? sample->ids[token] : -1;
+        integers(batch->cache_rows)[row] = first_cache_row + token;
+        integers(batch->token_outputs)[row] = output;
+        integers(batch->tokens.features)[row] = feature;
+        ((uint64_t *)batch->tokens.keys.host)[row] = row_key;
+        if (feature >= 0) {
+            integers(batch->feature_tokens)[feature] = row;
+            integers(batch->feature_outputs)[feature] = output;
+        }
+        if (output >= 0) {
+            integers(batch->output_tokens)[output] = row;
+            integers(batch->output_numbers)[output] = output;
+            integers(batch->outputs.features)[output] = feature;
+            ((uint64_t *)batch->outputs.keys.host)[output] = row_key;
+            fill_target(batch, source, entry, token, output);
+        }
+    }
+}
+
+void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t *feature_rows)
+{
+    cursor at = {.feature_rows = feature_rows};
+    batch->spans.count = 0;
+    for (int32_t i = 0; i < source->pack->count; i++) {
+        const vl_pack_entry *entry = &source->pack->entries[i];
+        int32_t tokens = entry->sample.tokens;
+        if (tokens == 0)
+            continue;
+        vl_cache_place keys = source->cache ? source->cache[i] : (vl_cache_place){at.row, 0};
+        vl_spans_add(&batch->spans, (vl_span){at.row, tokens, keys.first, keys.filled + tokens});
+        fill_sample(batch, source, entry, keys.first + keys.filled, &at);
+    }
+}
+
+void vl_batch_copy_pixels(const vl_batch *batch)
+{
+    for (size_t i = 0; i < batch->media.count; i++) {
+        const vl_batch_medium *item = &batch->media.items[i];
+        memcpy((char *)batch->pixels.host + item->first_byte, item->medium.pixels,
+               (size_t)vl_medium_bytes(&item->medium));
+    }
+}
+
+void vl_batch_free(vl_batch *batch)
+{
+    free(batch->media.items);
+}
+
+void vl_batch_patches(const vl_batch *batch, const vl_run *run, const vl_model_config *config, vl_tensor out)
+{
+    int64_t first_row = 0;
+    for (size_t i = 0; i < batch->media.count; i++) {
+        const vl_batch_medium *item = &batch->media.items[i];
+        vl_patching patching = {
+            .pixels = (const uint8_t *)batch->pixels.device + item->first_byte,
+            .frames = item->medium.frames,
+            .height = item->medium.height,
+            .width = item->medium.width,
+            .patch_size = config->tower.patch_size,
+            .temporal_patch_size = config->tower.temporal_patch_size,
+            .merge_size = config->tower.merge_size,
+        };
+        memcpy(patching.mean, config->processor.mean, sizeof patching.mean);
+        memcpy(patching.deviation, config->processor.deviation, sizeof patching.deviation);
+        int64_t rows = vl_medium_patches(config, &item->medium);
+        run->k->patches(run->k, vl_rows(out, first_row, rows), &patching);
+        first_row += rows;
+    }
+}

@@ -1,0 +1,73 @@
+/* A pack as the layers read it: flat arrays over all its tokens, on the stage. */
+#pragma once
+
+#include "train/model/model.h"
+#include "train/model/run/run.h"
+#include "train/model/run/stage.h"
+
+/* Outputs are the rows that the head reads. Features are the rows that the tower gives. */
+typedef struct {
+    int64_t samples, tokens, outputs, patches, features, pixel_bytes;
+} vl_batch_size;
+
+typedef enum { VL_ROWS_BEFORE_LABELS, VL_LAST_ROWS } vl_outputs;
+
+typedef struct {
+    vl_medium medium; /* borrowed from the pack */
+    vl_patch_grid grid;
+    int64_t first_byte; /* in the batch's pixels */
+    uint64_t key;       /* for dropout */
+} vl_batch_medium;
+
+/* Rows of the decoder: all of them, or the outputs. */
+typedef struct {
+    vl_staged keys;     /* uint64, for dropout */
+    vl_staged features; /* int32: the feature that the row takes, or -1 */
+} vl_batch_rows;
+
+typedef struct {
+    vl_batch_size size;
+    vl_batch_rows tokens, outputs;
+    vl_spans spans;
+    vl_staged ids;             /* int32 for each token; -1 for a medium's */
+    vl_staged positions;       /* float, 3 x tokens */
+    vl_staged cache_rows;      /* int32 for each token: where its key and value go */
+    vl_staged token_outputs;   /* int32 for each token: which output it is, or -1 */
+    vl_staged output_tokens;   /* int32 for each output */
+    vl_staged output_numbers;  /* int32: 0, 1, 2 and so on, to scale each output by gathering it */
+    vl_staged targets;         /* int32 for each output; float in a regression */
+    vl_staged weights;         /* float for each output */
+    vl_staged feature_tokens;  /* int32 for each feature */
+    vl_staged feature_outputs; /* int32 for each feature: which output it is, or -1 */
+    vl_staged pixels;
+    struct {
+        vl_batch_medium *items;
+        size_t count, capacity;
+    } media;
+} vl_batch;
+
+typedef struct {
+    const vl_model_config *config;
+    const vl_pack *pack;
+    vl_outputs outputs;
+    bool training; /* otherwise a sample's target may be missing */
+    uint64_t key;
+    const vl_cache_place *cache; /* one for each entry, or NULL */
+} vl_batch_source;
+
+int64_t vl_sample_outputs(const vl_sample *sample, vl_outputs outputs);
+
+/* Refuses a pack that would lead a kernel outside a tensor, or that exceeds `limits`. */
+vl_status vl_batch_check(const vl_batch_source *source, vl_pack_limits limits, vl_batch_size *size,
+                         vl_error *err);
+vl_batch_size vl_batch_largest(const vl_model_config *config, vl_pack_limits limits, vl_outputs outputs);
+
+void vl_batch_reserve(vl_batch *batch, vl_stage *stage, vl_batch_size size);
+void vl_batch_list_media(vl_batch *batch, const vl_batch_source *source);
+/* `feature_rows` tells which row of the tower's output each media token takes, in their order. */
+void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t *feature_rows);
+void vl_batch_copy_pixels(const vl_batch *batch);
+void vl_batch_free(vl_batch *batch);
+
+/* Normalises the pixels and cuts them into one row for each patch. */
+void vl_batch_patches(const vl_batch *batch, const vl_run *run, const vl_model_config *config, vl_tensor out);

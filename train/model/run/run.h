@@ -1,0 +1,109 @@
+/* One pass through the model: its kernels, its memory, and what it keeps for the backward pass.
+ *
+ * All activations come from one arena. Kept tensors grow from its bottom and scratch from its top, both as
+ * stacks. A rehearsal is the same pass over no memory and no weights, which is how the arena is measured. So
+ * a smaller pack must never take more than a larger one at the same place in the code. */
+#pragma once
+
+#include "shared/base/memory.h"
+#include "train/state/parameters.h"
+
+/* The degrees of recomputation. Each keeps less of a block than the one before. */
+typedef enum {
+    VL_KEEP_ALL,
+    VL_KEEP_PRODUCTS,  /* norms and activations are made again */
+    VL_KEEP_ATTENTION, /* so is the MLP's first product */
+    VL_KEEP_ATTENDED,  /* so is all but the attention's output */
+    VL_KEEP_INPUT,
+    VL_KEEP_NOTHING, /* no backward pass follows */
+} vl_keeping;
+
+typedef enum { VL_SCRATCH, VL_KEPT } vl_life;
+
+/* Tensors that are acquired together, and their place in the backward pass. */
+typedef struct vl_layer {
+    const char *name; /* the start of its modules' names */
+    vl_unit *unit;
+    vl_part part;
+    int from_top;                  /* 1 for the last block of its stack, and so on; 0 if it is not a block */
+    const struct vl_layer *source; /* whose output it reads; NULL means any earlier layer's */
+    bool trained;
+    bool trained_below; /* its input needs a gradient */
+} vl_layer;
+
+typedef struct {
+    const vl_kernels *k;
+    bool rehearsal, training, fp8;
+    vl_keeping recomputation; /* the plan's */
+    vl_keeping keeping;       /* in the layer that runs now */
+    const uint64_t *row_keys; /* on the device: dropout's key for each row that runs now */
+    char *arena;
+    int64_t size, kept, scratch, peak; /* bytes */
+} vl_run;
+
+#define VL_NONE ((vl_tensor){0})
+
+void *vl_take_bytes(vl_run *run, int64_t bytes, vl_life life);
+vl_tensor vl_take(vl_run *run, int64_t rows, int64_t columns, vl_life life); /* in the kernels' dtype */
+vl_tensor vl_take_as(vl_run *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life);
+
+/* Asks the operation that writes `tensor` for its largest magnitude too, if the pass uses FP8. */
+vl_tensor vl_with_largest(vl_run *run, vl_tensor tensor, vl_life life);
+
+/* The life of a tensor that is kept up to the degree `last`. */
+static inline vl_life vl_kept_until(const vl_run *run, vl_keeping last)
+{
+    return run->keeping <= last ? VL_KEPT : VL_SCRATCH;
+}
+
+/* A tensor just taken, as the backward pass will find it: itself if it is kept, and else none. */
+vl_tensor vl_if_kept(const vl_run *run, vl_tensor tensor);
+
+typedef struct {
+    int64_t kept, scratch;
+} vl_mark;
+
+vl_mark vl_mark_arena(const vl_run *run);
+void vl_drop_scratch(vl_run *run, vl_mark mark);
+
+static inline bool vl_has_backward(const vl_run *run, const vl_layer *layer)
+{
+    return run->training && (layer->trained || layer->trained_below);
+}
+
+/* A layer runs between these. Leaving drops its scratch and, going backward, all that it made again. */
+typedef struct {
+    const vl_layer *layer;
+    vl_direction direction;
+    vl_mark mark;
+} vl_visit;
+
+vl_visit vl_enter(vl_run *run, const vl_layer *layer, vl_direction direction);
+void vl_leave(vl_run *run, vl_visit visit);
+
+/* Both give none for a NULL parameter, and the second for a frozen one too. */
+vl_tensor vl_weights_in(const vl_run *run, const vl_parameter *parameter);
+vl_accumulator vl_gradient_in(const vl_run *run, const vl_parameter *parameter);
+
+static inline bool vl_is_trained(const vl_parameter *parameter)
+{
+    return parameter && vl_parameter_trained(parameter);
+}
+
+static inline vl_accumulator vl_into(vl_tensor tensor)
+{
+    return (vl_accumulator){.tensor = tensor, .empty = true};
+}
+
+static inline vl_accumulator vl_onto(vl_tensor tensor)
+{
+    return (vl_accumulator){.tensor = tensor};
+}
+
+static inline void vl_copy(const vl_run *run, vl_tensor to, vl_tensor from)
+{
+    run->k->add(run->k, vl_into(to), from, 1);
+}
+
+/* The same elements in rows of another width. The tensor must have no gaps. */
+vl_tensor vl_reshape(vl_tensor tensor, int64_t columns);

@@ -1,0 +1,9 @@
+/* Applies the tuning options to a declared model: what trains, what gets an adapter, what is quantised. */
+#pragma once
+
+#include "shared/options/tuning.h"
+#include "train/model/tuning/inventory.h"
+
+/* Also tells each layer whether a gradient passes through it. Refuses a name that matches no module. */
+vl_status vl_choose_trained(vl_inventory *inventory, const vl_tuning_options *tuning, bool has_added_tokens,
+                            vl_error *err);
