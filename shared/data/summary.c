@@ -18,8 +18,8 @@ static void log_files(const vl_summary *summary)
     if (summary->files.count > NAMED)
         vl_buffer_printf(&line, " and %zu more", summary->files.count - NAMED);
     if (summary->skipped_count)
-        vl_buffer_printf(&line, "; %" PRId64 " skipped (%" PRId64 " bad)", summary->skipped_count,
-                         summary->bad_count);
+        vl_buffer_printf(&line, "; %" PRId64 " skipped (%" PRId64 " bad, %" PRId64 " too long)",
+                         summary->skipped_count, summary->bad_count, summary->overlong_count);
     vl_log("%s", line.data);
     vl_buffer_free(&line);
 }
@@ -121,6 +121,20 @@ void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options)
     summary->skip_bad_records = options->on_bad_record == VL_BAD_RECORD_SKIP;
     summary->max_bad_records =
         options->max_bad_records ? options->max_bad_records : VL_MAX(100, summary->records / 20);
+}
+
+int vl_skipped_compare(const void *first, const void *second)
+{
+    int64_t a = ((const vl_skipped *)first)->record, b = ((const vl_skipped *)second)->record;
+    return (a > b) - (a < b);
+}
+
+const vl_skipped *vl_summary_find_skipped(const vl_summary *summary, int64_t record)
+{
+    if (!summary->skipped.count)
+        return NULL;
+    return bsearch(&(vl_skipped){.record = record}, summary->skipped.items, summary->skipped.count,
+                   sizeof(vl_skipped), vl_skipped_compare);
 }
 
 void vl_summary_free(vl_summary *summary)

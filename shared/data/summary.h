@@ -43,7 +43,8 @@ typedef struct {
         vl_skipped *items;
         size_t count, capacity;
     } skipped;               /* the first VL_MAX_LISTED_SKIPS of them */
-    int64_t bad_count;       /* those among them that are bad, and not merely too long */
+    int64_t bad_count;       /* those among them that are bad */
+    int64_t overlong_count;  /* those that are too long */
     bool skip_bad_records;   /* --on_bad_record, which also governs samples that arrive with a fault */
     int64_t max_bad_records; /* the cap on `bad_count` plus the records that arrive with a fault */
 
@@ -68,6 +69,9 @@ vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *s
 
 /* Sets `skip_bad_records` and `max_bad_records` as the options ask. */
 void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options);
+
+int vl_skipped_compare(const void *first, const void *second); /* by record, for qsort() */
+const vl_skipped *vl_summary_find_skipped(const vl_summary *summary, int64_t record); /* NULL if not listed */
 
 /* Appends one line of skipped.jsonl. */
 void vl_skipped_append_line(const vl_skipped *skipped, vl_buffer *out);

@@ -113,6 +113,7 @@ static void skipped_form(form in, vl_summary *summary)
 {
     number(in, "skipped_count", &summary->skipped_count, summary->records);
     number(in, "bad_count", &summary->bad_count, summary->skipped_count);
+    number(in, "overlong_count", &summary->overlong_count, summary->skipped_count);
     summary->skip_bad_records = small(in, "skip_bad_records", summary->skip_bad_records, 1);
     number(in, "max_bad_records", &summary->max_bad_records, INT64_MAX);
 

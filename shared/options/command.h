@@ -7,6 +7,7 @@ typedef struct {
     char *config;
     int64_t record;
     char *html;
+    double seconds;
     char *preset;
     int64_t decoder_layers, tower_layers;
 } vl_command_options;

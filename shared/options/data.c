@@ -28,7 +28,7 @@ static const vl_option rows[] = {
     {"max_pixels", VL_INT, FIELD(max_pixels), .max = 1 << 27, .aliases = "image_max_pixels", .help = "Shrink images to this area; by default, the checkpoint's limit"},
     {"fps", VL_FLOAT, FIELD(fps), "2", .min = 0.0001, .max = 1000, .help = "Frames taken from each second of video, and the rate of a list of frames"},
     {"min_frames", VL_INT, FIELD(min_frames), "4", .min = 1, .max = 1 << 16, .help = "Take at least this many frames of a clip that has them"},
-    {"max_frames", VL_INT, FIELD(max_frames), "768", .min = 1, .max = 1 << 16, .help = "Take at most this many frames of a clip"},
+    {"max_frames", VL_INT, FIELD(max_frames), .max = 1 << 16, .help = "Take at most this many frames of a clip; by default 768, or what fits in 16,384 tokens"},
     {"nframes", VL_INT, FIELD(nframes), .max = 1 << 16, .help = "Take this many frames of every clip, whatever its length"},
     {"video_min_pixels", VL_INT, FIELD(video_min_pixels), .max = 1 << 27, .help = "Enlarge frames to this area; by default 128 tokens' worth"},
     {"video_max_pixels", VL_INT, FIELD(video_max_pixels), .max = 1 << 27, .help = "Shrink frames to this area; by default 768 tokens' worth"},

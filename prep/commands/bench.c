@@ -1,0 +1,79 @@
+/* `bench`: how fast this host makes samples from the data's files. */
+#include "prep/commands/commands.h"
+#include "prep/commands/sweep.h"
+#include "shared/base/log.h"
+#include "shared/base/pool.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+#include <time.h>
+
+typedef struct {
+    vl_dataset *dataset;
+    const vl_index *index;
+    vl_draw draw;
+    double deadline;
+    atomic_int_fast64_t next, samples, tokens, pixel_bytes;
+    atomic_bool has_failed;
+    vl_error *failure;
+} timing;
+
+static vl_status prepare_next(timing *run, vl_error *err)
+{
+    int64_t place = run->next++, count = run->index->summary.splits[run->draw.split].samples;
+    vl_draw draw = {run->draw.split, run->draw.seed, place / count};
+    vl_sample sample;
+    VL_TRY(
+        vl_dataset_prepare(run->dataset, run->index->members[draw.split][place % count], draw, &sample, err));
+    vl_status status = VL_OK;
+    if (sample.fault && !run->index->summary.skip_bad_records)
+        status = vl_fail(err, VL_BAD_DATA, "%s: %s", sample.place, sample.fault);
+    run->samples += !sample.fault;
+    run->tokens += sample.tokens;
+    for (int32_t i = 0; i < sample.media_count; i++)
+        run->pixel_bytes += vl_medium_bytes(&sample.media[i]);
+    vl_sample_free(&sample);
+    return status;
+}
+
+static void prepare_until_deadline(void *context, int64_t item, int worker)
+{
+    (void)item, (void)worker;
+    timing *run = context;
+    vl_error err;
+    do
+        if (prepare_next(run, &err) != VL_OK && !atomic_exchange(&run->has_failed, true))
+            *run->failure = err;
+    while (!run->has_failed && vl_seconds() < run->deadline);
+}
+
+static double cpu_seconds(void)
+{
+    return (double)clock() / CLOCKS_PER_SEC;
+}
+
+vl_status vl_bench_command(vl_settings *settings, vl_error *err)
+{
+    timing run = {.draw = vl_first_draw(settings), .failure = err};
+    VL_TRY(vl_dataset_open(settings, &run.dataset, err));
+    run.index = vl_dataset_index(run.dataset);
+    if (!run.index->summary.splits[VL_TRAIN_SPLIT].samples)
+        run.draw.split = VL_EVAL_SPLIT;
+    vl_summary_log(&run.index->summary);
+
+    vl_pool *pool = vl_pool_create((int)settings->data.threads);
+    double started = vl_seconds(), cpu_started = cpu_seconds();
+    run.deadline = started + settings->command.seconds;
+    vl_pool_run(pool, vl_pool_size(pool), prepare_until_deadline, &run);
+    double seconds = vl_seconds() - started, samples = (double)run.samples;
+    if (!run.has_failed)
+        printf(
+            "{\"samples_per_second\": %.2f, \"samples_per_cpu_second\": %.2f, \"tokens_per_second\": %.0f, "
+            "\"pixel_bytes_per_second\": %.0f, \"samples\": %.0f, \"seconds\": %.3f, \"threads\": %d}\n",
+            samples / seconds, samples / VL_MAX(cpu_seconds() - cpu_started, 1e-6),
+            (double)run.tokens / seconds, (double)run.pixel_bytes / seconds, samples, seconds,
+            vl_pool_size(pool));
+    vl_pool_destroy(pool);
+    vl_dataset_close(run.dataset);
+    return run.has_failed ? err->status : VL_OK;
+}

@@ -1,0 +1,94 @@
+/* `dump`: writes each record's tensors to a file of its own. */
+#include "prep/commands/commands.h"
+#include "prep/commands/sweep.h"
+#include "prep/commands/tensors.h"
+#include "prep/dataset/inspect.h"
+#include "shared/base/files.h"
+#include "shared/base/log.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+typedef struct {
+    const char *folder;
+    const vl_summary *summary;
+    const vl_model_config *config;
+    bool may_skip;
+    vl_faults faults;
+    atomic_int_fast64_t written;
+} dumping;
+
+static vl_status note_fault(dumping *dump, const vl_sample *sample, vl_error *err)
+{
+    vl_error_set(err, VL_BAD_DATA, "%s: %s", sample->place, sample->fault);
+    if (!dump->may_skip)
+        return vl_error_advise(err, "fix the record or pass --on_bad_record skip");
+    if (dump->summary->bad_count + (int64_t)vl_faults_add(&dump->faults, sample) >
+        dump->summary->max_bad_records)
+        return vl_error_advise(err, "that is more bad records than --max_bad_records %" PRId64,
+                               dump->summary->max_bad_records);
+    vl_warn("skipping %s", err->message);
+    return VL_OK;
+}
+
+static vl_status dump_sample(void *context, const vl_sample *sample, vl_error *err)
+{
+    dumping *dump = context;
+    if (sample->fault)
+        return note_fault(dump, sample, err);
+    char *path = vl_format("%s/%" PRId64 ".safetensors", dump->folder, sample->record);
+    vl_status status = vl_sample_save(sample, dump->config, dump->summary->task, path, err);
+    free(path);
+    dump->written++;
+    return status;
+}
+
+static vl_status list_skipped(dumping *dump, vl_error *err)
+{
+    vl_buffer lines = {0};
+    for (size_t i = 0; i < dump->summary->skipped.count; i++)
+        vl_skipped_append_line(&dump->summary->skipped.items[i], &lines);
+    vl_faults_sort(&dump->faults);
+    for (size_t i = 0; i < dump->faults.count; i++)
+        vl_skipped_append_line(&dump->faults.items[i], &lines);
+    char *path = vl_path_join(dump->folder, "skipped.jsonl");
+    vl_status status = lines.size ? vl_file_write(path, lines.data, lines.size, err) : VL_OK;
+    free(path);
+    vl_buffer_free(&lines);
+    return status;
+}
+
+static vl_status dump_records(vl_dataset *dataset, const vl_settings *settings, dumping *dump, vl_error *err)
+{
+    vl_sweep sweep = {"Writing", 0, dump->summary->records, false, dump_sample, dump};
+    if (vl_settings_given(settings, "record")) {
+        sweep.first = VL_MIN(settings->command.record, INT32_MAX);
+        sweep.end = sweep.first + 1;
+        sweep.skipped_too = true;
+    }
+    VL_TRY(vl_folder_make(dump->folder, err));
+    VL_TRY(vl_sweep_run(&sweep, dataset, settings, err));
+    VL_TRY(list_skipped(dump, err));
+    if (!dump->written)
+        return vl_fail(err, VL_BAD_DATA, "no usable record is left");
+    vl_log("Wrote %" PRId64 " samples to %s", (int64_t)dump->written, dump->folder);
+    return VL_OK;
+}
+
+vl_status vl_dump_command(vl_settings *settings, vl_error *err)
+{
+    vl_dataset *dataset;
+    VL_TRY(vl_dataset_open(settings, &dataset, err));
+    const vl_summary *summary = &vl_dataset_index(dataset)->summary;
+    dumping dump = {settings->training.output_dir,
+                    summary,
+                    &vl_dataset_processor(dataset)->config,
+                    summary->skip_bad_records,
+                    {PTHREAD_MUTEX_INITIALIZER}};
+    vl_summary_log(summary);
+    vl_status status = dump_records(dataset, settings, &dump, err);
+    vl_faults_free(&dump.faults);
+    vl_dataset_close(dataset);
+    return status;
+}

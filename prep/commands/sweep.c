@@ -1,0 +1,77 @@
+#include "prep/commands/sweep.h"
+
+#include "shared/base/log.h"
+#include "shared/base/pool.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+vl_draw vl_first_draw(const vl_settings *settings)
+{
+    return (vl_draw){VL_TRAIN_SPLIT, (uint64_t)settings->training.seed, 0};
+}
+
+typedef struct {
+    const vl_sweep *sweep;
+    vl_dataset *dataset;
+    vl_draw draw;
+    vl_progress *progress;
+    atomic_bool has_failed;
+    vl_error *failure; /* the first */
+} sweeping;
+
+static void sweep_record(void *context, int64_t item, int worker)
+{
+    (void)worker;
+    sweeping *work = context;
+    int64_t record = work->sweep->first + item;
+    if (work->has_failed)
+        return;
+    if (work->sweep->skipped_too || vl_dataset_index(work->dataset)->sizes[record].tokens) {
+        vl_sample sample;
+        vl_error err;
+        vl_status status = vl_dataset_prepare(work->dataset, record, work->draw, &sample, &err);
+        if (status == VL_OK)
+            status = work->sweep->visit(work->sweep->context, &sample, &err);
+        if (status != VL_OK && !atomic_exchange(&work->has_failed, true))
+            *work->failure = err;
+        vl_sample_free(&sample);
+    }
+    vl_progress_add(work->progress, 1);
+}
+
+vl_status vl_sweep_run(const vl_sweep *sweep, vl_dataset *dataset, const vl_settings *settings, vl_error *err)
+{
+    int64_t count = sweep->end - sweep->first;
+    sweeping work = {sweep, dataset, vl_first_draw(settings),
+                     vl_progress_start(sweep->what, "records", count), .failure = err};
+    vl_pool *pool = vl_pool_create((int)settings->data.threads);
+    vl_pool_run(pool, count, sweep_record, &work);
+    vl_pool_destroy(pool);
+    vl_progress_finish(work.progress);
+    return work.has_failed ? err->status : VL_OK;
+}
+
+size_t vl_faults_add(vl_faults *faults, const vl_sample *sample)
+{
+    pthread_mutex_lock(&faults->lock);
+    VL_PUSH(faults, (vl_skipped){sample->record, vl_copy_text(sample->place), vl_copy_text(sample->fault)});
+    size_t count = faults->count;
+    pthread_mutex_unlock(&faults->lock);
+    return count;
+}
+
+void vl_faults_sort(vl_faults *faults)
+{
+    if (faults->count)
+        qsort(faults->items, faults->count, sizeof *faults->items, vl_skipped_compare);
+}
+
+void vl_faults_free(vl_faults *faults)
+{
+    for (size_t i = 0; i < faults->count; i++) {
+        free(faults->items[i].place);
+        free(faults->items[i].cause);
+    }
+    free(faults->items);
+}

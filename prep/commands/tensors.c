@@ -1,0 +1,162 @@
+#include "prep/commands/tensors.h"
+
+#include "shared/model/safetensors.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { MAX_TENSORS = 10, UNTRAINED = -100, CHANNELS = 3 };
+
+typedef struct {
+    vl_stored_tensor tensors[MAX_TENSORS];
+    void *values[MAX_TENSORS];
+    size_t count;
+} tensor_set;
+
+/* Returns the new tensor's values, for the caller to fill. */
+static void *add(tensor_set *set, vl_stored_tensor tensor)
+{
+    set->tensors[set->count] = tensor;
+    set->values[set->count] =
+        vl_allocate_raw((size_t)vl_stored_elements(&tensor), vl_dtype_size(tensor.dtype));
+    return set->values[set->count++];
+}
+
+static void add_tokens(tensor_set *set, const vl_sample *sample)
+{
+    int64_t *ids = add(set, (vl_stored_tensor){"input_ids", VL_I64, 1, {sample->tokens}});
+    int64_t *labels = add(set, (vl_stored_tensor){"labels", VL_I64, 1, {sample->tokens}});
+    for (int32_t i = 0; i < sample->tokens; i++) {
+        ids[i] = sample->ids[i];
+        labels[i] = sample->roles[i] == VL_TOKEN_LABEL ? sample->ids[i] : UNTRAINED;
+    }
+}
+
+/* As integers, unless a template made fractional ones. */
+static void add_positions(tensor_set *set, const vl_sample *sample)
+{
+    size_t count = 3 * (size_t)sample->tokens;
+    bool whole = true;
+    for (size_t i = 0; i < count; i++)
+        whole &= sample->positions[i] == floorf(sample->positions[i]);
+    void *positions =
+        add(set, (vl_stored_tensor){"position_ids", whole ? VL_I64 : VL_F32, 2, {3, sample->tokens}});
+    for (size_t i = 0; i < count; i++) {
+        if (whole)
+            ((int64_t *)positions)[i] = (int64_t)sample->positions[i];
+        else
+            ((float *)positions)[i] = sample->positions[i];
+    }
+}
+
+/* A part of a medium that becomes one row: channels x frames x height x width. */
+typedef struct {
+    int32_t frame, top, left;
+    int32_t frames, height, width;
+} cut;
+
+static float *write_cut(const vl_processor_config *processor, const vl_medium *medium, cut part, float *out)
+{
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        float mean = processor->mean[channel], deviation = processor->deviation[channel];
+        for (int32_t k = 0; k < part.frames; k++) {
+            int64_t frame = VL_MIN(part.frame + k, medium->frames - 1);
+            for (int32_t y = 0; y < part.height; y++) {
+                const uint8_t *row =
+                    medium->pixels +
+                    ((frame * medium->height + part.top + y) * medium->width + part.left) * CHANNELS;
+                for (int32_t x = 0; x < part.width; x++)
+                    *out++ = ((float)(row[x * CHANNELS + channel] * (1.0 / 255)) - mean) / deviation;
+            }
+        }
+    }
+    return out;
+}
+
+/* The patches that merge into one token follow each other. */
+static float *write_patches(const vl_model_config *config, const vl_medium *medium, float *out)
+{
+    int32_t side = config->tower.patch_size, merge = config->tower.merge_size,
+            depth = config->tower.temporal_patch_size;
+    for (int32_t frame = 0; frame < medium->frames; frame += depth)
+        for (int32_t top = 0; top < medium->height; top += side * merge)
+            for (int32_t left = 0; left < medium->width; left += side * merge)
+                for (int32_t i = 0; i < merge * merge; i++)
+                    out = write_cut(
+                        &config->processor, medium,
+                        (cut){frame, top + i / merge * side, left + i % merge * side, depth, side, side},
+                        out);
+    return out;
+}
+
+static void add_patches(tensor_set *set, const vl_sample *sample, const vl_model_config *config,
+                        bool is_video)
+{
+    const vl_medium *end = sample->media + sample->media_count;
+    int64_t count = 0, patches = 0;
+    for (const vl_medium *medium = sample->media; medium < end; medium++) {
+        count += medium->is_video == is_video;
+        patches += medium->is_video == is_video ? vl_medium_patches(config, medium) : 0;
+    }
+    if (!count)
+        return;
+
+    const vl_tower_config *tower = &config->tower;
+    int64_t width = CHANNELS * tower->temporal_patch_size * tower->patch_size * tower->patch_size;
+    float *values = add(
+        set,
+        (vl_stored_tensor){is_video ? "pixel_values_videos" : "pixel_values", VL_F32, 2, {patches, width}});
+    int64_t *grids =
+        add(set, (vl_stored_tensor){is_video ? "video_grid_thw" : "image_grid_thw", VL_I64, 2, {count, 3}});
+    float *seconds = is_video && tower->tokens_per_second > 0
+                         ? add(set, (vl_stored_tensor){"second_per_grid_ts", VL_F32, 1, {count}})
+                         : NULL;
+    for (const vl_medium *medium = sample->media; medium < end; medium++) {
+        if (medium->is_video != is_video)
+            continue;
+        vl_patch_grid grid = vl_medium_grid(config, medium);
+        *grids++ = grid.time;
+        *grids++ = grid.rows;
+        *grids++ = grid.columns;
+        if (seconds)
+            *seconds++ = medium->seconds_per_grid;
+        values = write_patches(config, medium, values);
+    }
+}
+
+/* For a tower that takes pictures of one size. */
+static void add_whole_images(tensor_set *set, const vl_sample *sample, const vl_model_config *config)
+{
+    if (!sample->media_count)
+        return;
+    int32_t side = config->tower.image_size;
+    float *values =
+        add(set, (vl_stored_tensor){"pixel_values", VL_F32, 4, {sample->media_count, CHANNELS, side, side}});
+    for (int32_t i = 0; i < sample->media_count; i++) {
+        VL_ASSERT(sample->media[i].height == side && sample->media[i].width == side);
+        values = write_cut(&config->processor, &sample->media[i],
+                           (cut){.frames = 1, .height = side, .width = side}, values);
+    }
+}
+
+vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config, vl_task task,
+                         const char *path, vl_error *err)
+{
+    tensor_set set = {0};
+    add_tokens(&set, sample);
+    add_positions(&set, sample);
+    if (config->tower.image_size) {
+        add_whole_images(&set, sample, config);
+    } else {
+        add_patches(&set, sample, config, false);
+        add_patches(&set, sample, config, true);
+    }
+    if (task == VL_TASK_CLASSIFY)
+        *(float *)add(&set, (vl_stored_tensor){"target", VL_F32, 1, {1}}) = (float)sample->target;
+
+    vl_status status =
+        vl_safetensors_save(path, set.tensors, (const void *const *)set.values, set.count, NULL, err);
+    for (size_t i = 0; i < set.count; i++)
+        free(set.values[i]);
+    return status;
+}

@@ -1,0 +1,155 @@
+#include "prep/commands/view.h"
+
+#include "prep/image/source.h"
+#include "shared/base/log.h"
+#include "shared/text/html.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <openssl/evp.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What both forms say */
+
+static char *headline(const vl_view *view)
+{
+    const vl_sample *sample = view->sample;
+    vl_buffer line = {0};
+    vl_buffer_printf(&line, "Record %" PRId64 " at %s: %d tokens", sample->record, sample->place,
+                     sample->tokens);
+    if (view->summary->task != VL_TASK_CLASSIFY)
+        vl_buffer_printf(&line, ", %d trained", vl_sample_count_role(sample, VL_TOKEN_LABEL));
+    else if (view->summary->classes.count && !isnan(sample->target))
+        vl_buffer_printf(&line, ", class %.0f (%s)", sample->target,
+                         view->summary->classes.items[(size_t)sample->target]);
+    else if (!isnan(sample->target))
+        vl_buffer_printf(&line, ", target %g", sample->target);
+    if (view->draft->was_truncated)
+        vl_buffer_printf(&line, "; truncated, which loses %d labels", view->draft->sequence.lost_labels);
+    return line.data;
+}
+
+static char *caption(const vl_view *view, int32_t number)
+{
+    const vl_placed_medium *placed = &view->draft->sequence.media.items[number];
+    const vl_fitted_medium *fitted = &view->draft->media[placed->source];
+    const vl_medium *shape = &placed->shape;
+    vl_buffer line = {0};
+    vl_buffer_printf(&line, "%s %s: %dx%d, seen at %dx%d", shape->is_video ? "Video" : "Image",
+                     vl_source_name(view->draft->origins[placed->source].locations.items[0]).text,
+                     fitted->source.width, fitted->source.height, shape->width, shape->height);
+    if (shape->is_video)
+        vl_buffer_printf(&line, ", %d frames from %.2f s to %.2f s", shape->frames,
+                         fitted->seconds[placed->first_frame],
+                         fitted->seconds[placed->first_frame + shape->frames - 1]);
+    vl_buffer_printf(&line, ", %" PRId64 " tokens", vl_medium_tokens(&view->processor->config, shape));
+    return line.data;
+}
+
+static const char *coordinate_frame(vl_family_id family)
+{
+    if (family == VL_QWEN2_5_VL)
+        return "Numbers in the text are never rescaled. This model reads coordinates as pixels of the image "
+               "at the "
+               "size it is seen, upright, from the top left.";
+    if (family == VL_QWEN2_VL || family == VL_QWEN3_VL)
+        return "Numbers in the text are never rescaled. This model reads coordinates from 0 to 1000 across "
+               "the "
+               "upright image, from the top left.";
+    return "Numbers in the text are never rescaled.";
+}
+
+typedef void text_appender(vl_buffer *out, const char *text, size_t size);
+
+/* `marks` holds the text before and after a run of each role. */
+static void append_tokens(const vl_view *view, text_appender *append, const char *const marks[][2],
+                          vl_buffer *out)
+{
+    const vl_sample *sample = view->sample;
+    for (int32_t first = 0, end = 0; first < sample->tokens; first = end) {
+        vl_token_role role = sample->roles[first];
+        while (end < sample->tokens && sample->roles[end] == role)
+            end++;
+        vl_buffer text = {0};
+        size_t spelled = role == VL_TOKEN_MEDIA ? 1 : (size_t)(end - first);
+        vl_tokenizer_decode_text(view->processor->tokenizer, sample->ids + first, spelled, true, &text);
+        if (role == VL_TOKEN_MEDIA)
+            vl_buffer_printf(&text, "×%d", end - first);
+        vl_buffer_append_text(out, marks[role][0]);
+        append(out, text.data, text.size);
+        vl_buffer_append_text(out, marks[role][1]);
+        vl_buffer_free(&text);
+    }
+}
+
+/* Text */
+
+static void append_line(vl_buffer *out, char *line)
+{
+    vl_append_printable(out, line, strlen(line));
+    vl_buffer_append_text(out, "\n");
+    free(line);
+}
+
+void vl_view_text(const vl_view *view, bool colour, vl_buffer *out)
+{
+    static const char *const plain[][2] = {{"", ""}, {"⟦", "⟧"}, {"", ""}};
+    static const char *const coloured[][2] = {{"", ""}, {"\033[32m⟦", "⟧\033[0m"}, {"\033[2m", "\033[0m"}};
+    append_line(out, headline(view));
+    for (int32_t i = 0; i < view->sample->media_count; i++)
+        append_line(out, caption(view, i));
+    vl_buffer_append_text(out, "Trained tokens stand between ⟦ and ⟧.\n\n");
+    append_tokens(view, vl_append_printable, colour ? coloured : plain, out);
+    vl_buffer_append_text(out, "\n");
+}
+
+/* The page */
+
+static vl_status append_frame(const vl_medium *medium, int32_t frame, vl_buffer *page, vl_error *err)
+{
+    vl_image image = {{medium->height, medium->width}};
+    image.pixels = medium->pixels + (size_t)frame * vl_extent_bytes(image.size);
+    vl_buffer png = {0};
+    VL_TRY(vl_image_encode_png(&image, &png, err));
+    vl_buffer_printf(page, "<img width=\"%d\" height=\"%d\" alt=\"Frame %d\" src=\"data:image/png;base64,",
+                     medium->width, medium->height, frame + 1);
+    char *digits = vl_buffer_extend(page, 4 * (size_t)vl_divide_up((int64_t)png.size, 3));
+    EVP_EncodeBlock((unsigned char *)digits, (const unsigned char *)png.data, (int)png.size);
+    vl_buffer_append_text(page, "\">\n");
+    vl_buffer_free(&png);
+    return VL_OK;
+}
+
+static void append_element(vl_buffer *page, const char *tag, char *text)
+{
+    vl_html_append_element(page, tag, text);
+    free(text);
+}
+
+vl_status vl_view_page(const vl_view *view, vl_buffer *page, vl_error *err)
+{
+    static const char style[] =
+        "pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f8fa; padding: 1rem }\n"
+        "mark { background: #b7f0c1 }\n"
+        "i { color: #59636e }\n"
+        "figure { margin: 1rem 0; overflow-x: auto }\n"
+        "figcaption { overflow-wrap: anywhere }\n";
+    static const char *const marks[][2] = {{"", ""}, {"<mark>", "</mark>"}, {"<i>", "</i>"}};
+    vl_html_begin(page, "What the model sees", style);
+    append_element(page, "p", headline(view));
+    vl_buffer_append_text(page, "<p>Trained tokens are green.</p>\n<pre>");
+    append_tokens(view, vl_html_append_text, marks, page);
+    vl_buffer_append_text(page, "</pre>\n");
+    if (view->sample->media_count)
+        vl_html_append_element(page, "p", coordinate_frame(view->processor->config.family));
+    for (int32_t i = 0; i < view->sample->media_count; i++) {
+        vl_buffer_append_text(page, "<figure>\n");
+        append_element(page, "figcaption", caption(view, i));
+        for (int32_t frame = 0; frame < view->sample->media[i].frames; frame++)
+            VL_TRY(append_frame(&view->sample->media[i], frame, page, err));
+        vl_buffer_append_text(page, "</figure>\n");
+    }
+    vl_html_end(page);
+    return VL_OK;
+}

@@ -1,0 +1,309 @@
+#include "prep/dataset/indexing/builder.h"
+
+#include "prep/dataset/indexing/classes.h"
+#include "prep/dataset/indexing/splits.h"
+#include "prep/dataset/indexing/stamps.h"
+#include "prep/image/source.h"
+#include "shared/base/log.h"
+#include "shared/base/random.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+enum { BATCH_RECORDS = 4096, LARGE_IMAGE_TOKENS = 4096 };
+
+typedef struct {
+    char *reference; /* NULL for a data: URI, which may be large */
+    vl_stamp stamp;
+} media_use;
+
+/* Counts over the usable records. */
+typedef struct {
+    int64_t pixel_bytes, images, videos;
+    int64_t large_images, largest_image_tokens; /* under an inherited limit */
+    int64_t truncated, lost_labels;
+} tally;
+
+/* What a thread found out about one record. */
+typedef struct {
+    vl_status status;
+    char *cause;
+    vl_skip_kind kind;
+    vl_record_size size;
+    json_t *label;
+    tally counts;
+    struct {
+        media_use *items;
+        size_t count, capacity;
+    } uses;
+} finding;
+
+typedef struct {
+    vl_workshop *workshop;
+    vl_index *index;
+    vl_progress *progress;
+    int64_t first; /* of the batch */
+    finding findings[BATCH_RECORDS];
+    atomic_bool has_failed;
+
+    vl_classes classes;
+    vl_groups groups;
+    vl_map stamped;
+    vl_buffer stamps; /* of the batch */
+    tally counts;
+} builder;
+
+/* In parallel: examining a record */
+
+static void stamp_media(const vl_records *records, int64_t record, const vl_conversation *conversation,
+                        finding *found)
+{
+    for (size_t i = 0; i < conversation->media.count; i++) {
+        const vl_strings *references = &conversation->media.items[i].references;
+        for (size_t k = 0; k < references->count; k++) {
+            const char *reference = references->items[k];
+            VL_PUSH(
+                &found->uses,
+                (media_use){vl_source_kind_of(reference) == VL_SOURCE_DATA ? NULL : vl_copy_text(reference),
+                            vl_stamp_of(records, vl_records_file(records, record), reference)});
+        }
+    }
+}
+
+static tally count_draft(const vl_processor *processor, const vl_draft *draft)
+{
+    tally counts = {.truncated = draft->was_truncated, .lost_labels = draft->sequence.lost_labels};
+    for (size_t i = 0; i < draft->sequence.media.count; i++) {
+        const vl_placed_medium *placed = &draft->sequence.media.items[i];
+        int64_t tokens = vl_medium_tokens(&processor->config, &placed->shape);
+        counts.pixel_bytes += vl_medium_bytes(&placed->shape);
+        counts.videos += placed->shape.is_video;
+        counts.images += !placed->shape.is_video;
+        if (!placed->shape.is_video && tokens > LARGE_IMAGE_TOKENS && processor->sizing.inherits_max_pixels &&
+            draft->conversation.media.items[placed->source].wishes.max_pixels == 0) {
+            counts.large_images++;
+            counts.largest_image_tokens = VL_MAX(counts.largest_image_tokens, tokens);
+        }
+    }
+    return counts;
+}
+
+static void free_finding(finding *found)
+{
+    for (size_t i = 0; i < found->uses.count; i++)
+        free(found->uses.items[i].reference);
+    free(found->uses.items);
+    free(found->cause);
+    json_decref(found->label);
+    *found = (finding){0};
+}
+
+static void examine(vl_workshop *workshop, int64_t record, finding *found)
+{
+    vl_draft draft = {0};
+    vl_error err;
+    found->status = vl_records_read_first(&workshop->records, record, &draft.conversation, &err);
+    if (found->status == VL_OK) {
+        stamp_media(&workshop->records, record, &draft.conversation, found);
+        found->status = vl_draft_write(workshop, record, &draft, &err);
+    }
+    if (found->status == VL_OK) {
+        found->size = vl_draft_size(&workshop->processor, &draft);
+        found->counts = count_draft(&workshop->processor, &draft);
+        if (workshop->processor.options->task == VL_TASK_CLASSIFY)
+            found->label = json_incref(draft.conversation.label);
+    } else {
+        found->cause = vl_copy_text(err.message);
+        found->kind = draft.refusal;
+    }
+    vl_draft_free(&draft);
+}
+
+static void examine_task(void *context, int64_t item, int worker)
+{
+    enum { RETRIES = 2, RETRY_WAIT_MS = 250 };
+    (void)worker;
+    builder *build = context;
+    finding *found = &build->findings[item];
+    if (build->has_failed)
+        return;
+    examine(build->workshop, build->first + item, found);
+    for (int retry = 1; retry <= RETRIES && found->status == VL_IO; retry++) {
+        vl_sleep_ms(retry * RETRY_WAIT_MS);
+        free_finding(found);
+        examine(build->workshop, build->first + item, found);
+    }
+    if (found->status != VL_OK && found->status != VL_BAD_DATA)
+        build->has_failed = true;
+    vl_progress_add(build->progress, 1);
+}
+
+/* In the records' order: entering what was found */
+
+static void enter_uses(builder *build, int64_t record, const finding *found)
+{
+    const vl_records *records = &build->workshop->records;
+    const vl_record_location *location = &records->locations.items[record];
+    bool is_bad = found->status != VL_OK && found->kind == VL_SKIP_BAD;
+    bool is_grouped = build->groups.parents && found->status == VL_OK;
+    for (size_t i = 0; i < found->uses.count; i++) {
+        const media_use *use = &found->uses.items[i];
+        if (is_grouped)
+            vl_groups_add_use(&build->groups, record, use->stamp.identity);
+        if (!use->reference)
+            continue;
+        uint64_t key =
+            XXH3_64bits_withSeed(use->reference, strlen(use->reference),
+                                 2 * (uint64_t)vl_records_file(records, record)->folder_number + is_bad);
+        size_t known = build->stamped.count;
+        vl_map_keep_first(&build->stamped, key, 0);
+        if (build->stamped.count > known)
+            vl_stamps_append(&build->stamps, location->file, use->reference, use->stamp, is_bad);
+    }
+    if (is_grouped && !found->uses.count) /* copies of one text stay together too */
+        vl_groups_add_use(&build->groups, record, vl_random(location->hash, location->span.size));
+}
+
+static void enter_skipped(builder *build, int64_t record, const finding *found)
+{
+    vl_summary *summary = &build->index->summary;
+    summary->skipped_count++;
+    summary->bad_count += found->kind == VL_SKIP_BAD;
+    summary->overlong_count += found->kind == VL_SKIP_TOO_LONG;
+    if (summary->skipped.count < VL_MAX_LISTED_SKIPS)
+        VL_PUSH(&summary->skipped, (vl_skipped){record, vl_records_place(&build->workshop->records, record),
+                                                vl_copy_text(found->cause), found->kind});
+}
+
+static void add_counts(tally *sum, const tally *counts)
+{
+    sum->pixel_bytes += counts->pixel_bytes;
+    sum->images += counts->images;
+    sum->videos += counts->videos;
+    sum->large_images += counts->large_images;
+    sum->largest_image_tokens = VL_MAX(sum->largest_image_tokens, counts->largest_image_tokens);
+    sum->truncated += counts->truncated;
+    sum->lost_labels += counts->lost_labels;
+}
+
+static vl_status enter(builder *build, int64_t record, finding *found, vl_error *err)
+{
+    const vl_records *records = &build->workshop->records;
+    /* Evaluation records add no class to those of the training records. */
+    if (records->options->task == VL_TASK_CLASSIFY &&
+        vl_records_file(records, record)->split == VL_EVAL_SPLIT &&
+        vl_records_file(records, 0)->split == VL_TRAIN_SPLIT)
+        VL_TRY(vl_classes_close(&build->classes, build->index->sizes, record, err));
+
+    vl_error refusal;
+    if (found->label &&
+        vl_classes_number(&build->classes, found->label, &found->size.class_number, &refusal) != VL_OK) {
+        found->status = VL_BAD_DATA;
+        found->cause = vl_copy_text(refusal.message);
+    }
+    enter_uses(build, record, found);
+    if (found->status == VL_OK) {
+        build->index->sizes[record] = found->size;
+        add_counts(&build->counts, &found->counts);
+    } else {
+        enter_skipped(build, record, found);
+    }
+    return VL_OK;
+}
+
+static vl_status first_failure(const builder *build, vl_error *err)
+{
+    const finding *found = build->findings;
+    while (found->status == VL_OK || found->status == VL_BAD_DATA)
+        found++;
+    char *place = vl_records_place(&build->workshop->records, build->first + (found - build->findings));
+    vl_error_set(err, found->status, "%s: %s", place, found->cause);
+    free(place);
+    return found->status;
+}
+
+static vl_status index_batch(builder *build, vl_pool *pool, vl_store *store, vl_error *err)
+{
+    int64_t count = VL_MIN(build->index->summary.records - build->first, BATCH_RECORDS);
+    vl_pool_run(pool, count, examine_task, build);
+    vl_status status = build->has_failed ? first_failure(build, err) : VL_OK;
+    for (int64_t i = 0; i < count; i++) {
+        if (status == VL_OK)
+            status = enter(build, build->first + i, &build->findings[i], err);
+        free_finding(&build->findings[i]);
+    }
+    vl_store_write(store, VL_PART_STAMPS, build->stamps.data, build->stamps.size);
+    vl_buffer_truncate(&build->stamps, 0);
+    return status;
+}
+
+/* The whole */
+
+static void sum_up(const builder *build, vl_summary *summary)
+{
+    const tally *counts = &build->counts;
+    summary->has_images = counts->images > 0;
+    summary->has_videos = counts->videos > 0;
+    if (counts->large_images)
+        vl_strings_take(
+            &summary->warnings,
+            vl_format("the inherited limit of %" PRId64 " pixels leaves %" PRId64 " image%s over %d "
+                      "tokens, the largest at %" PRId64 "; a lower --max_pixels saves time and memory",
+                      summary->image_pixels.max, counts->large_images, counts->large_images == 1 ? "" : "s",
+                      LARGE_IMAGE_TOKENS, counts->largest_image_tokens));
+    if (counts->truncated)
+        vl_strings_take(
+            &summary->warnings,
+            vl_format("%" PRId64 " record%s truncated to --model_max_length, which loses %" PRId64 " labels",
+                      counts->truncated, counts->truncated == 1 ? " is" : "s are", counts->lost_labels));
+}
+
+static vl_status index_records(builder *build, vl_pool *pool, vl_store *store, vl_error *err)
+{
+    const vl_processor *processor = &build->workshop->processor;
+    vl_index *index = build->index;
+    bool classify = processor->options->task == VL_TASK_CLASSIFY;
+    if (classify)
+        VL_TRY(vl_classes_start(&build->classes, processor->options, &processor->head_labels, err));
+    if (processor->options->val_size > 0)
+        vl_groups_start(&build->groups, index->summary.records);
+
+    for (; build->first < index->summary.records; build->first += BATCH_RECORDS)
+        VL_TRY(index_batch(build, pool, store, err));
+    vl_map_free(&build->stamped);
+
+    if (classify) {
+        VL_TRY(vl_classes_close(&build->classes, index->sizes, index->summary.records, err));
+        vl_classes_describe(&build->classes, &index->summary);
+    }
+    sum_up(build, &index->summary);
+    VL_TRY(vl_splits_make(&build->workshop->records, &build->groups, index, err));
+    index->summary.plan_hash = vl_index_plan_hash(index);
+    return VL_OK;
+}
+
+vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_store *store, vl_index *index,
+                         int64_t *pixel_bytes, vl_error *err)
+{
+    VL_TRY(vl_records_find(&workshop->records, err));
+    index->summary.records = (int64_t)workshop->records.locations.count;
+    index->sizes = vl_allocate(workshop->records.locations.count, sizeof *index->sizes);
+
+    builder *build = vl_allocate(1, sizeof *build);
+    build->workshop = workshop;
+    build->index = index;
+    build->progress = vl_progress_start("Indexing", "records", index->summary.records);
+    vl_status status = index_records(build, pool, store, err);
+    *pixel_bytes = build->counts.pixel_bytes;
+
+    vl_progress_finish(build->progress);
+    vl_classes_free(&build->classes);
+    vl_groups_free(&build->groups);
+    vl_map_free(&build->stamped);
+    vl_buffer_free(&build->stamps);
+    free(build);
+    return status;
+}

@@ -1,0 +1,145 @@
+#include "prep/dataset/indexing/store.h"
+
+#include "shared/base/files.h"
+#include "shared/base/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+typedef struct {
+    uint32_t version, part;
+    uint64_t size, checksum;
+} part_head;
+
+void vl_store_open(vl_store *store, const char *folder, uint64_t key)
+{
+    char *usual = vl_user_cache_folder("vltune/index"), *name = vl_format("%016" PRIx64 ".index", key);
+    *store = (vl_store){.path = vl_path_join(folder ? folder : usual, name), .lock = -1};
+    free(name);
+    free(usual);
+}
+
+static void close_file(vl_store *store)
+{
+    if (store->file)
+        fclose(store->file);
+    if (store->partial)
+        unlink(store->partial);
+    free(store->partial);
+    store->file = NULL;
+    store->partial = NULL;
+}
+
+void vl_store_close(vl_store *store)
+{
+    close_file(store);
+    if (store->lock >= 0)
+        close(store->lock);
+    free(store->path);
+}
+
+bool vl_store_begin_reading(vl_store *store)
+{
+    close_file(store);
+    store->file = fopen(store->path, "rbe");
+    return store->file;
+}
+
+bool vl_store_read(vl_store *store, vl_store_part *part, vl_buffer *bytes)
+{
+    part_head head;
+    struct stat facts;
+    if (fread(&head, sizeof head, 1, store->file) != 1 || head.version != VL_STORE_VERSION ||
+        fstat(fileno(store->file), &facts) != 0 || head.size > (uint64_t)facts.st_size)
+        return false;
+    *part = (vl_store_part)head.part;
+    vl_buffer_truncate(bytes, 0);
+    return fread(vl_buffer_extend(bytes, head.size), 1, head.size, store->file) == head.size &&
+           XXH3_64bits_withSeed(bytes->data, bytes->size, head.part) == head.checksum;
+}
+
+/* What a killed builder left. */
+static void remove_partial_files(const vl_store *store, const char *folder)
+{
+    vl_strings names = {0};
+    vl_error ignored;
+    vl_folder_list(folder, &names, &ignored);
+    for (size_t i = 0; i < names.count; i++) {
+        if (!vl_starts_with(names.items[i], vl_path_name(store->path)) ||
+            !vl_ends_with(names.items[i], ".partial"))
+            continue;
+        char *path = vl_path_join(folder, names.items[i]);
+        unlink(path);
+        free(path);
+    }
+    vl_strings_free(&names);
+}
+
+void vl_store_lock(vl_store *store)
+{
+    char *folder = vl_path_folder(store->path), *path = vl_format("%s.lock", store->path);
+    vl_error ignored; /* without the folder or locks, each builder works alone */
+    vl_folder_make(folder, &ignored);
+    store->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    bool locked = store->lock >= 0 && flock(store->lock, LOCK_EX | LOCK_NB) == 0;
+    if (!locked && errno == EWOULDBLOCK) {
+        vl_log("Waiting for another process to index this data (it holds %s)", path);
+        do
+            locked = flock(store->lock, LOCK_EX) == 0;
+        while (!locked && errno == EINTR);
+    }
+    if (locked)
+        remove_partial_files(store, folder);
+    free(path);
+    free(folder);
+}
+
+static void give_up(vl_store *store, const char *cause)
+{
+    vl_warn("the index is not kept for the next start: %s; pass another --index_dir", cause);
+    close_file(store);
+}
+
+static void give_up_for_errno(vl_store *store)
+{
+    vl_error err;
+    vl_fail_errno(&err, "write", store->path);
+    give_up(store, err.message);
+}
+
+void vl_store_begin_writing(vl_store *store)
+{
+    close_file(store);
+    store->partial = vl_path_partial(store->path);
+    store->file = fopen(store->partial, "wbxe");
+    if (!store->file)
+        give_up_for_errno(store);
+}
+
+void vl_store_write(vl_store *store, vl_store_part part, const void *bytes, size_t size)
+{
+    if (!store->file || !size)
+        return;
+    part_head head = {VL_STORE_VERSION, part, size, XXH3_64bits_withSeed(bytes, size, part)};
+    if (fwrite(&head, sizeof head, 1, store->file) != 1 || fwrite(bytes, size, 1, store->file) != 1)
+        give_up_for_errno(store);
+}
+
+void vl_store_publish(vl_store *store)
+{
+    vl_error err;
+    if (!store->file)
+        return;
+    if (fflush(store->file) != 0 || fsync(fileno(store->file)) != 0)
+        give_up_for_errno(store);
+    else if (vl_publish(store->partial, store->path, &err) != VL_OK)
+        give_up(store, err.message);
+    close_file(store);
+}

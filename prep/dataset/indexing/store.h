@@ -1,0 +1,39 @@
+/* The file that keeps an index between runs: a series of checksummed parts. It only saves time, so no
+ * trouble with it is an error: a file that cannot be read is built again, and one that cannot be written
+ * costs a warning. */
+#pragma once
+
+#include "shared/base/memory.h"
+
+#include <stdio.h>
+
+/* Raise it whenever the same files and settings would give another index. */
+enum { VL_STORE_VERSION = 1 };
+
+typedef enum {
+    VL_PART_STAMPS,
+    VL_PART_TIMELINES,
+    VL_PART_LOCATIONS,
+    VL_PART_PIXEL_BYTES,
+    VL_PART_INDEX
+} vl_store_part;
+
+typedef struct {
+    char *path, *partial;
+    int lock;
+    FILE *file; /* being read or written, or NULL */
+} vl_store;
+
+/* `folder` is NULL for the user's cache folder. */
+void vl_store_open(vl_store *store, const char *folder, uint64_t key);
+void vl_store_close(vl_store *store); /* drops what was not published, and the lock */
+
+/* Reading: the next part replaces the buffer's content. Both return false at the end, or at any damage. */
+bool vl_store_begin_reading(vl_store *store);
+bool vl_store_read(vl_store *store, vl_store_part *part, vl_buffer *bytes);
+
+/* Waits until no other process, on any host that shares the folder's locks, builds this index. */
+void vl_store_lock(vl_store *store);
+void vl_store_begin_writing(vl_store *store);
+void vl_store_write(vl_store *store, vl_store_part part, const void *bytes, size_t size);
+void vl_store_publish(vl_store *store);

@@ -1,0 +1,27 @@
+/* vltune-prep: turns data files into samples and packs. */
+#include "prep/commands/commands.h"
+#include "prep/image/image.h"
+#include "prep/serve/commands.h"
+#include "shared/options/program.h"
+
+#define MODEL_AND_DATA (VL_MODEL_OPTIONS | VL_DATA_OPTIONS)
+
+// clang-format off
+static const vl_command commands[] = {
+    {"serve", "Serve packs to any number of trainers", vl_serve_command, MODEL_AND_DATA | VL_SERVICE_OPTIONS},
+    {"check", "Decode every record; list the bad ones, then counts and lengths", vl_check_command, MODEL_AND_DATA, .required = "model_name_or_path"},
+    {"show", "Print one sample with its trained tokens marked", vl_show_command, MODEL_AND_DATA, "record|html|seed", "model_name_or_path"},
+    {"dump", "Write each record's tensors, as transformers takes them", vl_dump_command, MODEL_AND_DATA, "output_dir|record|seed", "model_name_or_path|output_dir"},
+    {"bench", "Measure how fast this host makes samples", vl_bench_command, MODEL_AND_DATA, "seconds", "model_name_or_path"},
+    {"keygen", "Make the keys that a non-loopback address needs", vl_keygen_command, 0, "output_dir", "output_dir"},
+};
+// clang-format on
+
+int main(int argc, char **argv)
+{
+    static const vl_program program = {"vltune-prep",
+                                       "Turns data files into packed samples for vltune-train.", "cpu",
+                                       commands, VL_COUNT(commands)};
+    vl_image_tune_allocator();
+    return vl_program_main(&program, argc, argv);
+}

@@ -1,0 +1,53 @@
+#include "prep/records/conversation.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static vl_turn *last_turn(vl_conversation *conversation)
+{
+    VL_ASSERT(conversation->turns.count > 0);
+    return &conversation->turns.items[conversation->turns.count - 1];
+}
+
+vl_turn *vl_conversation_add_turn(vl_conversation *conversation, vl_role role)
+{
+    VL_PUSH(&conversation->turns, (vl_turn){.role = role});
+    return last_turn(conversation);
+}
+
+vl_media_request *vl_conversation_add_medium(vl_conversation *conversation, bool is_video)
+{
+    vl_turn *turn = last_turn(conversation);
+    VL_PUSH(&turn->parts, (vl_part){.medium = (int32_t)conversation->media.count});
+    VL_PUSH(&conversation->media, (vl_media_request){.is_video = is_video});
+    return &conversation->media.items[conversation->media.count - 1];
+}
+
+void vl_conversation_add_text(vl_conversation *conversation, const char *text, size_t size)
+{
+    vl_turn *turn = last_turn(conversation);
+    if (size)
+        VL_PUSH(&turn->parts, (vl_part){text, size, -1});
+}
+
+void vl_conversation_take_text(vl_conversation *conversation, char *text)
+{
+    vl_conversation_add_text(conversation, text, strlen(text));
+    vl_strings_take(&conversation->texts, text);
+}
+
+void vl_conversation_free(vl_conversation *conversation)
+{
+    for (size_t i = 0; i < conversation->turns.count; i++) {
+        free(conversation->turns.items[i].parts.items);
+        vl_strings_free(&conversation->turns.items[i].calls);
+    }
+    for (size_t i = 0; i < conversation->media.count; i++)
+        vl_strings_free(&conversation->media.items[i].references);
+    free(conversation->turns.items);
+    free(conversation->media.items);
+    vl_strings_free(&conversation->tools);
+    vl_strings_free(&conversation->texts);
+    json_decref(conversation->record);
+    *conversation = (vl_conversation){0};
+}

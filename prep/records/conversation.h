@@ -1,0 +1,61 @@
+/* A conversation: what every format's reader makes of a record, and what every template starts from. */
+#pragma once
+
+#include "prep/video/video.h"
+
+#include <jansson.h>
+
+/* A picture or clip as the record asks for it. A number that the record leaves to the flags is 0. */
+typedef struct {
+    bool is_video, is_frame_list;
+    vl_strings references; /* as written: one, or one for each frame of a list */
+    vl_video_rule wishes;  /* a picture uses min_pixels, max_pixels and resized */
+} vl_media_request;
+
+/* Text, or a medium. */
+typedef struct {
+    const char *text; /* NULL for a medium; may hold NULs, and need not end in one */
+    size_t size;
+    int32_t medium; /* its place in the conversation's media */
+} vl_part;
+
+typedef enum { VL_SYSTEM, VL_USER, VL_ASSISTANT, VL_TOOL } vl_role;
+
+typedef struct {
+    vl_role role;
+    struct {
+        vl_part *items;
+        size_t count, capacity;
+    } parts;
+    vl_strings calls; /* of tools, each as {"name": ..., "arguments": ...} */
+    bool untrained;   /* an answer that is only context */
+    json_t *message;  /* as in the record, for keys that only one template reads; may be NULL */
+} vl_turn;
+
+/* Owns its lists and its record. The parts' text lies in the record or in `texts`. Start from {0}. */
+typedef struct {
+    json_t *record;
+    struct {
+        vl_turn *items;
+        size_t count, capacity;
+    } turns;
+    struct {
+        vl_media_request *items;
+        size_t count, capacity;
+    } media;
+    vl_strings tools; /* their declarations, as JSON */
+    vl_strings texts;
+    json_t *label;        /* within the record, or NULL */
+    const char *left_out; /* a constant: why the format leaves out a record that is not bad */
+} vl_conversation;
+
+/* What these two return is valid until the next of its kind is added. */
+vl_turn *vl_conversation_add_turn(vl_conversation *conversation, vl_role role);
+/* Adds a medium with no reference yet, and a part for it to the last turn. */
+vl_media_request *vl_conversation_add_medium(vl_conversation *conversation, bool is_video);
+
+/* These two add a part to the last turn, unless the text is empty. The first borrows it. */
+void vl_conversation_add_text(vl_conversation *conversation, const char *text, size_t size);
+void vl_conversation_take_text(vl_conversation *conversation, char *text);
+
+void vl_conversation_free(vl_conversation *conversation);

@@ -1,0 +1,197 @@
+#include "prep/records/file.h"
+
+#include "prep/records/parse.h"
+#include "shared/base/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <iconv.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { PIECE_BYTES = 256 * VL_KIB, HEAD_BYTES = 4096 };
+
+vl_data_file *vl_data_files_add(vl_data_files *files, const char *path, const char *media_folder,
+                                vl_split split)
+{
+    VL_PUSH(files,
+            (vl_data_file){.path = vl_copy_text(path),
+                           .media_folder = media_folder ? vl_copy_text(media_folder) : vl_path_folder(path),
+                           .split = split,
+                           .selection.weight = 1,
+                           .fd = -1});
+    return &files->items[files->count - 1];
+}
+
+void vl_data_files_free(vl_data_files *files)
+{
+    for (size_t i = 0; i < files->count; i++) {
+        if (files->items[i].fd >= 0)
+            close(files->items[i].fd);
+        free(files->items[i].path);
+        free(files->items[i].media_folder);
+    }
+    free(files->items);
+    *files = (vl_data_files){0};
+}
+
+static vl_status read_bytes(const vl_data_file *file, void *bytes, size_t size, int64_t offset, vl_error *err)
+{
+    int fd = file->fd >= 0 ? file->fd : open(file->path, O_RDONLY | O_CLOEXEC);
+    vl_status status = fd < 0 ? vl_fail_errno(err, "open", file->path)
+                              : vl_read_at(fd, file->path, bytes, size, offset, err);
+    if (fd >= 0 && fd != file->fd)
+        close(fd);
+    if (status == VL_BAD_DATA) /* the file has gone or shrunk, which is no record's fault */
+        status = err->status = VL_FAILED;
+    return status;
+}
+
+/* Encodings */
+
+/* JSON starts with an ASCII character, so its zero bytes tell the encoding even without a mark. */
+static const char *wide_encoding(const char *head, size_t size)
+{
+    if (size < 4)
+        return NULL;
+    if (!head[2] && !head[3] && head[0])
+        return "UTF-32LE";
+    if (!head[0] && !head[1] && head[3])
+        return "UTF-32BE";
+    if (memcmp(head, "\xff\xfe", 2) == 0 || (head[0] && !head[1]))
+        return "UTF-16LE";
+    return memcmp(head, "\xfe\xff", 2) == 0 || (!head[0] && head[1]) ? "UTF-16BE" : NULL;
+}
+
+static vl_status copy_as_utf8(const vl_data_file *file, iconv_t converter, int copy, vl_error *err)
+{
+    char wide[HEAD_BYTES], narrow[2 * HEAD_BYTES];
+    for (int64_t read = 0, written = 0; read < file->end;) {
+        size_t size = (size_t)VL_MIN(file->end - read, (int64_t)sizeof wide), left = size,
+               room = sizeof narrow;
+        char *from = wide, *to = narrow;
+        VL_TRY(read_bytes(file, wide, size, read, err));
+        iconv(converter, &from, &left, &to, &room); /* stops before a character that is split or broken */
+        if (left == size)
+            return vl_fail(err, VL_BAD_DATA, "%s: a broken character at byte %" PRId64, file->path, read);
+        VL_TRY(vl_write_at(copy, "a temporary file", narrow, sizeof narrow - room, written, err));
+        read += (int64_t)(size - left);
+        written += (int64_t)(sizeof narrow - room);
+    }
+    return VL_OK;
+}
+
+/* Puts a nameless UTF-8 copy in the file's place. */
+static vl_status convert(vl_data_file *file, const char *encoding, vl_error *err)
+{
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return vl_fail(err, VL_FAILED, "%s: this system cannot read %s; save it as UTF-8", file->path,
+                       encoding);
+    FILE *copy = tmpfile();
+    vl_status status = copy ? copy_as_utf8(file, converter, fileno(copy), err)
+                            : vl_fail(err, VL_IO, "cannot make a temporary file: %s", strerror(errno));
+    if (status == VL_OK && dup3(fileno(copy), file->fd, O_CLOEXEC) < 0)
+        status = vl_fail_errno(err, "convert", file->path);
+    if (copy)
+        fclose(copy);
+    iconv_close(converter);
+    return status;
+}
+
+/* Opening */
+
+static vl_status refuse_other_formats(const vl_data_file *file, const char *head, vl_error *err)
+{
+    static const struct {
+        const char *magic, *name;
+    } formats[] = {{"\x1f\x8b", "gzip"},
+                   {"\x28\xb5\x2f\xfd", "zstd"},
+                   {"PK\x03\x04", "zip"},
+                   {"PAR1", "Parquet"},
+                   {"ARROW1", "Arrow"}};
+    for (size_t i = 0; i < VL_COUNT(formats); i++)
+        if (vl_starts_with(head, formats[i].magic))
+            return vl_fail(err, VL_BAD_DATA, "%s is a %s file; data must be a JSON array or JSON lines",
+                           file->path, formats[i].name);
+    if (vl_starts_with(head, "{\n") || vl_starts_with(head, "{\r\n"))
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s:1: an object spreads over several lines; put the records in one JSON array, or "
+                       "each on one line",
+                       file->path);
+    return VL_OK;
+}
+
+static vl_status read_head(vl_data_file *file, char head[HEAD_BYTES + 1], vl_error *err)
+{
+    file->end = lseek(file->fd, 0, SEEK_END);
+    if (file->end < 0)
+        return vl_fail_errno(err, "read", file->path);
+    memset(head, 0, HEAD_BYTES + 1);
+    return read_bytes(file, head, (size_t)VL_MIN(file->end, HEAD_BYTES), 0, err);
+}
+
+vl_status vl_data_file_open(vl_data_file *file, bool hold, vl_error *err)
+{
+    file->fd = open(file->path, O_RDONLY | O_CLOEXEC);
+    if (file->fd < 0)
+        return vl_fail_errno(err, "open", file->path);
+    char head[HEAD_BYTES + 1];
+    VL_TRY(read_head(file, head, err));
+    VL_TRY(refuse_other_formats(file, head, err));
+    const char *encoding = wide_encoding(head, (size_t)file->end);
+    if (encoding) {
+        VL_TRY(convert(file, encoding, err));
+        VL_TRY(read_head(file, head, err));
+    }
+
+    file->start = vl_starts_with(head, "\xef\xbb\xbf") ? 3 : 0;
+    const char *first = head + file->start + strspn(head + file->start, " \t\r\n");
+    if (file->layout == VL_LAYOUT_UNKNOWN && *first)
+        file->layout = *first == '[' ? VL_LAYOUT_ARRAY : VL_LAYOUT_LINES;
+    if (!hold && !encoding) {
+        close(file->fd);
+        file->fd = -1;
+    }
+    return VL_OK;
+}
+
+/* Records */
+
+vl_status vl_data_file_scan(const vl_data_file *file, vl_span_sink *sink, void *context, vl_error *err)
+{
+    vl_scanner scanner = {sink, context, file->layout, file->start};
+    char *piece = vl_allocate_raw(PIECE_BYTES, 1);
+    vl_status status = VL_OK;
+    while (status == VL_OK && scanner.offset < file->end) {
+        size_t size = (size_t)VL_MIN(file->end - scanner.offset, PIECE_BYTES);
+        status = read_bytes(file, piece, size, scanner.offset, err);
+        if (status == VL_OK)
+            status = vl_scanner_feed(&scanner, piece, size, err);
+    }
+    free(piece);
+    if (status == VL_OK)
+        status = vl_scanner_finish(&scanner, err);
+    if (status == VL_BAD_DATA)
+        return vl_error_locate(err, "%s:%" PRId64, file->path, scanner.newlines + 1);
+    return status;
+}
+
+vl_status vl_data_file_read(const vl_data_file *file, vl_span span, vl_buffer *text, vl_error *err)
+{
+    vl_buffer_truncate(text, 0);
+    if (span.size > VL_RECORD_MAX_BYTES)
+        return vl_fail(err, VL_BAD_DATA, "the record is over the limit of %d MiB",
+                       VL_RECORD_MAX_BYTES / VL_MIB);
+    return read_bytes(file, vl_buffer_extend(text, span.size), span.size, span.offset, err);
+}
+
+char *vl_data_file_place(const vl_data_file *file, vl_span span, int64_t record)
+{
+    if (file->layout == VL_LAYOUT_ARRAY)
+        return vl_format("%s:%u (record %" PRId64 ")", file->path, span.line, record);
+    return vl_format("%s:%u", file->path, span.line);
+}

@@ -1,0 +1,65 @@
+#include "prep/records/reader.h"
+
+#include "prep/image/source.h"
+#include "prep/records/choice.h"
+#include "shared/data/patterns.h"
+
+#include <stdlib.h>
+
+static const void *const readers[] = {
+    &vl_chat_reader,
+};
+
+vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err)
+{
+    size_t chosen;
+    VL_TRY(vl_choose("data_format", name, readers, VL_COUNT(readers), &chosen, err));
+    *out = readers[chosen];
+    return VL_OK;
+}
+
+static vl_status add_matches(const char *pattern, const char *media_folder, vl_split split, double weight,
+                             vl_data_files *files, vl_error *err)
+{
+    vl_strings paths = {0};
+    vl_status status = vl_pattern_expand(pattern, &paths, err);
+    for (size_t i = 0; i < paths.count; i++)
+        vl_data_files_add(files, paths.items[i], media_folder, split)->selection.weight = weight;
+    vl_strings_free(&paths);
+    return status;
+}
+
+static vl_status read_weight(const char *text, double *weight, vl_error *err)
+{
+    enum { MAX_WEIGHT = 10000 };
+    char *end;
+    *weight = strtod(text, &end);
+    if (end == text || *end || !(*weight >= 0 && *weight <= MAX_WEIGHT))
+        return vl_fail(err, VL_USAGE, "--data_weights: %s is not a number from 0 to %d", text, MAX_WEIGHT);
+    return VL_OK;
+}
+
+vl_status vl_list_named_files(const vl_data_options *options, vl_data_files *files, vl_error *err)
+{
+    const vl_strings *weights = &options->data_weights;
+    if (weights->count && weights->count != options->data_path.count)
+        return vl_fail(err, VL_USAGE,
+                       "%zu --data_weights for %zu --data_path; quote a pattern to weigh it as one",
+                       weights->count, options->data_path.count);
+    for (size_t i = 0; i < options->data_path.count; i++) {
+        double weight = 1;
+        if (weights->count)
+            VL_TRY(read_weight(weights->items[i], &weight, err));
+        VL_TRY(add_matches(options->data_path.items[i], options->image_folder, VL_TRAIN_SPLIT, weight, files,
+                           err));
+    }
+    const char *eval_folder = options->eval_image_folder ? options->eval_image_folder : options->image_folder;
+    for (size_t i = 0; i < options->eval_path.count; i++)
+        VL_TRY(add_matches(options->eval_path.items[i], eval_folder, VL_EVAL_SPLIT, 1, files, err));
+    return VL_OK;
+}
+
+char *vl_reader_locate(const vl_reader *reader, const vl_data_file *file, const char *reference)
+{
+    return reader->locate ? reader->locate(file, reference) : vl_source_locate(file->media_folder, reference);
+}

@@ -1,0 +1,115 @@
+#include "prep/records/records.h"
+
+#include "prep/records/parse.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+static vl_status open_files(vl_records *records, vl_error *err)
+{
+    enum { HELD_FILES = 128 }; /* well under the usual limit on open files */
+    for (size_t i = 0; i < records->files.count; i++) {
+        vl_data_file *file = &records->files.items[i];
+        bool shares_folder = i && strcmp(file->media_folder, file[-1].media_folder) == 0;
+        file->folder_number = shares_folder ? file[-1].folder_number : (uint32_t)i;
+        if (file->is_companion)
+            continue;
+        file->layout = records->reader->layout;
+        VL_TRY(vl_data_file_open(file, i < HELD_FILES, err));
+    }
+    return VL_OK;
+}
+
+vl_status vl_records_open(const vl_data_options *options, vl_records *records, vl_error *err)
+{
+    *records = (vl_records){.options = options};
+    VL_TRY(vl_reader_find(options->data_format, &records->reader, err));
+    const vl_reader *reader = records->reader;
+    VL_TRY((reader->list_files ? reader->list_files : vl_list_named_files)(options, &records->files, err));
+    if (!records->files.count)
+        return vl_fail(err, VL_USAGE, "no data; pass --data_path");
+    VL_TRY(open_files(records, err));
+    return reader->open ? reader->open(options, &records->files, &records->state, err) : VL_OK;
+}
+
+void vl_records_close(vl_records *records)
+{
+    if (records->state)
+        records->reader->close(records->state);
+    vl_data_files_free(&records->files);
+    free(records->locations.items);
+}
+
+typedef struct {
+    vl_records *records;
+    vl_reading reading;
+    uint32_t file;
+} finding;
+
+static void add_location(void *context, vl_span span)
+{
+    finding *search = context;
+    const vl_reader *reader = search->records->reader;
+    if (!reader->is_record || reader->is_record(&search->reading, span))
+        VL_PUSH(&search->records->locations, (vl_record_location){span, search->file});
+}
+
+vl_status vl_records_find(vl_records *records, vl_error *err)
+{
+    records->locations.count = 0;
+    for (uint32_t i = 0; i < records->files.count; i++) {
+        const vl_data_file *file = &records->files.items[i];
+        finding search = {records, {records->options, file, records->state}, i};
+        if (!file->is_companion)
+            VL_TRY(vl_data_file_scan(file, add_location, &search, err));
+        if (records->locations.count > INT32_MAX)
+            return vl_fail(err, VL_BAD_DATA, "%s: over the limit of %d records", file->path, INT32_MAX);
+    }
+    return VL_OK;
+}
+
+const vl_data_file *vl_records_file(const vl_records *records, int64_t record)
+{
+    return &records->files.items[records->locations.items[record].file];
+}
+
+char *vl_records_place(const vl_records *records, int64_t record)
+{
+    return vl_data_file_place(vl_records_file(records, record), records->locations.items[record].span,
+                              record);
+}
+
+/* Notes the text's hash in `noted`, or checks it if that is NULL. */
+static vl_status read_record(const vl_records *records, int64_t record, uint32_t *noted,
+                             vl_conversation *conversation, vl_error *err)
+{
+    const vl_record_location *location = &records->locations.items[record];
+    vl_reading reading = {records->options, vl_records_file(records, record), records->state};
+    *conversation = (vl_conversation){0};
+    vl_buffer text = {0};
+    vl_status status = vl_data_file_read(reading.file, location->span, &text, err);
+    if (status == VL_OK) {
+        uint32_t hash = (uint32_t)XXH3_64bits(text.data, text.size);
+        if (noted)
+            *noted = hash;
+        else if (hash != location->hash)
+            status = vl_fail(err, VL_FAILED, "the file has changed since this program started");
+    }
+    if (status == VL_OK)
+        status = vl_record_parse(text.data, text.size, location->span.line, &conversation->record, err);
+    vl_buffer_free(&text);
+    return status == VL_OK ? records->reader->read(&reading, conversation, err) : status;
+}
+
+vl_status vl_records_read_first(vl_records *records, int64_t record, vl_conversation *conversation,
+                                vl_error *err)
+{
+    return read_record(records, record, &records->locations.items[record].hash, conversation, err);
+}
+
+vl_status vl_records_read(const vl_records *records, int64_t record, vl_conversation *conversation,
+                          vl_error *err)
+{
+    return read_record(records, record, NULL, conversation, err);
+}

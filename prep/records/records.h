@@ -1,0 +1,38 @@
+/* All records of a data set's files, numbered from 0, and the way from a number to a conversation. */
+#pragma once
+
+#include "prep/records/reader.h"
+
+typedef struct {
+    vl_span span;
+    uint32_t file;
+    uint32_t hash; /* of the text, to notice a file that changes under a run */
+} vl_record_location;
+
+typedef struct {
+    const vl_data_options *options;
+    const vl_reader *reader;
+    void *state; /* the reader's */
+    vl_data_files files;
+    struct {
+        vl_record_location *items;
+        size_t count, capacity;
+    } locations; /* from vl_records_find(), or from a stored index */
+} vl_records;
+
+/* Lists and opens the files. Call vl_records_close() even if it fails. */
+vl_status vl_records_open(const vl_data_options *options, vl_records *records, vl_error *err);
+void vl_records_close(vl_records *records);
+
+/* Scans the files and fills `locations`, but for their hashes. */
+vl_status vl_records_find(vl_records *records, vl_error *err);
+
+/* Both fill a conversation that the caller frees even on failure, and are safe from any thread. The first
+ * is for a record's first reading, and notes its hash. */
+vl_status vl_records_read_first(vl_records *records, int64_t record, vl_conversation *conversation,
+                                vl_error *err);
+vl_status vl_records_read(const vl_records *records, int64_t record, vl_conversation *conversation,
+                          vl_error *err);
+
+const vl_data_file *vl_records_file(const vl_records *records, int64_t record);
+char *vl_records_place(const vl_records *records, int64_t record);

@@ -1,0 +1,214 @@
+#include "prep/samples/draft.h"
+
+#include "prep/image/source.h"
+#include "prep/samples/cost.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* Sizing the media */
+
+/* For the rules' messages, which name no file. */
+static vl_status naming(const char *location, vl_status status, vl_error *err)
+{
+    return status == VL_OK ? VL_OK : vl_error_locate(err, "%s", vl_source_name(location).text);
+}
+
+static vl_status fit_image(const vl_sizing *sizing, const vl_media_request *request, const char *location,
+                           vl_fitted_medium *fitted, vl_error *err)
+{
+    vl_extent size;
+    VL_TRY(vl_image_probe(location, &sizing->reading, &fitted->source, err));
+    VL_TRY(
+        naming(location, sizing->rule->fit_image(sizing, &request->wishes, fitted->source, &size, err), err));
+    fitted->shape = (vl_medium){.frames = 1, .height = size.height, .width = size.width};
+    return VL_OK;
+}
+
+static vl_status choose_from_list(const vl_sizing *sizing, const vl_video_rule *rule,
+                                  const vl_strings *locations, vl_fitted_medium *fitted, vl_error *err)
+{
+    /* Probing all of them finds a missing frame before step 1. The first one's size counts. */
+    for (size_t i = locations->count; i > 0; i--)
+        VL_TRY(vl_image_probe(locations->items[i - 1], &sizing->reading, &fitted->source, err));
+    VL_TRY(vl_frame_list_choose(locations, &sizing->reading, rule, &fitted->clip, err));
+    fitted->seconds = vl_allocate((size_t)fitted->clip.count, sizeof *fitted->seconds);
+    for (int32_t i = 0; i < fitted->clip.count; i++)
+        fitted->seconds[i] = (double)VL_MIN((size_t)i, locations->count - 1) / fitted->clip.fps;
+    return VL_OK;
+}
+
+/* At a steady rate, as Python's readers work it out: the last bit decides how 0.25 s is printed. */
+static double frame_seconds(const vl_timeline *timeline, int64_t frame)
+{
+    return timeline->is_steady ? (double)frame / timeline->rate : vl_timeline_seconds(timeline, frame);
+}
+
+static vl_status choose_from_file(const vl_workshop *workshop, const vl_video_rule *rule, uint64_t key,
+                                  vl_medium_origin *origin, vl_fitted_medium *fitted, vl_error *err)
+{
+    const vl_sizing *sizing = &workshop->processor.sizing;
+    const char *location = origin->locations.items[0];
+    VL_TRY(vl_timelines_get(workshop->timelines, key, location, sizing->reading.allow_http, &origin->timeline,
+                            err));
+    VL_TRY(naming(location, sizing->rule->choose_clip(&origin->timeline, rule, &fitted->clip, err), err));
+    fitted->source = origin->timeline.size;
+    fitted->seconds = vl_allocate((size_t)fitted->clip.count, sizeof *fitted->seconds);
+    for (int32_t i = 0; i < fitted->clip.count; i++)
+        fitted->seconds[i] = frame_seconds(&origin->timeline, fitted->clip.frames[i]);
+    return VL_OK;
+}
+
+static vl_status fit_video(const vl_workshop *workshop, const vl_data_file *file,
+                           const vl_media_request *request, vl_medium_origin *origin,
+                           vl_fitted_medium *fitted, vl_error *err)
+{
+    const vl_sizing *sizing = &workshop->processor.sizing;
+    if (!sizing->rule->choose_clip)
+        return vl_fail(err, VL_BAD_DATA, "the %s pixel rule takes no video", sizing->rule->name);
+    vl_video_rule rule = vl_sizing_video_rule(sizing, &request->wishes);
+    const char *reference = request->references.items[0];
+    uint64_t key = XXH3_64bits_withSeed(reference, strlen(reference), file->folder_number);
+    VL_TRY(request->is_frame_list ? choose_from_list(sizing, &rule, &origin->locations, fitted, err)
+                                  : choose_from_file(workshop, &rule, key, origin, fitted, err));
+
+    vl_clip *clip = &fitted->clip;
+    int32_t frames = request->is_frame_list ? (int32_t)origin->locations.count : clip->count;
+    if (sizing->rule->refit_clip)
+        VL_TRY(naming(origin->locations.items[0],
+                      sizing->rule->refit_clip(sizing, &rule, fitted->source, frames, &clip->size, err),
+                      err));
+    fitted->shape = (vl_medium){.is_video = true,
+                                .frames = (int32_t)vl_round_up(clip->count, rule.frame_factor),
+                                .height = clip->size.height,
+                                .width = clip->size.width,
+                                .seconds_per_grid = (float)(rule.frame_factor / clip->fps)};
+    return VL_OK;
+}
+
+/* Repeats the last frame until the temporal patches are full. */
+static void fill_last_patch(vl_fitted_medium *fitted)
+{
+    vl_clip *clip = &fitted->clip;
+    size_t frames = (size_t)fitted->shape.frames;
+    if (clip->count == fitted->shape.frames)
+        return;
+    clip->frames = vl_reallocate(clip->frames, frames, sizeof *clip->frames);
+    fitted->seconds = vl_reallocate(fitted->seconds, frames, sizeof *fitted->seconds);
+    for (; clip->count < fitted->shape.frames; clip->count++) {
+        clip->frames[clip->count] = clip->frames[clip->count - 1];
+        fitted->seconds[clip->count] = fitted->seconds[clip->count - 1];
+    }
+}
+
+static vl_status fit_media(const vl_workshop *workshop, const vl_data_file *file, vl_draft *draft,
+                           vl_error *err)
+{
+    size_t count = draft->conversation.media.count;
+    draft->media = vl_allocate(count, sizeof *draft->media);
+    draft->origins = vl_allocate(count, sizeof *draft->origins);
+    for (size_t i = 0; i < count; i++) {
+        const vl_media_request *request = &draft->conversation.media.items[i];
+        vl_strings *locations = &draft->origins[i].locations;
+        for (size_t k = 0; k < request->references.count; k++)
+            vl_strings_take(locations,
+                            vl_reader_locate(workshop->records.reader, file, request->references.items[k]));
+        VL_ASSERT(locations->count > 0);
+        if (request->is_video) {
+            VL_TRY(fit_video(workshop, file, request, &draft->origins[i], &draft->media[i], err));
+            fill_last_patch(&draft->media[i]);
+        } else {
+            VL_TRY(
+                fit_image(&workshop->processor.sizing, request, locations->items[0], &draft->media[i], err));
+        }
+    }
+    return VL_OK;
+}
+
+/* Writing the tokens */
+
+static vl_status limit_length(const vl_data_options *options, vl_draft *draft, vl_error *err)
+{
+    size_t tokens = draft->sequence.ids.count;
+    if ((int64_t)tokens <= options->model_max_length)
+        return VL_OK;
+    if (options->on_overlength != VL_OVERLENGTH_TRUNCATE) {
+        draft->refusal = VL_SKIP_TOO_LONG;
+        return vl_fail(err, VL_BAD_DATA, "%zu tokens is over --model_max_length %" PRId64, tokens,
+                       options->model_max_length);
+    }
+    draft->was_truncated = true;
+    vl_sequence_truncate(&draft->sequence, (int32_t)options->model_max_length);
+    bool lost_answer = draft->sequence.lost_labels && !vl_sequence_labels(&draft->sequence);
+    bool lost_media =
+        options->task == VL_TASK_CLASSIFY && draft->conversation.media.count && !draft->sequence.media.count;
+    if (lost_answer || lost_media || !draft->sequence.ids.count)
+        return vl_fail(err, VL_BAD_DATA,
+                       "cutting its %zu tokens to --model_max_length %" PRId64 " leaves no %s", tokens,
+                       options->model_max_length, lost_media ? "image" : "labels");
+    return VL_OK;
+}
+
+static vl_status check_answer(const vl_data_options *options, const vl_draft *draft, vl_error *err)
+{
+    if (!draft->sequence.ids.count)
+        return vl_fail(err, VL_BAD_DATA, "the record is empty");
+    if (options->answers_optional)
+        return VL_OK;
+    if (options->task == VL_TASK_CLASSIFY)
+        return draft->conversation.label ? VL_OK : vl_fail(err, VL_BAD_DATA, "the record has no \"label\"");
+    if (!vl_sequence_labels(&draft->sequence))
+        return vl_fail(err, VL_BAD_DATA, "the record has no answer to train on, so no labels");
+    return VL_OK;
+}
+
+vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *draft, vl_error *err)
+{
+    const vl_processor *processor = &workshop->processor;
+    if (draft->conversation.left_out) {
+        draft->refusal = VL_SKIP_BY_FORMAT;
+        return vl_fail(err, VL_BAD_DATA, "%s", draft->conversation.left_out);
+    }
+    VL_TRY(fit_media(workshop, vl_records_file(&workshop->records, record), draft, err));
+
+    vl_writing writing = {processor->template, processor->options,   &processor->config,
+                          processor->framing,  &draft->conversation, draft->media};
+    draft->sequence.tokenizer = processor->tokenizer;
+    draft->sequence.honoured =
+        (vl_honoured){.except = processor->framing, .except_count = processor->framing_count};
+    VL_TRY(processor->template->write(&writing, &draft->sequence, err));
+    VL_TRY(vl_sequence_finish(&draft->sequence, err));
+    VL_TRY(check_answer(processor->options, draft, err));
+    return limit_length(processor->options, draft, err);
+}
+
+vl_record_size vl_draft_size(const vl_processor *processor, const vl_draft *draft)
+{
+    const vl_sequence *sequence = &draft->sequence;
+    vl_record_size size = {.tokens = (int32_t)sequence->ids.count};
+    size.labels = processor->options->task == VL_TASK_CLASSIFY ? 1 : vl_sequence_labels(sequence);
+    size.length = sequence->length ? sequence->length : size.tokens;
+    double cost = vl_decoder_cost(&processor->config, size.tokens, size.labels);
+    for (size_t i = 0; i < sequence->media.count; i++) {
+        size.patches += (int32_t)vl_medium_patches(&processor->config, &sequence->media.items[i].shape);
+        cost += vl_tower_cost(&processor->config, &sequence->media.items[i].shape);
+    }
+    size.cost = (float)cost;
+    return size;
+}
+
+void vl_draft_free(vl_draft *draft)
+{
+    for (size_t i = 0; draft->media && i < draft->conversation.media.count; i++) {
+        free(draft->media[i].clip.frames);
+        free(draft->media[i].seconds);
+        vl_strings_free(&draft->origins[i].locations);
+        vl_timeline_free(&draft->origins[i].timeline);
+    }
+    free(draft->media);
+    free(draft->origins);
+    vl_sequence_free(&draft->sequence);
+    vl_conversation_free(&draft->conversation);
+}

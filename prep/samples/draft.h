@@ -1,0 +1,43 @@
+/* A draft: a sample with everything but its pixels. The index measures drafts, and preparing a record
+ * finishes one, so the two cannot disagree. */
+#pragma once
+
+#include "prep/dataset/index.h"
+#include "prep/records/records.h"
+#include "prep/samples/processor.h"
+#include "prep/samples/timelines.h"
+
+/* Where a medium's pixels will come from. */
+typedef struct {
+    vl_strings locations;
+    vl_timeline timeline; /* of a video file */
+} vl_medium_origin;
+
+/* Start from {0}, and read the record into `conversation`. */
+typedef struct {
+    vl_conversation conversation;
+    vl_fitted_medium *media; /* these two: one for each of the conversation's media */
+    vl_medium_origin *origins;
+    vl_sequence sequence;
+    bool was_truncated;
+    vl_skip_kind refusal; /* of which kind the error is, if writing gave VL_BAD_DATA */
+} vl_draft;
+
+/* What drafts are made with. Shared by all threads. */
+typedef struct {
+    vl_records records;
+    vl_processor processor;
+    vl_timelines *timelines;
+} vl_workshop;
+
+/* Sizes the media from their headers, writes the tokens, and applies the length limit. */
+vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *draft, vl_error *err);
+
+/* All but the class number. */
+vl_record_size vl_draft_size(const vl_processor *processor, const vl_draft *draft);
+
+/* Decodes the media and fills the sample's tokens, positions and media; on failure it fills nothing.
+ * `key` is for random augmentation, and NULL outside training. */
+vl_status vl_draft_finish(const vl_processor *processor, const vl_draft *draft, const uint64_t *key,
+                          vl_sample *sample, vl_error *err);
+void vl_draft_free(vl_draft *draft);

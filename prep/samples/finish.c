@@ -1,0 +1,81 @@
+/* From a draft to a sample: the pixels. */
+#include "prep/samples/draft.h"
+#include "shared/base/random.h"
+
+#include <stdlib.h>
+
+static vl_status decode_image(const vl_sizing *sizing, const char *location, const vl_fitted_medium *fitted,
+                              const uint64_t *key, uint8_t **pixels, vl_error *err)
+{
+    vl_image image;
+    VL_TRY(vl_image_read(location, &sizing->reading, &image, err));
+    vl_extent size = {fitted->shape.height, fitted->shape.width};
+    sizing->rule->shape_image(sizing, &image, size, key);
+    VL_ASSERT(vl_extent_equal(image.size, size));
+    *pixels = image.pixels;
+    return VL_OK;
+}
+
+static vl_status decode(const vl_sizing *sizing, const vl_draft *draft, int32_t source, const uint64_t *key,
+                        uint8_t **pixels, vl_error *err)
+{
+    const vl_media_request *request = &draft->conversation.media.items[source];
+    const vl_medium_origin *origin = &draft->origins[source];
+    const vl_fitted_medium *fitted = &draft->media[source];
+    if (request->is_frame_list)
+        return vl_frame_list_decode(&origin->locations, &sizing->reading, &fitted->clip, pixels, err);
+    if (request->is_video)
+        return vl_video_decode(origin->locations.items[0], sizing->reading.allow_http, &origin->timeline,
+                               &fitted->clip, pixels, err);
+    uint64_t own_key = key ? vl_random(*key, (uint64_t)source) : 0;
+    return decode_image(sizing, origin->locations.items[0], fitted, key ? &own_key : NULL, pixels, err);
+}
+
+/* A clip that the template cut into pieces is decoded once for all of them. */
+static vl_status fill_media(const vl_sizing *sizing, const vl_draft *draft, const uint64_t *key,
+                            vl_sample *sample, vl_error *err)
+{
+    uint8_t *decoded = NULL;
+    for (int32_t i = 0; i < sample->media_count; i++) {
+        const vl_placed_medium *placed = &draft->sequence.media.items[i];
+        if (!decoded || placed->source != placed[-1].source) {
+            free(decoded);
+            VL_TRY(decode(sizing, draft, placed->source, key, &decoded, err));
+        }
+        vl_medium *medium = &sample->media[i];
+        *medium = placed->shape;
+        if (medium->frames == draft->media[placed->source].shape.frames) {
+            medium->pixels = decoded;
+            decoded = NULL;
+        } else {
+            size_t frame_bytes = vl_extent_bytes((vl_extent){medium->height, medium->width});
+            medium->pixels = vl_duplicate(decoded + (size_t)placed->first_frame * frame_bytes,
+                                          (size_t)vl_medium_bytes(medium));
+        }
+    }
+    free(decoded);
+    return VL_OK;
+}
+
+vl_status vl_draft_finish(const vl_processor *processor, const vl_draft *draft, const uint64_t *key,
+                          vl_sample *sample, vl_error *err)
+{
+    const vl_sequence *sequence = &draft->sequence;
+    vl_sample decoded = {.media_count = (int32_t)sequence->media.count,
+                         .media = vl_allocate(sequence->media.count, sizeof(vl_medium))};
+    vl_status status = fill_media(&processor->sizing, draft, key, &decoded, err);
+    if (status != VL_OK) {
+        vl_sample_free(&decoded);
+        return status;
+    }
+    size_t tokens = sequence->ids.count;
+    sample->media_count = decoded.media_count;
+    sample->media = decoded.media;
+    sample->tokens = (int32_t)tokens;
+    sample->prompt_tokens = sequence->prompt_tokens;
+    sample->ids = vl_duplicate(sequence->ids.items, tokens * sizeof *sample->ids);
+    sample->roles = vl_duplicate(sequence->roles.data, tokens);
+    sample->positions = vl_allocate_raw(3 * tokens, sizeof *sample->positions);
+    vl_sequence_positions(sequence, sample->positions);
+    return VL_OK;
+}

@@ -1,0 +1,107 @@
+/* Qwen's pixel rules. Pictures follow transformers. Clips follow qwen-vl-utils in Qwen2-VL and Qwen2.5-VL,
+ * and transformers in Qwen3-VL, whose limits are on a whole clip. */
+#include "prep/image/fit.h"
+#include "prep/samples/pixels/rule.h"
+
+#include <math.h>
+
+enum { CLIP_MAX_TOKENS = 16384, CLIP_MAX_FRAMES = 768 };
+
+vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
+                            vl_extent *size, vl_error *err)
+{
+    vl_fit_rule rule = {vl_medium_side_multiple(sizing->config), (double)sizing->image_pixels.min,
+                        (double)sizing->image_pixels.max};
+    if (wishes->min_pixels > 0) {
+        rule.min_pixels = wishes->min_pixels;
+        rule.max_pixels = fmax(rule.max_pixels, rule.min_pixels);
+    }
+    if (wishes->max_pixels > 0) {
+        rule.max_pixels = wishes->max_pixels;
+        rule.min_pixels = fmin(rule.min_pixels, rule.max_pixels);
+    }
+    return vl_fit(&rule, wishes->resized.height ? wishes->resized : source, size, err);
+}
+
+void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size, const uint64_t *key)
+{
+    (void)sizing, (void)key;
+    vl_image_resize(image, size, VL_FILTER_BICUBIC);
+}
+
+const vl_pixel_rule vl_qwen2_pixels = {
+    .name = "qwen2-vl",
+    .fit_image = vl_qwen_fit_image,
+    .shape_image = vl_qwen_shape_image,
+    .choose_clip = vl_clip_choose,
+};
+
+static void adjust_qwen3(vl_sizing *sizing)
+{
+    const vl_pixel_limits *inherited = &sizing->config->processor.video;
+    int64_t side = vl_medium_side_multiple(sizing->config), pair = sizing->config->tower.temporal_patch_size;
+    int64_t given = sizing->options->video_total_pixels * pair;
+    sizing->video_pixels.max =
+        given ? given : VL_MIN(inherited->max_pixels, CLIP_MAX_TOKENS * side * side * pair);
+    sizing->video_pixels.min = VL_MIN(inherited->min_pixels, sizing->video_pixels.max);
+}
+
+/* Limits on a frame ask for qwen-vl-utils' rule. */
+static bool limits_frames(const vl_video_rule *rule)
+{
+    return rule->min_pixels > 0 || rule->max_pixels > 0 || rule->resized.height;
+}
+
+/* The count may be odd. The tower then repeats the last frame. */
+static vl_status choose_qwen3_clip(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
+                                   vl_error *err)
+{
+    vl_video_rule singly = *rule;
+    if (!limits_frames(rule)) {
+        singly.frame_factor = 1;
+        singly.max_frames = rule->max_frames ? rule->max_frames : CLIP_MAX_FRAMES;
+    }
+    return vl_clip_choose(timeline, &singly, clip, err);
+}
+
+static vl_extent scale_sides(vl_extent size, double scale)
+{
+    return (vl_extent){(int32_t)(size.height * scale), (int32_t)(size.width * scale)};
+}
+
+static vl_status refit_qwen3_clip(const vl_sizing *sizing, const vl_video_rule *rule, vl_extent source,
+                                  int32_t frames, vl_extent *size, vl_error *err)
+{
+    if (limits_frames(rule))
+        return VL_OK;
+
+    double factor = rule->factor, count = VL_MAX(frames, rule->frame_factor);
+    if (VL_MIN(source.height, source.width) < factor)
+        source = scale_sides(source, factor / VL_MIN(source.height, source.width));
+    VL_TRY(vl_fit(&(vl_fit_rule){rule->factor, 0, INFINITY}, source, size, err));
+
+    double max =
+        rule->total_pixels > 0 ? rule->total_pixels * rule->frame_factor : (double)sizing->video_pixels.max;
+    double min = fmin((double)sizing->video_pixels.min, max);
+    double rounded = nearbyint(count / rule->frame_factor) * rule->frame_factor * size->height * size->width;
+    double volume = count * source.height * source.width;
+    if (rounded > max) {
+        double shrink = sqrt(volume / max);
+        size->height = (int32_t)(fmax(floor(source.height / shrink / factor), 1) * factor);
+        size->width = (int32_t)(fmax(floor(source.width / shrink / factor), 1) * factor);
+    } else if (rounded < min) {
+        double grow = sqrt(min / volume);
+        size->height = (int32_t)(ceil(source.height * grow / factor) * factor);
+        size->width = (int32_t)(ceil(source.width * grow / factor) * factor);
+    }
+    return VL_OK;
+}
+
+const vl_pixel_rule vl_qwen3_pixels = {
+    .name = "qwen3-vl",
+    .adjust = adjust_qwen3,
+    .fit_image = vl_qwen_fit_image,
+    .shape_image = vl_qwen_shape_image,
+    .choose_clip = choose_qwen3_clip,
+    .refit_clip = refit_qwen3_clip,
+};

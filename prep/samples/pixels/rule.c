@@ -1,0 +1,110 @@
+#include "prep/samples/pixels/rule.h"
+
+#include "prep/records/choice.h"
+
+#include <inttypes.h>
+
+enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768 };
+
+static const void *const rules[] = {
+    &vl_qwen2_pixels,
+    &vl_qwen3_pixels,
+};
+
+static const char *const family_rules[VL_FAMILIES] = {
+    [VL_QWEN2_VL] = "qwen2-vl",
+    [VL_QWEN2_5_VL] = "qwen2-vl",
+    [VL_QWEN3_VL] = "qwen3-vl",
+    [VL_MPLUG_OWL] = "mplug-owl",
+};
+
+/* A limit that the user gave moves an inherited one out of its way. */
+static vl_status settle_range(const char *prefix, int64_t min, int64_t max, vl_pixel_range inherited,
+                              vl_pixel_range *range, vl_error *err)
+{
+    if (max && min > max)
+        return vl_fail(err, VL_USAGE, "--%smin_pixels %" PRId64 " is above --%smax_pixels %" PRId64, prefix,
+                       min, prefix, max);
+    range->max = max ? max : VL_MAX(inherited.max, min);
+    range->min = min ? min : VL_MIN(inherited.min, range->max);
+    return VL_OK;
+}
+
+vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config *config, vl_sizing *sizing,
+                           vl_error *err)
+{
+    size_t chosen;
+    VL_TRY(vl_choose("pixel_rule", options->pixel_rule ? options->pixel_rule : family_rules[config->family],
+                     rules, VL_COUNT(rules), &chosen, err));
+    *sizing = (vl_sizing){.rule = rules[chosen],
+                          .options = options,
+                          .config = config,
+                          .reading.allow_http = options->allow_http,
+                          .inherits_max_pixels = !options->max_pixels};
+
+    const vl_pixel_limits *image = &config->processor.image;
+    int64_t token_area = (int64_t)vl_medium_side_multiple(config) * vl_medium_side_multiple(config);
+    VL_TRY(settle_range("", options->min_pixels, options->max_pixels,
+                        (vl_pixel_range){image->min_pixels, image->max_pixels}, &sizing->image_pixels, err));
+    VL_TRY(settle_range("video_", options->video_min_pixels, options->video_max_pixels,
+                        (vl_pixel_range){FRAME_MIN_TOKENS * token_area, FRAME_MAX_TOKENS * token_area},
+                        &sizing->video_pixels, err));
+    if (sizing->rule->adjust)
+        sizing->rule->adjust(sizing);
+    return VL_OK;
+}
+
+static double first_set(double wish, double flag)
+{
+    return wish > 0 ? wish : flag;
+}
+
+vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule *wishes)
+{
+    const vl_data_options *options = sizing->options;
+    vl_video_rule rule = *wishes;
+    rule.factor = vl_medium_side_multiple(sizing->config);
+    rule.frame_factor = sizing->config->tower.temporal_patch_size;
+    rule.fps = first_set(wishes->fps, options->fps);
+    rule.frames = (int32_t)first_set(wishes->frames, wishes->fps > 0 ? 0 : (double)options->nframes);
+    rule.min_frames = (int32_t)first_set(wishes->min_frames, (double)options->min_frames);
+    rule.max_frames = (int32_t)first_set(wishes->max_frames, (double)options->max_frames);
+    rule.min_pixels = first_set(wishes->min_pixels, (double)options->video_min_pixels);
+    rule.max_pixels = first_set(wishes->max_pixels, (double)options->video_max_pixels);
+    rule.total_pixels = first_set(wishes->total_pixels, (double)options->video_total_pixels);
+    return rule;
+}
+
+static char *pixel_source(const vl_sizing *sizing)
+{
+    const vl_data_options *options = sizing->options;
+    const char *inherited = sizing->config->processor.image.source;
+    if (!options->max_pixels && !sizing->inherits_max_pixels)
+        return vl_format("the %s rule", sizing->rule->name);
+    if (!options->min_pixels && !options->max_pixels)
+        return vl_copy_text(inherited);
+    return vl_format("%s and %s", options->min_pixels ? "--min_pixels" : inherited,
+                     options->max_pixels ? "--max_pixels" : inherited);
+}
+
+void vl_sizing_describe(const vl_sizing *sizing, vl_summary *summary)
+{
+    summary->image_pixels = sizing->image_pixels;
+    summary->video_pixels = sizing->video_pixels;
+    summary->pixel_source = pixel_source(sizing);
+    summary->varies_by_epoch = sizing->is_random;
+
+    int64_t side = vl_medium_side_multiple(sizing->config), frame_cap = FRAME_MAX_TOKENS * side * side;
+    if (sizing->options->video_max_pixels > VL_MAX(frame_cap, sizing->options->video_min_pixels))
+        vl_strings_take(&summary->warnings,
+                        vl_format("frames stay within %" PRId64 " pixels, as in qwen-vl-utils, "
+                                  "unless --video_min_pixels is higher too",
+                                  frame_cap));
+
+    vl_fingerprint *fingerprint = &summary->fingerprint;
+    vl_fingerprint_set(fingerprint, "pixel_rule", "%s", sizing->rule->name);
+    vl_fingerprint_set(fingerprint, "min_pixels", "%" PRId64, sizing->image_pixels.min);
+    vl_fingerprint_set(fingerprint, "max_pixels", "%" PRId64, sizing->image_pixels.max);
+    vl_fingerprint_set(fingerprint, "the range of video pixels", "%" PRId64 " to %" PRId64,
+                       sizing->video_pixels.min, sizing->video_pixels.max);
+}

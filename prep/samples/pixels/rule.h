@@ -1,0 +1,52 @@
+/* A pixel rule decides how pictures are read and sized, and which frames a clip gets. To add one, write its
+ * file here and list it in rule.c. */
+#pragma once
+
+#include "prep/video/video.h"
+#include "shared/data/summary.h"
+#include "shared/model/config.h"
+
+typedef struct vl_pixel_rule vl_pixel_rule;
+
+/* A rule with the limits in force. */
+typedef struct {
+    const vl_pixel_rule *rule;
+    const vl_data_options *options;
+    const vl_model_config *config;
+    vl_image_options reading;
+    vl_pixel_range image_pixels, video_pixels;
+    bool inherits_max_pixels;
+    bool is_random; /* `shape_image` uses its key */
+} vl_sizing;
+
+/* The functions are called from any thread, and their messages name no file. */
+struct vl_pixel_rule {
+    const char *name;
+    /* Changes what the flags and the checkpoint gave. May be NULL. */
+    void (*adjust)(vl_sizing *sizing);
+    /* `wishes` are the record's own. */
+    vl_status (*fit_image)(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
+                           vl_extent *size, vl_error *err);
+    /* Brings the image to that size. `key` is for random choices, and NULL outside training. */
+    void (*shape_image)(const vl_sizing *sizing, vl_image *image, vl_extent size, const uint64_t *key);
+    /* `rule` holds the record's wishes on top of the flags. NULL if the model takes no video. */
+    vl_status (*choose_clip)(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
+                             vl_error *err);
+    /* Replaces the size of a clip, or of a list, with `frames` different frames. May be NULL. */
+    vl_status (*refit_clip)(const vl_sizing *sizing, const vl_video_rule *rule, vl_extent source,
+                            int32_t frames, vl_extent *size, vl_error *err);
+};
+
+extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels;
+
+/* Qwen's own steps, for rules that change only some. */
+vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
+                            vl_extent *size, vl_error *err);
+void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size, const uint64_t *key);
+
+/* `options` and `config` must outlive the result. */
+vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config *config, vl_sizing *sizing,
+                           vl_error *err);
+vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule *wishes);
+/* Sets the summary's limits, their source, and their fields in the fingerprint. */
+void vl_sizing_describe(const vl_sizing *sizing, vl_summary *summary);

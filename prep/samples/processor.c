@@ -1,0 +1,111 @@
+#include "prep/samples/processor.h"
+
+#include "shared/model/folder.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static vl_status add_tokens(vl_processor *processor, vl_summary *summary, vl_error *err)
+{
+    const vl_strings *wanted = &processor->options->additional_special_tokens;
+    for (size_t i = 0; i < wanted->count; i++) {
+        const char *token = wanted->items[i];
+        if (!*token || vl_utf8_prefix(token, strlen(token)) != strlen(token))
+            return vl_fail(err, VL_USAGE, "--additional_special_tokens: token %zu is empty or not UTF-8",
+                           i + 1);
+        int32_t next = vl_tokenizer_size(processor->tokenizer);
+        if (vl_tokenizer_add(processor->tokenizer, token) == next)
+            vl_strings_add(&summary->added_tokens, token);
+    }
+    summary->vocabulary = vl_tokenizer_size(processor->tokenizer);
+    return VL_OK;
+}
+
+static vl_status find_framing(vl_processor *processor, const char *folder, vl_error *err)
+{
+    const vl_template *template = processor->template;
+    for (size_t i = 0; i < VL_MAX_FRAMING_TOKENS && template->framing[i]; i++) {
+        processor->framing[processor->framing_count++] =
+            vl_tokenizer_find(processor->tokenizer, template->framing[i]);
+        if (processor->framing[i] < 0)
+            return vl_fail(err, VL_BAD_DATA, "%s: the tokenizer lacks %s, which the %s template needs",
+                           folder, template->framing[i], template->name);
+    }
+    return VL_OK;
+}
+
+static vl_status compare_templates(const vl_processor *processor, const char *folder, vl_summary *summary,
+                                   vl_error *err)
+{
+    const vl_template *template = processor->template;
+    if (!template->matches || processor->options->template)
+        return VL_OK;
+    char *jinja;
+    VL_TRY(vl_chat_template_read(folder, &jinja, err));
+    if (!template->matches(template, jinja))
+        vl_strings_take(&summary->warnings,
+                        vl_format("the checkpoint's chat template is %s; training uses this one: %s",
+                                  jinja ? "unknown" : "missing", template->example));
+    free(jinja);
+    return VL_OK;
+}
+
+static vl_status read_head_labels(vl_processor *processor, const char *folder, vl_error *err)
+{
+    if (processor->options->task != VL_TASK_CLASSIFY || !processor->config.classifier.labels)
+        return VL_OK;
+    vl_strings *labels = &processor->head_labels;
+    VL_TRY(vl_model_labels_read(folder, labels, err));
+    if (labels->count && strcmp(labels->items[0], "LABEL_0") == 0) /* transformers' stand-ins for no names */
+        vl_strings_free(labels);
+    return VL_OK;
+}
+
+static void describe(const vl_processor *processor, vl_summary *summary)
+{
+    const vl_tower_config *tower = &processor->config.tower;
+    vl_fingerprint *fingerprint = &summary->fingerprint;
+    vl_fingerprint_set(fingerprint, "the model family", "%s", vl_family_name(processor->config.family));
+    vl_fingerprint_set(fingerprint, "tokenizer", "%016" PRIx64, vl_tokenizer_hash(processor->tokenizer));
+    vl_fingerprint_set(fingerprint, "template", "%s", processor->template->name);
+    vl_fingerprint_set(fingerprint, "the patch", "%d pixels, %d frames, merged by %d", tower->patch_size,
+                       tower->temporal_patch_size, tower->merge_size);
+    if (tower->tokens_per_second > 0)
+        vl_fingerprint_set(fingerprint, "tokens_per_second", "%g", tower->tokens_per_second);
+    vl_sizing_describe(&processor->sizing, summary);
+}
+
+static vl_status open_in(const char *folder, vl_processor *processor, vl_summary *summary, vl_error *err)
+{
+    const vl_data_options *options = processor->options;
+    VL_TRY(vl_model_config_read(folder, &processor->config, err));
+    VL_TRY(vl_template_find(options->template, processor->config.family, &processor->template, err));
+    VL_TRY(vl_sizing_settle(options, &processor->config, &processor->sizing, err));
+    VL_TRY(vl_tokenizer_open(folder, &processor->tokenizer, err));
+    VL_TRY(add_tokens(processor, summary, err));
+    VL_TRY(find_framing(processor, folder, err));
+    VL_TRY(compare_templates(processor, folder, summary, err));
+    VL_TRY(read_head_labels(processor, folder, err));
+    describe(processor, summary);
+    return VL_OK;
+}
+
+vl_status vl_processor_open(const vl_settings *settings, vl_processor *processor, vl_summary *summary,
+                            vl_error *err)
+{
+    *processor = (vl_processor){.options = &settings->data};
+    if (!settings->model.model_name_or_path)
+        return vl_fail(err, VL_USAGE, "no model; pass --model_name_or_path");
+    char *folder;
+    VL_TRY(vl_model_folder(&settings->model, VL_WITHOUT_WEIGHTS, &folder, err));
+    vl_status status = open_in(folder, processor, summary, err);
+    free(folder);
+    return status;
+}
+
+void vl_processor_close(vl_processor *processor)
+{
+    vl_tokenizer_close(processor->tokenizer);
+    vl_strings_free(&processor->head_labels);
+}
