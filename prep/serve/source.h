@@ -1,12 +1,13 @@
 /* Where a host's samples come from: the user's files, or the cache that --lmdb names. */
 #pragma once
 
+#include "prep/cache/cache.h"
 #include "prep/dataset/dataset.h"
 
 typedef struct {
     const vl_index *index;
     vl_dataset *dataset;
-    struct vl_cache *cache;
+    vl_cache *cache;
 } vl_sample_source;
 
 vl_status vl_sample_source_open(const vl_settings *settings, vl_sample_source *source, vl_error *err);

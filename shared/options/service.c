@@ -18,6 +18,8 @@ static const vl_option rows[] = {
     {"lmdb", VL_TEXT, FIELD(lmdb), .help = "The cache's folder; takes the place of the data flags once it is built"},
     {"shard", VL_TEXT, FIELD(shard), "0/1", .help = "Build only part I/N of the cache, with I counted from 0"},
     {"cache_pixels", VL_CHOICE, FIELD(cache_pixels), "raw", .choices = "raw|jpeg", .help = "How the cache holds pixels; jpeg is smaller, and lossy"},
+    {"cache_file_mib", VL_FLOAT, FIELD(cache_file_mib), .max = 1 << 20, .help = "The samples in one file of the cache, before compression; by default a 64th of all, from 8 to 4096 MiB"},
+    {"cache_scratch", VL_TEXT, FIELD(cache_scratch), .help = "A local folder to write each file of the cache in before it is copied; on a network file system the default is $TMPDIR"},
 };
 // clang-format on
 

@@ -19,6 +19,8 @@ typedef struct {
     char *lmdb;
     char *shard;
     vl_cache_pixels cache_pixels;
+    double cache_file_mib;
+    char *cache_scratch;
 } vl_service_options;
 
 extern const vl_option_group vl_service_group;

@@ -243,6 +243,18 @@ uint64_t vl_data_id(const vl_summary *summary)
     return id;
 }
 
+vl_status vl_same_data(const vl_summary *first, const char *first_where, const vl_summary *second,
+                       const char *second_where, vl_error *err)
+{
+    VL_TRY(vl_fingerprint_compare(&first->fingerprint, first_where, &second->fingerprint, second_where, err));
+    if (first->plan_hash == second->plan_hash)
+        return VL_OK;
+    return vl_fail(
+        err, VL_FAILED,
+        "the records have other sizes %s than %s; a picture or clip differs, or is missing on one side",
+        first_where, second_where);
+}
+
 int64_t vl_pack_bytes(const vl_pack *pack)
 {
     int64_t bytes = sizeof *pack;

@@ -51,5 +51,8 @@ void vl_reply_free(vl_reply *reply);
 
 /* Two sources with the same id serve the same packs. */
 uint64_t vl_data_id(const vl_summary *summary);
+/* Fails with what differs. The phrases are as for vl_fingerprint_compare. */
+vl_status vl_same_data(const vl_summary *first, const char *first_where, const vl_summary *second,
+                       const char *second_where, vl_error *err);
 
 int64_t vl_pack_bytes(const vl_pack *pack); /* of memory, roughly */

@@ -24,18 +24,6 @@ bool vl_puller_refuses(const vl_puller *puller, const vl_host *host)
     return host->fault.status == VL_FAILED && vl_seconds() < host->rests_until;
 }
 
-vl_status vl_same_data(const vl_summary *first, const char *first_where, const vl_summary *second,
-                       const char *second_where, vl_error *err)
-{
-    VL_TRY(vl_fingerprint_compare(&first->fingerprint, first_where, &second->fingerprint, second_where, err));
-    if (first->plan_hash == second->plan_hash)
-        return VL_OK;
-    return vl_fail(
-        err, VL_FAILED,
-        "the records have other sizes %s than %s; a picture or clip differs, or is missing on one side",
-        first_where, second_where);
-}
-
 static vl_slot *find_slot(vl_puller *puller, uint64_t ticket, vl_window **window)
 {
     for (size_t i = 0; i < puller->windows.count; i++) {

@@ -46,7 +46,3 @@ void vl_puller_close(vl_puller *puller);
 void vl_puller_wake(vl_puller *puller);
 bool vl_puller_serves(const vl_puller *puller, const vl_host *host);  /* answers, with the right data */
 bool vl_puller_refuses(const vl_puller *puller, const vl_host *host); /* for what its `fault` says */
-
-/* Fails with what differs. The phrases are as for vl_fingerprint_compare. */
-vl_status vl_same_data(const vl_summary *first, const char *first_where, const vl_summary *second,
-                       const char *second_where, vl_error *err);
