@@ -1,5 +1,5 @@
-/* `vltune-prep cache`. Shards are the unit of work: each is built whole by one builder, so a kill costs one shard at
- * most, and the parts of --shard need no word between them. */
+/* `vltune-prep cache`. Shards are the unit of work: each is built whole by one builder, so a kill costs one
+ * shard at most, and the parts of --shard need no word between them. */
 #include "prep/cache/cache.h"
 
 #include "prep/cache/entry.h"
@@ -19,7 +19,8 @@
 
 enum { TOKEN_BYTES = 17, PAGE_BYTES = 4096, TRIAL_RECORDS = 32, IO_TRIES = 3 };
 enum { BATCH_RECORDS = 64, BATCH_BYTES = VL_MIB }; /* of one transaction */
-static const double smallest_shard_bytes = 8.0 * VL_MIB, largest_shard_bytes = 4.0 * VL_GIB, usual_shards = 64;
+static const double smallest_shard_bytes = 8.0 * VL_MIB, largest_shard_bytes = 4.0 * VL_GIB,
+                    usual_shards = 64;
 static const double spare_share = 0.1;
 
 typedef struct {
@@ -54,7 +55,8 @@ static vl_status read_part(builder *b, vl_error *err)
 {
     const char *text = b->options->shard;
     char *slash, *end = NULL;
-    long part = strtol(text, &slash, 10), parts = slash > text && *slash == '/' ? strtol(slash + 1, &end, 10) : 0;
+    long part = strtol(text, &slash, 10),
+         parts = slash > text && *slash == '/' ? strtol(slash + 1, &end, 10) : 0;
     if (part < 0 || part >= parts || parts > INT32_MAX || *end)
         return vl_fail(err, VL_USAGE, "--shard is '%s', but must be I/N with I from 0 to N - 1", text);
     b->part = (int)part;
@@ -66,8 +68,9 @@ static vl_status read_part(builder *b, vl_error *err)
 static const char *choose_scratch(const vl_service_options *options)
 {
     /* NFS, SMB, CIFS, SMB2, FUSE, 9P, Ceph, Lustre, GPFS, BeeGFS, AFS, PanFS and Weka */
-    static const uint32_t remote[] = {0x6969,     0x517b,     0xff534d42, 0xfe534d42, 0x65735546, 0x01021997, 0x00c36400,
-                                      0x0bd00bd0, 0x47504653, 0x19830326, 0x5346414f, 0xaad7aaea, 0x18031977};
+    static const uint32_t remote[] = {0x6969,     0x517b,     0xff534d42, 0xfe534d42, 0x65735546,
+                                      0x01021997, 0x00c36400, 0x0bd00bd0, 0x47504653, 0x19830326,
+                                      0x5346414f, 0xaad7aaea, 0x18031977};
     struct statfs disk;
     if (options->cache_scratch || statfs(options->lmdb, &disk) != 0)
         return options->cache_scratch;
@@ -92,8 +95,10 @@ static bool is_used(const builder *b, int64_t record)
     return b->index->sizes[record].tokens > 0;
 }
 
-/* Appends the ends of runs that each hold at least one used record, and no more than the limits if they can. */
-static void cut(const builder *b, int64_t first, int64_t end, double max_bytes, int64_t max_records, numbers *ends)
+/* Appends the ends of runs that each hold at least one used record, and no more than the limits if they can.
+ */
+static void cut(const builder *b, int64_t first, int64_t end, double max_bytes, int64_t max_records,
+                numbers *ends)
 {
     double bytes = 0;
     for (int64_t record = first, start = first; record < end; record++) {
@@ -116,7 +121,8 @@ static vl_status adopt_layout(builder *b, vl_error *err)
     vl_status status = vl_same_data(&stored.summary, "in the cache", &b->index->summary, "here", err);
     vl_index_free(&stored);
     if (status == VL_OK && b->layout.pixels != b->options->cache_pixels)
-        status = vl_fail(err, VL_FAILED, "cache_pixels is %s in the cache", b->layout.pixels == VL_RAW_PIXELS ? "raw" : "jpeg");
+        status = vl_fail(err, VL_FAILED, "cache_pixels is %s in the cache",
+                         b->layout.pixels == VL_RAW_PIXELS ? "raw" : "jpeg");
     if (status == VL_OK)
         return VL_OK;
     vl_error_locate(err, "%s holds another cache", folder);
@@ -128,8 +134,10 @@ static void plan_layout(builder *b)
     int64_t records = b->index->summary.records;
     double usual = raw_bytes(b, 0, records) / usual_shards, asked = b->options->cache_file_mib * VL_MIB;
     numbers ends = {0};
-    cut(b, 0, records, asked > 0 ? asked : VL_MIN(VL_MAX(usual, smallest_shard_bytes), largest_shard_bytes), INT64_MAX, &ends);
-    b->layout = (vl_cache_layout){vl_data_id(&b->index->summary), b->options->cache_pixels, {ends.items, ends.count, ends.capacity}};
+    cut(b, 0, records, asked > 0 ? asked : VL_MIN(VL_MAX(usual, smallest_shard_bytes), largest_shard_bytes),
+        INT64_MAX, &ends);
+    b->layout = (vl_cache_layout){
+        vl_data_id(&b->index->summary), b->options->cache_pixels, {ends.items, ends.count, ends.capacity}};
 }
 
 /* The tasks of the pool. The first failure makes the rest of a loop do nothing. */
@@ -265,7 +273,8 @@ static vl_status verify_shard(builder *b, const char *path, size_t shard, vl_err
 static vl_status find_work(builder *b, numbers *shards, vl_error *err)
 {
     int64_t count = (int64_t)b->layout.ends.count;
-    vl_progress *progress = vl_progress_start("Checking the cache", "shards", vl_divide_up(count - b->part, b->parts));
+    vl_progress *progress =
+        vl_progress_start("Checking the cache", "shards", vl_divide_up(count - b->part, b->parts));
     vl_status status = VL_OK;
     for (int64_t shard = b->part; shard < count && status != VL_IO; shard += b->parts) {
         char *path = vl_shard_path(b->options->lmdb, (size_t)shard);
@@ -289,8 +298,8 @@ static vl_status check_room(const char *folder, double bytes, const char *advice
     VL_TRY(vl_free_bytes(folder, &free_bytes, err));
     if (bytes * (1 + spare_share) <= (double)free_bytes)
         return VL_OK;
-    return vl_fail(err, VL_FAILED, "%s: the cache needs about %s here, but only %s is free; make room, or %s", folder,
-                   vl_size(bytes * (1 + spare_share)).text, vl_size((double)free_bytes).text, advice);
+    return vl_fail(err, VL_FAILED, "%s: the cache needs about %s here, but only %s is free; make room, or %s",
+                   folder, vl_size(bytes * (1 + spare_share)).text, vl_size((double)free_bytes).text, advice);
 }
 
 /* Compresses a few records, spread over the data, to see what the rest will take. */
@@ -306,14 +315,15 @@ static vl_status estimate(builder *b, const numbers *shards, int64_t *records, v
     double total = 0, largest = 0;
     for (size_t i = 0; i < shards->count; i++) {
         vl_shard_label label = vl_layout_label(&b->layout, (size_t)shards->items[i]);
-        double bytes = raw_bytes(b, label.first, label.end) * b->stored_bytes / b->tried_bytes + 4 * PAGE_BYTES;
+        double bytes =
+            raw_bytes(b, label.first, label.end) * b->stored_bytes / b->tried_bytes + 4 * PAGE_BYTES;
         total += bytes;
         largest = VL_MAX(largest, bytes);
         for (int64_t record = label.first; record < label.end; record++)
             *records += is_used(b, record);
     }
-    vl_log("%s: building %zu of %zu shards, with %" PRId64 " samples, in about %s", b->options->lmdb, shards->count,
-           b->layout.ends.count, *records, vl_size(total).text);
+    vl_log("%s: building %zu of %zu shards, with %" PRId64 " samples, in about %s", b->options->lmdb,
+           shards->count, b->layout.ends.count, *records, vl_size(total).text);
     if (b->scratch)
         VL_TRY(check_room(b->scratch, largest, "name another --cache_scratch", err));
     return check_room(b->options->lmdb, total, "lower --max_pixels, or pass --cache_pixels jpeg", err);
@@ -346,7 +356,9 @@ static vl_status build_shards(builder *b, const numbers *shards, bool is_new, vl
     for (size_t i = 0; i < shards->count && status == VL_OK; i++)
         status = build_shard(b, (size_t)shards->items[i], err);
     vl_progress_finish(b->progress);
-    return status == VL_OK ? VL_OK : vl_error_advise(err, "the finished shards are kept, and the same command goes on from them");
+    return status == VL_OK
+               ? VL_OK
+               : vl_error_advise(err, "the finished shards are kept, and the same command goes on from them");
 }
 
 static vl_status conclude(const builder *b, vl_error *err)
@@ -360,11 +372,12 @@ static vl_status conclude(const builder *b, vl_error *err)
     if (present == count)
         vl_log("%s is complete; train from it with --lmdb", b->options->lmdb);
     else
-        vl_log("part %s is done; %zu of the %zu shards are left to the other parts", b->options->shard, count - present, count);
+        vl_log("part %s is done; %zu of the %zu shards are left to the other parts", b->options->shard,
+               count - present, count);
     if (b->faults == 0)
         return VL_OK;
-    vl_error_set(err, VL_FAILED, "%" PRId64 " records could not be decoded, and are cached as bad; one is %s", b->faults,
-                 b->first_fault.message);
+    vl_error_set(err, VL_FAILED, "%" PRId64 " records could not be decoded, and are cached as bad; one is %s",
+                 b->faults, b->first_fault.message);
     if (!b->index->summary.skip_bad_records)
         return vl_error_advise(err, "repair them and run this again, or train with --on_bad_record skip");
     vl_warn("%s", err->message);
@@ -374,7 +387,9 @@ static vl_status conclude(const builder *b, vl_error *err)
 static vl_status build(builder *b, vl_error *err)
 {
     if (b->index->summary.varies_by_epoch)
-        return vl_fail(err, VL_USAGE, "these samples are augmented anew in every epoch, and a cache would freeze one draw; train without --lmdb");
+        return vl_fail(err, VL_USAGE,
+                       "these samples are augmented anew in every epoch, and a cache would freeze one draw; "
+                       "train without --lmdb");
     double patches = 0;
     for (int64_t record = 0; record < b->index->summary.records; record++)
         patches += is_used(b, record) ? b->index->sizes[record].patches : 0;

@@ -27,8 +27,9 @@ static vl_status check_complete(const char *folder, const vl_cache_layout *layou
     }
     if (missing == 0)
         return VL_OK;
-    return vl_error_advise(err, "the cache is incomplete, without %zu of its %zu shards; `vltune-prep cache` completes it",
-                           missing, layout->ends.count);
+    return vl_error_advise(
+        err, "the cache is incomplete, without %zu of its %zu shards; `vltune-prep cache` completes it",
+        missing, layout->ends.count);
 }
 
 static vl_status open_shards(vl_cache *cache, const char *folder, vl_error *err)
@@ -99,6 +100,7 @@ const vl_index *vl_cache_index(const vl_cache *cache)
 
 vl_status vl_cache_get(const vl_cache *cache, int64_t record, vl_sample *sample, vl_error *err)
 {
-    vl_status status = vl_shard_get(cache->shards[vl_layout_shard_of(&cache->layout, record)], record, sample, err);
+    vl_status status =
+        vl_shard_get(cache->shards[vl_layout_shard_of(&cache->layout, record)], record, sample, err);
     return status == VL_FAILED ? vl_error_advise(err, "%s", repair_advice) : status;
 }

@@ -29,7 +29,8 @@ static size_t append_compressed(const void *bytes, size_t size, vl_buffer *out)
     return used;
 }
 
-static vl_status append_piece(vl_image frame, vl_cache_pixels pixels, Vl__Piece *piece, vl_buffer *out, vl_error *err)
+static vl_status append_piece(vl_image frame, vl_cache_pixels pixels, Vl__Piece *piece, vl_buffer *out,
+                              vl_error *err)
 {
     size_t start = out->size, size = vl_extent_bytes(frame.size);
     vl__piece__init(piece);
@@ -118,7 +119,8 @@ static vl_status take(vl_entry_place *place, void *bytes, size_t size, vl_error 
 }
 
 /* `*bytes` is the caller's, whatever happens. */
-static vl_status take_checked(vl_entry_place *place, uint64_t size, uint64_t checksum, void **bytes, vl_error *err)
+static vl_status take_checked(vl_entry_place *place, uint64_t size, uint64_t checksum, void **bytes,
+                              vl_error *err)
 {
     if (place->size < 0 || size > (uint64_t)place->size)
         return damaged(err);
@@ -172,7 +174,8 @@ static vl_status read_piece(vl_entry_place *place, const Vl__Piece *piece, vl_im
     return status;
 }
 
-static vl_status read_sample(vl_entry_place *place, const Vl__CachedSample *proto, vl_sample *sample, vl_error *err)
+static vl_status read_sample(vl_entry_place *place, const Vl__CachedSample *proto, vl_sample *sample,
+                             vl_error *err)
 {
     if (!proto || !proto->sample || vl_sample_from_proto(proto->sample, sample, err) != VL_OK ||
         count_frames(sample) != proto->n_pieces)
@@ -206,5 +209,7 @@ vl_status vl_entry_read(vl_entry_place place, int64_t record, vl_sample *sample,
         return VL_OK;
     vl_sample_free(sample);
     /* Never VL_BAD_DATA, for which the record could be skipped. */
-    return status == VL_IO ? VL_IO : vl_fail(err, VL_FAILED, "%s: record %" PRId64 " is damaged or cut off", place.path, record);
+    return status == VL_IO
+               ? VL_IO
+               : vl_fail(err, VL_FAILED, "%s: record %" PRId64 " is damaged or cut off", place.path, record);
 }

@@ -14,5 +14,6 @@ typedef struct {
     int64_t offset, size;
 } vl_entry_place;
 
-/* Checks every byte. Damage is VL_FAILED, and a fault of the disk is VL_IO. After either, nothing is to free. */
+/* Checks every byte. Damage is VL_FAILED, and a fault of the disk is VL_IO. After either, nothing is to free.
+ */
 vl_status vl_entry_read(vl_entry_place place, int64_t record, vl_sample *sample, vl_error *err);

@@ -19,7 +19,8 @@ bool vl_layout_exists(const char *folder)
     return exists;
 }
 
-vl_status vl_layout_write(const char *folder, const vl_cache_layout *layout, const vl_index *index, vl_error *err)
+vl_status vl_layout_write(const char *folder, const vl_cache_layout *layout, const vl_index *index,
+                          vl_error *err)
 {
     json_t *ends = json_array();
     for (size_t i = 0; i < layout->ends.count; i++)
@@ -45,7 +46,8 @@ static vl_status parse_manifest(json_t *manifest, vl_cache_layout *layout, vl_er
 {
     json_int_t version = json_integer_value(json_object_get(manifest, "version"));
     if (version != VL_CACHE_VERSION)
-        return vl_fail(err, VL_FAILED, "the cache has version %lld, and this release reads %d", version, VL_CACHE_VERSION);
+        return vl_fail(err, VL_FAILED, "the cache has version %lld, and this release reads %d", version,
+                       VL_CACHE_VERSION);
     const char *id, *pixels;
     json_t *ends;
     if (json_unpack(manifest, "{ss ss so}", "data_id", &id, "pixels", &pixels, "shard_ends", &ends) != 0)
@@ -95,12 +97,17 @@ vl_status vl_layout_read(const char *folder, vl_cache_layout *layout, vl_index *
         status = read_index(folder, index, err);
     if (status == VL_OK && (layout->data_id != vl_data_id(&index->summary) || layout->ends.count == 0 ||
                             layout->ends.items[layout->ends.count - 1] != index->summary.records))
-        status = vl_fail(err, VL_FAILED, "%s: its %s and its %s are of different data", folder, manifest_name, index_name);
+        status = vl_fail(err, VL_FAILED, "%s: its %s and its %s are of different data", folder, manifest_name,
+                         index_name);
     if (status == VL_OK)
         return VL_OK;
     vl_layout_free(layout);
     vl_index_free(index);
-    return status == VL_IO ? status : vl_error_advise(err, "remove %s and run `vltune-prep cache` again, which keeps the sound shards", manifest_name);
+    return status == VL_IO
+               ? status
+               : vl_error_advise(err,
+                                 "remove %s and run `vltune-prep cache` again, which keeps the sound shards",
+                                 manifest_name);
 }
 
 void vl_layout_free(vl_cache_layout *layout)
@@ -111,7 +118,8 @@ void vl_layout_free(vl_cache_layout *layout)
 
 vl_shard_label vl_layout_label(const vl_cache_layout *layout, size_t shard)
 {
-    return (vl_shard_label){layout->data_id, layout->pixels, shard ? layout->ends.items[shard - 1] : 0, layout->ends.items[shard]};
+    return (vl_shard_label){layout->data_id, layout->pixels, shard ? layout->ends.items[shard - 1] : 0,
+                            layout->ends.items[shard]};
 }
 
 size_t vl_layout_shard_of(const vl_cache_layout *layout, int64_t record)

@@ -14,7 +14,8 @@ typedef struct {
 } vl_cache_layout;
 
 bool vl_layout_exists(const char *folder);
-vl_status vl_layout_write(const char *folder, const vl_cache_layout *layout, const vl_index *index, vl_error *err);
+vl_status vl_layout_write(const char *folder, const vl_cache_layout *layout, const vl_index *index,
+                          vl_error *err);
 /* Fails unless the two files belong together. After a failure there is nothing to free. */
 vl_status vl_layout_read(const char *folder, vl_cache_layout *layout, vl_index *index, vl_error *err);
 void vl_layout_free(vl_cache_layout *layout);

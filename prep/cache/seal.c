@@ -33,7 +33,8 @@ typedef struct {
 vl_status vl_lmdb_status(int result, const char *path, vl_error *err)
 {
     /* LMDB's own codes are negative, and the others are errno's. */
-    return result == 0 ? VL_OK : vl_fail(err, result > 0 ? VL_IO : VL_FAILED, "%s: %s", path, mdb_strerror(result));
+    return result == 0 ? VL_OK
+                       : vl_fail(err, result > 0 ? VL_IO : VL_FAILED, "%s: %s", path, mdb_strerror(result));
 }
 
 static size_t page_size(MDB_env *env)
@@ -80,7 +81,8 @@ static int list_value_pages(MDB_env *env, spans *values)
     return result == MDB_NOTFOUND ? 0 : result;
 }
 
-static vl_status list_tree_pages(MDB_env *env, const char *path, int64_t lmdb_bytes, spans *tree, vl_error *err)
+static vl_status list_tree_pages(MDB_env *env, const char *path, int64_t lmdb_bytes, spans *tree,
+                                 vl_error *err)
 {
     spans values = {0};
     vl_status status = vl_lmdb_status(list_value_pages(env, &values), path, err);
@@ -101,7 +103,8 @@ static vl_status hash_spans(int fd, const char *path, const spans *tree, uint64_
     vl_status status = VL_OK;
     *hash = XXH3_64bits(tree->items, tree->count * sizeof(span));
     for (size_t i = 0; i < tree->count; i++)
-        for (int64_t at = tree->items[i].start; at < tree->items[i].end && status == VL_OK; at += READ_BYTES) {
+        for (int64_t at = tree->items[i].start; at < tree->items[i].end && status == VL_OK;
+             at += READ_BYTES) {
             size_t size = (size_t)VL_MIN(tree->items[i].end - at, READ_BYTES);
             status = vl_read_at(fd, path, bytes, size, at, err);
             *hash = XXH3_64bits_withSeed(bytes, size, *hash);
@@ -110,7 +113,8 @@ static vl_status hash_spans(int fd, const char *path, const spans *tree, uint64_
     return status;
 }
 
-vl_status vl_seal_write(MDB_env *env, const char *path, const vl_shard_label *label, int64_t *bytes, vl_error *err)
+vl_status vl_seal_write(MDB_env *env, const char *path, const vl_shard_label *label, int64_t *bytes,
+                        vl_error *err)
 {
     int fd;
     MDB_envinfo facts;
@@ -146,9 +150,10 @@ static vl_status read_trailer(int fd, const char *path, trailer *tail, vl_error 
     if (memcmp(tail->magic, magic, sizeof magic) != 0)
         return vl_fail(err, VL_FAILED, "%s: cut off or damaged: its seal is missing", path);
     if (tail->version != VL_CACHE_VERSION)
-        return vl_fail(err, VL_FAILED, "%s: has version %" PRIu64 ", and this release reads %d", path, tail->version,
-                       VL_CACHE_VERSION);
-    if (tail->span_count > (uint64_t)before / sizeof(span) || tail->lmdb_bytes != (uint64_t)before - tail->span_count * sizeof(span))
+        return vl_fail(err, VL_FAILED, "%s: has version %" PRIu64 ", and this release reads %d", path,
+                       tail->version, VL_CACHE_VERSION);
+    if (tail->span_count > (uint64_t)before / sizeof(span) ||
+        tail->lmdb_bytes != (uint64_t)before - tail->span_count * sizeof(span))
         return vl_fail(err, VL_FAILED, "%s: damaged: its length is not the one in its seal", path);
     return VL_OK;
 }
@@ -158,13 +163,15 @@ vl_status vl_seal_check(int fd, const char *path, const vl_shard_label *label, v
     trailer tail = {0};
     VL_TRY(read_trailer(fd, path, &tail, err));
     if (memcmp(&tail.label, label, sizeof *label) != 0)
-        return vl_fail(err, VL_FAILED, "%s: stale: it was built from other records or settings than the cache's index", path);
+        return vl_fail(err, VL_FAILED,
+                       "%s: stale: it was built from other records or settings than the cache's index", path);
     spans tree = {vl_allocate(tail.span_count, sizeof(span)), tail.span_count};
-    vl_status status = vl_read_at(fd, path, tree.items, tree.count * sizeof(span), (int64_t)tail.lmdb_bytes, err);
+    vl_status status =
+        vl_read_at(fd, path, tree.items, tree.count * sizeof(span), (int64_t)tail.lmdb_bytes, err);
     bool sound = true;
     for (size_t i = 0; i < tree.count; i++)
-        sound &= tree.items[i].start >= (i ? tree.items[i - 1].end : 0) && tree.items[i].end >= tree.items[i].start &&
-                 tree.items[i].end <= (int64_t)tail.lmdb_bytes;
+        sound &= tree.items[i].start >= (i ? tree.items[i - 1].end : 0) &&
+                 tree.items[i].end >= tree.items[i].start && tree.items[i].end <= (int64_t)tail.lmdb_bytes;
     uint64_t hash = 0;
     if (status == VL_OK && sound)
         status = hash_spans(fd, path, &tree, &hash, err);

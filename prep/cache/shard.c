@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* LMDB finds a value, and pread fetches it: through the map, a fault of the disk would be a SIGBUS, and every page
- * read would count as this process's memory. */
+/* LMDB finds a value, and pread fetches it: through the map, a fault of the disk would be a SIGBUS, and every
+ * page read would count as this process's memory. */
 struct vl_shard {
     char *path;
     MDB_env *env;
@@ -57,7 +57,9 @@ vl_status vl_shard_open(const char *path, const vl_shard_label *label, vl_shard 
     int result = mdb_env_create(&shard->env);
     /* LMDB rounds this up to the file's pages, and would otherwise map all that the writer had reserved. */
     result = result ? result : mdb_env_set_mapsize(shard->env, 1);
-    result = result ? result : mdb_env_open(shard->env, path, MDB_RDONLY | MDB_NOSUBDIR | MDB_NOLOCK | MDB_NOTLS | MDB_NORDAHEAD, 0);
+    result = result ? result
+                    : mdb_env_open(shard->env, path,
+                                   MDB_RDONLY | MDB_NOSUBDIR | MDB_NOLOCK | MDB_NOTLS | MDB_NORDAHEAD, 0);
     result = result ? result : mdb_env_get_fd(shard->env, &shard->fd);
     result = result ? result : find_map(shard);
     if (result == 0)
@@ -77,7 +79,8 @@ vl_status vl_shard_get(const vl_shard *shard, int64_t record, vl_sample *sample,
     int result = mdb_get(txn, shard->table, &(MDB_val){sizeof key, key}, &value);
     mdb_txn_abort(txn);
     VL_TRY(vl_lmdb_status(result, shard->path, err));
-    vl_entry_place place = {shard->fd, shard->path, (const char *)value.mv_data - shard->map, (int64_t)value.mv_size};
+    vl_entry_place place = {shard->fd, shard->path, (const char *)value.mv_data - shard->map,
+                            (int64_t)value.mv_size};
     return vl_entry_read(place, record, sample, err);
 }
 

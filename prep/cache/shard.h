@@ -1,5 +1,6 @@
-/* A shard: one LMDB file with the entries of a run of records, keyed by record number. It is written once, on a local
- * disk, and sealed. After that it never changes and is read without locks, so it may lie on any file system. */
+/* A shard: one LMDB file with the entries of a run of records, keyed by record number. It is written once, on
+ * a local disk, and sealed. After that it never changes and is read without locks, so it may lie on any file
+ * system. */
 #pragma once
 
 #include "prep/cache/seal.h"

@@ -39,7 +39,9 @@ static vl_status create_files(vl_shard_writer *writer, vl_error *err)
     /* Without MDB_WRITEMAP a full disk is an error, and not a SIGBUS. */
     int result = mdb_env_create(&writer->env);
     result = result ? result : mdb_env_set_mapsize(writer->env, writer->map_bytes);
-    result = result ? result : mdb_env_open(writer->env, working_path(writer), MDB_NOSUBDIR | MDB_NOLOCK | MDB_NOTLS | MDB_NOSYNC, 0600);
+    result = result ? result
+                    : mdb_env_open(writer->env, working_path(writer),
+                                   MDB_NOSUBDIR | MDB_NOLOCK | MDB_NOTLS | MDB_NOSYNC, 0600);
     if (writer->scratch)
         unlink(writer->scratch); /* so that a kill leaves nothing there */
     return vl_lmdb_status(result, working_path(writer), err);

@@ -2,8 +2,8 @@
  *
  *   start SPLIT EPOCH FIRST_SAMPLE STEPS BATCH PACK_SAMPLES   opens a route on top of the others
  *   steps N                                                   prints a line of JSON for each pack of N steps
- *   time N STEP_MS                                            takes N steps of that length, and prints the rates
- *   close                                                     closes the top route
+ *   time N STEP_MS                                            takes N steps of that length, and prints the
+ * rates close                                                     closes the top route
  *
  * It prints "ok" when it is ready for the next. SIGTERM sets the feed's stop flag. */
 #include "shared/base/log.h"
@@ -37,12 +37,15 @@ static void set_stop(int signal_number)
 static uint64_t digest(const vl_sample *sample)
 {
     size_t tokens = (size_t)sample->tokens;
-    uint64_t hash = XXH3_64bits_withSeed(sample->ids, tokens * sizeof(int32_t), (uint64_t)sample->prompt_tokens);
+    uint64_t hash =
+        XXH3_64bits_withSeed(sample->ids, tokens * sizeof(int32_t), (uint64_t)sample->prompt_tokens);
     hash = XXH3_64bits_withSeed(sample->roles, tokens, hash);
     hash = XXH3_64bits_withSeed(sample->positions, 3 * tokens * sizeof(float), hash);
     hash = XXH3_64bits_withSeed(&sample->target, sizeof sample->target, hash);
-    for (const vl_medium *medium = sample->media; medium && medium < sample->media + sample->media_count; medium++) {
-        float shape[] = {medium->is_video, medium->frames, medium->height, medium->width, medium->seconds_per_grid};
+    for (const vl_medium *medium = sample->media; medium && medium < sample->media + sample->media_count;
+         medium++) {
+        float shape[] = {medium->is_video, medium->frames, medium->height, medium->width,
+                         medium->seconds_per_grid};
         hash = XXH3_64bits_withSeed(shape, sizeof shape, hash);
         hash = XXH3_64bits_withSeed(medium->pixels, (size_t)vl_medium_bytes(medium), hash);
     }
@@ -51,8 +54,8 @@ static uint64_t digest(const vl_sample *sample)
 
 static void print_pack(const vl_pack *pack, const vl_address *address)
 {
-    printf("{\"epoch\": %" PRId64 ", \"first\": %" PRId64 ", \"pass\": %d, \"passes\": %d, \"samples\": [", address->epoch,
-           address->first_sample, address->pass, pack->passes);
+    printf("{\"epoch\": %" PRId64 ", \"first\": %" PRId64 ", \"pass\": %d, \"passes\": %d, \"samples\": [",
+           address->epoch, address->first_sample, address->pass, pack->passes);
     for (int32_t i = 0; i < pack->count; i++) {
         const vl_pack_entry *entry = &pack->entries[i];
         const vl_sample *sample = &entry->sample;
@@ -62,10 +65,11 @@ static void print_pack(const vl_pack *pack, const vl_address *address)
         for (int32_t m = 0; m < sample->media_count; m++)
             for (int64_t p = 0; p < vl_medium_bytes(&sample->media[m]); p++)
                 pixel_sum += sample->media[m].pixels[p];
-        printf("%s{\"record\": %" PRId64 ", \"ordinal\": %" PRId64 ", \"share\": %.17g, \"fault\": %d, \"ids\": %" PRId64
-               ", \"pixels\": %" PRId64 ", \"digest\": \"%016" PRIx64 "\"}",
-               i ? ", " : "", sample->record, entry->ordinal, entry->loss_share, sample->fault != NULL, id_sum, pixel_sum,
-               digest(sample));
+        printf("%s{\"record\": %" PRId64 ", \"ordinal\": %" PRId64
+               ", \"share\": %.17g, \"fault\": %d, \"ids\": %" PRId64 ", \"pixels\": %" PRId64
+               ", \"digest\": \"%016" PRIx64 "\"}",
+               i ? ", " : "", sample->record, entry->ordinal, entry->loss_share, sample->fault != NULL,
+               id_sum, pixel_sum, digest(sample));
     }
     puts("]}");
 }
@@ -111,7 +115,8 @@ static vl_status obey(driver *d, char *line, vl_error *err)
                             .limits = {(int32_t)n[5], INT32_MAX, INT32_MAX, INT32_MAX},
                             .rank = d->launch->rank};
         VL_ASSERT(d->depth < VL_COUNT(d->routes));
-        d->routes[d->depth++] = vl_feed_start(d->feed, &(vl_route){first, d->summary->splits[n[0]].samples, n[3], d->config});
+        d->routes[d->depth++] =
+            vl_feed_start(d->feed, &(vl_route){first, d->summary->splits[n[0]].samples, n[3], d->config});
         return VL_OK;
     }
     VL_ASSERT(d->depth > 0);
@@ -131,7 +136,8 @@ static vl_status drive(const vl_settings *settings, vl_ranks *ranks, vl_error *e
     }
     VL_TRY(vl_feed_open(settings, ranks, &stop, &d.feed, err));
     vl_status status = vl_feed_summary(d.feed, &d.summary, err);
-    for (char line[256]; status == VL_OK && puts("ok") >= 0 && fflush(stdout) == 0 && fgets(line, sizeof line, stdin);)
+    for (char line[256];
+         status == VL_OK && puts("ok") >= 0 && fflush(stdout) == 0 && fgets(line, sizeof line, stdin);)
         status = obey(&d, line, err);
     while (d.depth > 0)
         vl_packs_close(d.routes[--d.depth]);

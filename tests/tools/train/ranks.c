@@ -35,7 +35,8 @@ static void check_exchanges(vl_ranks *ranks, int rank, int size)
 
     vl_buffer joined = {0};
     vl_ranks_concatenate(ranks, &joined, "abc", (size_t)rank);
-    VL_ASSERT(joined.size == (size_t)(size * (size - 1) / 2) && strncmp(joined.data, "aababc", joined.size) == 0);
+    VL_ASSERT(joined.size == (size_t)(size * (size - 1) / 2) &&
+              strncmp(joined.data, "aababc", joined.size) == 0);
     vl_buffer_free(&joined);
 
     double sum = rank + 1, least = rank + 1, most[] = {rank + 1, rank == size - 1 ? NAN : 1};
@@ -54,7 +55,8 @@ static void check_exchanges(vl_ranks *ranks, int rank, int size)
 static void fill(char *values, vl_dtype dtype, int64_t count, int rank)
 {
     for (int64_t i = 0; i < count; i++)
-        vl_convert(values + i * (int64_t)vl_dtype_size(dtype), dtype, &(float){(float)(i % 7 * (rank + 1))}, VL_F32, 1);
+        vl_convert(values + i * (int64_t)vl_dtype_size(dtype), dtype, &(float){(float)(i % 7 * (rank + 1))},
+                   VL_F32, 1);
 }
 
 static void check_sums(const char *values, vl_dtype dtype, int64_t count, int size)
@@ -69,7 +71,8 @@ static void check_sums(const char *values, vl_dtype dtype, int64_t count, int si
 static void check_collectives(const vl_collectives *c, vl_dtype dtype, int rank, int size)
 {
     int64_t count = (int64_t)COUNT * size, shard_bytes = COUNT * (int64_t)vl_dtype_size(dtype);
-    char *whole = vl_allocate((size_t)size, (size_t)shard_bytes), *shard = vl_allocate(1, (size_t)shard_bytes);
+    char *whole = vl_allocate((size_t)size, (size_t)shard_bytes),
+         *shard = vl_allocate(1, (size_t)shard_bytes);
     fill(whole, dtype, count, rank);
     c->all_reduce(c, whole, dtype, count);
     check_sums(whole, dtype, count, size);
@@ -119,8 +122,8 @@ static vl_status run(char **words, vl_ranks **ranks, vl_error *err)
     if (strcmp(words[3], "place") == 0) {
         int gpu;
         VL_TRY(vl_launch_pick_gpu(&launch, 4, &gpu, err));
-        printf("%s %d/%d %d/%d gpu %d\n", launch.launcher ? launch.launcher : "alone", launch.rank, launch.size,
-               launch.local_rank, launch.local_size, gpu);
+        printf("%s %d/%d %d/%d gpu %d\n", launch.launcher ? launch.launcher : "alone", launch.rank,
+               launch.size, launch.local_rank, launch.local_size, gpu);
         return VL_OK;
     }
     VL_TRY(vl_ranks_join(&launch, words[1], strtod(words[2], NULL), ranks, err));
