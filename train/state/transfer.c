@@ -218,24 +218,26 @@ vl_status vl_store_restore(vl_store *store, vl_chunk_source *source, void *conte
     return status;
 }
 
-vl_status vl_store_read(const vl_store *store, const vl_chunk *run, float *values, vl_error *err)
+vl_status vl_store_stage(const vl_store *store, const vl_chunk *chunk, vl_error *err)
 {
-    if (!run->part.count)
-        return VL_OK;
     const vl_kernels *k = store->k;
     VL_TRY(k->host_wait(k, NULL, err));
+    k->copy(k, VL_DOWNLOAD_STREAM, store->staging, vl_chunk_view(chunk).data, vl_chunk_bytes(chunk));
+    return k->host_wait(k, NULL, err);
+}
+
+vl_status vl_store_read(const vl_store *store, const vl_chunk *run, float *values, vl_error *err)
+{
     vl_chunks chunks = {0};
     vl_chunks_add(&chunks, run->parameter, run->piece, run->array,
                   vl_flat_part(run->parameter, run->piece, run->part));
     vl_status status = VL_OK;
     for (size_t i = 0; status == VL_OK && i < chunks.count; i++) {
         const vl_chunk *chunk = &chunks.items[i];
-        vl_tensor view = vl_chunk_view(chunk);
-        k->copy(k, VL_DOWNLOAD_STREAM, store->staging, view.data, vl_chunk_bytes(chunk));
-        status = k->host_wait(k, NULL, err);
+        status = vl_store_stage(store, chunk, err);
         vl_chunk_squeeze(chunk, store->staging);
-        vl_convert(values + (chunk->part.first - run->part.first), VL_F32, store->staging, view.dtype,
-                   (size_t)chunk->part.count);
+        vl_convert(values + (chunk->part.first - run->part.first), VL_F32, store->staging,
+                   vl_chunk_view(chunk).dtype, (size_t)chunk->part.count);
     }
     free(chunks.items);
     return status;

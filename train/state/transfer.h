@@ -38,5 +38,7 @@ vl_status vl_store_load(vl_store *store, vl_chunk_source *source, void *context,
 vl_status vl_store_restore(vl_store *store, vl_chunk_source *source, void *context, bool moments,
                            vl_error *err);
 
+/* Copies the chunk's view to `store->staging`. */
+vl_status vl_store_stage(const vl_store *store, const vl_chunk *chunk, vl_error *err);
 /* Reads a part of a piece, all of which this rank must hold. */
 vl_status vl_store_read(const vl_store *store, const vl_chunk *run, float *values, vl_error *err);

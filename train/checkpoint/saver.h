@@ -1,0 +1,33 @@
+/* Writes checkpoints and the final model. All ranks make every call together, and get the same status.
+ *
+ * A checkpoint grows in a folder with a passing name. Each rank writes its shard there, beside the training if
+ * it has a snapshot. Once all are synced, rank 0 adds the model in Hugging Face's form and the record, and
+ * gives the folder its name. */
+#pragma once
+
+#include "train/checkpoint/record.h"
+#include "train/weights/export.h"
+
+typedef struct vl_saver vl_saver;
+
+/* The saver sets the export's source. All else must outlive it. `limit` is --save_total_limit. */
+vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_ranks *ranks, const vl_store *store,
+                          const vl_export *export);
+void vl_saver_destroy(vl_saver *saver); /* abandons a checkpoint that is under way; NULL is fine */
+
+int64_t vl_saver_state_bytes(const vl_saver *saver); /* of this rank, in a checkpoint or a snapshot */
+void vl_saver_start_pinning(vl_saver *saver);        /* for one rank alone too */
+
+typedef struct {
+    int64_t step, best_step;
+    json_t *record; /* the saver takes it over; only rank 0 needs one */
+    bool model, masters, moments; /* what the checkpoint holds */
+} vl_save_request;
+
+/* Waits for the last checkpoint first. Returns once the store may change again. */
+vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err);
+vl_status vl_saver_advance(vl_saver *saver, vl_error *err); /* once in each step; does not wait */
+vl_status vl_saver_finish(vl_saver *saver, vl_error *err);
+
+/* Writes the final model from the store. `checkpoint` may name one of these ranks with the same masters. */
+vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, vl_error *err);

@@ -1,0 +1,174 @@
+#include "train/report/messages.h"
+
+#include "shared/base/log.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static vl_phrase amount(int64_t count)
+{
+    vl_phrase phrase;
+    if (count >= 1000000000)
+        snprintf(phrase.text, sizeof phrase.text, "%.2f billion", (double)count / 1e9);
+    else if (count >= 1000000)
+        snprintf(phrase.text, sizeof phrase.text, "%.1f million", (double)count / 1e6);
+    else
+        snprintf(phrase.text, sizeof phrase.text, "%lld", (long long)count);
+    return phrase;
+}
+
+void vl_report_model(const char *name, const vl_model_config *config, const vl_parameters *parameters)
+{
+    int64_t all = 0, trained[VL_PARTS] = {0};
+    for (size_t p = 0; p < parameters->all.count; p++) {
+        const vl_parameter *parameter = parameters->all.items[p];
+        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++) {
+            all += piece->rows * piece->columns;
+            trained[parameter->part] += piece->trained ? piece->rows * piece->columns : 0;
+        }
+    }
+    vl_buffer parts = {0};
+    for (vl_part part = 0; part < VL_PARTS; part++)
+        if (trained[part])
+            vl_buffer_printf(&parts, "%s%s in the %s", parts.size ? ", " : "", amount(trained[part]).text,
+                             vl_part_name(part));
+    vl_log("Model: %s (%s), %s parameters; training %s", name, vl_family_name(config->family), amount(all).text,
+           parts.size ? parts.data : "none");
+    vl_buffer_free(&parts);
+}
+
+static void add_row(vl_buffer *out, const char *what, int64_t bytes, const char *remark)
+{
+    if (bytes)
+        vl_buffer_printf(out, "\n  %-16s %10s%s%s", what, vl_size((double)bytes).text, *remark ? "  " : "", remark);
+}
+
+static const char *type_name(vl_dtype dtype)
+{
+    return dtype == VL_BF16 ? "bf16" : "float32";
+}
+
+static char *describe_packs(const vl_memory_plan *plan, int most_recomputation)
+{
+    const vl_model_plan *model = &plan->model;
+    vl_buffer text = {0};
+    vl_buffer_printf(&text, "packs of up to %d tokens and %d patches", model->limits.tokens, model->limits.patches);
+    if (model->recomputation)
+        vl_buffer_printf(&text, ", recomputation %d of %d", model->recomputation, most_recomputation);
+    else if (model->training)
+        vl_buffer_append_text(&text, ", no recomputation");
+    return text.data;
+}
+
+void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_recomputation)
+{
+    const vl_state_plan *state = &plan->state;
+    const vl_store_bytes *bytes = &plan->store_bytes;
+    char *packs = describe_packs(plan, most_recomputation);
+    char *room = vl_format("of %s", vl_size((double)plan->budget).text);
+    vl_buffer text = {0};
+    vl_buffer_printf(&text, "Memory plan (%s", device);
+    if (state->ranks > 1)
+        vl_buffer_printf(&text, "; each of %d ranks, ZeRO stage %d", state->ranks, state->stage);
+    vl_buffer_append_text(&text, "):");
+    add_row(&text, "weights", bytes->weights, type_name(state->weights_dtype));
+    add_row(&text, "gradients", bytes->gradients, type_name(state->state_dtype));
+    add_row(&text, "optimizer", bytes->optimizer, type_name(state->state_dtype));
+    add_row(&text, "activations", plan->activation_bytes, packs);
+    add_row(&text, "buffers", bytes->buffers + plan->other_bytes, "");
+    add_row(&text, "total", plan->total_bytes, room);
+    add_row(&text, "in host memory", bytes->host, "the optimizer's state");
+    vl_log("%s", text.data);
+    vl_buffer_free(&text);
+    free(room);
+    free(packs);
+}
+
+void vl_report_traffic(const vl_memory_plan *plan, const vl_parameters *parameters, int64_t passes)
+{
+    double weights = 0, trained_weights = 0, gradients = 0;
+    for (size_t u = 0; u < parameters->units.count; u++) {
+        for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++) {
+            const vl_flat *flat = &parameters->units.items[u]->flats[kind];
+            weights += (double)vl_flat_whole_bytes(flat, VL_WEIGHTS);
+            trained_weights += kind == VL_FROZEN_FLAT ? 0 : (double)vl_flat_whole_bytes(flat, VL_WEIGHTS);
+            gradients += (double)vl_flat_whole_bytes(flat, VL_GRADIENT);
+        }
+    }
+    int stage = plan->state.stage;
+    double others = 1 - 1.0 / plan->state.ranks;
+    double reduced = others * gradients * (stage == 0 ? 2 : stage == 1 ? 1 : (double)passes);
+    double gathered = others * (stage == 0 ? 0 : stage < 3 ? trained_weights : 2 * weights * (double)passes);
+    vl_log("Traffic: in a step of %lld pass%s, each rank sends about %s of gradients and %s of weights",
+           (long long)passes, passes == 1 ? "" : "es", vl_size(reduced).text, vl_size(gathered).text);
+}
+
+/* As one word for a shell. */
+static void append_word(vl_buffer *out, const char *text)
+{
+    const char *plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./";
+    if (*text && !text[strspn(text, plain)]) {
+        vl_buffer_append_text(out, text);
+        return;
+    }
+    vl_buffer_append_text(out, "'");
+    for (; *text; text++)
+        if (*text == '\'')
+            vl_buffer_append_text(out, "'\\''");
+        else
+            vl_buffer_append(out, text, 1);
+    vl_buffer_append_text(out, "'");
+}
+
+/* vLLM applies adapters on the decoder's linear layers, and nothing else that an adapter's folder holds. */
+static bool needs_merging(const vl_parameters *parameters)
+{
+    for (size_t p = 0; p < parameters->all.count; p++) {
+        const vl_parameter *parameter = parameters->all.items[p];
+        bool in_layers = parameter->part == VL_DECODER && strstr(parameter->pieces[0].name, ".layers.");
+        if (vl_parameter_trained(parameter) && (parameter->kind != VL_ADAPTER || !in_layers))
+            return true;
+    }
+    return false;
+}
+
+static void append_merge_line(vl_buffer *out, const vl_settings *settings)
+{
+    vl_buffer_append_text(out, "vLLM would ignore part of this adapter, so it must be merged first:\n"
+                               "  vltune-train merge --model_name_or_path ");
+    append_word(out, settings->model.model_name_or_path);
+    vl_buffer_append_text(out, " --adapter ");
+    append_word(out, settings->training.output_dir);
+    vl_buffer_append_text(out, " --output_dir merged");
+}
+
+static void append_serve_line(vl_buffer *out, const vl_settings *settings, const vl_summary *summary)
+{
+    bool adapted = settings->tuning.lora_enable;
+    vl_buffer_append_text(out, "To serve it as it was trained:\n  vllm serve ");
+    append_word(out, adapted ? settings->model.model_name_or_path : settings->training.output_dir);
+    if (adapted) {
+        int64_t rank = 8;
+        while (rank < settings->tuning.lora_rank)
+            rank *= 2;
+        vl_buffer_printf(out, " --enable-lora --max-lora-rank %lld --lora-modules tuned=", (long long)rank);
+        append_word(out, settings->training.output_dir);
+    }
+    vl_buffer_printf(out, " --mm-processor-kwargs '{\"min_pixels\": %lld, \"max_pixels\": %lld}'",
+                     (long long)summary->image_pixels.min, (long long)summary->image_pixels.max);
+}
+
+void vl_report_serving(const vl_settings *settings, const vl_summary *summary, const vl_model_config *config,
+                       const vl_parameters *parameters)
+{
+    vl_buffer text = {0};
+    if (summary->task == VL_TASK_CLASSIFY || config->family == VL_MPLUG_OWL)
+        vl_buffer_append_text(&text, "vLLM does not serve this kind of model; `vltune-train predict` runs it");
+    else if (settings->tuning.lora_enable && needs_merging(parameters))
+        append_merge_line(&text, settings);
+    else
+        append_serve_line(&text, settings, summary);
+    vl_log("%s", text.data);
+    vl_buffer_free(&text);
+}

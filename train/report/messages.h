@@ -1,0 +1,14 @@
+/* What the trainer tells the user before the first step and after the last. */
+#pragma once
+
+#include "shared/data/summary.h"
+#include "train/state/plan.h"
+
+void vl_report_model(const char *name, const vl_model_config *config, const vl_parameters *parameters);
+void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_recomputation);
+/* What a rank sends, and receives too, in a step of `passes`, with ring collectives. */
+void vl_report_traffic(const vl_memory_plan *plan, const vl_parameters *parameters, int64_t passes);
+
+/* The `vllm serve` line that matches the training, or what must be done first. */
+void vl_report_serving(const vl_settings *settings, const vl_summary *summary, const vl_model_config *config,
+                       const vl_parameters *parameters);
