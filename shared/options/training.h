@@ -30,7 +30,7 @@ typedef struct {
     double num_train_epochs;
     int64_t max_steps;
     int loss_reduction; /* vl_loss_reduction */
-    bool average_tokens_across_devices, dataloader_drop_last, group_by_length;
+    bool average_tokens_across_devices, dataloader_drop_last, group_by_length, shuffle;
     vl_sampling_strategy train_sampling_strategy;
 
     double learning_rate, vision_lr, merger_lr, head_lr;

@@ -38,6 +38,13 @@ void vl_report_model(const char *name, const vl_model_config *config, const vl_p
     vl_buffer_free(&parts);
 }
 
+void vl_report_batch(const vl_training_options *options, int ranks)
+{
+    long long micro_batch = options->per_device_train_batch_size, accumulation = options->gradient_accumulation_steps;
+    vl_log("Global batch: %lld samples (%lld per device x %lld accumulated x %d rank%s)",
+           micro_batch * accumulation * ranks, micro_batch, accumulation, ranks, ranks == 1 ? "" : "s");
+}
+
 static void add_row(vl_buffer *out, const char *what, int64_t bytes, const char *remark)
 {
     if (bytes)

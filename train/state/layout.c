@@ -125,6 +125,12 @@ bool vl_layout_is_separate(const vl_flat *flat, vl_array array)
     return flat->arrays[array].held.count > 0;
 }
 
+const char *vl_part_name(vl_part part)
+{
+    static const char *const names[VL_PARTS] = {"decoder", "tower", "merger", "head"};
+    return names[part];
+}
+
 bool vl_unit_trained(const vl_unit *unit)
 {
     return unit->flats[VL_LARGE_FLAT].elements || unit->flats[VL_SMALL_FLAT].elements;

@@ -93,6 +93,7 @@ void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int
 /* Whether an array needs memory of its own: a master of the weights' type is the weights. */
 bool vl_layout_is_separate(const vl_flat *flat, vl_array array);
 
+const char *vl_part_name(vl_part part);
 bool vl_unit_trained(const vl_unit *unit);
 
 /* What one of a flat's arrays takes when whole; 0 if it has none. */

@@ -54,7 +54,7 @@ static int64_t most_tokens(const vl_plan_request *request)
         return request->pack_tokens;
     pack_sizes sizes = request->gpu ? GPU_PACKS : CPU_PACKS;
     int64_t grain = token_grain(request);
-    int64_t tokens = request->step_tokens <= sizes.most ? sizes.most : sizes.enough;
+    int64_t tokens = request->step_samples * request->mean_tokens <= sizes.most ? sizes.most : sizes.enough;
     return VL_MAX((tokens + grain / 2) / grain, 1) * grain;
 }
 
@@ -116,7 +116,7 @@ static bool search(const planner *p, vl_memory_plan *plan)
                   .weights_dtype = request->gpu ? VL_BF16 : VL_F32,
                   .training = request->training,
                   .offload = request->offload && request->training},
-        .model.training = request->training,
+        .model = {.training = request->training, .fp8 = request->fp8, .new_tokens = request->new_tokens},
         .other_bytes = request->other_bytes + (request->gpu ? VL_CUDA_WORKSPACE_BYTES : 0),
         .budget = request->budget,
     };

@@ -6,7 +6,8 @@
 #include "train/state/store.h"
 
 typedef struct {
-    bool training, gpu, offload;
+    bool training, gpu, offload, fp8;
+    int32_t new_tokens; /* as in vl_model_plan */
     int ranks;
     int64_t budget;         /* device memory for all that the plan lists */
     int64_t other_bytes;    /* what the caller will allocate itself, such as a key-value cache */
@@ -14,7 +15,7 @@ typedef struct {
     vl_pack_limits typical; /* what a usual sample needs */
     int64_t step_samples;   /* of one rank; no pack needs to hold more */
 
-    int64_t step_tokens;    /* that those usually have */
+    int64_t mean_tokens;    /* of a sample */
 
     /* What the user or a checkpoint fixed. Each is left to the plan if 0, but -1 for stage and degree. */
     vl_pack_limits limits;

@@ -1,0 +1,133 @@
+#include "train/loop/training/checks.h"
+
+#include "shared/base/files.h"
+#include "shared/base/log.h"
+#include "train/report/metrics.h"
+
+#include <math.h>
+#include <sys/stat.h>
+
+vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
+{
+    const vl_training_options *options = &settings->training;
+    if (settings->command.preset && !options->dry_run)
+        return vl_fail(err, VL_USAGE, "--preset is for --dry_run; `vltune-train init` writes such a model");
+    if (!settings->model.model_name_or_path && !settings->command.preset)
+        return vl_fail(err, VL_USAGE, "--model_name_or_path is required; see --help");
+    if (!options->output_dir && !options->dry_run)
+        return vl_fail(err, VL_USAGE, "--output_dir is required; see --help");
+    if (options->max_steps <= 0 && options->num_train_epochs == 0)
+        return vl_fail(err, VL_USAGE, "there is nothing to do: give --num_train_epochs or --max_steps above 0");
+    return VL_OK;
+}
+
+static bool is_same_folder(const char *a, const char *b)
+{
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+static vl_status check_metric(const vl_run *run, vl_error *err)
+{
+    vl_tally tally = vl_tally_create(run->session.summary);
+    json_t *metrics = vl_tally_metrics(&tally);
+    vl_status status = VL_OK;
+    if (!json_object_get(metrics, run->options->metric_for_best_model)) {
+        vl_error_set(err, VL_USAGE, "--metric_for_best_model: this task has no %s", run->options->metric_for_best_model);
+        vl_buffer names = {0};
+        for (void *at = json_object_iter(metrics); at; at = json_object_iter_next(metrics, at))
+            vl_buffer_printf(&names, " %s", json_object_iter_key(at));
+        status = vl_error_advise(err, "it has%s", names.data);
+        vl_buffer_free(&names);
+    }
+    json_decref(metrics);
+    vl_tally_free(&tally);
+    return status;
+}
+
+static vl_status check_evaluation(const vl_run *run, vl_error *err)
+{
+    const vl_training_options *options = run->options;
+    bool has_data = run->session.summary->splits[VL_EVAL_SPLIT].samples > 0;
+    const char *needing = options->load_best_model_at_end          ? "--load_best_model_at_end"
+                          : options->early_stopping_patience       ? "--early_stopping_patience"
+                          : options->save_strategy == VL_WHEN_BEST ? "--save_strategy best"
+                                                                   : NULL;
+    if (needing && options->eval_strategy == VL_NEVER)
+        return vl_fail(err, VL_USAGE, "%s needs evaluation, but --eval_strategy is no", needing);
+    if (!needing && options->eval_strategy != VL_NEVER && vl_settings_given(run->session.settings, "eval_strategy"))
+        needing = "--eval_strategy";
+    if (needing && !has_data)
+        return vl_fail(err, VL_USAGE, "%s needs evaluation data; give --eval_path or --val_size", needing);
+    return has_data ? check_metric(run, err) : VL_OK;
+}
+
+static bool trains_anything(const vl_parameters *parameters)
+{
+    for (int64_t p = 0; p < vl_parameters_count(parameters); p++)
+        if (vl_parameter_trained(vl_parameters_at(parameters, p)))
+            return true;
+    return false;
+}
+
+vl_status vl_check_run(const vl_run *run, vl_error *err)
+{
+    const vl_session *session = &run->session;
+    if (is_same_folder(session->model_folder, run->options->output_dir))
+        return vl_fail(err, VL_USAGE, "--output_dir is the model's own folder, which training would overwrite");
+    if (!trains_anything(session->parameters))
+        return vl_fail(err, VL_USAGE, "every part of the model is frozen, so there is nothing to train");
+    if (!session->summary->splits[VL_TRAIN_SPLIT].samples)
+        return vl_fail(err, VL_USAGE, "there are no training samples; give --data_path");
+    if (!run->record.epoch_samples)
+        return vl_fail(err, VL_USAGE, "--dataloader_drop_last leaves nothing of the %lld samples",
+                       (long long)session->summary->splits[VL_TRAIN_SPLIT].samples);
+    return check_evaluation(run, err);
+}
+
+static double state_bytes(const vl_run *run)
+{
+    double bytes = 0;
+    const vl_parameters *parameters = run->session.parameters;
+    for (size_t u = 0; u < parameters->units.count; u++)
+        for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++)
+            for (vl_array array = VL_MASTER; array < VL_ARRAYS; array++)
+                bytes += (double)vl_flat_whole_bytes(&parameters->units.items[u]->flats[kind], array);
+    return bytes;
+}
+
+/* Beside those that are there; an old one goes only after the new one is whole. */
+static double checkpoints_to_come(const vl_run *run)
+{
+    const vl_training_options *options = run->options;
+    double steps = (double)(run->record.total_steps - run->record.step), count = 0;
+    if (options->save_strategy == VL_BY_STEPS)
+        count = options->save_steps > 0 ? ceil(steps / (double)vl_run_steps_in(run, options->save_steps)) : 1;
+    else if (options->save_strategy == VL_BY_EPOCH)
+        count = ceil(steps / (double)vl_divide_up(run->record.epoch_samples, run->batch));
+    else if (options->save_strategy == VL_WHEN_BEST || options->load_best_model_at_end || options->save_every_minutes > 0)
+        count = 1;
+    if (options->save_total_limit)
+        count = fmin(count, run->resumed_from ? 1 : (double)options->save_total_limit + 1);
+    return fmax(count, 0);
+}
+
+vl_status vl_check_disk(const vl_run *run, vl_error *err)
+{
+    const vl_training_options *options = run->options;
+    int64_t free_bytes = 0;
+    VL_TRY(vl_free_bytes(options->output_dir, &free_bytes, err));
+    double model = (double)vl_export_bytes(&run->export), count = checkpoints_to_come(run);
+    double checkpoint = model + state_bytes(run) / (options->save_only_model ? VL_ARRAYS - VL_MASTER : 1);
+    double final = options->save_final_model ? model : 0;
+    if ((double)free_bytes < final + fmin(count, 1) * checkpoint)
+        return vl_fail(err, VL_FAILED,
+                       "%s has %s free, but the final model takes %s and a checkpoint %s; make room, or pass "
+                       "--save_only_model or --save_strategy no",
+                       options->output_dir, vl_size((double)free_bytes).text, vl_size(model).text, vl_size(checkpoint).text);
+    if ((double)free_bytes < final + count * checkpoint && !options->save_only_model)
+        vl_warn("%s has %s free, too little for %.0f checkpoints of %s; see --save_total_limit and --save_steps",
+                options->output_dir, vl_size((double)free_bytes).text, count, vl_size(checkpoint).text);
+    return VL_OK;
+}

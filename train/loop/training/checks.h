@@ -1,0 +1,10 @@
+/* What can be known to go wrong before step 1. */
+#pragma once
+
+#include "train/loop/training/run.h"
+
+vl_status vl_check_flags(const vl_settings *settings, vl_error *err); /* before they are settled */
+vl_status vl_check_run(const vl_run *run, vl_error *err);             /* against the data and the model */
+/* After the plan: refuses a disk without room for the final model and one checkpoint, and warns if it has none
+ * for all that the run would keep. */
+vl_status vl_check_disk(const vl_run *run, vl_error *err);
