@@ -172,7 +172,8 @@ static vl_status remove_checkpoint(const char *folder, int64_t step, vl_error *e
 {
     char *path = vl_checkpoint_path(folder, step);
     char *partial = vl_path_partial(path);
-    vl_status status = rename(path, partial) == 0 ? vl_remove_tree(partial, err) : vl_fail_errno(err, "remove", path);
+    vl_status status =
+        rename(path, partial) == 0 ? vl_remove_tree(partial, err) : vl_fail_errno(err, "remove", path);
     free(partial);
     free(path);
     return status;

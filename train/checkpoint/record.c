@@ -185,8 +185,9 @@ static vl_status from_json(json_t *json, vl_run_record *record, vl_error *err)
     json_t *own = json_object_get(json, "vltune");
     json_int_t version = json_integer_value(json_object_get(own, "version"));
     if (version < 1)
-        return vl_fail(err, VL_FAILED, "another trainer wrote this; to go on from its weights, give them as "
-                                       "--model_name_or_path, with a new --output_dir");
+        return vl_fail(err, VL_FAILED,
+                       "another trainer wrote this; to go on from its weights, give them as "
+                       "--model_name_or_path, with a new --output_dir");
     if (version > VL_RECORD_VERSION)
         return vl_fail(err, VL_FAILED, "this has format version %lld, and this vltune reads up to %d",
                        (long long)version, VL_RECORD_VERSION);

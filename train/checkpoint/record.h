@@ -22,8 +22,8 @@ typedef struct {
     int64_t tokens;
     double flops, seconds;
 
-    int64_t evaluated_step;    /* -1 before the first evaluation */
-    int64_t best_step;         /* 0 without one */
+    int64_t evaluated_step; /* -1 before the first evaluation */
+    int64_t best_step;      /* 0 without one */
     double best_metric;
     int64_t stale_evaluations; /* since the last gain */
 

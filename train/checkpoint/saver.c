@@ -212,16 +212,17 @@ vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err
         return status;
     }
     saver->shard_written = !saver->snapshot || !vl_snapshot_ready(saver->snapshot);
-    saver->status = saver->shard_written ? vl_shard_write(saver->store, &saver->chunks, chunks_wanted(saver), NULL,
-                                                          saver->partial, &saver->err)
-                                         : vl_snapshot_take(saver->snapshot, chunks_wanted(saver), &saver->err);
+    saver->status = saver->shard_written
+                        ? vl_shard_write(saver->store, &saver->chunks, chunks_wanted(saver), NULL,
+                                         saver->partial, &saver->err)
+                        : vl_snapshot_take(saver->snapshot, chunks_wanted(saver), &saver->err);
     saver->stalled_seconds = vl_seconds() - started;
     start_phase(saver, saver->store->plan.ranks > 1 ? WRITING : PUBLISHING);
     return VL_OK;
 }
 
-static vl_status read_from_store(void *saver, const vl_parameter *parameter, const vl_piece *piece, int64_t first,
-                                 int64_t count, float *values, vl_error *err)
+static vl_status read_from_store(void *saver, const vl_parameter *parameter, const vl_piece *piece,
+                                 int64_t first, int64_t count, float *values, vl_error *err)
 {
     vl_chunk run = {parameter, piece, VL_MASTER, {first, count}};
     return vl_store_read(((const vl_saver *)saver)->store, &run, values, err);
@@ -249,7 +250,8 @@ vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, vl_error *err
         return export_on_rank_0(saver, checkpoint, err);
     vl_status status = make_partial(saver, 0, err);
     if (status == VL_OK) {
-        status = vl_shard_write(saver->store, &saver->chunks, saver->master_chunks, NULL, saver->partial, err);
+        status =
+            vl_shard_write(saver->store, &saver->chunks, saver->master_chunks, NULL, saver->partial, err);
         status = vl_ranks_agree(saver->ranks, status, err);
     }
     if (status == VL_OK)

@@ -1,7 +1,7 @@
 /* Writes checkpoints and the final model. All ranks make every call together, and get the same status.
  *
- * A checkpoint grows in a folder with a passing name. Each rank writes its shard there, beside the training if
- * it has a snapshot. Once all are synced, rank 0 adds the model in Hugging Face's form and the record, and
+ * A checkpoint grows in a folder with a passing name. Each rank writes its shard there, beside the training
+ * if it has a snapshot. Once all are synced, rank 0 adds the model in Hugging Face's form and the record, and
  * gives the folder its name. */
 #pragma once
 
@@ -20,7 +20,7 @@ void vl_saver_start_pinning(vl_saver *saver);        /* for one rank alone too *
 
 typedef struct {
     int64_t step, best_step;
-    json_t *record; /* the saver takes it over; only rank 0 needs one */
+    json_t *record;               /* the saver takes it over; only rank 0 needs one */
     bool model, masters, moments; /* what the checkpoint holds */
 } vl_save_request;
 

@@ -19,7 +19,8 @@ void vl_shard_add_chunks(const vl_store *store, vl_array array, vl_chunks *chunk
         const vl_parameter *parameter = store->parameters->all.items[p];
         for (int i = 0; i < parameter->piece_count; i++)
             if (parameter->pieces[i].trained)
-                vl_chunks_add(chunks, parameter, &parameter->pieces[i], array, parameter->placement->flat->shard);
+                vl_chunks_add(chunks, parameter, &parameter->pieces[i], array,
+                              parameter->placement->flat->shard);
     }
 }
 
@@ -43,16 +44,16 @@ static bool starts_tensor(const vl_chunks *chunks, size_t index)
     return index == 0 || chunk[-1].piece != chunk->piece || chunk[-1].array != chunk->array;
 }
 
-static vl_status create_file(const vl_chunks *chunks, size_t count, const char *path, vl_safetensors_writer **out,
-                             vl_error *err)
+static vl_status create_file(const vl_chunks *chunks, size_t count, const char *path,
+                             vl_safetensors_writer **out, vl_error *err)
 {
     vl_strings names = {0};
     vl_stored_tensor *tensors = vl_allocate(count, sizeof *tensors);
     for (size_t i = 0; i < count; i++) {
         const vl_chunk *chunk = &chunks->items[i];
         if (starts_tensor(chunks, i)) {
-            char *name =
-                vl_format("%s/%s@%lld", ARRAY_NAMES[chunk->array], chunk->piece->name, (long long)chunk->part.first);
+            char *name = vl_format("%s/%s@%lld", ARRAY_NAMES[chunk->array], chunk->piece->name,
+                                   (long long)chunk->part.first);
             tensors[names.count] = (vl_stored_tensor){name, vl_chunk_view(chunk).dtype, .axes = 1};
             vl_strings_take(&names, name);
         }
@@ -79,7 +80,8 @@ static vl_status write_values(const vl_store *store, const vl_chunks *chunks, si
         if (!snapshot)
             VL_TRY(vl_store_stage(store, chunk, err));
         vl_chunk_squeeze(chunk, values);
-        VL_TRY(vl_safetensors_write(writer, tensors - 1, chunk->part.first - first, chunk->part.count, values, err));
+        VL_TRY(vl_safetensors_write(writer, tensors - 1, chunk->part.first - first, chunk->part.count, values,
+                                    err));
     }
     return VL_OK;
 }
@@ -121,7 +123,8 @@ static int compare_runs(const void *a, const void *b)
 {
     const stored_run *first = a, *second = b;
     int order = strcmp(first->key, second->key);
-    return order ? order : (first->part.first > second->part.first) - (first->part.first < second->part.first);
+    return order ? order
+                 : (first->part.first > second->part.first) - (first->part.first < second->part.first);
 }
 
 static vl_status add_file(vl_shards *shards, const char *path, vl_error *err)
@@ -175,7 +178,8 @@ void vl_shards_close(vl_shards *shards)
 }
 
 /* The last run of the piece that starts at `element` or before it; NULL if there is none. */
-static const stored_run *find_run(const vl_shards *shards, vl_array array, const vl_piece *piece, int64_t element)
+static const stored_run *find_run(const vl_shards *shards, vl_array array, const vl_piece *piece,
+                                  int64_t element)
 {
     stored_run wanted = {vl_format("%s/%s", ARRAY_NAMES[array], piece->name), {element, 0}};
     size_t low = 0, high = shards->runs.count;
@@ -191,7 +195,8 @@ static const stored_run *find_run(const vl_shards *shards, vl_array array, const
     return found ? &shards->runs.items[low - 1] : NULL;
 }
 
-vl_status vl_shards_read_chunk(void *context, const vl_chunk *chunk, void *values, vl_dtype dtype, vl_error *err)
+vl_status vl_shards_read_chunk(void *context, const vl_chunk *chunk, void *values, vl_dtype dtype,
+                               vl_error *err)
 {
     const vl_shards *shards = context;
     for (int64_t done = 0; done < chunk->part.count;) {
@@ -211,18 +216,20 @@ vl_status vl_shards_read_chunk(void *context, const vl_chunk *chunk, void *value
 vl_status vl_shards_read_piece(void *shards, const vl_parameter *parameter, const vl_piece *piece,
                                int64_t first, int64_t count, float *values, vl_error *err)
 {
-    return vl_shards_read_chunk(shards, &(vl_chunk){parameter, piece, VL_MASTER, {first, count}}, values, VL_F32,
-                                err);
+    return vl_shards_read_chunk(shards, &(vl_chunk){parameter, piece, VL_MASTER, {first, count}}, values,
+                                VL_F32, err);
 }
 
 vl_status vl_shards_check(const vl_shards *shards, const vl_parameters *parameters, vl_error *err)
 {
     int64_t unused = 0;
     for (size_t i = 0; i < shards->runs.count; i++)
-        unused += shards->runs.items[i].part.first == 0 && vl_starts_with(shards->runs.items[i].key, "master/");
+        unused +=
+            shards->runs.items[i].part.first == 0 && vl_starts_with(shards->runs.items[i].key, "master/");
     for (size_t p = 0; p < parameters->all.count; p++) {
         const vl_parameter *parameter = parameters->all.items[p];
-        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++) {
+        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
+             piece++) {
             const stored_run *last = find_run(shards, VL_MASTER, piece, INT64_MAX);
             int64_t stored = last ? last->part.first + last->part.count : 0;
             int64_t trained = piece->trained ? piece->rows * piece->columns : 0;
@@ -233,7 +240,7 @@ vl_status vl_shards_check(const vl_shards *shards, const vl_parameters *paramete
         }
     }
     if (unused > 0)
-        return vl_fail(err, VL_FAILED, "%s trained %lld tensors that this run does not have", shards->checkpoint,
-                       (long long)unused);
+        return vl_fail(err, VL_FAILED, "%s trained %lld tensors that this run does not have",
+                       shards->checkpoint, (long long)unused);
     return VL_OK;
 }

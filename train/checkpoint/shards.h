@@ -1,6 +1,6 @@
 /* The training state in a checkpoint: state/shard-R.safetensors for each rank R that saved. A tensor there is
- * one-dimensional and named ARRAY/PIECE@FIRST, such as "master/lm_head.weight@4096": the piece's elements from
- * FIRST on, in row-major order. So any number of ranks can read what any other number wrote. */
+ * one-dimensional and named ARRAY/PIECE@FIRST, such as "master/lm_head.weight@4096": the piece's elements
+ * from FIRST on, in row-major order. So any number of ranks can read what any other number wrote. */
 #pragma once
 
 #include "train/checkpoint/snapshot.h"
@@ -20,7 +20,8 @@ typedef struct vl_shards vl_shards;
 vl_status vl_shards_open(const char *checkpoint, int64_t count, vl_shards **out, vl_error *err);
 void vl_shards_close(vl_shards *shards); /* NULL is fine */
 
-/* A vl_chunk_source and a vl_piece_source, with the shards as their context. Weights come from the masters. */
+/* A vl_chunk_source and a vl_piece_source, with the shards as their context. Weights come from the masters.
+ */
 vl_status vl_shards_read_chunk(void *shards, const vl_chunk *chunk, void *values, vl_dtype dtype,
                                vl_error *err);
 vl_status vl_shards_read_piece(void *shards, const vl_parameter *parameter, const vl_piece *piece,

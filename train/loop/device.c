@@ -24,10 +24,12 @@ static int ranks_on_node(const vl_launch *launch)
     return VL_MAX(launch->local_size, 1);
 }
 
-static vl_status open_device(const vl_settings *settings, const vl_launch *launch, vl_kernels **out, vl_error *err)
+static vl_status open_device(const vl_settings *settings, const vl_launch *launch, vl_kernels **out,
+                             vl_error *err)
 {
     const vl_training_options *options = &settings->training;
-    vl_kernel_settings wanted = {.threads = (int)settings->data.threads, .deterministic = options->full_determinism};
+    vl_kernel_settings wanted = {.threads = (int)settings->data.threads,
+                                 .deterministic = options->full_determinism};
     int gpus = options->device == VL_DEVICE_CPU ? 0 : vl_gpu_count();
     if (gpus || options->device == VL_DEVICE_CUDA) {
         if (gpus)
@@ -35,7 +37,8 @@ static vl_status open_device(const vl_settings *settings, const vl_launch *launc
         return vl_cuda_kernels(&wanted, out, err);
     }
     if (options->device == VL_DEVICE_AUTO && launch->rank == 0)
-        vl_log("note: running on the CPU, since %s", vl_cuda_built() ? "no GPU is visible" : "this build has no CUDA");
+        vl_log("note: running on the CPU, since %s",
+               vl_cuda_built() ? "no GPU is visible" : "this build has no CUDA");
     if (!wanted.threads)
         wanted.threads = VL_MAX(vl_cpu_count() / ranks_on_node(launch), 1);
     *out = vl_cpu_kernels(&wanted);

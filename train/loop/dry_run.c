@@ -5,6 +5,7 @@
 #include "train/loop/device.h"
 #include "train/loop/session.h"
 #include "train/report/messages.h"
+#include "train/weights/adapter.h"
 
 #include <stdio.h>
 
@@ -18,7 +19,7 @@ static vl_status read_model_and_data(vl_session *session, vl_error *err)
         VL_TRY(vl_preset_config(settings->command.preset, &session->config, err));
     } else {
         VL_TRY(vl_model_folder(&settings->model, VL_WITHOUT_WEIGHTS, &session->model_folder, err));
-        VL_TRY(vl_model_config_read(session->model_folder, &session->config, err));
+        VL_TRY(vl_adapted_config_read(session->model_folder, settings->model.adapter, &session->config, err));
     }
     if (settings->data.data_path.count || settings->service.prep.count || settings->service.lmdb) {
         VL_TRY(vl_feed_open(settings, NULL, NULL, &session->feed, err));
@@ -35,12 +36,14 @@ static void choose_samples(const vl_session *session, vl_plan_request *request)
         return;
     }
     const vl_settings *settings = session->settings;
-    int32_t tokens = vl_settings_given(settings, "model_max_length") ? (int32_t)settings->data.model_max_length
-                                                                     : ASSUMED_TOKENS;
-    request->largest = request->typical = (vl_pack_limits){1, tokens, tokens / 4 + 1, tokens * ASSUMED_PATCHES_PER_TOKEN};
+    int32_t tokens = vl_settings_given(settings, "model_max_length")
+                         ? (int32_t)settings->data.model_max_length
+                         : ASSUMED_TOKENS;
+    request->largest = request->typical =
+        (vl_pack_limits){1, tokens, tokens / 4 + 1, tokens * ASSUMED_PATCHES_PER_TOKEN};
     request->mean_tokens = tokens;
-    vl_log("Data: none given, so the plan is for samples of %d tokens (--model_max_length) and %d patches", tokens,
-           request->largest.patches);
+    vl_log("Data: none given, so the plan is for samples of %d tokens (--model_max_length) and %d patches",
+           tokens, request->largest.patches);
 }
 
 /* Only --device cpu or cuda looks at this host. */
@@ -87,11 +90,15 @@ static vl_status plan_and_report(vl_session *session, vl_error *err)
 
     const vl_memory_plan *plan = &session->plan;
     vl_report_batch(options, request.ranks);
-    vl_report_plan(plan, session->k ? session->k->name : request.gpu ? "GPU" : "CPU",
+    vl_report_plan(plan,
+                   session->k    ? session->k->name
+                   : request.gpu ? "GPU"
+                                 : "CPU",
                    vl_model_most_recomputation(session->model));
     if (request.ranks > 1)
-        vl_report_traffic(plan, session->parameters,
-                          vl_divide_up(request.step_samples * request.mean_tokens, plan->model.limits.tokens));
+        vl_report_traffic(
+            plan, session->parameters,
+            vl_divide_up(request.step_samples * request.mean_tokens, plan->model.limits.tokens));
     print_plan(plan);
     return VL_OK;
 }

@@ -10,8 +10,8 @@
 
 #include <stdio.h>
 
-static vl_status evaluate_step(vl_session *session, vl_packs *packs, vl_step_results *results, json_t *skipped,
-                               vl_tally *tally, vl_error *err)
+static vl_status evaluate_step(vl_session *session, vl_packs *packs, vl_step_results *results,
+                               json_t *skipped, vl_tally *tally, vl_error *err)
 {
     VL_TRY(vl_passes_run(session, packs, (vl_pass){.training = false}, INT64_MAX, results, err));
     VL_TRY(vl_model_collect(session->model, err));
@@ -31,7 +31,8 @@ static vl_status evaluate_steps(vl_session *session, const vl_route *route, json
                                 vl_error *err)
 {
     vl_packs *packs = vl_feed_start(session->feed, route);
-    vl_progress *progress = session->rank == 0 ? vl_progress_start("Evaluating", "batches", route->steps) : NULL;
+    vl_progress *progress =
+        session->rank == 0 ? vl_progress_start("Evaluating", "batches", route->steps) : NULL;
     vl_step_results results = {0};
     vl_status status = VL_OK;
     for (int64_t step = 0; status == VL_OK && step < route->steps; step++) {

@@ -114,7 +114,8 @@ static json_t *gather_faults(vl_session *session, const vl_step_results *results
 static bool is_listed(json_t *skipped, json_t *fault)
 {
     for (size_t i = 0; i < json_array_size(skipped); i++)
-        if (json_equal(json_object_get(json_array_get(skipped, i), "record"), json_object_get(fault, "record")))
+        if (json_equal(json_object_get(json_array_get(skipped, i), "record"),
+                       json_object_get(fault, "record")))
             return true;
     return false;
 }
@@ -129,7 +130,8 @@ static vl_status admit(const vl_session *session, json_t *fault, json_t *skipped
     if (is_listed(skipped, fault))
         return VL_OK;
     if (summary->bad_count + (int64_t)json_array_size(skipped) >= summary->max_bad_records)
-        return vl_fail(err, VL_BAD_DATA, "%s: %s; that makes more than %lld bad records; raise --max_bad_records to go on",
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s: %s; that makes more than %lld bad records; raise --max_bad_records to go on",
                        place, cause, (long long)summary->max_bad_records);
     if (session->rank == 0)
         vl_warn("skipping %s: %s", place, cause);

@@ -30,7 +30,7 @@ vl_status vl_passes_run(vl_session *session, vl_packs *packs, vl_pass pass, int6
                         vl_step_results *results, vl_error *err);
 void vl_step_results_free(vl_step_results *results);
 
-/* Adds the faults of all ranks' samples to `skipped`, each record once, or fails if the data's policy does not
- * allow that. All ranks call it together. */
+/* Adds the faults of all ranks' samples to `skipped`, each record once, or fails if the data's policy does
+ * not allow that. All ranks call it together. */
 vl_status vl_passes_admit_faults(vl_session *session, const vl_step_results *results, json_t *skipped,
                                  vl_error *err);

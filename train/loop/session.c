@@ -7,6 +7,7 @@
 #include "train/model/tuning/task.h"
 #include "train/report/messages.h"
 #include "train/state/transfer.h"
+#include "train/weights/adapter.h"
 
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -51,11 +52,15 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
 static vl_status open_model(vl_session *session, vl_error *err)
 {
     const vl_settings *settings = session->settings;
-    VL_TRY(vl_model_folder(&settings->model, VL_WITH_WEIGHTS, &session->model_folder, err));
-    VL_TRY(vl_model_config_read(session->model_folder, &session->config, err));
+    vl_status status = vl_model_folder(&settings->model, VL_WITH_WEIGHTS, &session->model_folder, err);
+    if (status == VL_OK)
+        status =
+            vl_adapted_config_read(session->model_folder, settings->model.adapter, &session->config, err);
+    VL_TRY(vl_session_agree(session, status, err));
     VL_TRY(vl_feed_summary(session->feed, &session->summary, err));
     VL_TRY(vl_session_declare(session, err));
     vl_load_request request = {.folder = session->model_folder,
+                               .adapter = settings->model.adapter,
                                .config = &session->config,
                                .seed = (uint64_t)settings->training.seed};
     return vl_loader_open(&request, session->parameters, &session->loader, err);
@@ -79,10 +84,12 @@ vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *
     *session = (vl_session){.settings = settings, .size = 1};
     vl_launch launch;
     VL_TRY(vl_launch_read(&launch, err));
-    VL_TRY(vl_ranks_join(&launch, settings->training.output_dir, settings->training.ddp_timeout, &session->ranks, err));
+    VL_TRY(vl_ranks_join(&launch, settings->training.output_dir, settings->training.ddp_timeout,
+                         &session->ranks, err));
     session->rank = launch.rank;
     session->size = launch.size;
-    VL_TRY(vl_feed_open(settings, session->ranks, vl_stop_flag(), &session->feed, err));
+    VL_TRY(vl_session_agree(
+        session, vl_feed_open(settings, session->ranks, vl_stop_flag(), &session->feed, err), err));
     VL_TRY(vl_session_agree(session, open_model_and_device(session, err), err));
     VL_TRY(vl_collectives_open(session->ranks, session->k, &session->collectives, err));
     session->free_at_start = session->k->free_bytes(session->k);
@@ -95,7 +102,8 @@ vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *
 
 static vl_pack_limits larger(vl_pack_limits a, vl_pack_limits b)
 {
-    return (vl_pack_limits){1, VL_MAX(a.tokens, b.tokens), VL_MAX(a.labels, b.labels), VL_MAX(a.patches, b.patches)};
+    return (vl_pack_limits){1, VL_MAX(a.tokens, b.tokens), VL_MAX(a.labels, b.labels),
+                            VL_MAX(a.patches, b.patches)};
 }
 
 void vl_request_data(vl_plan_request *request, const vl_summary *summary)
@@ -169,7 +177,8 @@ vl_status vl_session_plan(vl_session *session, const vl_plan_request *request, v
     return status;
 }
 
-static vl_status read_from_files(void *loader, const vl_chunk *chunk, void *values, vl_dtype dtype, vl_error *err)
+static vl_status read_from_files(void *loader, const vl_chunk *chunk, void *values, vl_dtype dtype,
+                                 vl_error *err)
 {
     return vl_loader_read(loader, chunk->piece, chunk->part.first, chunk->part.count, values, dtype, err);
 }
@@ -189,13 +198,15 @@ vl_status vl_session_load(vl_session *session, const vl_plan_request *request, v
         vl_report_plan(&session->plan, session->k->name, vl_model_most_recomputation(session->model));
     VL_TRY(vl_session_agree(session, allocate(session, err), err));
     bool exact = session->k->dtype == VL_F32 || session->config.dtype == session->k->dtype;
-    return vl_session_agree(session, vl_store_load(session->store, read_from_files, session->loader, exact, err), err);
+    return vl_session_agree(session,
+                            vl_store_load(session->store, read_from_files, session->loader, exact, err), err);
 }
 
 vl_route vl_session_route(const vl_session *session, vl_split split)
 {
     const vl_training_options *options = &session->settings->training;
-    int64_t micro_batch = VL_MIN(options->per_device_eval_batch_size, VL_MAX(MOST_FORWARD_STEP_SAMPLES / session->size, 1));
+    int64_t micro_batch =
+        VL_MIN(options->per_device_eval_batch_size, VL_MAX(MOST_FORWARD_STEP_SAMPLES / session->size, 1));
     int64_t wanted = VL_MIN(FORWARD_STEP_SAMPLES, MOST_FORWARD_STEP_SAMPLES / session->size);
     int64_t accumulation = VL_MAX(wanted / micro_batch, 1), samples = session->summary->splits[split].samples;
     vl_address first = {
@@ -211,7 +222,8 @@ vl_route vl_session_route(const vl_session *session, vl_split split)
         .limits = session->plan.model.limits,
         .rank = session->rank,
     };
-    return (vl_route){first, samples, vl_divide_up(samples, micro_batch * accumulation * session->size)};
+    return (vl_route){first, samples, vl_divide_up(samples, micro_batch * accumulation * session->size),
+                      .config = &session->config};
 }
 
 int64_t vl_session_peak_bytes(const vl_session *session)

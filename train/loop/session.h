@@ -38,8 +38,8 @@ typedef struct {
  * files. Takes no memory for it yet. Close the session after a failure too. */
 vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *err);
 
-/* The part of that which needs neither ranks, device nor weights: declares the model of `session->config`, for
- * the data of `session->summary` if there is one. */
+/* The part of that which needs neither ranks, device nor weights: declares the model of `session->config`,
+ * for the data of `session->summary` if there is one. */
 vl_status vl_session_declare(vl_session *session, vl_error *err);
 
 /* A request for forward passes over the session's data, which the caller may adjust. All ranks call it. */

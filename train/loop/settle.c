@@ -3,6 +3,7 @@
 #include "shared/base/json.h"
 #include "shared/base/log.h"
 #include "train/model/tuning/task.h"
+#include "train/weights/adapter.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -48,7 +49,8 @@ static vl_status adopt_deepspeed(vl_settings *settings, json_t *file, vl_error *
         return vl_fail(err, VL_USAGE, "zero_optimization.stage must be 0, 1, 2 or 3");
     if (!vl_settings_given(settings, "zero_stage"))
         options->zero_stage = json_integer_value(stage);
-    const char *device = json_string_value(json_object_get(json_object_get(zero, "offload_optimizer"), "device"));
+    const char *device =
+        json_string_value(json_object_get(json_object_get(zero, "offload_optimizer"), "device"));
     if (!vl_settings_given(settings, "offload_optimizer"))
         options->offload_optimizer =
             (device && strcmp(device, "none") != 0) || json_is_true(json_object_get(zero, "cpu_offload"));
@@ -100,7 +102,8 @@ static vl_status settle_running(vl_settings *settings, vl_error *err)
     if (!options->gradient_checkpointing)
         options->recomputation = 0;
     if (options->world_size && !options->dry_run)
-        return vl_fail(err, VL_USAGE, "--world_size is for --dry_run; start ranks with torchrun, mpirun or srun");
+        return vl_fail(err, VL_USAGE,
+                       "--world_size is for --dry_run; start ranks with torchrun, mpirun or srun");
     if (!options->average_tokens_across_devices && !vl_settings_given(settings, "loss_reduction"))
         options->loss_reduction = VL_BY_RANK;
     if (!options->average_tokens_across_devices && options->loss_reduction == VL_BY_TOKENS)
@@ -118,8 +121,9 @@ static void settle_metric(vl_settings *settings)
 {
     vl_training_options *options = &settings->training;
     const char *name = options->metric_for_best_model ? options->metric_for_best_model : "loss";
-    name += vl_starts_with(name, "eval_") ? strlen("eval_") : 0;
-    char *key = vl_format("eval_%s", strcmp(name, "acc") == 0 ? "accuracy" : name);
+    if (strcmp(name, "acc") == 0 || strcmp(name, "eval_acc") == 0)
+        name = "accuracy";
+    char *key = vl_format("%s%s", vl_starts_with(name, "eval_") ? "" : "eval_", name);
     free(options->metric_for_best_model);
     options->metric_for_best_model = key;
     if (!vl_settings_given(settings, "greater_is_better"))
@@ -135,7 +139,8 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
     if (options->eval_steps == 0)
         options->eval_steps = options->logging_steps;
     if (options->logging_strategy == VL_BY_STEPS && options->logging_steps == 0)
-        return vl_fail(err, VL_USAGE, "--logging_steps must be above 0; --logging_strategy no turns the log off");
+        return vl_fail(err, VL_USAGE,
+                       "--logging_steps must be above 0; --logging_strategy no turns the log off");
     if (options->eval_strategy == VL_BY_STEPS && options->eval_steps == 0)
         return vl_fail(err, VL_USAGE, "--eval_strategy steps needs --eval_steps");
     for (size_t i = 0; i < options->report_to.count; i++) {
@@ -148,6 +153,7 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
 
 vl_status vl_training_settle(vl_settings *settings, vl_error *err)
 {
+    VL_TRY(vl_adapter_settle(settings, err));
     VL_TRY(vl_tuning_settle(settings, err));
     settle_rates(settings);
     VL_TRY(settle_order(settings, err));

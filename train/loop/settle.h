@@ -6,4 +6,3 @@
 /* Fills in the training and tuning options that others imply, reads the --deepspeed file, and refuses what
  * contradicts itself. */
 vl_status vl_training_settle(vl_settings *settings, vl_error *err);
-

@@ -21,14 +21,17 @@ static vl_chunks list_pieces(const vl_parameters *parameters)
     vl_chunks pieces = {0};
     for (size_t p = 0; p < parameters->all.count; p++) {
         const vl_parameter *parameter = parameters->all.items[p];
-        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++)
+        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
+             piece++)
             if (piece->trained)
-                VL_PUSH(&pieces, (vl_chunk){parameter, piece, VL_GRADIENT, {0, piece->rows * piece->columns}});
+                VL_PUSH(&pieces,
+                        (vl_chunk){parameter, piece, VL_GRADIENT, {0, piece->rows * piece->columns}});
     }
     return pieces;
 }
 
-static vl_status create_file(const vl_chunks *pieces, const char *path, vl_safetensors_writer **out, vl_error *err)
+static vl_status create_file(const vl_chunks *pieces, const char *path, vl_safetensors_writer **out,
+                             vl_error *err)
 {
     vl_stored_tensor *tensors = vl_allocate(pieces->count, sizeof *tensors);
     for (size_t i = 0; i < pieces->count; i++) {
@@ -44,14 +47,16 @@ static vl_status create_file(const vl_chunks *pieces, const char *path, vl_safet
 static vl_status write_run(dump *d, size_t tensor, vl_chunk run, vl_error *err)
 {
     vl_chunk mine = run;
-    mine.part = vl_intersect(run.part, vl_piece_part(run.parameter, run.piece, run.parameter->placement->flat->shard));
+    mine.part = vl_intersect(run.part,
+                             vl_piece_part(run.parameter, run.piece, run.parameter->placement->flat->shard));
     vl_status status = vl_store_read(d->store, &mine, d->values, err);
     for (int64_t i = 0; i < mine.part.count; i++)
         d->values[i] = (float)(d->values[i] * d->scale);
     vl_buffer_truncate(&d->gathered, 0);
     vl_ranks_concatenate(d->ranks, &d->gathered, d->values, (size_t)mine.part.count * sizeof(float));
     if (status == VL_OK && d->writer)
-        status = vl_safetensors_write(d->writer, tensor, run.part.first, run.part.count, d->gathered.data, err);
+        status =
+            vl_safetensors_write(d->writer, tensor, run.part.first, run.part.count, d->gathered.data, err);
     return vl_ranks_agree(d->ranks, status, err);
 }
 

@@ -21,8 +21,8 @@ struct vl_journal {
     bool warned;
 };
 
-static vl_status start_file(growing_file *file, const char *folder, const char *name, const vl_buffer *content,
-                            vl_error *err)
+static vl_status start_file(growing_file *file, const char *folder, const char *name,
+                            const vl_buffer *content, vl_error *err)
 {
     file->path = vl_path_join(folder, name);
     VL_TRY(vl_folder_make(folder, err));
@@ -59,8 +59,8 @@ static void append_line(vl_buffer *out, const json_t *entry)
 static vl_status start_events(vl_journal *journal, const vl_training_options *options, int64_t step,
                               vl_error *err)
 {
-    char *folder = options->logging_dir ? vl_copy_text(options->logging_dir)
-                                        : vl_path_join(options->output_dir, "runs");
+    char *folder =
+        options->logging_dir ? vl_copy_text(options->logging_dir) : vl_path_join(options->output_dir, "runs");
     char *name = vl_events_file_name();
     vl_buffer start = {0};
     vl_events_append_start(&start, step ? step + 1 : 0);

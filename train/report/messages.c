@@ -23,7 +23,8 @@ void vl_report_model(const char *name, const vl_model_config *config, const vl_p
     int64_t all = 0, trained[VL_PARTS] = {0};
     for (size_t p = 0; p < parameters->all.count; p++) {
         const vl_parameter *parameter = parameters->all.items[p];
-        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++) {
+        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
+             piece++) {
             all += piece->rows * piece->columns;
             trained[parameter->part] += piece->trained ? piece->rows * piece->columns : 0;
         }
@@ -33,14 +34,15 @@ void vl_report_model(const char *name, const vl_model_config *config, const vl_p
         if (trained[part])
             vl_buffer_printf(&parts, "%s%s in the %s", parts.size ? ", " : "", amount(trained[part]).text,
                              vl_part_name(part));
-    vl_log("Model: %s (%s), %s parameters; training %s", name, vl_family_name(config->family), amount(all).text,
-           parts.size ? parts.data : "none");
+    vl_log("Model: %s (%s), %s parameters; training %s", name, vl_family_name(config->family),
+           amount(all).text, parts.size ? parts.data : "none");
     vl_buffer_free(&parts);
 }
 
 void vl_report_batch(const vl_training_options *options, int ranks)
 {
-    long long micro_batch = options->per_device_train_batch_size, accumulation = options->gradient_accumulation_steps;
+    long long micro_batch = options->per_device_train_batch_size,
+              accumulation = options->gradient_accumulation_steps;
     vl_log("Global batch: %lld samples (%lld per device x %lld accumulated x %d rank%s)",
            micro_batch * accumulation * ranks, micro_batch, accumulation, ranks, ranks == 1 ? "" : "s");
 }
@@ -48,7 +50,8 @@ void vl_report_batch(const vl_training_options *options, int ranks)
 static void add_row(vl_buffer *out, const char *what, int64_t bytes, const char *remark)
 {
     if (bytes)
-        vl_buffer_printf(out, "\n  %-16s %10s%s%s", what, vl_size((double)bytes).text, *remark ? "  " : "", remark);
+        vl_buffer_printf(out, "\n  %-16s %10s%s%s", what, vl_size((double)bytes).text, *remark ? "  " : "",
+                         remark);
 }
 
 static const char *type_name(vl_dtype dtype)
@@ -60,7 +63,8 @@ static char *describe_packs(const vl_memory_plan *plan, int most_recomputation)
 {
     const vl_model_plan *model = &plan->model;
     vl_buffer text = {0};
-    vl_buffer_printf(&text, "packs of up to %d tokens and %d patches", model->limits.tokens, model->limits.patches);
+    vl_buffer_printf(&text, "packs of up to %d tokens and %d patches", model->limits.tokens,
+                     model->limits.patches);
     if (model->recomputation)
         vl_buffer_printf(&text, ", recomputation %d of %d", model->recomputation, most_recomputation);
     else if (model->training)
@@ -171,7 +175,8 @@ void vl_report_serving(const vl_settings *settings, const vl_summary *summary, c
 {
     vl_buffer text = {0};
     if (summary->task == VL_TASK_CLASSIFY || config->family == VL_MPLUG_OWL)
-        vl_buffer_append_text(&text, "vLLM does not serve this kind of model; `vltune-train predict` runs it");
+        vl_buffer_append_text(&text,
+                              "vLLM does not serve this kind of model; `vltune-train predict` runs it");
     else if (settings->tuning.lora_enable && needs_merging(parameters))
         append_merge_line(&text, settings);
     else

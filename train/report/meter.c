@@ -38,11 +38,14 @@ void vl_meter_show(vl_meter *meter, const vl_run_record *record, double loss, bo
     const vl_effort *recent = &meter->recent;
     vl_buffer line = {0};
     vl_buffer_printf(&line, "step %lld/%lld  epoch %.2f  loss %.4f  %.0f tokens/s", (long long)record->step,
-                     (long long)record->total_steps, vl_record_epochs(record), loss, recent->tokens / recent->seconds);
+                     (long long)record->total_steps, vl_record_epochs(record), loss,
+                     recent->tokens / recent->seconds);
     if (meter->peak_flops > 0)
-        vl_buffer_printf(&line, "  %.0f%% of peak", 100 * recent->flops / recent->seconds / meter->peak_flops);
-    vl_buffer_printf(&line, "  data wait %.1f%%  %s left", 100 * recent->waited_seconds / recent->seconds,
-                     vl_duration((double)(record->total_steps - record->step) * recent->seconds / recent->steps).text);
+        vl_buffer_printf(&line, "  %.0f%% of peak",
+                         100 * recent->flops / recent->seconds / meter->peak_flops);
+    vl_buffer_printf(
+        &line, "  data wait %.1f%%  %s left", 100 * recent->waited_seconds / recent->seconds,
+        vl_duration((double)(record->total_steps - record->step) * recent->seconds / recent->steps).text);
     if (logged)
         vl_log("%s", line.data);
     else

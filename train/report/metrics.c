@@ -12,7 +12,8 @@ enum { ACTUAL, PREDICTED, CORRECT, CLASS_SUMS };
 vl_tally vl_tally_create(const vl_summary *summary)
 {
     size_t count = COMMON_SUMS + CLASS_SUMS * summary->classes.count;
-    return (vl_tally){summary->task, (int64_t)summary->classes.count, vl_allocate(count, sizeof(double)), count};
+    return (vl_tally){summary->task, (int64_t)summary->classes.count, vl_allocate(count, sizeof(double)),
+                      count};
 }
 
 void vl_tally_free(vl_tally *tally)

@@ -160,6 +160,6 @@ vl_tensor vl_whole_view(const vl_parameter *parameter, vl_array array)
     char *whole = array == VL_WEIGHTS ? flat->weights : flat->gradient;
     VL_ASSERT(whole);
     vl_dtype dtype = flat->arrays[array].dtype;
-    return vl_matrix(whole + parameter->placement->first * (int64_t)vl_dtype_size(dtype), dtype, parameter->rows,
-                     parameter->columns);
+    return vl_matrix(whole + parameter->placement->first * (int64_t)vl_dtype_size(dtype), dtype,
+                     parameter->rows, parameter->columns);
 }

@@ -24,7 +24,8 @@ static int32_t patches_for(const vl_plan_request *request, int64_t tokens)
 {
     int64_t patches = request->largest.patches;
     patches = VL_MAX(patches, vl_divide_up(tokens * patches, VL_MAX(request->largest.tokens, 1)));
-    patches = VL_MAX(patches, vl_divide_up(tokens * request->typical.patches, VL_MAX(request->typical.tokens, 1)));
+    patches =
+        VL_MAX(patches, vl_divide_up(tokens * request->typical.patches, VL_MAX(request->typical.tokens, 1)));
     return (int32_t)VL_MIN(VL_MIN(patches, request->step_samples * request->largest.patches), INT32_MAX);
 }
 

@@ -15,7 +15,7 @@ typedef struct {
     vl_pack_limits typical; /* what a usual sample needs */
     int64_t step_samples;   /* of one rank; no pack needs to hold more */
 
-    int64_t mean_tokens;    /* of a sample */
+    int64_t mean_tokens; /* of a sample */
 
     /* What the user or a checkpoint fixed. Each is left to the plan if 0, but -1 for stage and degree. */
     vl_pack_limits limits;

@@ -23,7 +23,8 @@ bool vl_store_is_on_host(const vl_store *store, const vl_flat *flat, vl_array ar
 static int64_t own_bytes(const vl_flat *flat, vl_array array)
 {
     const vl_holding *holding = &flat->arrays[array];
-    return vl_layout_is_separate(flat, array) ? holding->held.count * (int64_t)vl_dtype_size(holding->dtype) : 0;
+    return vl_layout_is_separate(flat, array) ? holding->held.count * (int64_t)vl_dtype_size(holding->dtype)
+                                              : 0;
 }
 
 static int64_t lane_elements(const vl_parameters *parameters, const vl_state_plan *plan)
@@ -123,7 +124,8 @@ vl_status vl_store_create(vl_parameters *parameters, const vl_state_plan *plan, 
     VL_ASSERT(plan->ranks > 1 || plan->stage == 0);
     vl_layout_arrange(parameters, plan, rank);
     vl_store *store = vl_allocate(1, sizeof *store);
-    *store = (vl_store){.parameters = parameters, .plan = *plan, .k = k, .collectives = collectives, .rank = rank};
+    *store =
+        (vl_store){.parameters = parameters, .plan = *plan, .k = k, .collectives = collectives, .rank = rank};
     store->fence = k->event_create(k);
     vl_status status = allocate_zeros(store, err);
     if (status != VL_OK) {

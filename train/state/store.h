@@ -31,10 +31,10 @@ typedef struct vl_store {
     const vl_collectives *collectives;
     int rank;
     void *device_memory, *host_memory;
-    void *staging; /* pinned, for one chunk on its way to the host */
-    double *squares;       /* on the device, one for each vl_part */
-    float *lanes;          /* on the device */
-    int64_t lane_elements; /* of each array in a lane */
+    void *staging;                /* pinned, for one chunk on its way to the host */
+    double *squares;              /* on the device, one for each vl_part */
+    float *lanes;                 /* on the device */
+    int64_t lane_elements;        /* of each array in a lane */
     struct vl_gatherer *gatherer; /* NULL at stage 0 */
     struct vl_reducer *reducer;   /* NULL with one rank, or without training */
     vl_event *fence;

@@ -153,7 +153,8 @@ static void gather_unread(const vl_store *store, const selection *chosen, const 
 {
     for (vl_array array = 0; array < VL_ARRAYS; array++) {
         const vl_holding *holding = &flat->arrays[array];
-        if (!is_selected(chosen, flat, array) || holding->held.count == elements_to_read(store, flat, array).count)
+        if (!is_selected(chosen, flat, array) ||
+            holding->held.count == elements_to_read(store, flat, array).count)
             continue;
         store->collectives->all_gather(store->collectives, holding->data,
                                        vl_holding_view(holding, flat->shard).data,
@@ -169,7 +170,8 @@ static vl_status fill(vl_store *store, const selection *chosen, vl_chunk_source 
     for (size_t p = 0; p < parameters->all.count; p++) {
         const vl_parameter *parameter = parameters->all.items[p];
         const vl_flat *flat = parameter->placement->flat;
-        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++)
+        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
+             piece++)
             for (vl_array array = 0; array < VL_ARRAYS; array++)
                 if (is_selected(chosen, flat, array) && (piece->trained || chosen->frozen_pieces))
                     vl_chunks_add(&chunks, parameter, piece, array, elements_to_read(store, flat, array));

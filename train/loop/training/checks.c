@@ -17,7 +17,8 @@ vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
     if (!options->output_dir && !options->dry_run)
         return vl_fail(err, VL_USAGE, "--output_dir is required; see --help");
     if (options->max_steps <= 0 && options->num_train_epochs == 0)
-        return vl_fail(err, VL_USAGE, "there is nothing to do: give --num_train_epochs or --max_steps above 0");
+        return vl_fail(err, VL_USAGE,
+                       "there is nothing to do: give --num_train_epochs or --max_steps above 0");
     return VL_OK;
 }
 
@@ -34,7 +35,8 @@ static vl_status check_metric(const vl_run *run, vl_error *err)
     json_t *metrics = vl_tally_metrics(&tally);
     vl_status status = VL_OK;
     if (!json_object_get(metrics, run->options->metric_for_best_model)) {
-        vl_error_set(err, VL_USAGE, "--metric_for_best_model: this task has no %s", run->options->metric_for_best_model);
+        vl_error_set(err, VL_USAGE, "--metric_for_best_model: this task has no %s",
+                     run->options->metric_for_best_model);
         vl_buffer names = {0};
         for (void *at = json_object_iter(metrics); at; at = json_object_iter_next(metrics, at))
             vl_buffer_printf(&names, " %s", json_object_iter_key(at));
@@ -56,7 +58,8 @@ static vl_status check_evaluation(const vl_run *run, vl_error *err)
                                                                    : NULL;
     if (needing && options->eval_strategy == VL_NEVER)
         return vl_fail(err, VL_USAGE, "%s needs evaluation, but --eval_strategy is no", needing);
-    if (!needing && options->eval_strategy != VL_NEVER && vl_settings_given(run->session.settings, "eval_strategy"))
+    if (!needing && options->eval_strategy != VL_NEVER &&
+        vl_settings_given(run->session.settings, "eval_strategy"))
         needing = "--eval_strategy";
     if (needing && !has_data)
         return vl_fail(err, VL_USAGE, "%s needs evaluation data; give --eval_path or --val_size", needing);
@@ -75,7 +78,8 @@ vl_status vl_check_run(const vl_run *run, vl_error *err)
 {
     const vl_session *session = &run->session;
     if (is_same_folder(session->model_folder, run->options->output_dir))
-        return vl_fail(err, VL_USAGE, "--output_dir is the model's own folder, which training would overwrite");
+        return vl_fail(err, VL_USAGE,
+                       "--output_dir is the model's own folder, which training would overwrite");
     if (!trains_anything(session->parameters))
         return vl_fail(err, VL_USAGE, "every part of the model is frozen, so there is nothing to train");
     if (!session->summary->splits[VL_TRAIN_SPLIT].samples)
@@ -106,7 +110,8 @@ static double checkpoints_to_come(const vl_run *run)
         count = options->save_steps > 0 ? ceil(steps / (double)vl_run_steps_in(run, options->save_steps)) : 1;
     else if (options->save_strategy == VL_BY_EPOCH)
         count = ceil(steps / (double)vl_divide_up(run->record.epoch_samples, run->batch));
-    else if (options->save_strategy == VL_WHEN_BEST || options->load_best_model_at_end || options->save_every_minutes > 0)
+    else if (options->save_strategy == VL_WHEN_BEST || options->load_best_model_at_end ||
+             options->save_every_minutes > 0)
         count = 1;
     if (options->save_total_limit)
         count = fmin(count, run->resumed_from ? 1 : (double)options->save_total_limit + 1);
@@ -125,9 +130,11 @@ vl_status vl_check_disk(const vl_run *run, vl_error *err)
         return vl_fail(err, VL_FAILED,
                        "%s has %s free, but the final model takes %s and a checkpoint %s; make room, or pass "
                        "--save_only_model or --save_strategy no",
-                       options->output_dir, vl_size((double)free_bytes).text, vl_size(model).text, vl_size(checkpoint).text);
+                       options->output_dir, vl_size((double)free_bytes).text, vl_size(model).text,
+                       vl_size(checkpoint).text);
     if ((double)free_bytes < final + count * checkpoint && !options->save_only_model)
-        vl_warn("%s has %s free, too little for %.0f checkpoints of %s; see --save_total_limit and --save_steps",
-                options->output_dir, vl_size((double)free_bytes).text, count, vl_size(checkpoint).text);
+        vl_warn(
+            "%s has %s free, too little for %.0f checkpoints of %s; see --save_total_limit and --save_steps",
+            options->output_dir, vl_size((double)free_bytes).text, count, vl_size(checkpoint).text);
     return VL_OK;
 }

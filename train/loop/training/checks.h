@@ -5,6 +5,6 @@
 
 vl_status vl_check_flags(const vl_settings *settings, vl_error *err); /* before they are settled */
 vl_status vl_check_run(const vl_run *run, vl_error *err);             /* against the data and the model */
-/* After the plan: refuses a disk without room for the final model and one checkpoint, and warns if it has none
- * for all that the run would keep. */
+/* After the plan: refuses a disk without room for the final model and one checkpoint, and warns if it has
+ * none for all that the run would keep. */
 vl_status vl_check_disk(const vl_run *run, vl_error *err);

@@ -96,7 +96,8 @@ static bool evaluation_is_due(const vl_run *run)
     if (record->step == 0)
         return options->eval_on_start;
     double elapsed = options->eval_strategy == VL_BY_EPOCH ? vl_record_epochs(record) : (double)record->step;
-    return (elapsed >= options->eval_delay && vl_run_is_due(run, options->eval_strategy, options->eval_steps)) ||
+    return (elapsed >= options->eval_delay &&
+            vl_run_is_due(run, options->eval_strategy, options->eval_steps)) ||
            (options->do_eval && vl_run_is_over(run));
 }
 
@@ -150,20 +151,25 @@ static vl_status save_if_due(vl_run *run, vl_error *err)
     if (!keeps_best && (!run->save_is_due || record->nonfinite_steps > 0))
         return VL_OK;
     bool moments = !options->save_only_model || stops;
-    return save(run, (vl_save_request){.model = true, .masters = moments || options->load_best_model_at_end, .moments = moments},
+    return save(run,
+                (vl_save_request){
+                    .model = true, .masters = moments || options->load_best_model_at_end, .moments = moments},
                 err);
 }
 
-/* A snapshot pays only if training goes on after a save. It is begun after the first step, which it would slow. */
+/* A snapshot pays only if training goes on after a save. It is begun after the first step, which it would
+ * slow. */
 static void prepare_for_saving(vl_run *run)
 {
     const vl_training_options *options = run->options;
     const vl_session *session = &run->session;
     const vl_run_record *record = &run->record;
-    bool saves_on_the_way =
-        options->save_every_minutes > 0 || options->load_best_model_at_end || options->save_strategy == VL_WHEN_BEST ||
-        (options->save_strategy == VL_BY_STEPS && vl_run_steps_in(run, options->save_steps) < record->total_steps) ||
-        (options->save_strategy == VL_BY_EPOCH && record->total_steps * run->batch > record->epoch_samples + run->batch);
+    bool saves_on_the_way = options->save_every_minutes > 0 || options->load_best_model_at_end ||
+                            options->save_strategy == VL_WHEN_BEST ||
+                            (options->save_strategy == VL_BY_STEPS &&
+                             vl_run_steps_in(run, options->save_steps) < record->total_steps) ||
+                            (options->save_strategy == VL_BY_EPOCH &&
+                             record->total_steps * run->batch > record->epoch_samples + run->batch);
     if (!saves_on_the_way)
         return;
     int64_t room = vl_host_free_bytes(session->k, vl_ranks_launch(session->ranks)) / 2;
@@ -172,9 +178,10 @@ static void prepare_for_saving(vl_run *run)
     if (vl_saver_state_bytes(run->saver) <= room)
         vl_saver_start_pinning(run->saver);
     else if (session->rank == 0)
-        vl_log("note: the host cannot spare %s for a copy of the state, so training will wait while checkpoints "
-               "are written",
-               vl_size((double)vl_saver_state_bytes(run->saver)).text);
+        vl_log(
+            "note: the host cannot spare %s for a copy of the state, so training will wait while checkpoints "
+            "are written",
+            vl_size((double)vl_saver_state_bytes(run->saver)).text);
 }
 
 vl_status vl_run_edge(vl_run *run, vl_error *err)

@@ -17,7 +17,8 @@ static vl_status hash_base_weights(const vl_session *session, uint64_t *hash, vl
 {
     for (int64_t p = 0; p < vl_parameters_count(session->parameters); p++) {
         const vl_parameter *parameter = vl_parameters_at(session->parameters, p);
-        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++) {
+        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
+             piece++) {
             if (piece->initial.kind != VL_FROM_FILE)
                 continue;
             float values[SAMPLED_ELEMENTS];
@@ -35,7 +36,8 @@ static void add_options(const vl_settings *settings, vl_fingerprint *out)
     for (void *at = json_object_iter(values); at; at = json_object_iter_next(values, at)) {
         json_t *value = json_object_iter_value(at);
         char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-        vl_fingerprint_set(out, json_object_iter_key(at), "%s", json_is_string(value) ? json_string_value(value) : text);
+        vl_fingerprint_set(out, json_object_iter_key(at), "%s",
+                           json_is_string(value) ? json_string_value(value) : text);
         free(text);
     }
     json_decref(values);
@@ -51,8 +53,10 @@ static void add_batch(const vl_run *run, vl_fingerprint *out)
 {
     const vl_training_options *options = run->options;
     vl_fingerprint_set(out, "the global batch", "%" PRId64, run->batch);
-    if (options->loss_reduction >= VL_BY_MICRO_BATCH || options->train_sampling_strategy == VL_SAMPLE_BY_LENGTH)
-        vl_fingerprint_set(out, "per_device_train_batch_size", "%" PRId64, options->per_device_train_batch_size);
+    if (options->loss_reduction >= VL_BY_MICRO_BATCH ||
+        options->train_sampling_strategy == VL_SAMPLE_BY_LENGTH)
+        vl_fingerprint_set(out, "per_device_train_batch_size", "%" PRId64,
+                           options->per_device_train_batch_size);
     if (options->loss_reduction == VL_BY_RANK || options->train_sampling_strategy == VL_SAMPLE_BY_LENGTH)
         vl_fingerprint_set(out, "the number of ranks", "%d", run->session.size);
 }
@@ -67,9 +71,11 @@ static vl_status describe_run(vl_run *run, vl_error *err)
     vl_fingerprint_set(settings, "the samples in an epoch", "%" PRId64, run->record.epoch_samples);
     vl_fingerprint_set(settings, "the device's precision", "%s", vl_dtype_name(session->k->dtype));
     if (options->state_precision != VL_STATE_AUTO)
-        vl_fingerprint_set(settings, "state_precision", options->state_precision == VL_STATE_BF16 ? "bf16" : "fp32");
+        vl_fingerprint_set(settings, "state_precision",
+                           options->state_precision == VL_STATE_BF16 ? "bf16" : "fp32");
     if (options->early_stopping_patience || options->load_best_model_at_end) {
-        vl_fingerprint_set(settings, "eval_strategy", options->eval_strategy == VL_BY_STEPS ? "steps" : "epoch");
+        vl_fingerprint_set(settings, "eval_strategy",
+                           options->eval_strategy == VL_BY_STEPS ? "steps" : "epoch");
         if (options->eval_strategy == VL_BY_STEPS)
             vl_fingerprint_set(settings, "eval_steps", "%.15g", options->eval_steps);
         vl_fingerprint_set(settings, "eval_delay", "%.15g", options->eval_delay);
@@ -83,14 +89,16 @@ static vl_status describe_run(vl_run *run, vl_error *err)
     return VL_OK;
 }
 
-static vl_status check_settings(const vl_run *run, const vl_run_record *stored, const char *folder, vl_error *err)
+static vl_status check_settings(const vl_run *run, const vl_run_record *stored, const char *folder,
+                                vl_error *err)
 {
     if (vl_record_compare(stored, &run->record, err) == VL_OK)
         return VL_OK;
     vl_error_locate(err, "%s was trained with other settings", folder);
     if (!run->options->allow_changes) {
         err->status = VL_FAILED;
-        return vl_error_advise(err, "pass --allow_changes to go on with these, or choose another --output_dir");
+        return vl_error_advise(err,
+                               "pass --allow_changes to go on with these, or choose another --output_dir");
     }
     if (run->session.rank == 0)
         vl_warn("%s", err->message);
@@ -138,7 +146,8 @@ static const char *named_checkpoint(const vl_training_options *options)
     return name;
 }
 
-/* The named checkpoint is where a run begins; when the same command runs again, its own later ones go first. */
+/* The named checkpoint is where a run begins; when the same command runs again, its own later ones go first.
+ */
 static vl_status choose_checkpoint(vl_run *run, int64_t newest, vl_error *err)
 {
     const char *named = named_checkpoint(run->options);
@@ -151,12 +160,14 @@ static vl_status choose_checkpoint(vl_run *run, int64_t newest, vl_error *err)
     else if (newest)
         run->resumed_from = vl_checkpoint_path(run->options->output_dir, newest);
     if (status == VL_OK && named && stored.step < newest && run->session.rank == 0)
-        vl_log("note: --output_dir has a later checkpoint than --resume_from_checkpoint; to branch off from the "
-               "earlier one, choose another --output_dir");
+        vl_log(
+            "note: --output_dir has a later checkpoint than --resume_from_checkpoint; to branch off from the "
+            "earlier one, choose another --output_dir");
     vl_record_free(&stored);
     const char *flag = run->options->resume_from_checkpoint;
     if (newest && flag && strcasecmp(flag, "false") == 0)
-        return vl_fail(err, VL_USAGE, "--resume_from_checkpoint is False, but %s exists; choose another --output_dir",
+        return vl_fail(err, VL_USAGE,
+                       "--resume_from_checkpoint is False, but %s exists; choose another --output_dir",
                        run->resumed_from);
     return status;
 }
@@ -184,7 +195,8 @@ static vl_status resume(vl_run *run, vl_error *err)
     vl_run_record stored = {0};
     vl_status status = open_checkpoint(folder, &stored, &run->resumed_state, err);
     if (status == VL_OK && !run->resumed_state)
-        status = vl_fail(err, VL_FAILED, "%s was saved with --save_only_model; give it as --model_name_or_path", folder);
+        status = vl_fail(err, VL_FAILED,
+                         "%s was saved with --save_only_model; give it as --model_name_or_path", folder);
     if (status == VL_OK)
         status = check_settings(run, &stored, folder, err);
     if (status == VL_OK)
@@ -290,7 +302,8 @@ vl_status vl_run_restore(vl_run *run, vl_error *err)
     if (run->session.rank == 0)
         vl_log("Resuming from %s: step %" PRId64 ", epoch %.2f", run->resumed_from, run->record.step,
                vl_record_epochs(&run->record));
-    vl_status status = vl_store_restore(run->session.store, vl_shards_read_chunk, run->resumed_state, true, err);
+    vl_status status =
+        vl_store_restore(run->session.store, vl_shards_read_chunk, run->resumed_state, true, err);
     vl_shards_close(run->resumed_state);
     run->resumed_state = NULL;
     return vl_session_agree(&run->session, status, err);
@@ -320,7 +333,8 @@ vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err)
         status = vl_shards_open(*folder, stored.ranks, &state, err);
     status = vl_session_agree(session, status, err);
     if (status == VL_OK)
-        status = vl_session_agree(session, vl_store_restore(session->store, vl_shards_read_chunk, state, false, err), err);
+        status = vl_session_agree(
+            session, vl_store_restore(session->store, vl_shards_read_chunk, state, false, err), err);
     if (status == VL_OK && session->rank == 0)
         vl_log("The final model is that of %s, with %s %g", *folder, run->options->metric_for_best_model,
                run->record.best_metric);

@@ -27,7 +27,8 @@ static vl_curve take_curve(arguments *given, const char *name, vl_curve fallback
     if (!value)
         return fallback;
     vl_curve curve = 0;
-    while (curve < VL_COUNT(names) && !(json_is_string(value) && strcmp(json_string_value(value), names[curve]) == 0))
+    while (curve < VL_COUNT(names) &&
+           !(json_is_string(value) && strcmp(json_string_value(value), names[curve]) == 0))
         curve++;
     if (curve == VL_COUNT(names))
         given->wrong = name;
@@ -50,7 +51,8 @@ static vl_status take_floor(arguments *given, double highest_rate, vl_schedule *
 static vl_status take_stages(arguments *given, vl_schedule *s, vl_error *err)
 {
     s->decay_steps = take_number(given, "num_decay_steps", NAN);
-    s->stable_steps = take_number(given, "num_stable_steps", s->total_steps - s->warmup_steps - s->decay_steps);
+    s->stable_steps =
+        take_number(given, "num_stable_steps", s->total_steps - s->warmup_steps - s->decay_steps);
     s->warmup_curve = take_curve(given, "warmup_type", VL_LINEAR_CURVE);
     s->decay_curve = take_curve(given, "decay_type", VL_COSINE_CURVE);
     s->last_share = take_number(given, "min_lr_ratio", 0);
@@ -84,7 +86,8 @@ static vl_status take_arguments(arguments *given, double highest_rate, vl_schedu
 
 static vl_status read_arguments(const vl_training_options *options, vl_schedule *s, vl_error *err)
 {
-    arguments given = {json_loads(options->lr_scheduler_kwargs ? options->lr_scheduler_kwargs : "{}", 0, NULL)};
+    arguments given = {
+        json_loads(options->lr_scheduler_kwargs ? options->lr_scheduler_kwargs : "{}", 0, NULL)};
     vl_status status = json_is_object(given.left) ? take_arguments(&given, options->learning_rate, s, err)
                                                   : vl_fail(err, VL_USAGE, "expected a JSON object");
     if (given.wrong)
@@ -104,10 +107,12 @@ vl_status vl_schedule_make(const vl_training_options *options, int64_t total_ste
     double share = options->warmup_steps > 0 ? options->warmup_steps : options->warmup_ratio;
     *schedule = (vl_schedule){
         .kind = options->lr_scheduler_type,
-        .warmup_steps = options->warmup_steps >= 1 ? floor(options->warmup_steps) : ceil((double)total_steps * share),
+        .warmup_steps =
+            options->warmup_steps >= 1 ? floor(options->warmup_steps) : ceil((double)total_steps * share),
         .total_steps = (double)total_steps,
     };
-    return read_arguments(options, schedule, err) == VL_OK ? VL_OK : vl_error_locate(err, "--lr_scheduler_kwargs");
+    return read_arguments(options, schedule, err) == VL_OK ? VL_OK
+                                                           : vl_error_locate(err, "--lr_scheduler_kwargs");
 }
 
 static double cosine(double cycles, double progress)
@@ -124,8 +129,9 @@ static double warm_up(const vl_schedule *s, double step)
 {
     double progress = step / fmax(1, s->warmup_steps);
     if (s->kind == VL_COSINE_WARMUP_WITH_MIN_LR)
-        return isnan(s->first_share) ? (step + 1) / fmax(1, s->warmup_steps)
-                                     : s->first_share + (1 - s->first_share) * step / fmax(1, s->warmup_steps - 1);
+        return isnan(s->first_share)
+                   ? (step + 1) / fmax(1, s->warmup_steps)
+                   : s->first_share + (1 - s->first_share) * step / fmax(1, s->warmup_steps - 1);
     if (s->kind != VL_WARMUP_STABLE_DECAY)
         return progress;
     return above_floor(s, s->warmup_curve == VL_LINEAR_CURVE   ? progress

@@ -86,7 +86,8 @@ static void update_weights(vl_run *run, uint64_t key, const step_sums *sums)
     const vl_training_options *options = run->options;
     double share = vl_schedule_share(&run->schedule, run->record.step);
     /* As torch.nn.utils.clip_grad_norm_ does it. */
-    double clipping = options->max_grad_norm > 0 ? fmin(1, options->max_grad_norm / (gradient_norm(sums) + 1e-6)) : 1;
+    double clipping =
+        options->max_grad_norm > 0 ? fmin(1, options->max_grad_norm / (gradient_norm(sums) + 1e-6)) : 1;
     vl_update update = {
         .learning_rates = {[VL_DECODER] = options->learning_rate * share,
                            [VL_TOWER] = options->vision_lr * share,
@@ -135,10 +136,11 @@ static vl_status withhold_update(vl_run *run, const step_sums *sums, vl_error *e
         return VL_OK;
     /* The weights themselves may be the cause, so they must not replace a good checkpoint. */
     run->must_not_save = true;
-    vl_error_set(err, VL_FAILED,
-                 "the gradient was not finite in %lld steps in a row, up to step %lld, and nothing more is saved; "
-                 "look at the records named above, or lower --learning_rate",
-                 (long long)run->record.nonfinite_steps + 1, step);
+    vl_error_set(
+        err, VL_FAILED,
+        "the gradient was not finite in %lld steps in a row, up to step %lld, and nothing more is saved; "
+        "look at the records named above, or lower --learning_rate",
+        (long long)run->record.nonfinite_steps + 1, step);
     return vl_session_agree(&run->session, VL_FAILED, err);
 }
 
@@ -156,19 +158,22 @@ static void advance(vl_run *run, const step_sums *sums, bool finite)
     if (finite) {
         double loss = sums->loss / sums->share;
         record->loss = (vl_loss_sum){record->loss.sum + loss, record->loss.steps + 1};
-        record->unlogged_loss = (vl_loss_sum){record->unlogged_loss.sum + loss, record->unlogged_loss.steps + 1};
+        record->unlogged_loss =
+            (vl_loss_sum){record->unlogged_loss.sum + loss, record->unlogged_loss.steps + 1};
     }
     double now = vl_seconds(), seconds = now - run->step_began_at;
     run->step_began_at = now;
     record->tokens += (int64_t)sums->tokens;
     record->flops += sums->flops;
     record->seconds += seconds;
-    vl_meter_add(&run->meter, (vl_effort){1, seconds, sums->tokens, sums->flops, run->results.waited_seconds});
+    vl_meter_add(&run->meter,
+                 (vl_effort){1, seconds, sums->tokens, sums->flops, run->results.waited_seconds});
 }
 
 void vl_run_log(vl_run *run, json_t *values)
 {
-    json_t *entry = json_pack("{s:I, s:f}", "step", (json_int_t)run->record.step, "epoch", vl_record_epochs(&run->record));
+    json_t *entry = json_pack("{s:I, s:f}", "step", (json_int_t)run->record.step, "epoch",
+                              vl_record_epochs(&run->record));
     json_object_update_new(entry, values);
     vl_journal_add(run->journal, entry);
     json_array_append_new(run->record.history, entry);
@@ -199,7 +204,8 @@ static void report(vl_run *run, const step_sums *sums)
     const vl_run_record *record = &run->record;
     bool logs = vl_run_is_due(run, options->logging_strategy, options->logging_steps) ||
                 (options->logging_first_step && record->step == 1);
-    double loss = record->unlogged_loss.steps ? record->unlogged_loss.sum / (double)record->unlogged_loss.steps : NAN;
+    double loss =
+        record->unlogged_loss.steps ? record->unlogged_loss.sum / (double)record->unlogged_loss.steps : NAN;
     if (logs)
         log_step(run, sums, loss);
     if (run->session.rank == 0)
@@ -211,7 +217,8 @@ static vl_status dump_gradients(vl_run *run, const step_sums *sums, vl_error *er
     vl_session *session = &run->session;
     double scale = sums->share > 0 ? 1 / sums->share : 0;
     return vl_session_agree(
-        session, vl_gradients_write(session->store, session->ranks, scale, run->options->dump_gradients, err), err);
+        session, vl_gradients_write(session->store, session->ranks, scale, run->options->dump_gradients, err),
+        err);
 }
 
 vl_status vl_run_step(vl_run *run, vl_error *err)

@@ -80,8 +80,8 @@ static vl_status open_outputs(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     const vl_training_options *options = run->options;
-    run->saver = vl_saver_create(options->output_dir, options->save_total_limit, session->ranks, session->store,
-                                 &run->export);
+    run->saver = vl_saver_create(options->output_dir, options->save_total_limit, session->ranks,
+                                 session->store, &run->export);
     VL_TRY(vl_optimizer_create(session->store, &run->optimizer, err));
     if (session->rank == 0)
         VL_TRY(vl_journal_open(options, &run->record, &run->journal, err));
@@ -142,7 +142,8 @@ static vl_status save_before_leaving(vl_run *run, vl_error *err)
         vl_error_advise(err, "%s", failure.message);
         err->status = VL_FAILED;
     } else if (run->record.step > 0 && run->saved_step == run->record.step) {
-        vl_error_advise(err, "step %lld is saved, and the same command resumes from it", (long long)run->record.step);
+        vl_error_advise(err, "step %lld is saved, and the same command resumes from it",
+                        (long long)run->record.step);
     }
     if (run->record.step > 0)
         write_record(run, &failure);
@@ -179,7 +180,8 @@ static void report_end(const vl_run *run)
         vl_log("Skipped %lld record%s; skipped.jsonl lists why", (long long)skipped, skipped == 1 ? "" : "s");
     if (!record->finished)
         return;
-    vl_log("The %s is in %s", session->settings->tuning.lora_enable ? "adapter" : "model", run->options->output_dir);
+    vl_log("The %s is in %s", session->settings->tuning.lora_enable ? "adapter" : "model",
+           run->options->output_dir);
     vl_report_serving(session->settings, session->summary, &session->config, session->parameters);
 }
 

@@ -107,7 +107,8 @@ static void empty_slot(vl_reducer *reducer, gradient_slot *slot)
         if (!flat->elements)
             continue;
         uint64_t key = vl_random(reducer->store->pass.key ^ flat->key, (uint64_t)progress->releases);
-        vl_accumulator sum = {vl_holding_view(&flat->arrays[VL_GRADIENT], flat->shard), !progress->reduced, key};
+        vl_accumulator sum = {vl_holding_view(&flat->arrays[VL_GRADIENT], flat->shard), !progress->reduced,
+                              key};
         k->add(k, sum, shard_in_whole(flat), 1);
         flat->gradient = NULL;
     }
@@ -187,7 +188,8 @@ static void finish_unit(vl_reducer *reducer, vl_unit *unit)
     for (vl_flat_kind kind = VL_LARGE_FLAT; kind < VL_FLAT_KINDS; kind++) {
         const vl_flat *flat = &unit->flats[kind];
         if (flat->elements)
-            reducer->store->k->zero(reducer->store->k, vl_holding_view(&flat->arrays[VL_GRADIENT], flat->shard));
+            reducer->store->k->zero(reducer->store->k,
+                                    vl_holding_view(&flat->arrays[VL_GRADIENT], flat->shard));
     }
 }
 

@@ -1,6 +1,6 @@
-/* Gradients across ranks. At stages 0 and 1 they add up locally, and a unit's are reduced once the step's last
- * pass is done with it. From stage 2 on, a unit's gradient exists only in one of two slots: every release
- * reduces it, and the rank keeps the sum of its shard. */
+/* Gradients across ranks. At stages 0 and 1 they add up locally, and a unit's are reduced once the step's
+ * last pass is done with it. From stage 2 on, a unit's gradient exists only in one of two slots: every
+ * release reduces it, and the rank keeps the sum of its shard. */
 #pragma once
 
 #include "train/state/store.h"

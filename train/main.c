@@ -1,0 +1,28 @@
+/* vltune-train: the program that owns the model and the device. */
+#include "kernels/kernels.h"
+#include "shared/options/program.h"
+#include "train/loop/commands.h"
+#include "train/weights/commands.h"
+
+#define RUNNING "device|pack_tokens|memory_limit_gib|zero_stage|ddp_timeout|fp8|seed"
+
+enum { MODEL_AND_DATA = VL_MODEL_OPTIONS | VL_DATA_OPTIONS | VL_SERVICE_OPTIONS | VL_TUNING_OPTIONS };
+
+static const vl_command commands[] = {
+    {"", "Train a model, or resume the run in --output_dir", vl_train_command, VL_ALL_OPTIONS,
+     .options = "preset"},
+    {"eval", "Print a model's loss and metrics on the data", vl_eval_command,
+     (vl_option_groups)MODEL_AND_DATA, .options = RUNNING "|loss_reduction|per_device_eval_batch_size",
+     .required = "model_name_or_path"},
+    {"init", "Write a model with random weights and a working tokenizer", vl_init_command,
+     .options = "preset|decoder_layers|tower_layers|output_dir|seed", .required = "preset|output_dir"},
+    {"merge", "Fold an adapter into its model", vl_merge_command, VL_MODEL_OPTIONS, .options = "output_dir",
+     .required = "model_name_or_path|adapter|output_dir"},
+};
+
+int main(int argc, char **argv)
+{
+    vl_program program = {"vltune-train", "Fine-tunes vision-language models",
+                          vl_cuda_built() ? "CPU, CUDA" : "CPU", commands, VL_COUNT(commands)};
+    return vl_program_main(&program, argc, argv);
+}
