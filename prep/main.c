@@ -1,4 +1,5 @@
 /* vltune-prep: turns data files into samples and packs. */
+#include "prep/cache/cache.h"
 #include "prep/commands/commands.h"
 #include "prep/image/image.h"
 #include "prep/serve/commands.h"
@@ -13,6 +14,7 @@ static const vl_command commands[] = {
     {"show", "Print one sample with its trained tokens marked", vl_show_command, MODEL_AND_DATA, "record|html|seed", "model_name_or_path"},
     {"dump", "Write each record's tensors, as transformers takes them", vl_dump_command, MODEL_AND_DATA, "output_dir|record|seed", "model_name_or_path|output_dir"},
     {"bench", "Measure how fast this host makes samples", vl_bench_command, MODEL_AND_DATA, "seconds", "model_name_or_path"},
+    {"cache", "Build or complete the LMDB cache, or a part of it", vl_cache_command, MODEL_AND_DATA | VL_SERVICE_OPTIONS, .required = "model_name_or_path|lmdb"},
     {"keygen", "Make the keys that a non-loopback address needs", vl_keygen_command, 0, "output_dir", "output_dir"},
 };
 // clang-format on
