@@ -7,8 +7,7 @@
 
 enum { VL_RECORD_MAX_BYTES = 256 * VL_MIB, VL_RECORD_MAX_DEPTH = 100 };
 
-/* Also takes what Python writes beyond JSON: NaN and Infinity become null, and an integer too large for 64
- * bits becomes a real. `first_line` is the text's line in its file, for the message. */
+/* As vl_json_parse(), within the limits. `first_line` is the text's line in its file, for the message. */
 vl_status vl_record_parse(const char *text, size_t size, int64_t first_line, json_t **out, vl_error *err);
 
 /* The object's member, or NULL if it is absent or null: tables exported as JSON fill their gaps with null. */
