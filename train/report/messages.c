@@ -132,22 +132,10 @@ static void append_word(vl_buffer *out, const char *text)
     vl_buffer_append_text(out, "'");
 }
 
-/* vLLM applies adapters on the decoder's linear layers, and nothing else that an adapter's folder holds. */
-static bool needs_merging(const vl_parameters *parameters)
+static void append_merge_line(vl_buffer *out, const vl_settings *settings, const char *obstacle)
 {
-    for (size_t p = 0; p < parameters->all.count; p++) {
-        const vl_parameter *parameter = parameters->all.items[p];
-        bool in_layers = parameter->part == VL_DECODER && strstr(parameter->pieces[0].name, ".layers.");
-        if (vl_parameter_trained(parameter) && (parameter->kind != VL_ADAPTER || !in_layers))
-            return true;
-    }
-    return false;
-}
-
-static void append_merge_line(vl_buffer *out, const vl_settings *settings)
-{
-    vl_buffer_append_text(out, "vLLM would ignore part of this adapter, so it must be merged first:\n"
-                               "  vltune-train merge --model_name_or_path ");
+    vl_buffer_printf(out, "The adapter must be merged before vLLM can serve it, since %s:\n", obstacle);
+    vl_buffer_append_text(out, "  vltune-train merge --model_name_or_path ");
     append_word(out, settings->model.model_name_or_path);
     vl_buffer_append_text(out, " --adapter ");
     append_word(out, settings->training.output_dir);
@@ -171,14 +159,14 @@ static void append_serve_line(vl_buffer *out, const vl_settings *settings, const
 }
 
 void vl_report_serving(const vl_settings *settings, const vl_summary *summary, const vl_model_config *config,
-                       const vl_parameters *parameters)
+                       const char *obstacle)
 {
     vl_buffer text = {0};
     if (summary->task == VL_TASK_CLASSIFY || config->family == VL_MPLUG_OWL)
         vl_buffer_append_text(&text,
                               "vLLM does not serve this kind of model; `vltune-train predict` runs it");
-    else if (settings->tuning.lora_enable && needs_merging(parameters))
-        append_merge_line(&text, settings);
+    else if (settings->tuning.lora_enable && obstacle)
+        append_merge_line(&text, settings, obstacle);
     else
         append_serve_line(&text, settings, summary);
     vl_log("%s", text.data);

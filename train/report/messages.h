@@ -10,6 +10,7 @@ void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_rec
 /* What a rank sends, and receives too, in a step of `passes`, with ring collectives. */
 void vl_report_traffic(const vl_memory_plan *plan, const vl_parameters *parameters, int64_t passes);
 
-/* The `vllm serve` line that matches the training, or what must be done first. */
+/* The `vllm serve` line that matches the training, or what must be done first. `obstacle` is
+ * vl_export_obstacle()'s. */
 void vl_report_serving(const vl_settings *settings, const vl_summary *summary, const vl_model_config *config,
-                       const vl_parameters *parameters);
+                       const char *obstacle);

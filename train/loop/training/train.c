@@ -182,7 +182,8 @@ static void report_end(const vl_run *run)
         return;
     vl_log("The %s is in %s", session->settings->tuning.lora_enable ? "adapter" : "model",
            run->options->output_dir);
-    vl_report_serving(session->settings, session->summary, &session->config, session->parameters);
+    vl_report_serving(session->settings, session->summary, &session->config,
+                      vl_export_obstacle(&run->export));
 }
 
 static vl_status finish(vl_run *run, vl_error *err)
