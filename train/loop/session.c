@@ -6,7 +6,7 @@
 #include "train/loop/training/signals.h"
 #include "train/model/tuning/task.h"
 #include "train/report/messages.h"
-#include "train/state/transfer.h"
+#include "train/state/loading/load.h"
 #include "train/weights/adapter.h"
 
 #include <stdlib.h>
@@ -183,23 +183,20 @@ static vl_status read_from_files(void *loader, const vl_chunk *chunk, void *valu
     return vl_loader_read(loader, chunk->piece, chunk->part.first, chunk->part.count, values, dtype, err);
 }
 
-static vl_status allocate(vl_session *session, vl_error *err)
-{
-    VL_TRY(vl_store_create(session->parameters, &session->plan.state, session->rank, session->k,
-                           session->collectives, &session->store, err));
-    return vl_model_prepare(session->model, session->k, &session->plan.model, err);
-}
-
 vl_status vl_session_load(vl_session *session, const vl_plan_request *request, vl_error *err)
 {
     if (request)
         VL_TRY(vl_session_agree(session, vl_session_plan(session, request, err), err));
     if (session->rank == 0)
         vl_report_plan(&session->plan, session->k->name, vl_model_most_recomputation(session->model));
-    VL_TRY(vl_session_agree(session, allocate(session, err), err));
+    vl_status status = vl_store_create(session->parameters, &session->plan.state, session->rank, session->k,
+                                       session->collectives, &session->store, err);
+    VL_TRY(vl_session_agree(session, status, err));
     bool exact = session->k->dtype == VL_F32 || session->config.dtype == session->k->dtype;
-    return vl_session_agree(session,
-                            vl_store_load(session->store, read_from_files, session->loader, exact, err), err);
+    status = vl_store_load(session->store, read_from_files, session->loader, exact, err);
+    if (status == VL_OK)
+        status = vl_model_prepare(session->model, session->k, &session->plan.model, err);
+    return vl_session_agree(session, status, err);
 }
 
 vl_route vl_session_route(const vl_session *session, vl_split split)

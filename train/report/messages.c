@@ -103,7 +103,7 @@ void vl_report_traffic(const vl_memory_plan *plan, const vl_parameters *paramete
         for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++) {
             const vl_flat *flat = &parameters->units.items[u]->flats[kind];
             weights += (double)vl_flat_whole_bytes(flat, VL_WEIGHTS);
-            trained_weights += kind == VL_FROZEN_FLAT ? 0 : (double)vl_flat_whole_bytes(flat, VL_WEIGHTS);
+            trained_weights += !vl_flat_trained(flat) ? 0 : (double)vl_flat_whole_bytes(flat, VL_WEIGHTS);
             gradients += (double)vl_flat_whole_bytes(flat, VL_GRADIENT);
         }
     }

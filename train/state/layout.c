@@ -3,7 +3,7 @@
 #include "shared/base/random.h"
 
 /* In elements. Parameters and shards start at multiples of 256 bytes, which the fastest products need. */
-enum { ALIGNMENT = 128 };
+enum { ALIGNMENT = 128, BYTE_ALIGNMENT = 256 };
 
 vl_interval vl_intersect(vl_interval a, vl_interval b)
 {
@@ -54,8 +54,26 @@ vl_interval vl_piece_part(const vl_parameter *parameter, const vl_piece *piece, 
     return (vl_interval){first, elements_before(parameter, piece, elements.first + elements.count) - first};
 }
 
+vl_quantised vl_quantised_form(const vl_parameter *parameter, int piece)
+{
+    return (vl_quantised){parameter->quantisation, parameter->nested, parameter->pieces[piece].rows,
+                          parameter->pieces[piece].columns};
+}
+
+vl_interval vl_quantised_interval(const vl_parameter *parameter, int piece)
+{
+    vl_interval bytes = {parameter->placement->first, 0};
+    for (int i = 0; i <= piece; i++) {
+        vl_quantised form = vl_quantised_form(parameter, i);
+        bytes = (vl_interval){bytes.first + bytes.count, vl_quantised_bytes(&form)};
+    }
+    return bytes;
+}
+
 static vl_flat_kind flat_kind(const vl_parameter *parameter, const vl_state_plan *plan)
 {
+    if (parameter->quantised)
+        return VL_QUANTISED_FLAT;
     if (!plan->training || !vl_parameter_trained(parameter))
         return VL_FROZEN_FLAT;
     return parameter->kind == VL_MATRIX || parameter->kind == VL_EMBEDDING ? VL_LARGE_FLAT : VL_SMALL_FLAT;
@@ -76,23 +94,31 @@ static void place_parameter(vl_parameter *parameter, vl_flat *flat)
 {
     parameter->placement->flat = flat;
     parameter->placement->first = flat->elements;
+    if (parameter->quantised) {
+        VL_ASSERT(!vl_parameter_trained(parameter));
+        vl_interval last = vl_quantised_interval(parameter, parameter->piece_count - 1);
+        flat->elements = last.first + last.count;
+        return;
+    }
     flat->elements += vl_round_up(parameter->rows * parameter->columns, ALIGNMENT);
     bool decays = parameter->kind != VL_NORM_WEIGHT && parameter->kind != VL_BIAS;
     for (int i = 0; i < parameter->piece_count; i++)
-        if (flat->kind != VL_FROZEN_FLAT && parameter->pieces[i].trained)
+        if (vl_flat_trained(flat) && parameter->pieces[i].trained)
             add_range(flat, (vl_range){vl_piece_interval(parameter, &parameter->pieces[i]), parameter->part,
                                        decays});
 }
 
 static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
 {
-    flat->elements = vl_round_up(flat->elements, (int64_t)plan->ranks * ALIGNMENT);
+    bool bytes = flat->kind == VL_QUANTISED_FLAT;
+    flat->elements = vl_round_up(flat->elements, (int64_t)plan->ranks * (bytes ? BYTE_ALIGNMENT : ALIGNMENT));
     vl_interval whole = {0, flat->elements};
     vl_interval shard = {rank * (flat->elements / plan->ranks), flat->elements / plan->ranks};
     flat->shard = shard;
     flat->owned = plan->stage >= 1 ? shard : whole;
-    flat->arrays[VL_WEIGHTS] = (vl_holding){NULL, plan->weights_dtype, plan->stage >= 3 ? shard : whole};
-    if (flat->kind == VL_FROZEN_FLAT)
+    flat->arrays[VL_WEIGHTS] =
+        (vl_holding){NULL, bytes ? VL_U8 : plan->weights_dtype, plan->stage >= 3 ? shard : whole};
+    if (!vl_flat_trained(flat))
         return;
     vl_dtype dtype = flat->kind == VL_LARGE_FLAT ? plan->state_dtype : VL_F32;
     flat->arrays[VL_GRADIENT] = (vl_holding){NULL, dtype, plan->stage >= 2 ? shard : whole};
@@ -129,6 +155,11 @@ const char *vl_part_name(vl_part part)
 {
     static const char *const names[VL_PARTS] = {"decoder", "tower", "merger", "head"};
     return names[part];
+}
+
+bool vl_flat_trained(const vl_flat *flat)
+{
+    return flat->kind >= VL_LARGE_FLAT;
 }
 
 bool vl_unit_trained(const vl_unit *unit)

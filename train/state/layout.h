@@ -6,9 +6,10 @@
 #include "train/state/parameters.h"
 
 typedef enum {
-    VL_FROZEN_FLAT, /* weights only */
-    VL_LARGE_FLAT,  /* matrices and tables, with state of the plan's precision */
-    VL_SMALL_FLAT,  /* norms, biases and adapters, with float32 state */
+    VL_FROZEN_FLAT,    /* weights only */
+    VL_QUANTISED_FLAT, /* the same, with bytes for elements */
+    VL_LARGE_FLAT,     /* matrices and tables, with state of the plan's precision */
+    VL_SMALL_FLAT,     /* norms, biases and adapters, with float32 state */
     VL_FLAT_KINDS
 } vl_flat_kind;
 
@@ -94,6 +95,7 @@ void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int
 bool vl_layout_is_separate(const vl_flat *flat, vl_array array);
 
 const char *vl_part_name(vl_part part);
+bool vl_flat_trained(const vl_flat *flat);
 bool vl_unit_trained(const vl_unit *unit);
 
 /* What one of a flat's arrays takes when whole; 0 if it has none. */
@@ -110,6 +112,10 @@ vl_interval vl_piece_interval(const vl_parameter *parameter, const vl_piece *pie
 /* The piece's own elements, counted without padding, that lie in `elements` of its flat; and the reverse. */
 vl_interval vl_piece_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval elements);
 vl_interval vl_flat_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval part);
+
+/* A quantised piece without its address, and the bytes that it has in its flat. */
+vl_quantised vl_quantised_form(const vl_parameter *parameter, int piece);
+vl_interval vl_quantised_interval(const vl_parameter *parameter, int piece);
 
 /* A parameter's weights or gradient, while its unit is held. */
 vl_tensor vl_whole_view(const vl_parameter *parameter, vl_array array);

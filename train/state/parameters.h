@@ -36,6 +36,9 @@ typedef struct {
     int64_t rows, columns; /* with the padding */
     int piece_count;
     vl_piece pieces[VL_MAX_PIECES];
+    /* A wholly frozen matrix may be kept quantised, piece by piece. */
+    bool quantised, nested;
+    vl_quantisation quantisation;
     struct vl_placement *placement; /* the store's own */
 } vl_parameter;
 
@@ -57,7 +60,8 @@ typedef enum { VL_FORWARD, VL_BACKWARD } vl_direction;
 void vl_unit_acquire(vl_unit *unit, vl_direction direction);
 void vl_unit_release(vl_unit *unit);
 
-vl_tensor vl_weights(const vl_parameter *parameter); /* in the kernels' dtype */
+vl_tensor vl_weights(const vl_parameter *parameter);                         /* in the kernels' dtype */
+vl_quantised vl_quantised_weights(const vl_parameter *parameter, int piece); /* in place of that */
 /* In the backward direction. Call it once for each operation that adds to the whole gradient: it is `empty`
  * only the first time. Its tensor has no data if the parameter is frozen. */
 vl_accumulator vl_gradient(const vl_parameter *parameter);

@@ -79,7 +79,7 @@ static void give_addresses(const vl_store *store, vl_flat *flat, char **device, 
         if (vl_layout_is_separate(flat, array))
             flat->arrays[array].data =
                 take(vl_store_is_on_host(store, flat, array) ? host : device, own_bytes(flat, array));
-    if (flat->kind != VL_FROZEN_FLAT && !vl_layout_is_separate(flat, VL_MASTER))
+    if (vl_flat_trained(flat) && !vl_layout_is_separate(flat, VL_MASTER))
         flat->arrays[VL_MASTER].data = vl_holding_view(&flat->arrays[VL_WEIGHTS], flat->owned).data;
     flat->weights = store->plan.stage < 3 ? flat->arrays[VL_WEIGHTS].data : NULL;
     flat->gradient = store->plan.stage < 2 ? flat->arrays[VL_GRADIENT].data : NULL;
@@ -220,14 +220,22 @@ void vl_unit_release(vl_unit *unit)
 
 vl_tensor vl_weights(const vl_parameter *parameter)
 {
-    VL_ASSERT(parameter->placement->unit->holds > 0);
+    VL_ASSERT(parameter->placement->unit->holds > 0 && !parameter->quantised);
     return vl_whole_view(parameter, VL_WEIGHTS);
+}
+
+vl_quantised vl_quantised_weights(const vl_parameter *parameter, int piece)
+{
+    VL_ASSERT(parameter->placement->unit->holds > 0 && parameter->quantised);
+    vl_quantised matrix = vl_quantised_form(parameter, piece);
+    matrix.data = (char *)parameter->placement->flat->weights + vl_quantised_interval(parameter, piece).first;
+    return matrix;
 }
 
 vl_accumulator vl_gradient(const vl_parameter *parameter)
 {
     struct vl_placement *placement = parameter->placement;
-    if (placement->flat->kind == VL_FROZEN_FLAT)
+    if (!vl_flat_trained(placement->flat))
         return (vl_accumulator){0};
     VL_ASSERT(placement->unit->backward);
     vl_store *store = placement->unit->owner->store;

@@ -2,6 +2,7 @@
 
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "train/state/loading/load.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -64,7 +64,7 @@ void vl_unit_complete_gradients(const vl_kernels *k, vl_unit *unit)
 {
     for (size_t i = 0; i < unit->parameters.count; i++) {
         const vl_parameter *parameter = unit->parameters.items[i];
-        if (parameter->placement->flat->kind != VL_FROZEN_FLAT && !parameter->placement->has_gradient)
+        if (vl_flat_trained(parameter->placement->flat) && !parameter->placement->has_gradient)
             k->zero(k, vl_whole_view(parameter, VL_GRADIENT));
         parameter->placement->has_gradient = true;
     }
