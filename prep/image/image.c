@@ -5,7 +5,6 @@
 #include "shared/base/files.h"
 #include "shared/base/log.h"
 
-#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -159,13 +158,4 @@ vl_status vl_image_probe(const char *location, const vl_image_options *options, 
     }
     *size = vl_orient_extent(found.header.size, found.header.orientation);
     return VL_OK;
-}
-
-void vl_image_tune_allocator(void)
-{
-#ifdef __GLIBC__
-    mallopt(M_MMAP_THRESHOLD, 32 * VL_MIB); /* the most that glibc takes */
-    mallopt(M_TRIM_THRESHOLD, 128 * VL_MIB);
-    mallopt(M_TOP_PAD, 16 * VL_MIB);
-#endif
 }

@@ -37,7 +37,7 @@ void vl_image_orient(vl_image *image, vl_orientation orientation)
 {
     if (orientation == VL_ORIENT_KEEP)
         return;
-    uint8_t *pixels = vl_allocate_raw(vl_extent_bytes(image->size), 1);
+    uint8_t *pixels = vl_pixels_allocate(vl_extent_bytes(image->size));
     vl_orient_pixels(image->pixels, (size_t)image->size.width * 3, image->size, orientation, pixels);
     free(image->pixels);
     *image = (vl_image){vl_orient_extent(image->size, orientation), pixels};

@@ -158,7 +158,7 @@ void vl_image_crop_resize(vl_image *image, vl_box box, vl_extent size, vl_filter
     VL_ASSERT(box.top >= 0 && box.size.height <= image->size.height - box.top);
     VL_ASSERT(box.left >= 0 && box.size.width <= image->size.width - box.left);
     size_t stride = (size_t)image->size.width * 3;
-    uint8_t *pixels = vl_allocate_raw(vl_extent_bytes(size), 1);
+    uint8_t *pixels = vl_pixels_allocate(vl_extent_bytes(size));
     vl_resizer *resizer = vl_resizer_create(box.size, size, filter, vl_simd_best());
     vl_resizer_run(resizer, image->pixels + (size_t)box.top * stride + (size_t)box.left * 3, stride, pixels);
     vl_resizer_destroy(resizer);

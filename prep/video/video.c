@@ -106,7 +106,7 @@ vl_status vl_video_decode(const char *location, bool allow_http, const vl_timeli
                   clip->frames[i] < timeline->frame_count);
     opened video;
     VL_TRY(open_video(location, allow_http, &video, err));
-    assembly self = {clip, vl_allocate_raw((size_t)clip->count, vl_extent_bytes(clip->size))};
+    assembly self = {clip, vl_pixels_allocate((size_t)clip->count * vl_extent_bytes(clip->size))};
     vl_status status = video.module->decode(&video.input, timeline, clip, take_frame, &self, err);
     vl_resizer_destroy(self.resizer);
     free(self.upright);
@@ -121,7 +121,7 @@ vl_status vl_frame_list_decode(const vl_strings *locations, const vl_image_optio
                                const vl_clip *clip, uint8_t **pixels, vl_error *err)
 {
     size_t size = vl_extent_bytes(clip->size);
-    uint8_t *frames = vl_allocate_raw((size_t)clip->count, size);
+    uint8_t *frames = vl_pixels_allocate((size_t)clip->count * size);
     for (int32_t i = 0; i < clip->count; i++) {
         vl_image image;
         vl_status status = vl_image_read(locations->items[clip->frames[i]], options, &image, err);

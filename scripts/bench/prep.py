@@ -1,7 +1,7 @@
 """Times preprocessing on one core beside the Python tools, and then on many threads. Prints a Markdown table.
 
-One-core figures are CPU time, the best of a few rounds. Every choice favours the peers: they get the faster of
-transformers' two image processors, tokenize nothing and copy nothing between processes.
+One-core figures are CPU time, the best of a few rounds. Every choice favours the peers: they get the faster
+of transformers' two image processors, tokenize nothing and copy nothing between processes.
 Build first: make all build/tests/tools/prep/media
 """
 
@@ -10,7 +10,6 @@ import importlib.util
 import json
 import os
 import random
-import resource
 import string
 import subprocess
 import tempfile
@@ -84,7 +83,7 @@ def write_screenshot(path: Path) -> Path:
 
 
 def write_video(path: Path) -> Path:
-    """Ten seconds of a pan over a grainy picture, with a second one crossing it, in x264's default settings."""
+    """Ten seconds of a pan over a grainy picture, with another crossing it, in x264's default settings."""
     backdrop, actor = np.asarray(picture(Shape(2560, 1400, 0), 0)), np.asarray(picture(Shape(300, 300, 0), 1))
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 30, {"g": "250"}, width=1280, height=720)
@@ -113,15 +112,12 @@ def processor_seconds(images: Sequence[Image.Image]) -> float:
 
 
 def run_bench(build: Path, model: Path, data: Path, threads: int) -> tuple[float, float]:
-    """Gives samples per second by the clock, and CPU seconds per sample, start-up included."""
+    """Gives samples per second by the clock, and CPU seconds per sample."""
     flags = {"model_name_or_path": model, "data_path": data, "index_dir": data.parent, "threads": threads}
     flags |= {"min_pixels": MIN_PIXELS, "max_pixels": MAX_PIXELS}
     line = [str(build / "bin/vltune-prep"), "bench", *(f"--{name}={value}" for name, value in flags.items())]
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     result = json.loads(subprocess.check_output(line, text=True).splitlines()[-1])
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return result["samples_per_second"], used / result["samples"]
+    return result["samples_per_second"], 1 / result["samples_per_cpu_second"]
 
 
 def write_chats(photos: list[Path], path: Path) -> Path:

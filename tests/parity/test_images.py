@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageFile, ImageOps
-
 from support.media import FAILED, IO, Media, needs_ffmpeg, noise, saved, scene
 from support.programs import tool
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageEnhance, ImageOps
-
 from support.media import BICUBIC, BICUBIC_FLOAT, LANCZOS, Media, noise, saved, scene
 
 EDGE_SIZES = [

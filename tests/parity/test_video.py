@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import struct
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,7 +14,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
-
 from support.media import FAILED, Media, frames_of, needs_ffmpeg, noise, saved, scene, write_video
 from support.programs import ROOT
 
@@ -33,11 +33,8 @@ def media():
 
 def decode_all(path):
     frames = []
-    with av.open(path) as container:
-        try:
-            frames.extend(container.decode(video=0))
-        except av.InvalidDataError:
-            pass  # the last packet of a cut-off file
+    with av.open(path) as container, suppress(av.InvalidDataError):  # the last packet of a cut-off file
+        frames.extend(container.decode(video=0))
     return np.stack([frame.to_ndarray(format="rgb24") for frame in frames]), [frame.time for frame in frames]
 
 

@@ -125,7 +125,7 @@ static void read_pixels(struct jpeg_decompress_struct *codec, vl_raster *raster)
     codec->out_color_space = codec->num_components == 4 ? JCS_CMYK : JCS_RGB;
     jpeg_start_decompress(codec);
     size_t stride = (size_t)codec->output_width * (size_t)codec->output_components;
-    raster->pixels = vl_allocate_raw(codec->output_height, stride);
+    raster->pixels = vl_pixels_allocate(codec->output_height * stride);
     while (codec->output_scanline < codec->output_height) {
         JSAMPROW rows[ROWS_AT_ONCE];
         JDIMENSION count = VL_MIN(ROWS_AT_ONCE, codec->output_height - codec->output_scanline);

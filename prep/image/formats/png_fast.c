@@ -144,7 +144,7 @@ bool vl_png_decode_fast(vl_bytes file, const vl_image_header *header, vl_raster 
         return false;
     size_t size = ((size_t)header->size.width * channels + 1) * (size_t)header->size.height;
     /* One buffer serves: filtered rows lie a vector behind their pixels, so none is overwritten unread. */
-    uint8_t *pixels = vl_allocate_raw(SLACK + size + SLACK, 1), *filtered = pixels + SLACK;
+    uint8_t *pixels = vl_pixels_allocate(SLACK + size + SLACK), *filtered = pixels + SLACK;
     vl_buffer compressed = {0};
     bool done = gather_compressed(file, &compressed) && inflate_exactly(&compressed, filtered, size) &&
                 undo_filters(filtered, header->size, channels, pixels);

@@ -16,7 +16,7 @@ static vl_status decode_with(const char *codec, vl_bytes file, vl_extent size, v
 {
     const vl_video_module *module;
     VL_TRY(vl_video_module_get(&module, err));
-    *raster = (vl_raster){.pixels = vl_allocate_raw(vl_extent_bytes(size) / 3, 4), .has_alpha = true};
+    *raster = (vl_raster){.pixels = vl_pixels_allocate(vl_extent_bytes(size) / 3 * 4), .has_alpha = true};
     return module->decode_picture(codec, file.data, file.size, size, raster->pixels, err);
 }
 

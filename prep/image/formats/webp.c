@@ -38,7 +38,7 @@ static bool decode_first_frame(vl_bytes file, size_t pixel_count, vl_raster *ras
 
 static bool decode_opaque(vl_bytes file, vl_extent size, vl_raster *raster)
 {
-    raster->pixels = vl_allocate_raw(vl_extent_bytes(size), 1);
+    raster->pixels = vl_pixels_allocate(vl_extent_bytes(size));
     return WebPDecodeRGBInto(file.data, file.size, raster->pixels, vl_extent_bytes(size), size.width * 3) !=
            NULL;
 }

@@ -11,8 +11,8 @@ VIDEO_INCLUDES := $(call package_includes,$(VIDEO_PACKAGES))
 $(VIDEO_OBJECTS): INCLUDES += $(VIDEO_INCLUDES)
 TIDY_INCLUDES += $(VIDEO_INCLUDES)
 
-$(VIDEO_MODULE): $(VIDEO_OBJECTS) $(call objects,prep/image/orient.c shared/base/error.c shared/base/memory.c) \
-		prep/video/ffmpeg/exports.map
+$(VIDEO_MODULE): $(VIDEO_OBJECTS) prep/video/ffmpeg/exports.map \
+		$(call objects,prep/image/orient.c prep/image/pixels.c shared/base/error.c shared/base/memory.c)
 	$(call say,LINK) $(CC) -shared -Wl,--version-script=$(filter %.map,$^) \
 		-Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $(ALL_LDFLAGS) $(filter %.o,$^) \
 		$(call package_libraries,$(VIDEO_PACKAGES)) -lm -o $@
