@@ -4,6 +4,7 @@
 #include "prep/cache/shard.h"
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/model/identity.h"
 
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -59,7 +60,8 @@ static vl_status load(vl_cache *cache, const vl_settings *settings, vl_error *er
     const char *folder = settings->service.lmdb;
     VL_TRY(vl_layout_read(folder, &cache->layout, &cache->index, err));
     vl_summary *summary = &cache->index.summary;
-    if (vl_summary_check_flags(summary, settings, err) != VL_OK)
+    if (vl_summary_check_flags(summary, settings, err) != VL_OK ||
+        vl_model_check_summary(&settings->model, summary, err) != VL_OK)
         return vl_error_locate(err, "the cache %s is stale, or for other settings", folder);
     /* Lossy pixels are other data, to a trainer with several hosts and to a checkpoint. */
     if (cache->layout.pixels == VL_JPEG_PIXELS)

@@ -1,8 +1,8 @@
 #include "prep/samples/processor.h"
 
 #include "shared/model/folder.h"
+#include "shared/model/identity.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -64,15 +64,8 @@ static vl_status read_head_labels(vl_processor *processor, const char *folder, v
 
 static void describe(const vl_processor *processor, vl_summary *summary)
 {
-    const vl_tower_config *tower = &processor->config.tower;
-    vl_fingerprint *fingerprint = &summary->fingerprint;
-    vl_fingerprint_set(fingerprint, "the model family", "%s", vl_family_name(processor->config.family));
-    vl_fingerprint_set(fingerprint, "tokenizer", "%016" PRIx64, vl_tokenizer_hash(processor->tokenizer));
-    vl_fingerprint_set(fingerprint, "template", "%s", processor->template->name);
-    vl_fingerprint_set(fingerprint, "the patch", "%d pixels, %d frames, merged by %d", tower->patch_size,
-                       tower->temporal_patch_size, tower->merge_size);
-    if (tower->tokens_per_second > 0)
-        vl_fingerprint_set(fingerprint, "tokens_per_second", "%g", tower->tokens_per_second);
+    vl_model_describe(&processor->config, processor->tokenizer, &summary->fingerprint);
+    vl_fingerprint_set(&summary->fingerprint, "template", "%s", processor->template->name);
     vl_sizing_describe(&processor->sizing, summary);
 }
 

@@ -1,5 +1,6 @@
 """Prep hosts and feeds as processes that a test can drive, and that end with it."""
 
+import functools
 import json
 import os
 import subprocess
@@ -7,7 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.programs import PREP, command, tool
+import pytest
+
+from support.data import chat_data
+from support.programs import PREP, ROOT, TRAIN, command, run, tool
 
 
 def wait_until(condition, seconds=20):
@@ -119,6 +123,9 @@ class Processes:
         self.started.append(process)
         return process
 
+    def start(self, line):
+        return self.add(Process(line))
+
     def host(self, **flags):
         return self.add(Host(**flags))
 
@@ -137,3 +144,44 @@ class Processes:
 
 def samples_of(packs):
     return [sample for pack in packs for sample in pack["samples"]]
+
+
+def _protoc(verb, message, given):
+    line = ["protoc", f"--{verb}=vl.{message}", "proto/wire.proto"]
+    return subprocess.run(line, input=given, capture_output=True, cwd=ROOT, check=True).stdout
+
+
+def proto_encode(message, text):
+    return _protoc("encode", message, text.encode())
+
+
+def proto_decode(message, frame):
+    return _protoc("decode", message, frame).decode()
+
+
+@functools.cache
+def tiny_model(family):
+    folder = Path(os.environ["XDG_CACHE_HOME"]) / f"{family}-tiny"
+    run(TRAIN, "init", preset=f"{family}-tiny", output_dir=folder)
+    return folder
+
+
+@pytest.fixture
+def processes():
+    with Processes() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """The model and data flags for 23 training and 7 evaluation records."""
+    folder = tmp_path_factory.mktemp("data")
+    paths = {"data_path": chat_data(folder, 23), "eval_path": chat_data(folder, 7, name="eval")}
+    return {"model_name_or_path": tiny_model("qwen2-vl"), **paths}
+
+
+@pytest.fixture(scope="session")
+def expected(data):
+    """The first 200 steps from a child. An epoch has 5 steps and 14 packs."""
+    with Processes() as started:
+        return started.feed(**data).all(steps=200)

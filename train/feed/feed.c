@@ -1,6 +1,7 @@
 #include "train/feed/feed.h"
 
 #include "shared/base/log.h"
+#include "shared/model/identity.h"
 #include "train/feed/puller.h"
 
 #include <stdio.h>
@@ -198,6 +199,7 @@ vl_status vl_feed_summary(vl_feed *feed, const vl_summary **out, vl_error *err)
         VL_TRY(compare_with_rank_0(feed, err));
     if (!feed->puller.has_child) {
         VL_TRY(agree(feed, vl_summary_check_flags(*out, feed->settings, err), err));
+        VL_TRY(agree(feed, vl_model_check_summary(&feed->settings->model, *out, err), err));
         if (!feed->ranks || vl_ranks_launch(feed->ranks)->rank == 0)
             say_whose_data(feed);
     }

@@ -1,0 +1,277 @@
+"""Prep hosts that start late, die, hang, lie or are locked, and clients that send garbage."""
+
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+
+import pytest
+import zmq
+from support.hosts import data, expected, processes, proto_decode, proto_encode, tiny_model, wait_until  # noqa: F401
+from support.programs import prep
+
+QUICK = {"prep_silence": 1}
+
+
+def test_three_hosts_that_die_hang_and_return(processes, data, expected, tmp_path):
+    logs = [tmp_path / f"decoded-{i}" for i in range(3)]
+    addresses = [f"ipc://@{tmp_path.name}-{random.random()}" for _ in logs]
+
+    def start(i):
+        return processes.host(**data, bind=addresses[i], decode_log=logs[i])
+
+    first, second = start(0), start(1)
+    feed = processes.feed(prep=",".join(addresses), **QUICK)
+    packs = feed.start(200).steps(25)
+    assert logs[0].read_text() and logs[1].read_text()
+    first.kill()
+    packs += feed.steps(40)
+    second.send_signal(signal.SIGSTOP)
+    late = start(2)
+    packs += feed.steps(40)
+    wait_until(lambda: f"{addresses[1]} has not answered" in feed.log)
+    late.kill()
+    second.send_signal(signal.SIGCONT)
+    packs += feed.steps(40)
+    second.kill()
+    start(0)
+    assert packs + feed.steps(55) == expected
+    assert "serves train.jsonl" in feed.finish()
+
+
+def test_a_quick_restart_loses_no_request(processes, data, expected):
+    host = processes.host(**data)
+    feed = processes.feed(prep=host.address, prep_silence=600)
+    feed.answers()
+    host.send_signal(signal.SIGSTOP)
+    feed.start(5).answers()
+    time.sleep(0.2)
+    host.kill()
+    host.wait()
+    processes.host(**data, bind=host.address)
+    assert feed.steps(5) == expected[:14]
+
+
+def test_one_host_serves_several_trainers(processes, data, expected):
+    host = processes.host(**data)
+    feeds = [processes.feed(prep=host.address).start(200).tell("steps 200") for _ in range(3)]
+    feeds[0].send_signal(signal.SIGSTOP)
+    assert [feed.answers() for feed in feeds[1:]] == [expected] * 2
+
+
+def test_with_every_host_gone_the_feed_says_so_and_gives_up(processes, data):
+    host = processes.host(**data)
+    feed = processes.feed(prep=host.address, prep_timeout=1.5, prep_silence=0.4)
+    feed.answers()
+    host.stop()
+    log = feed.start(1).tell("steps 1").finish(status=1)
+    assert "no prep host answers; waiting for up to 1.5s" in log
+    assert "no data for 1.5s (--prep_timeout)" in log
+
+
+def test_a_signal_ends_a_wait(processes, data):
+    host = processes.host(**data)
+    feed = processes.feed(prep=host.address)
+    feed.answers()
+    host.stop()
+    feed.start(1).tell("steps 1").terminate()
+    feed.finish(status=75)
+
+
+def test_other_data_is_refused_by_name(processes, data, expected):
+    right, other = processes.host(**data), processes.host(**data, max_pixels=4000)
+    log = processes.feed(prep=f"{right.address},{other.address}").finish(status=1)
+    assert "max_pixels is" in log and "4000" in log
+    assert "max_pixels is 4000 in the prepared data" in processes.feed(prep=other.address, max_pixels=5000).finish(1)
+    log = processes.feed(prep=right.address, model_name_or_path=tiny_model("qwen2.5-vl")).finish(status=1)
+    assert "the model family is qwen2-vl in the prepared data" in log
+
+    other.send_signal(signal.SIGSTOP)
+    feed = processes.feed(prep=f"{right.address},{other.address}")
+    packs = feed.start(200).steps(1)
+    other.send_signal(signal.SIGCONT)
+    wait_until(lambda: f"{other.address} is refused: max_pixels is 4000" in feed.log)
+    assert packs + feed.steps(199) == expected
+
+
+def test_a_host_that_returns_with_other_data_ends_the_run(processes, data):
+    host = processes.host(**data)
+    feed = processes.feed(prep=host.address)
+    feed.answers()
+    host.stop()
+    processes.host(**data, bind=host.address, max_pixels=4000)
+    assert "max_pixels is 4000" in feed.start(1).tell("steps 1").finish(status=1)
+
+
+def test_addresses_beyond_loopback_need_keys(processes, data):
+    """Both are refused before any socket is opened."""
+    for address in ("tcp://0.0.0.0:5555", "tcp://*:5555", "tcp://127.0.0.1.invalid:5555"):
+        assert "beyond loopback" in prep("serve", bind=address, status=2).stderr
+    assert "beyond loopback" in processes.feed(prep="tcp://host.invalid:5555").finish(status=2)
+    assert "is not an address" in processes.feed(prep="5555").finish(status=2)
+    assert "cannot listen" in prep("serve", bind=processes.host(**data).address, status=1).stderr
+
+
+def test_keys_admit_only_the_listed_clients(processes, data, expected, tmp_path):
+    keys, stranger = tmp_path / "keys", tmp_path / "stranger"
+    for folder in (keys, stranger):
+        prep("keygen", output_dir=folder)
+    assert (keys / "server.secret").stat().st_mode & 0o077 == 0
+    assert "never replaced" in prep("keygen", output_dir=keys, status=2).stderr
+    shutil.copy(keys / "server.public", stranger)
+
+    host = processes.host(**data, keys=keys)
+    refused = [processes.feed(prep=host.address, keys=folder, prep_timeout=1) for folder in (stranger, None)]
+    assert processes.feed(prep=host.address, keys=keys).all(steps=5) == expected[:14]
+    assert all("--keys may be wrong" in feed.finish(status=1) for feed in refused)
+    assert "allowed_clients lacks its key" in host.stop()
+
+    with (keys / "allowed_clients").open("a") as allowed:
+        allowed.write((stranger / "client.public").read_text())
+    assert processes.feed(prep=processes.host(**data, keys=keys).address, keys=stranger).all(5) == expected[:14]
+
+
+def test_garbage_harms_no_other_client(processes, data, expected):
+    host = processes.host(**data)
+    feed = processes.feed(prep=host.address).start(200).tell("steps 200")
+    rng = random.Random(0)
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        client.linger, client.rcvtimeo = 0, 10_000
+        client.connect(host.address)
+
+        def ask(*frames):
+            client.send_multipart(frames)
+            return client.recv_multipart()[0]
+
+        assert "wire version 2" in proto_decode("Reply", ask(proto_encode("Request", "version: 2 kind: 1")))
+        state = proto_decode("Reply", ask(proto_encode("Request", "version: 1 kind: KIND_STATE")))
+        data_id = next(line for line in state.splitlines() if line.startswith("data_id"))
+        limits = "max_samples: 9 max_tokens: 999 max_labels: 999 max_patches: 999"
+        address = f"address {{ seed: 1 epoch: 1 first_sample: 1 micro_batch: 2 accumulation: 1 ranks: 1 {limits} }}"
+        good = proto_encode("Request", f"version: 1 kind: KIND_PACK {data_id} {address}")
+        assert "KIND_PACK" in proto_decode("Reply", ask(good))
+        assert "not a vltune request" in proto_decode("Reply", ask(good, b"", b"more"))
+        for _ in range(300):
+            mutant = bytearray(good)
+            mutant[rng.randrange(len(good))] = rng.randrange(256)
+            ask(mutant)
+            ask(rng.randbytes(rng.randrange(40)))
+        for _ in range(500):  # and never reads the replies
+            client.send(good)
+        client.send(bytes(2 << 20))
+        with socket.create_connection(("127.0.0.1", int(host.address.rpartition(":")[2]))) as raw:
+            raw.sendall(rng.randbytes(1000))
+        assert feed.answers() == expected
+    assert "refused" in host.stop()
+
+
+@pytest.fixture
+def relay(processes, data):
+    """Makes a host that passes on a real one's replies, each pack through `change`; None drops it."""
+    threads, done = [], threading.Event()
+    context = zmq.Context()
+
+    def forward(front, back, change):
+        poller = zmq.Poller()
+        for end in (front, back):
+            poller.register(end, zmq.POLLIN)
+        while not done.is_set():
+            ready = dict(poller.poll(20))
+            if front in ready:
+                peer, request = front.recv_multipart()
+                back.send(request)
+            if back in ready:
+                frames = back.recv_multipart()
+                if frames := change(frames) if len(frames) > 1 else frames:
+                    front.send_multipart([peer, *frames])
+
+    def start(change):
+        front, back = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
+        port = front.bind_to_random_port("tcp://127.0.0.1")
+        back.connect(processes.host(**data).address)
+        threads.append(threading.Thread(target=forward, args=(front, back, change)))
+        threads[-1].start()
+        return f"tcp://127.0.0.1:{port}"
+
+    yield start
+    done.set()
+    for thread in threads:
+        thread.join()
+    context.destroy(linger=0)
+
+
+def edited(old, new):
+    def change(frames):
+        return [proto_encode("Reply", proto_decode("Reply", frames[0]).replace(old, new, 1)), *frames[1:]]
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda frames: [*frames[:-1], frames[-1][:-3]], "lacks pixels"),
+        (edited("ids: ", "ids: 99999"), "outside the model's vocabulary"),
+        (edited("\\002", "\\000"), "its media do not fill their tokens"),
+        (edited("version: 1", "version: 9"), "wire version 9"),
+    ],
+)
+def test_a_wrong_pack_never_reaches_the_trainer(processes, data, relay, change, message):
+    feed = processes.feed(prep=relay(change), model_name_or_path=data["model_name_or_path"], **QUICK)
+    assert message in feed.start(1, pack=5).tell("steps 1").finish(status=1)
+
+
+def test_a_slow_host_gets_less_to_do(processes, data, expected, relay):
+    relayed = []
+
+    def slowly(frames):
+        relayed.append(frames)
+        time.sleep(0.1)
+        return frames
+
+    feed = processes.feed(prep=f"{relay(slowly)},{processes.host(**data).address}")
+    assert feed.all(steps=200) == expected
+    assert 0 < len(relayed) < len(expected) / 10
+
+
+def can_make_namespaces():
+    probe = ["unshare", "--map-root-user", "--net", "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
+    return tools and subprocess.run(probe, capture_output=True).returncode == 0
+
+
+@pytest.mark.skipif(not can_make_namespaces(), reason="cannot make network namespaces with a veth pair")
+def test_a_cut_link(processes, data, expected, tmp_path):
+    """The trainer and two hosts each get a namespace, joined by veth pairs and to nothing else."""
+    hold = ["--net", "sh", "-c", "echo; exec cat"]
+
+    def enter(holder):
+        return ["nsenter", f"--target={holder.pid}", "--user", "--net", "--preserve-credentials"]
+
+    def ip(holder, words):
+        subprocess.run([*enter(holder), "ip", *words.split()], check=True)
+
+    prep("keygen", output_dir=tmp_path)
+    trainer = processes.start(["unshare", "--map-root-user", *hold])
+    trainer.stdout.readline()
+    hosts = []
+    for i in range(2):
+        node = processes.start([*enter(trainer), "unshare", *hold])
+        node.stdout.readline()
+        ip(trainer, f"link add near{i} type veth peer name far{i} netns {node.pid}")
+        for holder, link, last in ((trainer, f"near{i}", 1), (node, f"far{i}", 2)):
+            ip(holder, f"address add 10.77.{i}.{last}/24 dev {link}")
+            ip(holder, f"link set {link} up")
+        hosts.append(processes.host(before=enter(node), **data, bind=f"tcp://10.77.{i}.2:5555", keys=tmp_path))
+
+    feed = processes.feed(before=enter(trainer), prep=[host.address for host in hosts], keys=tmp_path, **QUICK)
+    packs = feed.start(200).steps(30)
+    ip(trainer, "link set near0 down")
+    packs += feed.steps(70)
+    wait_until(lambda: f"{hosts[0].address} has not answered" in feed.log)
+    ip(trainer, "link set near1 down")
+    ip(trainer, "link set near0 up")
+    assert packs + feed.steps(100) == expected
