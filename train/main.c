@@ -2,6 +2,7 @@
 #include "kernels/kernels.h"
 #include "shared/options/program.h"
 #include "train/loop/commands.h"
+#include "train/page/report.h"
 #include "train/weights/commands.h"
 
 #define RUNNING "device|pack_tokens|memory_limit_gib|zero_stage|ddp_timeout|fp8|seed"
@@ -18,6 +19,8 @@ static const vl_command commands[] = {
      .options = "preset|decoder_layers|tower_layers|output_dir|seed", .required = "preset|output_dir"},
     {"merge", "Fold an adapter into its model", vl_merge_command, VL_MODEL_OPTIONS, .options = "output_dir",
      .required = "model_name_or_path|adapter|output_dir"},
+    {"report", "Write one page about the run in a folder: report DIR", vl_report_command, .options = "html",
+     .required = "output_dir", .operand = "output_dir"},
 };
 
 int main(int argc, char **argv)

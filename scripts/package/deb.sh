@@ -8,7 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/debian"
 touch "$work/debian/control"
-mapfile -t programs < <(find "$tree" -type f \( -path '*/bin/vltune-*' -o -name '*.so' \))
+mapfile -t programs < <(find "$tree" -type f \( -name 'vltune-prep' -perm -u+x -o -name 'vltune-train' -perm -u+x -o -name '*.so' \))
 depends=$(cd "$work" && dpkg-shlibdeps -O --ignore-missing-info --warnings=0 "${programs[@]}" | sed 's/^shlibs:Depends=//')
 
 mkdir -p "$tree/DEBIAN"

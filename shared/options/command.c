@@ -6,7 +6,7 @@
 static const vl_option rows[] = {
     {"config", VL_TEXT, FIELD(config), .help = "A YAML or JSON file of options; flags override it"},
     {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
-    {"html", VL_TEXT, FIELD(html), .help = "Also write this page, with the images as the model sees them"},
+    {"html", VL_TEXT, FIELD(html), .help = "The page to write; that of show has the images as the model sees them"},
     {"seconds", VL_FLOAT, FIELD(seconds), "5", .help = "How long to measure"},
     {"preset", VL_TEXT, FIELD(preset), .help = "The family and size, such as qwen2-vl-2b or qwen2-vl-tiny"},
     {"decoder_layers", VL_INT, FIELD(decoder_layers), "0", .max = 1024, .help = "Give the decoder this many layers; 0 keeps the preset's"},

@@ -58,7 +58,7 @@ static const vl_option rows[] = {
     {"logging_strategy", VL_CHOICE, FIELD(logging_strategy), "steps", .choices = "no|steps|epoch", .help = "When to log"},
     {"logging_steps", VL_FLOAT, FIELD(logging_steps), "10", .max = 1e15, .help = "Steps between log entries; below 1, a share of all steps"},
     {"logging_first_step", VL_SWITCH, FIELD(logging_first_step), "false", .help = "Also log step 1"},
-    {"report_to", VL_LIST, FIELD(report_to), "tensorboard", .help = "tensorboard or none; metrics.jsonl is always written"},
+    {"report_to", VL_LIST, FIELD(report_to), "tensorboard", .help = "tensorboard, wandb or none; metrics.jsonl is always written"},
     {"logging_dir", VL_TEXT, FIELD(logging_dir), .help = "The folder for TensorBoard's files, if not runs/ in --output_dir"},
     {"dump_gradients", VL_TEXT, FIELD(dump_gradients), .help = "A safetensors file for the gradients of the first step that runs, before clipping"},
 
@@ -82,6 +82,7 @@ static const vl_option rows[] = {
     {"save_only_model", VL_SWITCH, FIELD(save_only_model), "false", .help = "Leave the optimizer's state out of scheduled checkpoints; they cannot be resumed"},
     {"save_final_model", VL_SWITCH, FIELD(save_final_model), "true", .help = "With false and --save_strategy no, a run writes only its logs"},
     {"resume_from_checkpoint", VL_TEXT, FIELD(resume_from_checkpoint), .help = "The checkpoint to start from, if --output_dir has no newer one"},
+    {"upload_to", VL_TEXT, FIELD(upload_to), .help = "Copy --output_dir here as it grows, and resume from here: s3://bucket/path or an rclone remote"},
     {"allow_changes", VL_SWITCH, FIELD(allow_changes), "false", .help = "Resume although settings that change results differ from the checkpoint's"},
 
     /* Only one value of these is what vltune does. */

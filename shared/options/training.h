@@ -69,6 +69,7 @@ typedef struct {
     int64_t save_total_limit;
     bool save_only_model, save_final_model, allow_changes;
     char *resume_from_checkpoint;
+    char *upload_to;
 } vl_training_options;
 
 extern const vl_option_group vl_training_group;

@@ -7,8 +7,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const char FILE_NAME[] = "trainer_state.json";
-
 typedef struct {
     const char *name;
     enum { WHOLE, REAL, FLAG } type;
@@ -140,7 +138,7 @@ json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, c
 
 vl_status vl_record_write(const json_t *json, const char *folder, vl_error *err)
 {
-    char *path = vl_path_join(folder, FILE_NAME);
+    char *path = vl_path_join(folder, VL_RECORD_FILE);
     vl_status status = vl_json_write(path, json, err);
     free(path);
     return status;
@@ -148,7 +146,7 @@ vl_status vl_record_write(const json_t *json, const char *folder, vl_error *err)
 
 bool vl_record_exists(const char *folder)
 {
-    char *path = vl_path_join(folder, FILE_NAME);
+    char *path = vl_path_join(folder, VL_RECORD_FILE);
     bool exists = vl_is_file(path);
     free(path);
     return exists;
@@ -204,7 +202,7 @@ vl_status vl_record_read(const char *folder, vl_run_record *record, vl_error *er
 {
     vl_record_free(record);
     vl_record_init(record);
-    char *path = vl_path_join(folder, FILE_NAME);
+    char *path = vl_path_join(folder, VL_RECORD_FILE);
     json_t *json = NULL;
     vl_status status = vl_json_read(path, &json, err);
     if (status == VL_OK && from_json(json, record, err) != VL_OK)

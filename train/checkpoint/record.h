@@ -5,6 +5,7 @@
 #include "shared/data/fingerprint.h"
 #include "train/state/plan.h"
 
+#define VL_RECORD_FILE "trainer_state.json"
 enum { VL_RECORD_VERSION = 1 };
 
 typedef struct {

@@ -15,6 +15,7 @@ typedef enum { IDLE, WRITING, PUBLISHING } phase;
 struct vl_saver {
     const char *output_dir;
     int64_t limit;
+    vl_uploads *uploads;
     vl_ranks *ranks;
     const vl_store *store;
     vl_export export;
@@ -36,11 +37,11 @@ struct vl_saver {
     atomic_bool busy;
 };
 
-vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_ranks *ranks, const vl_store *store,
-                          const vl_export *export)
+vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_uploads *uploads, vl_ranks *ranks,
+                          const vl_store *store, const vl_export *export)
 {
     vl_saver *saver = vl_allocate(1, sizeof *saver);
-    *saver = (vl_saver){output_dir, limit, ranks, store, *export};
+    *saver = (vl_saver){output_dir, limit, uploads, ranks, store, *export};
     vl_shard_add_chunks(store, VL_MASTER, &saver->chunks);
     saver->master_chunks = saver->chunks.count;
     vl_shard_add_chunks(store, VL_FIRST_MOMENT, &saver->chunks);
@@ -136,8 +137,10 @@ static vl_status publish(const vl_saver *saver, vl_error *err)
     char *path = vl_checkpoint_path(saver->output_dir, request->step);
     vl_log("Saved %s (training waited %.2f s)", path, saver->stalled_seconds);
     free(path);
-    if (saver->limit &&
-        vl_checkpoint_prune(saver->output_dir, saver->limit, request->step, request->best_step, err) != VL_OK)
+    if (saver->uploads)
+        vl_uploads_add(saver->uploads, request->step, request->best_step);
+    else if (saver->limit && vl_checkpoint_prune(saver->output_dir, saver->limit, request->step,
+                                                 request->best_step, err) != VL_OK)
         vl_warn("%s", err->message);
     return VL_OK;
 }

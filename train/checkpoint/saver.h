@@ -6,13 +6,15 @@
 #pragma once
 
 #include "train/checkpoint/record.h"
+#include "train/remote/uploads.h"
 #include "train/weights/export.h"
 
 typedef struct vl_saver vl_saver;
 
-/* The saver sets the export's source. All else must outlive it. `limit` is --save_total_limit. */
-vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_ranks *ranks, const vl_store *store,
-                          const vl_export *export);
+/* The saver sets the export's source. All else must outlive it. `limit` is --save_total_limit, which
+ * `uploads` applies if it is not NULL. */
+vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_uploads *uploads, vl_ranks *ranks,
+                          const vl_store *store, const vl_export *export);
 void vl_saver_destroy(vl_saver *saver); /* abandons a checkpoint that is under way; NULL is fine */
 
 int64_t vl_saver_state_bytes(const vl_saver *saver); /* of this rank, in a checkpoint or a snapshot */

@@ -145,7 +145,8 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
         return vl_fail(err, VL_USAGE, "--eval_strategy steps needs --eval_steps");
     for (size_t i = 0; i < options->report_to.count; i++) {
         const char *name = options->report_to.items[i];
-        if (strcmp(name, "tensorboard") != 0 && strcmp(name, "none") != 0 && strcmp(name, "all") != 0)
+        if (strcmp(name, "tensorboard") != 0 && strcmp(name, "wandb") != 0 && strcmp(name, "none") != 0 &&
+            strcmp(name, "all") != 0)
             vl_log("note: vltune does not report to %s; metrics.jsonl has every logged value", name);
     }
     return VL_OK;

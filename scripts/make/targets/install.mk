@@ -22,6 +22,7 @@ install-prep: prep
 
 install-train: train
 	$(call install_program,vltune-train)
+	install $(BUILD)/bin/vltune-wandb '$(ROOT)/bin'
 
 BUNDLE = vltune-$(VERSION)-$(shell uname -m)
 

@@ -234,6 +234,10 @@ static vl_status survey(vl_run *run, int64_t *newest, vl_error *err)
     VL_TRY(describe_run(run, err));
     if (run->session.rank != 0)
         return VL_OK;
+    const vl_training_options *options = run->options;
+    if (options->upload_to)
+        VL_TRY(vl_uploads_start(options->output_dir, options->upload_to, options->save_total_limit,
+                                &run->uploads, err));
     VL_TRY(check_finished(run, err));
     return run->record.finished ? VL_OK : find_newest_whole(run, newest, err);
 }

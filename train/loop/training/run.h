@@ -7,6 +7,7 @@
 #include "train/checkpoint/shards.h"
 #include "train/loop/passes.h"
 #include "train/loop/training/schedule.h"
+#include "train/remote/wandb.h"
 #include "train/report/journal.h"
 #include "train/report/meter.h"
 #include "train/state/optimizer.h"
@@ -18,7 +19,9 @@ typedef struct {
     int64_t batch; /* the samples of a step, on all ranks */
     vl_schedule schedule;
 
-    vl_folder_lock *lock; /* on rank 0, as is the journal */
+    vl_folder_lock *lock; /* on rank 0, as are the next three */
+    vl_uploads *uploads;
+    vl_wandb *wandb;
     vl_journal *journal;
     vl_optimizer *optimizer;
     vl_saver *saver;

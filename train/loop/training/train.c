@@ -80,11 +80,13 @@ static vl_status open_outputs(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     const vl_training_options *options = run->options;
-    run->saver = vl_saver_create(options->output_dir, options->save_total_limit, session->ranks,
+    run->saver = vl_saver_create(options->output_dir, options->save_total_limit, run->uploads, session->ranks,
                                  session->store, &run->export);
     VL_TRY(vl_optimizer_create(session->store, &run->optimizer, err));
-    if (session->rank == 0)
+    if (session->rank == 0) {
         VL_TRY(vl_journal_open(options, &run->record, &run->journal, err));
+        run->wandb = vl_wandb_start(options);
+    }
     vl_journal_list_skipped(run->journal, session->summary, &run->record);
     return VL_OK;
 }
@@ -218,7 +220,21 @@ static vl_status start_to_end(vl_run *run, vl_settings *settings, vl_error *err)
     return session->failure_is_shared ? save_before_leaving(run, err) : status;
 }
 
-static void close_run(vl_run *run)
+/* The other ranks do not wait for the uploads. A failed one fails a run that went well otherwise. */
+static vl_status finish_reporting(vl_run *run, vl_status status, vl_error *err)
+{
+    vl_wandb_finish(run->wandb);
+    vl_error failure;
+    if (vl_uploads_finish(run->uploads, &failure) == VL_OK)
+        return status;
+    if (status == VL_OK)
+        *err = failure;
+    else
+        vl_warn("%s", failure.message);
+    return status == VL_OK ? VL_FAILED : status;
+}
+
+static vl_status close_run(vl_run *run, vl_status status, vl_error *err)
 {
     vl_packs_close(run->packs);
     vl_saver_destroy(run->saver);
@@ -226,11 +242,13 @@ static void close_run(vl_run *run)
     vl_journal_close(run->journal);
     vl_shards_close(run->resumed_state);
     vl_session_close(&run->session);
+    status = finish_reporting(run, status, err);
     vl_folder_lock_release(run->lock);
     vl_step_results_free(&run->results);
     vl_record_free(&run->record);
     vl_buffer_free(&run->profile);
     free(run->resumed_from);
+    return status;
 }
 
 vl_status vl_train_command(vl_settings *settings, vl_error *err)
@@ -243,6 +261,5 @@ vl_status vl_train_command(vl_settings *settings, vl_error *err)
     vl_run run = {.options = &settings->training, .started_at = vl_seconds()};
     vl_record_init(&run.record);
     vl_status status = vl_session_report(&run.session, start_to_end(&run, settings, err), err);
-    close_run(&run);
-    return status;
+    return close_run(&run, status, err);
 }

@@ -1,0 +1,106 @@
+"""Times vltune end to end from image files, and PyTorch beside it. Prints a line of JSON for each workload.
+
+Flags after `--` go to vltune-train, as in `train.py 2b-llm -- --fp8`.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from samples import write_samples
+from workloads import SAMPLES_PER_STEP, WORKLOADS, Workload
+
+WARM_UP_STEPS = 2
+
+
+def run(*words: object) -> str:
+    return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, data: Path) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=options.folder) as output:
+        flags = {
+            "model_name_or_path": model,
+            "data_path": data,
+            "output_dir": output,
+            "per_device_train_batch_size": SAMPLES_PER_STEP,
+            "max_steps": WARM_UP_STEPS + options.steps,
+            "learning_rate": 1e-5,
+            "shuffle": False,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "save_final_model": False,
+        }
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        run(options.programs / "vltune-train", *words, *workload.flags(), *options.train_flags)
+        state = json.loads(Path(output, "trainer_state.json").read_text())
+    steps = [entry for entry in state["log_history"] if "loss" in entry][WARM_UP_STEPS:]
+    if any(step["loss"] is None or step["grad_norm"] is None for step in steps):
+        raise SystemExit("the loss or its gradient is not finite, so the timing means nothing")
+    return {
+        "tokens_per_second": round(statistics.median(step["tokens_per_second"] for step in steps)),
+        "needed_tflops": round(statistics.median(step["tflops"] for step in steps)),
+        "data_wait": round(sum(step["data_wait_seconds"] for step in steps) / sum(step["seconds"] for step in steps), 5),
+        "planned_gib": round(state["planned_memory_bytes"] / 2**30, 2),
+        "peak_gib": round(state["peak_memory_bytes"] / 2**30, 2),
+    }
+
+
+def time_peer(options: argparse.Namespace, workload: Workload, model: Path, data: Path, stack: str) -> Any:
+    flags = {
+        "model": model,
+        "dumps": data.parent / "dumps",
+        "trains": workload.trains,
+        "stack": stack,
+        "micro_batch": min(workload.peer_micro_batch, 4) if stack == "tuned" else workload.peer_micro_batch,
+        "steps": options.steps,
+    }
+    words = [f"--{name}={value}" for name, value in flags.items()]
+    return json.loads(run(sys.executable, Path(__file__).with_name("peer.py"), *words))
+
+
+def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    model, data = options.folder / workload.preset, options.folder / f"{name}-{options.steps}/train.jsonl"
+    if not model.exists():
+        run(options.programs / "vltune-train", "init", "--preset", workload.preset, "--output_dir", model)
+    if not data.exists():
+        steps, dumped = WARM_UP_STEPS + options.steps, workload.peer_micro_batch or SAMPLES_PER_STEP
+        write_samples(options.programs / "vltune-prep", model, workload.shapes, steps, dumped, data.parent)
+
+    ours = time_vltune(options, workload, model, data)
+    figures = {"workload": name, "flags": options.train_flags, "vltune": ours}
+    for stack in options.peers:
+        peer = time_peer(options, workload, model, data, stack)
+        figures[stack] = peer | {"ratio": round(ours["tokens_per_second"] / peer["tokens_per_second"], 3)}
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("--peers", nargs="*", choices=["recipe", "tuned", "compiled"], default=["compiled"])
+    parser.add_argument("--steps", type=int, default=4, help="timed steps")
+    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
+    parser.add_argument("--folder", type=Path, help="keeps the random models and pictures there for the next run")
+    words = sys.argv[1:]
+    own = words.index("--") if "--" in words else len(words)
+    options = parser.parse_args(words[:own])
+    options.train_flags = words[own + 1 :]
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+
+    kept = options.folder
+    for name in options.workloads or WORKLOADS:
+        with tempfile.TemporaryDirectory() as passing:
+            options.folder = kept or Path(passing)
+            print(json.dumps(measure(options, name)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
