@@ -30,13 +30,14 @@ install_system_packages() {
 
 install_python_packages() {
     local folder=$1 certificates=/etc/ssl/certs/ca-certificates.crt
-    cmp -s "$lists/python.txt" "$folder/installed.txt" && return
+    cat "$lists"/python{,-data}.txt | cmp -s - "$folder/installed.txt" && return
     echo "Installing the tests' Python packages into $folder (about 6 GB)" >&2
     [[ -x $folder/bin/uv ]] || { python3 -m venv "$folder" && "$folder/bin/pip" install -q --disable-pip-version-check uv; }
     # uv trusts only its own certificates unless told of the system's, which a company's mirror needs.
     [[ ! -f $certificates ]] || export SSL_CERT_FILE=${SSL_CERT_FILE:-$certificates}
     "$folder/bin/uv" pip install -q --python "$folder/bin/python" -r "$lists/python.txt"
-    cp "$lists/python.txt" "$folder/installed.txt"
+    "$folder/bin/uv" pip install -q --python "$folder/bin/python" --no-deps -r "$lists/python-data.txt"
+    cat "$lists"/python{,-data}.txt >"$folder/installed.txt"
 }
 
 if [[ ${1:-} == python ]]; then

@@ -49,15 +49,28 @@ def chat_template(family):
     )
 
 
+def bare_tokenizer(model):
+    """A model of the `tokenizers` library, inside the steps that Qwen's tokenizer.json has."""
+    from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    split = pre_tokenizers.Split(Regex(words + r"|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated")
+    tokenizer = Tokenizer(model)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
 def make_tokenizer():
     import tokenizers
     import transformers
 
-    learner = transformers.Qwen2Tokenizer().backend_tokenizer
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=384, initial_alphabet=alphabet, show_progress=False)
-    bare = tokenizers.Tokenizer(tokenizers.models.BPE())
-    bare.pre_tokenizer = learner.pre_tokenizer
+    bare = bare_tokenizer(tokenizers.models.BPE())
     bare.train_from_iterator([CORPUS], trainer)
     model = json.loads(bare.to_str())["model"]
     tokenizer = transformers.Qwen2Tokenizer(model["vocab"], [tuple(pair) for pair in model["merges"]])

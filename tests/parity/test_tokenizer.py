@@ -1,0 +1,213 @@
+"""The tokenizers give the ids of the `tokenizers` and `sentencepiece` libraries."""
+
+import base64
+import importlib.metadata
+import io
+import json
+import random
+import subprocess
+import unicodedata
+
+import pytest
+import sentencepiece
+import tokenizers
+from support.checkpoints import CORPUS, SPECIAL_TOKENS, bare_tokenizer
+from support.programs import ROOT, tool
+
+SCRIPTS = [
+    *[(0x21, 0x7F), (0xA1, 0x250), (0x300, 0x350), (0x370, 0x530), (0x5D0, 0x5EB), (0x620, 0x670)],
+    *[(0x900, 0x980), (0xE01, 0xE5C), (0x1100, 0x1200), (0x1E00, 0x2000), (0x2100, 0x2800), (0x3041, 0x3100)],
+    *[(0x4E00, 0x6000), (0xAC00, 0xD7A4), (0xF900, 0xFA6E), (0xFF01, 0xFFA0), (0x1F300, 0x1F650)],
+]
+SPACES = [
+    *" \t\n\r\v\f\x00\x1c\x85\xa0\u1680\u180e\u2003\u200b\u2028\u2029\u202f\u3000\ufeff",
+    "\r\n",
+    "  ",
+    " \n ",
+]
+ODDITIES = [
+    *[
+        "'s",
+        "'S",
+        "'ſ",
+        "'LL",
+        "’ve",
+        "👩‍👩‍👧‍👦",
+        "🇸🇪",
+        "👍🏽",
+        "1️⃣",
+        "e\u0301\u0323",
+        "\u212b",
+        "한",
+        "3.14159",
+        "²½",
+    ],
+    *[
+        "<|im_end|>",
+        "<|im_",
+        "<|box_start|>(1,2)",
+        "<s>",
+        "</s>",
+        "▁",
+        "▁▁a",
+        "=" * 300,
+        " " * 200,
+        "ab" * 150,
+    ],
+]
+
+
+def mixed_texts(count):
+    """Code, prose, and runs of each script, some of them decomposed, between odd white space."""
+    draw = random.Random(1)
+    prose = CORPUS + "".join(path.read_text() for path in sorted((ROOT / "shared/base").glob("*.c")))
+
+    def run():
+        kind = draw.random()
+        if kind < 0.2:
+            start = draw.randrange(len(prose))
+            return prose[start : start + draw.randrange(120)]
+        if kind < 0.6:
+            script = draw.choice(SCRIPTS)
+            text = "".join(chr(draw.randrange(*script)) for _ in range(draw.randrange(1, 12)))
+            return unicodedata.normalize("NFD", text) if kind < 0.3 else text
+        return draw.choice(SPACES if kind < 0.92 else ODDITIES)
+
+    return ["", *SPACES, *ODDITIES] + [
+        "".join(run() for _ in range(draw.randrange(60))) for _ in range(count)
+    ]
+
+
+def ask(folder, requests):
+    """The tool's answers; the last has the size and the hash."""
+    line = [tool("shared/model_files"), "tokenize", "--model_name_or_path", folder]
+    done = subprocess.run(line, input=json.dumps(requests).encode(), stdout=subprocess.PIPE, check=True)
+    return [json.loads(answer) for answer in done.stdout.splitlines()]
+
+
+def assert_same_ids(folder, reference, texts, **options):
+    answers = ask(folder, [{"text": text, **options} for text in texts])
+    assert len(answers) == len(texts) + 1
+    for text, answer in zip(texts, answers, strict=False):
+        ids = reference.encode(text).ids
+        assert answer["ids"] == ids, repr(text)
+        assert answer["text"] == reference.decode(ids, skip_special_tokens=False)
+
+
+def real_vocabulary():
+    """Qwen's ranks as tokenizer.json has them: a merge for every way to cut a token into two others."""
+    path = importlib.metadata.distribution("qwen-agent").locate_file("qwen_agent/utils/qwen.tiktoken")
+    kept = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    moved = {byte: 0x100 + place for place, byte in enumerate(sorted(set(range(256)) - set(kept)))}
+    ranks = {}
+    for token, rank in map(str.split, path.read_text().splitlines()):
+        ranks[base64.b64decode(token).decode("latin-1").translate(moved)] = int(rank)
+    merges = []
+    for token in ranks:
+        cuts = [
+            (token[:at], token[at:])
+            for at in range(1, len(token))
+            if token[:at] in ranks and token[at:] in ranks
+        ]
+        merges += sorted(cuts, key=lambda pair: (ranks[pair[0]], ranks[pair[1]]))
+    tokenizer = bare_tokenizer(tokenizers.models.BPE(ranks, merges))
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return tokenizer
+
+
+@pytest.mark.reference
+def test_the_real_vocabulary_on_over_a_megabyte(tmp_path):
+    reference = real_vocabulary()
+    assert reference.encode("<|im_start|>system\nHello").ids == [151644, 8948, 198, 9707]
+    reference.save(str(tmp_path / "tokenizer.json"), pretty=False)
+    texts = mixed_texts(1600)
+    assert sum(len(text.encode()) for text in texts) > 1 << 20
+    assert_same_ids(tmp_path, reference, texts)
+
+
+@pytest.fixture
+def small(tmp_path):
+    """A tokenizer with every kind of added token, saved in tmp_path."""
+    tokenizer = bare_tokenizer(tokenizers.models.BPE())
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(mixed_texts(30), trainer)
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    added = tokenizers.AddedToken
+    tokenizer.add_tokens([added("<|im_end|>!", normalized=False), added("<中é>", normalized=True)])
+    tokenizer.add_tokens(
+        [added("<l>", lstrip=True, normalized=False), added("<r>", rstrip=True, normalized=False)]
+    )
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return tokenizer
+
+
+def test_added_tokens_match_as_in_the_library(tmp_path, small):
+    texts = [
+        "a<|im_end|>!<|im_end|>?",
+        "<中e\u0301> <中é>",
+        "a \u3000<l> b <r>\n\u2003c",
+        "<r> <l>",
+        "<|im_end|>\u0338",
+    ]
+    assert_same_ids(tmp_path, small, texts + mixed_texts(60))
+
+
+def test_tokens_that_are_not_honoured_stay_text(tmp_path, small):
+    text, end = "a <|im_end|> b<|box_start|>", small.token_to_id("<|im_end|>")
+    some, none, _ = ask(tmp_path, [{"text": text, "except": [end]}, {"text": text, "none": True}])
+    box = small.token_to_id("<|box_start|>")
+    small.encode_special_tokens = True
+    assert some["ids"] == small.encode("a <|im_end|> b").ids + [box]
+    assert none["ids"] == small.encode(text).ids
+
+
+def test_broken_characters_decode_as_in_the_library(tmp_path, small):
+    draw = random.Random(2)
+    runs = [[draw.randrange(94, 256) for _ in range(12)] for _ in range(400)]
+    for ids, answer in zip(runs, ask(tmp_path, [{"ids": ids} for ids in runs]), strict=False):
+        assert answer["text"] == small.decode(ids)
+
+
+def test_the_hash_follows_content_and_not_formatting(tmp_path, small):
+    before = ask(tmp_path, [])[-1]
+    assert before["size"] == small.get_vocab_size()
+    content = json.loads(small.to_str())
+    content["model"]["merges"] = [" ".join(pair) for pair in content["model"]["merges"]]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content, sort_keys=True))
+    assert ask(tmp_path, [{"add": "<|im_end|>"}])[-1] == before
+
+    _, encoded, after = ask(tmp_path, [{"add": "<new>"}, {"text": "a<new>"}])
+    small.add_special_tokens(["<new>"])
+    assert encoded["ids"] == small.encode("a<new>").ids
+    assert after["hash"] != before["hash"]
+    listed = {str(before["size"]): {"content": "<new>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+    assert ask(tmp_path, [])[-1] == after
+
+
+@pytest.mark.parametrize("squeezes", [False, True])
+def test_sentencepiece(tmp_path, squeezes):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(mixed_texts(40)),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=2500,
+        character_coverage=0.98,
+        byte_fallback=True,
+        split_digits=True,
+        allow_whitespace_only_pieces=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=squeezes,
+        num_threads=1,
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
+    reference = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    texts = ["AI: ", "\nHuman: ", *mixed_texts(300)]
+    *answers, facts = ask(tmp_path, [{"text": text, "none": True} for text in texts])
+    assert facts["size"] == reference.vocab_size()
+    assert [answer["ids"] for answer in answers] == reference.encode(texts, num_threads=1)
+    assert [answer["text"] for answer in answers[:2]] == reference.decode(reference.encode(texts[:2]))
+    assert ask(tmp_path, [{"text": "a</s>"}])[0]["ids"] == [*reference.encode("a"), reference.eos_id()]
