@@ -9,8 +9,10 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
-from support.hosts import data, is_running, processes, rank_environment, samples_of, wait_until  # noqa: F401
+from support.hosts import is_running, rank_environment, samples_of, wait_until
 from support.programs import prep
+
+pytest_plugins = ["support.host_fixtures"]
 
 
 def test_packs_hold_the_records(processes, data, tmp_path):
@@ -127,9 +129,9 @@ def test_a_senseless_address_is_refused(processes, data):
 @pytest.mark.reference
 def test_memory_levels_off(processes, data, tmp_path):
     """100,000 samples from ten records, one of them corrupt."""
-    whole = picture(tmp_path / "a.png").read_bytes()
-    (tmp_path / "cut.png").write_bytes(whole[: len(whole) // 2])
-    records = [chat("<image>?", "Yes.", images=[name]) for name in ["cut.png"] + ["a.png"] * 9]
+    whole = picture(tmp_path / "a.jpg").read_bytes()
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    records = [chat("<image>?", "Yes.", images=[name]) for name in ["cut.jpg"] + ["a.jpg"] * 9]
     host = processes.host(**{**data, "data_path": write_records(tmp_path / "a.jsonl", records), "min_pixels": 3136})
     feed = processes.feed(prep=host.address).start(10_000, batch=10, pack=10)
     feed.tell("time 1000 0").answers()

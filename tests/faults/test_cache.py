@@ -10,8 +10,10 @@ import lmdb
 import pytest
 from PIL import Image
 from support.data import chat, chat_data, clip, picture, write_records
-from support.hosts import data, expected, processes, samples_of, tiny_model, wait_until  # noqa: F401
+from support.hosts import samples_of, tiny_model, wait_until
 from support.programs import PREP, ROOT, command, prep, run
+
+pytest_plugins = ["support.host_fixtures"]
 
 SMALL_FILES = {"cache_file_mib": 0.1}
 

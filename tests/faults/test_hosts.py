@@ -10,8 +10,10 @@ import time
 
 import pytest
 import zmq
-from support.hosts import data, expected, processes, proto_decode, proto_encode, tiny_model, wait_until  # noqa: F401
+from support.hosts import proto_decode, proto_encode, tiny_model, wait_until
 from support.programs import prep
+
+pytest_plugins = ["support.host_fixtures"]
 
 QUICK = {"prep_silence": 1}
 

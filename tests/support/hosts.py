@@ -8,9 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import pytest
-
-from support.data import chat_data
 from support.programs import PREP, ROOT, TRAIN, command, run, tool
 
 
@@ -164,24 +161,3 @@ def tiny_model(family):
     folder = Path(os.environ["XDG_CACHE_HOME"]) / f"{family}-tiny"
     run(TRAIN, "init", preset=f"{family}-tiny", output_dir=folder)
     return folder
-
-
-@pytest.fixture
-def processes():
-    with Processes() as started:
-        yield started
-
-
-@pytest.fixture(scope="session")
-def data(tmp_path_factory):
-    """The model and data flags for 23 training and 7 evaluation records."""
-    folder = tmp_path_factory.mktemp("data")
-    paths = {"data_path": chat_data(folder, 23), "eval_path": chat_data(folder, 7, name="eval")}
-    return {"model_name_or_path": tiny_model("qwen2-vl"), **paths}
-
-
-@pytest.fixture(scope="session")
-def expected(data):
-    """The first 200 steps from a child. An epoch has 5 steps and 14 packs."""
-    with Processes() as started:
-        return started.feed(**data).all(steps=200)
