@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
-from support.hosts import is_running, rank_environment, samples_of, wait_until
+from support.hosts import corrupt_picture, is_running, rank_environment, samples_of, wait_until
 from support.programs import prep
 
 pytest_plugins = ["support.host_fixtures"]
@@ -71,9 +71,9 @@ def test_the_budget_bounds_what_is_pulled_ahead(processes, data, tmp_path):
 
 
 def test_a_record_that_fails_when_decoded_keeps_its_place(processes, data, tmp_path):
-    whole = picture(tmp_path / "a.jpg", (112, 112)).read_bytes()
-    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
-    path = write_records(tmp_path / "a.jsonl", [chat("<image>?", "Yes.", images=[f]) for f in ("a.jpg", "cut.jpg")])
+    picture(tmp_path / "a.jpg", (112, 112))
+    corrupt_picture(tmp_path / "bad.png")
+    path = write_records(tmp_path / "a.jsonl", [chat("<image>?", "Yes.", images=[f]) for f in ("a.jpg", "bad.png")])
     samples = samples_of(processes.feed(**{**data, "data_path": path}).all(steps=1))
     assert sorted((s["record"], s["fault"], s["share"] > 0) for s in samples) == [(0, 0, True), (1, 1, False)]
 
@@ -129,9 +129,9 @@ def test_a_senseless_address_is_refused(processes, data):
 @pytest.mark.reference
 def test_memory_levels_off(processes, data, tmp_path):
     """100,000 samples from ten records, one of them corrupt."""
-    whole = picture(tmp_path / "a.jpg").read_bytes()
-    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
-    records = [chat("<image>?", "Yes.", images=[name]) for name in ["cut.jpg"] + ["a.jpg"] * 9]
+    picture(tmp_path / "a.jpg")
+    corrupt_picture(tmp_path / "bad.png")
+    records = [chat("<image>?", "Yes.", images=[name]) for name in ["bad.png"] + ["a.jpg"] * 9]
     host = processes.host(**{**data, "data_path": write_records(tmp_path / "a.jsonl", records), "min_pixels": 3136})
     feed = processes.feed(prep=host.address).start(10_000, batch=10, pack=10)
     feed.tell("time 1000 0").answers()

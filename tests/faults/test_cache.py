@@ -10,7 +10,7 @@ import lmdb
 import pytest
 from PIL import Image
 from support.data import chat, chat_data, clip, picture, write_records
-from support.hosts import samples_of, tiny_model, wait_until
+from support.hosts import corrupt_picture, samples_of, tiny_model, wait_until
 from support.programs import PREP, ROOT, command, prep, run
 
 pytest_plugins = ["support.host_fixtures"]
@@ -170,13 +170,12 @@ def test_other_settings_versions_and_a_damaged_index_are_refused(processes, data
 
 
 def test_a_bad_record_is_cached_as_bad_until_it_is_repaired(processes, data, tmp_path):
-    whole = picture(tmp_path / "a.jpg", (112, 112)).read_bytes()
-    (tmp_path / "a.jpg").write_bytes(whole[: len(whole) // 2])
-    path = write_records(tmp_path / "a.jsonl", [chat("<image>?", "Yes.", images=["a.jpg"])])
+    whole = corrupt_picture(tmp_path / "a.png")
+    path = write_records(tmp_path / "a.jsonl", [chat("<image>?", "Yes.", images=["a.png"])])
     flags = {**data, "data_path": path, "lmdb": tmp_path / "cache"}
     assert "a.jsonl:1" in prep("cache", **flags, status=1).stderr
     assert samples_of(processes.feed(lmdb=flags["lmdb"]).all(steps=1))[0]["fault"]
-    (tmp_path / "a.jpg").write_bytes(whole)
+    (tmp_path / "a.png").write_bytes(whole)
     assert "has been repaired" in prep("cache", **flags).stderr
     assert not samples_of(processes.feed(lmdb=flags["lmdb"]).all(steps=1))[0]["fault"]
 

@@ -1,5 +1,7 @@
 """Prep hosts that start late, die, hang, lie or are locked, and clients that send garbage."""
 
+import contextlib
+import os
 import random
 import shutil
 import signal
@@ -11,7 +13,7 @@ import time
 import pytest
 import zmq
 from support.hosts import proto_decode, proto_encode, tiny_model, wait_until
-from support.programs import prep
+from support.programs import TRAIN, command, prep, train
 
 pytest_plugins = ["support.host_fixtures"]
 
@@ -55,6 +57,17 @@ def test_a_quick_restart_loses_no_request(processes, data, expected):
     host.wait()
     processes.host(**data, bind=host.address)
     assert feed.steps(5) == expected[:14]
+
+
+def test_a_host_whose_workers_hang_is_passed_over(processes, data, expected, tmp_path):
+    """Its workers block on a full pipe, while it still answers for its state."""
+    os.mkfifo(tmp_path / "full")
+    with open(os.open(tmp_path / "full", os.O_RDWR | os.O_NONBLOCK), "wb") as pipe:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                os.write(pipe.fileno(), bytes(4096))
+        hosts = [processes.host(**data, decode_log=tmp_path / "full"), processes.host(**data)]
+        assert processes.feed(prep=[host.address for host in hosts], prep_silence=0.5).all(200) == expected
 
 
 def test_one_host_serves_several_trainers(processes, data, expected):
@@ -172,7 +185,7 @@ def test_garbage_harms_no_other_client(processes, data, expected):
 
 @pytest.fixture
 def relay(processes, data):
-    """Makes a host that passes on a real one's replies, each pack through `change`; None drops it."""
+    """Makes a host that passes on a real one's replies, those with pixels through `change`."""
     threads, done = [], threading.Event()
     context = zmq.Context()
 
@@ -187,8 +200,7 @@ def relay(processes, data):
                 back.send(request)
             if back in ready:
                 frames = back.recv_multipart()
-                if frames := change(frames) if len(frames) > 1 else frames:
-                    front.send_multipart([peer, *frames])
+                front.send_multipart([peer, *(change(frames) if len(frames) > 1 else frames)])
 
     def start(change):
         front, back = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
@@ -226,6 +238,20 @@ def test_a_wrong_pack_never_reaches_the_trainer(processes, data, relay, change, 
     assert message in feed.start(1, pack=5).tell("steps 1").finish(status=1)
 
 
+def test_an_io_error_is_tried_again(processes, expected, relay):
+    failures = ["a.jpg: cannot read: Input/output error"]
+
+    def fail_once(frames):
+        if not failures:
+            return frames
+        number = next(line for line in proto_decode("Reply", frames[0]).splitlines() if line.startswith("id:"))
+        return [proto_encode("Reply", f'version: 1 {number} status: 4 cause: "{failures.pop()}"')]
+
+    feed = processes.feed(prep=relay(fail_once))
+    assert feed.all(steps=5) == expected[:14]
+    assert "Input/output error; asking again" in feed.log
+
+
 def test_a_slow_host_gets_less_to_do(processes, data, expected, relay):
     relayed = []
 
@@ -240,7 +266,7 @@ def test_a_slow_host_gets_less_to_do(processes, data, expected, relay):
 
 
 def can_make_namespaces():
-    probe = ["unshare", "--map-root-user", "--net", "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    probe = ["unshare", "--map-root-user", "--net", "ip", "link", "add", "type", "veth"]
     tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
     return tools and subprocess.run(probe, capture_output=True).returncode == 0
 
@@ -277,3 +303,40 @@ def test_a_cut_link(processes, data, expected, tmp_path):
     ip(trainer, "link set near1 down")
     ip(trainer, "link set near0 up")
     assert packs + feed.steps(100) == expected
+
+
+def test_the_source_of_the_packs_never_changes_the_weights(processes, data, tmp_path):
+    """There are more steps than the feed pulls ahead."""
+    run = {"model_name_or_path": data["model_name_or_path"], "max_steps": 100, "per_device_train_batch_size": 1}
+    run |= {"learning_rate": 1e-3, "logging_steps": 1, "threads": 1, "eval_strategy": "no"}
+
+    def weights(name, **flags):
+        train(output_dir=tmp_path / name, **{**run, **flags})
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    from_child = weights("child", **data)
+    assert from_child != (data["model_name_or_path"] / "model.safetensors").read_bytes()
+    prep("cache", lmdb=tmp_path / "lmdb", **data)
+    assert weights("cache", lmdb=tmp_path / "lmdb") == from_child
+
+    hosts = [processes.host(**data), processes.host(**data), processes.host(lmdb=tmp_path / "lmdb")]
+    flags = {**run, "prep": [host.address for host in hosts], "prep_silence": 0.5}
+    assert weights("hosts", **flags) == from_child
+
+    def start(**more):
+        return processes.start(command(TRAIN, device="cpu", output_dir=tmp_path / "faults", **flags, **more))
+
+    trainer = start(prep_timeout=1.5)
+    metrics = tmp_path / "faults/metrics.jsonl"
+    wait_until(lambda: metrics.exists() and metrics.read_text())
+    hosts[0].send_signal(signal.SIGSTOP)
+    for host in hosts[1:]:
+        host.kill()
+    assert trainer.wait(timeout=30) in (1, 75)
+    assert "no prep host answers" in trainer.log
+    assert list((tmp_path / "faults").glob("checkpoint-*"))
+    trainer = start()
+    processes.host(**data, bind=hosts[1].address)
+    hosts[0].send_signal(signal.SIGCONT)
+    trainer.finish()
+    assert (tmp_path / "faults/model.safetensors").read_bytes() == from_child

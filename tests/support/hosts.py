@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from support.data import picture
 from support.programs import PREP, ROOT, TRAIN, command, run, tool
 
 
@@ -161,3 +162,10 @@ def tiny_model(family):
     folder = Path(os.environ["XDG_CACHE_HOME"]) / f"{family}-tiny"
     run(TRAIN, "init", preset=f"{family}-tiny", output_dir=folder)
     return folder
+
+
+def corrupt_picture(path):
+    """A PNG whose fault shows only when it is decoded. Returns the sound file's bytes."""
+    whole = picture(path).read_bytes()
+    path.write_bytes(whole[:1000] + bytes(500) + whole[1500:])
+    return whole
