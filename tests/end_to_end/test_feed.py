@@ -21,7 +21,9 @@ def test_packs_hold_the_records(processes, data, tmp_path):
     passes = {0: 3, 5: 3, 10: 3, 15: 3, 20: 2}  # 23 records, 5 a step, 2 a pack
     assert places == [(epoch, first, i) for epoch in (0, 1) for first in passes for i in range(passes[first])]
     for epoch in (0, 1):
-        assert sorted(s["record"] for s in samples_of(p for p in packs if p["epoch"] == epoch)) == [*range(23)]
+        assert sorted(s["record"] for s in samples_of(p for p in packs if p["epoch"] == epoch)) == [
+            *range(23)
+        ]
 
     prep("dump", output_dir=tmp_path, **data)
     for sample in samples_of(packs):
@@ -73,7 +75,9 @@ def test_the_budget_bounds_what_is_pulled_ahead(processes, data, tmp_path):
 def test_a_record_that_fails_when_decoded_keeps_its_place(processes, data, tmp_path):
     picture(tmp_path / "a.jpg", (112, 112))
     corrupt_picture(tmp_path / "bad.png")
-    path = write_records(tmp_path / "a.jsonl", [chat("<image>?", "Yes.", images=[f]) for f in ("a.jpg", "bad.png")])
+    path = write_records(
+        tmp_path / "a.jsonl", [chat("<image>?", "Yes.", images=[f]) for f in ("a.jpg", "bad.png")]
+    )
     samples = samples_of(processes.feed(**{**data, "data_path": path}).all(steps=1))
     assert sorted((s["record"], s["fault"], s["share"] > 0) for s in samples) == [(0, 0, True), (1, 1, False)]
 
@@ -103,7 +107,9 @@ def test_a_killed_child_is_replaced(processes, data):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_childs_error_is_printed_once(processes, data, tmp_path, ranks):
     path = write_records(tmp_path / "bad.jsonl", [chat("<image>?", "Yes.", images=["absent.jpg"])])
-    feeds = [processes.feed(env=rank_environment(r, ranks), **{**data, "data_path": path}) for r in range(ranks)]
+    feeds = [
+        processes.feed(env=rank_environment(r, ranks), **{**data, "data_path": path}) for r in range(ranks)
+    ]
     for feed in feeds:
         log = feed.finish(status=1)
         assert log.count("absent.jpg") == 1
@@ -132,7 +138,9 @@ def test_memory_levels_off(processes, data, tmp_path):
     picture(tmp_path / "a.jpg")
     corrupt_picture(tmp_path / "bad.png")
     records = [chat("<image>?", "Yes.", images=[name]) for name in ["bad.png"] + ["a.jpg"] * 9]
-    host = processes.host(**{**data, "data_path": write_records(tmp_path / "a.jsonl", records), "min_pixels": 3136})
+    host = processes.host(
+        **{**data, "data_path": write_records(tmp_path / "a.jsonl", records), "min_pixels": 3136}
+    )
     feed = processes.feed(prep=host.address).start(10_000, batch=10, pack=10)
     feed.tell("time 1000 0").answers()
     early = [host.resident_bytes(), feed.resident_bytes()]

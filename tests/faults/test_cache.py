@@ -70,7 +70,9 @@ def test_shards_are_plain_lmdb(built):
 def test_jpeg_is_smaller_close_and_other_data(processes, data, built, expected, tmp_path):
     prep("cache", lmdb=tmp_path, cache_pixels="jpeg", **data, **SMALL_FILES)
     assert sum(p.stat().st_size for p in shards(tmp_path)) < sum(p.stat().st_size for p in shards(built))
-    for lossy, exact in zip(samples_of(processes.feed(lmdb=tmp_path).all(5)), samples_of(expected[:14]), strict=True):
+    for lossy, exact in zip(
+        samples_of(processes.feed(lmdb=tmp_path).all(5)), samples_of(expected[:14]), strict=True
+    ):
         assert lossy["ids"] == exact["ids"]
         assert lossy["pixels"] == pytest.approx(exact["pixels"], rel=0.005)
     hosts = [processes.host(lmdb=folder).address for folder in (built, tmp_path)]
@@ -160,7 +162,9 @@ def test_a_sound_host_takes_over_from_a_damaged_one(processes, expected, built, 
 
 def test_other_settings_versions_and_a_damaged_index_are_refused(processes, data, cache, tmp_path):
     assert "max_pixels is" in processes.feed(lmdb=cache, max_pixels=4000).finish(status=1)
-    assert "model family" in processes.feed(lmdb=cache, model_name_or_path=tiny_model("qwen3-vl")).finish(status=1)
+    assert "model family" in processes.feed(lmdb=cache, model_name_or_path=tiny_model("qwen3-vl")).finish(
+        status=1
+    )
     assert "stale" in processes.feed(lmdb=cache, data_path=chat_data(tmp_path, 2)).finish(status=1)
     assert "holds another cache" in prep("cache", lmdb=cache, **data, max_pixels=4000, status=1).stderr
     overwrite(cache / "index", 200)
@@ -181,7 +185,15 @@ def test_a_bad_record_is_cached_as_bad_until_it_is_repaired(processes, data, tmp
 
 
 def test_a_small_disk_is_refused_before_the_work(data, tmp_path):
-    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=200k none "$0" && "$@"', tmp_path]
+    mount = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=200k none "$0" && "$@"',
+        tmp_path,
+    ]
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
         pytest.skip("cannot mount a small file system")
     assert "is free; make room" in run(*mount, PREP, "cache", lmdb=tmp_path, **data, status=1).stderr
@@ -190,4 +202,7 @@ def test_a_small_disk_is_refused_before_the_work(data, tmp_path):
 def test_version_1_is_still_read(processes):
     """Two records: a 56 x 56 picture whose pixels are all (10, 20, 30), and a chat without one."""
     samples = samples_of(processes.feed(lmdb=ROOT / "tests/fixtures/cache-1").all(steps=1))
-    assert sorted((s["record"], s["pixels"], s["fault"]) for s in samples) == [(0, 56 * 56 * 60, 0), (1, 0, 0)]
+    assert sorted((s["record"], s["pixels"], s["fault"]) for s in samples) == [
+        (0, 56 * 56 * 60, 0),
+        (1, 0, 0),
+    ]

@@ -100,7 +100,9 @@ def test_other_data_is_refused_by_name(processes, data, expected):
     right, other = processes.host(**data), processes.host(**data, max_pixels=4000)
     log = processes.feed(prep=f"{right.address},{other.address}").finish(status=1)
     assert "max_pixels is" in log and "4000" in log
-    assert "max_pixels is 4000 in the prepared data" in processes.feed(prep=other.address, max_pixels=5000).finish(1)
+    assert "max_pixels is 4000 in the prepared data" in processes.feed(
+        prep=other.address, max_pixels=5000
+    ).finish(1)
     log = processes.feed(prep=right.address, model_name_or_path=tiny_model("qwen2.5-vl")).finish(status=1)
     assert "the model family is qwen2-vl in the prepared data" in log
 
@@ -146,7 +148,9 @@ def test_keys_admit_only_the_listed_clients(processes, data, expected, tmp_path)
 
     with (keys / "allowed_clients").open("a") as allowed:
         allowed.write((stranger / "client.public").read_text())
-    assert processes.feed(prep=processes.host(**data, keys=keys).address, keys=stranger).all(5) == expected[:14]
+    assert (
+        processes.feed(prep=processes.host(**data, keys=keys).address, keys=stranger).all(5) == expected[:14]
+    )
 
 
 def test_garbage_harms_no_other_client(processes, data, expected):
@@ -165,7 +169,9 @@ def test_garbage_harms_no_other_client(processes, data, expected):
         state = proto_decode("Reply", ask(proto_encode("Request", "version: 1 kind: KIND_STATE")))
         data_id = next(line for line in state.splitlines() if line.startswith("data_id"))
         limits = "max_samples: 9 max_tokens: 999 max_labels: 999 max_patches: 999"
-        address = f"address {{ seed: 1 epoch: 1 first_sample: 1 micro_batch: 2 accumulation: 1 ranks: 1 {limits} }}"
+        address = (
+            f"address {{ seed: 1 epoch: 1 first_sample: 1 micro_batch: 2 accumulation: 1 ranks: 1 {limits} }}"
+        )
         good = proto_encode("Request", f"version: 1 kind: KIND_PACK {data_id} {address}")
         assert "KIND_PACK" in proto_decode("Reply", ask(good))
         assert "not a vltune request" in proto_decode("Reply", ask(good, b"", b"more"))
@@ -244,7 +250,9 @@ def test_an_io_error_is_tried_again(processes, expected, relay):
     def fail_once(frames):
         if not failures:
             return frames
-        number = next(line for line in proto_decode("Reply", frames[0]).splitlines() if line.startswith("id:"))
+        number = next(
+            line for line in proto_decode("Reply", frames[0]).splitlines() if line.startswith("id:")
+        )
         return [proto_encode("Reply", f'version: 1 {number} status: 4 cause: "{failures.pop()}"')]
 
     feed = processes.feed(prep=relay(fail_once))
@@ -293,9 +301,13 @@ def test_a_cut_link(processes, data, expected, tmp_path):
         for holder, link, last in ((trainer, f"near{i}", 1), (node, f"far{i}", 2)):
             ip(holder, f"address add 10.77.{i}.{last}/24 dev {link}")
             ip(holder, f"link set {link} up")
-        hosts.append(processes.host(before=enter(node), **data, bind=f"tcp://10.77.{i}.2:5555", keys=tmp_path))
+        hosts.append(
+            processes.host(before=enter(node), **data, bind=f"tcp://10.77.{i}.2:5555", keys=tmp_path)
+        )
 
-    feed = processes.feed(before=enter(trainer), prep=[host.address for host in hosts], keys=tmp_path, **QUICK)
+    feed = processes.feed(
+        before=enter(trainer), prep=[host.address for host in hosts], keys=tmp_path, **QUICK
+    )
     packs = feed.start(200).steps(30)
     ip(trainer, "link set near0 down")
     packs += feed.steps(70)
@@ -307,7 +319,11 @@ def test_a_cut_link(processes, data, expected, tmp_path):
 
 def test_the_source_of_the_packs_never_changes_the_weights(processes, data, tmp_path):
     """There are more steps than the feed pulls ahead."""
-    run = {"model_name_or_path": data["model_name_or_path"], "max_steps": 100, "per_device_train_batch_size": 1}
+    run = {
+        "model_name_or_path": data["model_name_or_path"],
+        "max_steps": 100,
+        "per_device_train_batch_size": 1,
+    }
     run |= {"learning_rate": 1e-3, "logging_steps": 1, "threads": 1, "eval_strategy": "no"}
 
     def weights(name, **flags):

@@ -80,7 +80,9 @@ SRUN = (
     ],
 )
 def test_launcher_environment(tmp_path, variables, status, expected):
-    done = run(RANKS, tmp_path, 1, "place", status=status, env=dict(pair.split("=") for pair in variables.split()))
+    done = run(
+        RANKS, tmp_path, 1, "place", status=status, env=dict(pair.split("=") for pair in variables.split())
+    )
     assert expected in done.stdout + done.stderr
 
 
@@ -95,7 +97,10 @@ def test_strays_cannot_join(start, tmp_path):
     assert path.stat().st_mode & 0o077 == 0
     version, port = struct.unpack_from("II", path.read_bytes())
     assert version == 1
-    with socket.create_connection(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)) as guess:
+    with (
+        socket.create_connection(("127.0.0.1", port)),
+        socket.create_connection(("127.0.0.1", port)) as guess,
+    ):
         guess.sendall(struct.pack("16sQiiii", b"", 1, 1, 2, 0, 0))
         assert guess.recv(16) == b""
         assert [ending(rank) for rank in (start(1, 2, "exchange"), first)] == [(0, "")] * 2

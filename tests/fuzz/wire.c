@@ -1,7 +1,6 @@
 /* Requests and replies, as a host and a trainer read them. tests/fixtures/wire-1 holds the seeds. */
 #include "shared/wire/message.h"
 
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 enum { MOST_FRAMES = 4 };
@@ -30,7 +29,8 @@ static void read_reply(vl_frame *frames, size_t count)
     if (vl_reply_read(frames, count, &reply, &err) != VL_OK)
         return;
     vl_summary summary = {0};
-    if (reply.kind == VL_SUMMARY && vl_summary_read(reply.summary.data, reply.summary.size, &summary, &err) == VL_OK)
+    if (reply.kind == VL_SUMMARY &&
+        vl_summary_read(reply.summary.data, reply.summary.size, &summary, &err) == VL_OK)
         vl_summary_free(&summary);
     vl_buffer again = {0};
     vl_reply_write(&reply, &again);

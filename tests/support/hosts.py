@@ -65,7 +65,9 @@ class Process(subprocess.Popen):
 
 class Host(Process):
     def __init__(self, before=(), **flags):
-        super().__init__([*before, *command(PREP, "serve", **{"bind": "tcp://127.0.0.1:*", "threads": 2, **flags})])
+        super().__init__(
+            [*before, *command(PREP, "serve", **{"bind": "tcp://127.0.0.1:*", "threads": 2, **flags})]
+        )
         self.address = self.stdout.readline().strip()
         assert self.address, self.log
 

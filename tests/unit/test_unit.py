@@ -1,4 +1,4 @@
-"""Runs each cmocka program."""
+"""Runs each cmocka program in an empty folder. VLTUNE_ROOT leads it to the fixtures."""
 
 import pytest
 from support.programs import BUILD, ROOT, run
@@ -8,4 +8,4 @@ PROGRAMS = sorted(str(path.relative_to(ROOT).with_suffix("")) for path in ROOT.g
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_program(program, tmp_path):
-    assert "[  PASSED  ]" in run(BUILD / program, cwd=tmp_path).stderr
+    assert "[  PASSED  ]" in run(BUILD / program, cwd=tmp_path, env={"VLTUNE_ROOT": str(ROOT)}).stderr

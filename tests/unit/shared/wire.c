@@ -39,10 +39,20 @@ static void request_of_version_1(void **state)
 {
     (void)state;
     vl_buffer stored = fixture("request.bin"), written = {0}, again = {0};
-    vl_address address = {VL_EVAL_SPLIT, VL_GROUPED_BY_LENGTH, .seed = 42, .epoch = 3, .first_sample = 96,
-                          .micro_batch = 4, .accumulation = 2, .ranks = 6, .reduction = VL_BY_RANK,
-                          .class_weight_count = 2, .class_weights = (double[]){0.5, 2},
-                          .limits = {8, 4096, 1024, 16384}, .rank = 5, .pass = 1};
+    vl_address address = {VL_EVAL_SPLIT,
+                          VL_GROUPED_BY_LENGTH,
+                          .seed = 42,
+                          .epoch = 3,
+                          .first_sample = 96,
+                          .micro_batch = 4,
+                          .accumulation = 2,
+                          .ranks = 6,
+                          .reduction = VL_BY_RANK,
+                          .class_weight_count = 2,
+                          .class_weights = (double[]){0.5, 2},
+                          .limits = {8, 4096, 1024, 16384},
+                          .rank = 5,
+                          .pass = 1};
     vl_request request;
     vl_error err;
     assert_int_equal(vl_request_read((vl_frame){stored.data, stored.size}, &request, &err), VL_OK);
@@ -64,10 +74,13 @@ static void reply_of_version_1(void **state)
     const vl_pack_entry *entry = reply.pack.entries;
     assert_true(entry->ordinal == 97 && entry->loss_weight == 2 && entry->loss_share == 0.25);
     const vl_sample *sample = &entry->sample;
-    assert_true(sample->record == 9 && sample->tokens == 3 && sample->prompt_tokens == 2 && sample->target == 1);
-    assert_true(sample->ids[2] == 7 && sample->roles[1] == VL_TOKEN_MEDIA && sample->positions[5] == 2.5f && !sample->fault);
+    assert_true(sample->record == 9 && sample->tokens == 3 && sample->prompt_tokens == 2 &&
+                sample->target == 1);
+    assert_true(sample->ids[2] == 7 && sample->roles[1] == VL_TOKEN_MEDIA && sample->positions[5] == 2.5f &&
+                !sample->fault);
     const vl_medium *clip = sample->media;
-    assert_true(clip->is_video && clip->frames == 2 && clip->height == 2 && clip->width == 4 && clip->seconds_per_grid == 0.5f);
+    assert_true(clip->is_video && clip->frames == 2 && clip->height == 2 && clip->width == 4 &&
+                clip->seconds_per_grid == 0.5f);
     assert_memory_equal(clip->pixels, pixels, sizeof pixels);
     assert_string_equal(entry[1].sample.place, "a.jsonl:4");
     assert_string_equal(entry[1].sample.fault, "cut off");
