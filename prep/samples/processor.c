@@ -1,5 +1,6 @@
 #include "prep/samples/processor.h"
 
+#include "shared/model/adapted.h"
 #include "shared/model/folder.h"
 #include "shared/model/identity.h"
 
@@ -51,12 +52,13 @@ static vl_status compare_templates(const vl_processor *processor, const char *fo
     return VL_OK;
 }
 
-static vl_status read_head_labels(vl_processor *processor, const char *folder, vl_error *err)
+static vl_status read_head_labels(vl_processor *processor, const char *folder, const char *adapter,
+                                  vl_error *err)
 {
     if (processor->options->task != VL_TASK_CLASSIFY || !processor->config.classifier.labels)
         return VL_OK;
     vl_strings *labels = &processor->head_labels;
-    VL_TRY(vl_model_labels_read(folder, labels, err));
+    VL_TRY(vl_model_labels_read(folder, adapter, labels, err));
     if (labels->count && strcmp(labels->items[0], "LABEL_0") == 0) /* transformers' stand-ins for no names */
         vl_strings_free(labels);
     return VL_OK;
@@ -69,17 +71,19 @@ static void describe(const vl_processor *processor, vl_summary *summary)
     vl_sizing_describe(&processor->sizing, summary);
 }
 
-static vl_status open_in(const char *folder, vl_processor *processor, vl_summary *summary, vl_error *err)
+static vl_status open_in(const char *folder, const char *adapter, vl_processor *processor,
+                         vl_summary *summary, vl_error *err)
 {
     const vl_data_options *options = processor->options;
-    VL_TRY(vl_model_config_read(folder, &processor->config, err));
+    const char *text_folder = vl_text_folder(folder, adapter);
+    VL_TRY(vl_adapted_config_read(folder, adapter, &processor->config, err));
     VL_TRY(vl_template_find(options->template, processor->config.family, &processor->template, err));
     VL_TRY(vl_sizing_settle(options, &processor->config, &processor->sizing, err));
-    VL_TRY(vl_tokenizer_open(folder, &processor->tokenizer, err));
+    VL_TRY(vl_tokenizer_open(text_folder, &processor->tokenizer, err));
     VL_TRY(add_tokens(processor, summary, err));
-    VL_TRY(find_framing(processor, folder, err));
-    VL_TRY(compare_templates(processor, folder, summary, err));
-    VL_TRY(read_head_labels(processor, folder, err));
+    VL_TRY(find_framing(processor, text_folder, err));
+    VL_TRY(compare_templates(processor, text_folder, summary, err));
+    VL_TRY(read_head_labels(processor, folder, adapter, err));
     describe(processor, summary);
     return VL_OK;
 }
@@ -92,7 +96,7 @@ vl_status vl_processor_open(const vl_settings *settings, vl_processor *processor
         return vl_fail(err, VL_USAGE, "no model; pass --model_name_or_path");
     char *folder;
     VL_TRY(vl_model_folder(&settings->model, VL_WITHOUT_WEIGHTS, &folder, err));
-    vl_status status = open_in(folder, processor, summary, err);
+    vl_status status = open_in(folder, settings->model.adapter, processor, summary, err);
     free(folder);
     return status;
 }

@@ -256,7 +256,7 @@ static void read_decoder(vl_fields root, vl_fields text, vl_decoder_config *deco
     decoder->layers = vl_field_size(text, "num_hidden_layers", VL_REQUIRED, MAX_LAYERS);
     decoder->width = vl_field_size(text, "hidden_size", VL_REQUIRED, MAX_WIDTH);
     decoder->mlp_width = vl_field_size(text, "intermediate_size", VL_REQUIRED, MAX_WIDTH);
-    decoder->vocabulary = vl_field_size(text, "vocab_size", VL_REQUIRED, MAX_ROWS);
+    decoder->vocabulary = vl_field_size(text, "vocab_size", VL_REQUIRED, VL_MAX_VOCABULARY);
     decoder->heads = vl_field_size(text, "num_attention_heads", VL_REQUIRED, MAX_HEADS);
     if (!decoder->key_value_heads || json_is_null(json_object_get(text.object, "num_key_value_heads")))
         decoder->key_value_heads = decoder->heads;
@@ -392,30 +392,11 @@ vl_status vl_model_config_parse(const vl_model_documents *documents, vl_model_co
 vl_status vl_model_config_read(const char *folder, vl_model_config *config, vl_error *err)
 {
     vl_model_documents documents = {0};
-    vl_status status = vl_documents_read(folder, &documents, err);
+    vl_status status = vl_documents_read(folder, NULL, &documents, err);
     if (status == VL_OK && vl_model_config_parse(&documents, config, err) != VL_OK) {
         char *message = vl_path_join(folder, err->message);
         status = vl_fail(err, VL_BAD_DATA, "%s", message);
         free(message);
-    }
-    vl_documents_free(&documents);
-    return status;
-}
-
-vl_status vl_model_labels_read(const char *folder, vl_strings *labels, vl_error *err)
-{
-    vl_model_documents documents = {0};
-    vl_status status = vl_documents_read(folder, &documents, err);
-    const json_t *names = json_object_get(documents.files[VL_CONFIG_FILE], "id2label");
-    for (size_t i = 0; i < json_object_size(names) && status == VL_OK; i++) {
-        char key[24];
-        snprintf(key, sizeof key, "%zu", i);
-        const char *name = json_string_value(json_object_get(names, key));
-        if (name)
-            vl_strings_add(labels, name);
-        else
-            status =
-                vl_fail(err, VL_BAD_DATA, "%s/config.json: id2label has no name for class %zu", folder, i);
     }
     vl_documents_free(&documents);
     return status;

@@ -8,7 +8,7 @@
 typedef enum { VL_QWEN2_VL, VL_QWEN2_5_VL, VL_QWEN3_VL, VL_MPLUG_OWL, VL_FAMILIES } vl_family_id;
 typedef enum { VL_ACT_SILU, VL_ACT_GELU, VL_ACT_GELU_TANH, VL_ACT_QUICK_GELU } vl_config_activation;
 
-enum { VL_MAX_LISTED_LAYERS = 64, VL_MAX_END_TOKENS = 8 };
+enum { VL_MAX_LISTED_LAYERS = 64, VL_MAX_END_TOKENS = 8, VL_MAX_VOCABULARY = 1 << 22 };
 
 typedef struct {
     int32_t count, items[VL_MAX_LISTED_LAYERS];
@@ -79,6 +79,9 @@ typedef struct vl_model_config {
     vl_classifier_config classifier;
     vl_token_ids tokens;
     vl_processor_config processor;
+    /* Where a head starts that is tied in the model's files and no longer here, unless an adapter holds it.
+     */
+    enum { VL_NOT_UNTIED, VL_STORED_EMBEDDING, VL_ADAPTED_EMBEDDING } untied_from;
     /* Set by vl_model_config_add_tokens(). */
     int32_t stored_vocabulary; /* the rows in the files */
     int32_t first_added_token, added_tokens;
@@ -89,9 +92,6 @@ const char *vl_family_name(vl_family_id family); /* "qwen2.5-vl" */
 /* Reads config.json, generation_config.json and the processor files, but no weights. Refuses what
  * vltune cannot train faithfully. */
 vl_status vl_model_config_read(const char *folder, vl_model_config *config, vl_error *err);
-
-/* The names of the classification head's classes, if config.json has them. */
-vl_status vl_model_labels_read(const char *folder, vl_strings *labels, vl_error *err);
 
 /* Makes room for `count` new tokens from the id `first` on; their rows start as the mean of those before
  * them. The tables keep their spare rows, unless `trim` ends them at the last token. */

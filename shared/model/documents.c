@@ -20,28 +20,34 @@ const char *vl_document_name(vl_document document)
     return names[document];
 }
 
-vl_status vl_documents_read(const char *folder, vl_model_documents *documents, vl_error *err)
+static vl_status read_folder(const char *folder, vl_model_documents *documents, vl_error *err)
 {
-    vl_model_documents found = {0};
-    vl_status status = VL_OK;
-    for (vl_document i = 0; i < VL_DOCUMENTS && status == VL_OK; i++) {
-        char *path = vl_path_join(folder, vl_document_name(i));
-        char *adapted = vl_path_join(folder, VL_ADAPTED_CONFIG);
-        if (i == VL_CONFIG_FILE && !vl_is_file(path) && vl_is_file(adapted))
-            status = vl_json_read(adapted, &found.files[i], err);
-        else if (vl_is_file(path) || (i == VL_CONFIG_FILE && !documents->files[i]))
-            status = vl_json_read(path, &found.files[i], err);
-        free(adapted);
-        free(path);
-    }
-    /* A configuration that was saved during QLoRA describes that run, and not the base model's files. */
-    if (vl_folder_has(folder, VL_ADAPTER_CONFIG))
-        json_object_del(found.files[VL_CONFIG_FILE], "quantization_config");
-    bool has_processor = vl_documents_processor(&found, false, NULL);
     for (vl_document i = 0; i < VL_DOCUMENTS; i++)
-        if (found.files[i] || (has_processor && i >= VL_PROCESSOR_FILE)) {
+        VL_TRY(vl_json_read_in(folder, vl_document_name(i), &documents->files[i], err));
+    return VL_OK;
+}
+
+vl_status vl_documents_read(const char *folder, const char *adapter, vl_model_documents *documents,
+                            vl_error *err)
+{
+    VL_TRY(read_folder(folder, documents, err));
+    if (!documents->files[VL_CONFIG_FILE] && vl_folder_has(folder, VL_ADAPTER_CONFIG))
+        return vl_fail(
+            err, VL_BAD_DATA,
+            "%s: this is an adapter; give it as --adapter, and its base model as --model_name_or_path",
+            folder);
+    if (!documents->files[VL_CONFIG_FILE])
+        return vl_fail(err, VL_BAD_DATA, "%s: not a model's folder: there is no config.json", folder);
+    vl_model_documents own = {0};
+    vl_status status = adapter ? read_folder(adapter, &own, err) : VL_OK;
+    /* A configuration that was saved during QLoRA describes that run, and not the base model's files. */
+    json_object_del(own.files[VL_CONFIG_FILE], "quantization_config");
+    /* Processor files go as a set, since one that stayed could hide another. */
+    bool has_processor = vl_documents_processor(&own, false, NULL);
+    for (vl_document i = 0; i < VL_DOCUMENTS; i++)
+        if (own.files[i] || (has_processor && i >= VL_PROCESSOR_FILE)) {
             json_decref(documents->files[i]);
-            documents->files[i] = found.files[i];
+            documents->files[i] = own.files[i];
         }
     return status;
 }

@@ -22,14 +22,12 @@ typedef struct {
 const char *vl_document_name(vl_document document); /* "config.json" */
 
 #define VL_ADAPTER_CONFIG "adapter_config.json"
-/* An adapter's folder has the adapted model's config.json under this name, since transformers would take the
- * folder for a whole model otherwise. */
-#define VL_ADAPTED_CONFIG "adapted_config.json"
 /* In the config.json of a model with random weights. */
 #define VL_PRESET_KEY "vltune_preset"
 
-/* Reads the folder's files over those already there. Its processor files replace all the earlier ones. */
-vl_status vl_documents_read(const char *folder, vl_model_documents *documents, vl_error *err);
+/* An adapter's files take the place of the model's; `adapter` may be NULL. */
+vl_status vl_documents_read(const char *folder, const char *adapter, vl_model_documents *documents,
+                            vl_error *err);
 void vl_documents_free(vl_model_documents *documents);
 
 /* The settings for images or video, wherever transformers would find them, or NULL. `holder` may be NULL. */

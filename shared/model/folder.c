@@ -1,7 +1,7 @@
 #include "shared/model/folder.h"
 
 #include "shared/base/files.h"
-#include "shared/model/documents.h"
+#include "shared/model/config.h"
 #include "shared/model/hub/hub.h"
 
 #include <stdlib.h>
@@ -25,17 +25,6 @@ bool vl_folder_has(const char *folder, const char *file)
     return found;
 }
 
-bool vl_folder_has_tokenizer(const char *folder)
-{
-    return vl_folder_has(folder, "tokenizer.json") || vl_folder_has(folder, "tokenizer.model");
-}
-
-static bool describes_model(const char *folder)
-{
-    return vl_folder_has_tokenizer(folder) && (vl_folder_has(folder, vl_document_name(VL_CONFIG_FILE)) ||
-                                               vl_folder_has(folder, VL_ADAPTED_CONFIG));
-}
-
 /* The configuration comes first, so that a model that cannot be trained is refused before its weights come.
  */
 static vl_status fetch(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
@@ -52,8 +41,6 @@ static vl_status fetch(const vl_model_options *options, vl_model_files files, ch
 vl_status vl_model_folder(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
 {
     const char *name = options->model_name_or_path;
-    if (files == VL_WITHOUT_WEIGHTS && options->adapter && describes_model(options->adapter))
-        name = options->adapter;
     if (!name)
         return vl_fail(err, VL_USAGE, "--model_name_or_path is needed");
     if (!vl_is_folder(name) && vl_is_hub_name(name))

@@ -9,13 +9,11 @@ typedef enum {
 } vl_model_files;
 
 /* A folder stands for itself. A hub name is looked up in the usual cache, and the `files` that it lacks are
- * downloaded; processes may do so at the same time. The path is the caller's. Without weights, it is the
- * folder of --adapter if that has a configuration and a tokenizer, as those that vltune writes do. */
+ * downloaded; processes may do so at the same time. The path is the caller's. */
 vl_status vl_model_folder(const vl_model_options *options, vl_model_files files, char **folder,
                           vl_error *err);
 
 bool vl_folder_has(const char *folder, const char *file);
-bool vl_folder_has_tokenizer(const char *folder);
 
 /* The tokenizer's and the template's files, up to a NULL. */
 extern const char *const vl_text_files[];

@@ -77,7 +77,7 @@ def remove(name):
 
 
 CASES = {
-    "no config": (remove("config.json"), "config.json: cannot open"),
+    "no config": (remove("config.json"), "there is no config.json"),
     "cut config": (rewrite("config.json", lambda data: data[:200]), "config.json:", "malformed JSON"),
     "unknown type": (config(model_type="llava"), "config.json: model_type is llava", "qwen2_5_vl, qwen3_vl"),
     "experts": (config(model_type="qwen3_vl_moe"), "a mixture of experts; supported are"),

@@ -195,9 +195,11 @@ def test_tokens_added_under_lora_survive_merging(tied, count, tmp_path):
     records = write_records(tmp_path / "new.jsonl", [chat(f"Say {tokens[0]}", tokens[-1] + tokens[0])] * 4)
     tune(source, records, adapter, lora_enable=True, additional_special_tokens=tokens)
     merge(source, adapter, merged)
+    prep("dump", model_name_or_path=source, adapter=adapter, data_path=records, output_dir=tmp_path / "dump")
     base, model = load(source), load(merged)
     first = base.config.text_config.vocab_size - SPARE_ROWS
     assert AutoTokenizer.from_pretrained(merged).encode(tokens[0]) == [first]
+    assert first in stored(tmp_path / "dump")["labels"]
     for name in (EMBEDDING, "lm_head.weight"):
         assert distance(model.state_dict()[name][first], base.state_dict()[name][:first].mean(0)) > 0.1
     base.resize_token_embeddings(first + max(count, SPARE_ROWS), mean_resizing=False)
@@ -244,10 +246,28 @@ def test_adapters_from_peft_load_under_old_and_new_names(foreign, data, tmp_path
     assert distance(logits(adapted(load(source), tmp_path / "again"), source), expected) < 1e-5
 
 
+@pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
+def test_a_copy_that_peft_trained_unties_the_table(module, data, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    source, adapter = checkpoint("qwen2-vl", tied=True), tmp_path / "adapter"
+    model = get_peft_model(
+        load(source), LoraConfig(target_modules=["q_proj"], modules_to_save=[module])
+    ).eval()
+    for name, tensor in model.named_parameters():
+        if "modules_to_save" in name:
+            tensor.data = tensor.data.flip(1)
+    model.save_pretrained(adapter, save_embedding_layers=False)
+    tune(source, data, tmp_path / "again", adapter=adapter, learning_rate=0)
+    assert "no longer tied" in merge(source, tmp_path / "again", tmp_path / "merged")
+    assert distance(logits(load(tmp_path / "merged"), source), logits(model, source)) < 1e-5
+
+
 def test_an_adapter_that_does_not_fit_is_refused(foreign, tmp_path):
     source, adapter, _ = foreign
     output = tmp_path / "merged"
     assert "--lora_rank is 4, but the adapter" in merge(source, adapter, output, lora_rank=4, status=2)
+    assert "give it as --adapter" in merge(adapter, adapter, output, status=1)
     assert "its own input" in merge(source, adapter, adapter, status=2)
     rewrite_adapter(adapter, lambda name: None if "layers.1.self_attn.q_proj.lora_B" in name else name)
     assert "layers.1.self_attn.q_proj.lora_B.weight is missing" in merge(source, adapter, output, status=1)

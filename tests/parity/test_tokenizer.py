@@ -120,7 +120,7 @@ def test_the_real_vocabulary_on_over_a_megabyte(tmp_path):
     reference = real_vocabulary()
     assert reference.encode("<|im_start|>system\nHello").ids == [151644, 8948, 198, 9707]
     reference.save(str(tmp_path / "tokenizer.json"), pretty=False)
-    texts = mixed_texts(1600)
+    texts = mixed_texts(2000)
     assert sum(len(text.encode()) for text in texts) > 1 << 20
     assert_same_ids(tmp_path, reference, texts)
 

@@ -49,13 +49,21 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
     return vl_model_create(&session->config, tuning, session->parameters, &session->model, err);
 }
 
+/* Before vltune-prep starts, which would report a fault in these files a second time. */
+static vl_status read_config(vl_session *session, vl_error *err)
+{
+    const vl_model_options *options = &session->settings->model;
+    char *folder;
+    VL_TRY(vl_model_folder(options, VL_WITHOUT_WEIGHTS, &folder, err));
+    vl_status status = vl_adapted_config_read(folder, options->adapter, &session->config, err);
+    free(folder);
+    return status;
+}
+
 static vl_status open_model(vl_session *session, vl_error *err)
 {
     const vl_settings *settings = session->settings;
     vl_status status = vl_model_folder(&settings->model, VL_WITH_WEIGHTS, &session->model_folder, err);
-    if (status == VL_OK)
-        status =
-            vl_adapted_config_read(session->model_folder, settings->model.adapter, &session->config, err);
     VL_TRY(vl_session_agree(session, status, err));
     VL_TRY(vl_feed_summary(session->feed, &session->summary, err));
     VL_TRY(vl_session_declare(session, err));
@@ -88,6 +96,7 @@ vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *
                          &session->ranks, err));
     session->rank = launch.rank;
     session->size = launch.size;
+    VL_TRY(vl_session_agree(session, read_config(session, err), err));
     VL_TRY(vl_session_agree(
         session, vl_feed_open(settings, session->ranks, vl_stop_flag(), &session->feed, err), err));
     VL_TRY(vl_session_agree(session, open_model_and_device(session, err), err));

@@ -57,8 +57,8 @@ static bool is_model_file(const char *name)
     for (vl_document document = 0; document < VL_DOCUMENTS; document++)
         if (strcmp(name, vl_document_name(document)) == 0)
             return true;
-    return is_marker(name) || strcmp(name, VL_ADAPTED_CONFIG) == 0 ||
-           strcmp(name, "model.safetensors") == 0 || strcmp(name, "model.safetensors.index.json") == 0 ||
+    return is_marker(name) || strcmp(name, "model.safetensors") == 0 ||
+           strcmp(name, "model.safetensors.index.json") == 0 ||
            strcmp(name, "adapter_model.safetensors") == 0 ||
            (vl_starts_with(name, "model-0") && vl_ends_with(name, ".safetensors"));
 }

@@ -1,11 +1,11 @@
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/model/letters.h"
 #include "shared/model/presets.h"
 #include "train/model/model.h"
 #include "train/weights/commands.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"
-#include "train/weights/letters.h"
 
 typedef struct {
     vl_model_documents documents;

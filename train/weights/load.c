@@ -176,8 +176,8 @@ static vl_status open_files(vl_loader *self, vl_error *err)
         if (self->files[set])
             VL_TRY(match_files(self, set, err));
     vl_origin *head = find_table(self, vl_is_head_name), *table = find_table(self, vl_is_embedding_name);
-    if (self->request.untie && head && table && head->stored == head->in_model)
-        head->stored = table->stored;
+    if (self->config.untied_from != VL_NOT_UNTIED && head && table && head->stored == head->in_model)
+        head->stored = self->config.untied_from == VL_STORED_EMBEDDING ? table->in_model : table->stored;
     for (size_t i = 0; i < self->origins.count; i++)
         VL_TRY(check_origin(self, &self->origins.items[i], err));
     return VL_OK;
@@ -190,8 +190,7 @@ vl_status vl_loader_open(const vl_load_request *request, const vl_parameters *pa
     self->config = *request->config;
     self->folder = request->folder ? vl_copy_text(request->folder) : NULL;
     self->adapter = request->adapter ? vl_copy_text(request->adapter) : NULL;
-    self->request =
-        (vl_load_request){self->folder, self->adapter, &self->config, request->seed, request->untie};
+    self->request = (vl_load_request){self->folder, self->adapter, &self->config, request->seed};
     self->places = json_object();
     list_pieces(self, parameters);
     vl_status status = self->folder ? open_files(self, err) : VL_OK;

@@ -13,7 +13,6 @@ typedef struct {
     const char *adapter; /* a folder in peft's format, whose tensors go before the model's; or NULL */
     const vl_model_config *config;
     uint64_t seed; /* for pieces that no file holds */
-    bool untie;    /* the files' head is tied, and the configuration's is not: it starts as the embedding */
 } vl_load_request;
 
 /* Finds every piece of `parameters` in the files, under its older or newer name, and checks its shape. A

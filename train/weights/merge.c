@@ -18,7 +18,7 @@ typedef struct {
     char *folder;
     const char *adapter;
     vl_model_config config;
-    bool unties;
+
     float scale;
     vl_parameters *parameters;
     vl_model *model;
@@ -106,15 +106,16 @@ static vl_status inspect_adapter(merging *self, vl_error *err)
     bool differs = false;
     for (size_t i = 0; i < vl_safetensors_count(file); i++) {
         char *name = vl_memory_name(vl_safetensors_at(file, i)->name);
-        differs |= strstr(name, "lm_head.") || strstr(name, "embed_tokens.lora_");
+        differs |= strstr(name, "lm_head.lora_") || strstr(name, "embed_tokens.lora_");
         free(name);
     }
     vl_safetensors_close(file);
-    self->unties = differs && self->config.decoder.tied_head && !self->config.classifier.labels;
-    if (self->unties) {
+    if (differs && self->config.decoder.tied_head && !self->config.classifier.labels) {
         self->config.decoder.tied_head = false;
-        vl_log("The adapter changes the embedding and the head apart, so they are no longer tied");
+        self->config.untied_from = VL_ADAPTED_EMBEDDING;
     }
+    if (self->config.untied_from != VL_NOT_UNTIED)
+        vl_log("The adapter changes the embedding and the head apart, so they are no longer tied");
     return VL_OK;
 }
 
@@ -136,7 +137,7 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
     VL_TRY(vl_adapted_config_read(self->folder, self->adapter, &self->config, err));
     VL_TRY(inspect_adapter(self, err));
     VL_TRY(vl_model_create(&self->config, &settings->tuning, self->parameters, &self->model, err));
-    vl_load_request request = {self->folder, self->adapter, &self->config, .untie = self->unties};
+    vl_load_request request = {self->folder, self->adapter, &self->config};
     VL_TRY(vl_loader_open(&request, self->parameters, &self->loader, err));
     mark_adapted(self);
     self->scale = (float)(vl_lora_alpha(&settings->tuning) / (double)settings->tuning.lora_rank);

@@ -294,7 +294,7 @@ static vl_status fetch_small_files(const repository *self, vl_error *err)
         vl_strings_add(&names, *name);
     vl_status status = fetch_files(self, &names, err);
     vl_strings_free(&names);
-    if (status == VL_IO && vl_folder_has_tokenizer(self->snapshot))
+    if (status == VL_IO && vl_folder_has(self->snapshot, vl_document_name(VL_CONFIG_FILE)))
         return vl_error_advise(err, "set HF_HUB_OFFLINE=1 to go on with the files that the cache has");
     if (status == VL_OK && !vl_folder_has(self->snapshot, vl_document_name(VL_CONFIG_FILE)))
         return fail_without(self, vl_document_name(VL_CONFIG_FILE), err);

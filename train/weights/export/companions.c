@@ -1,4 +1,5 @@
 #include "shared/base/files.h"
+#include "shared/model/adapted.h"
 #include "shared/model/documents.h"
 #include "shared/model/folder.h"
 #include "shared/text/byte_level.h"
@@ -211,20 +212,17 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
     const vl_load_request *request = vl_loader_request(export->loader);
     const vl_strings *added = export->settings.added_tokens;
     changes change = {&export->settings, request->config, added ? added->count : 0, -1, -1};
-    const char *source =
-        request->adapter && vl_folder_has_tokenizer(request->adapter) ? request->adapter : request->folder;
+    const char *source = vl_text_folder(request->folder, request->adapter);
     VL_TRY(write_text_files(&change, source, folder, err));
     VL_TRY(find_tokens(&change, folder, err));
 
     vl_model_documents documents = {0};
-    vl_status status = vl_documents_read(request->folder, &documents, err);
-    if (status == VL_OK && request->adapter)
-        status = vl_documents_read(request->adapter, &documents, err);
+    vl_status status = vl_documents_read(request->folder, request->adapter, &documents, err);
     if (status == VL_OK)
         edit_documents(&change, export, &documents);
-    /* A classifier's adapter needs the real name: only config.json tells other programs about the head. */
+    /* With config.json, transformers takes an adapter's folder for a whole model. A classifier's needs it all
+     * the same, since nothing else describes the head. */
     if (status == VL_OK && vl_export_is_adapter(export) && !request->config->classifier.labels) {
-        status = vl_json_write_in(folder, VL_ADAPTED_CONFIG, documents.files[VL_CONFIG_FILE], err);
         json_decref(documents.files[VL_CONFIG_FILE]);
         documents.files[VL_CONFIG_FILE] = NULL;
     }

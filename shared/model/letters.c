@@ -1,4 +1,4 @@
-#include "train/weights/letters.h"
+#include "shared/model/letters.h"
 
 #include "shared/base/files.h"
 #include "shared/model/presets.h"

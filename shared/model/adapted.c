@@ -1,0 +1,94 @@
+#include "shared/model/adapted.h"
+
+#include "shared/base/files.h"
+#include "shared/model/documents.h"
+#include "shared/model/folder.h"
+#include "shared/model/safetensors.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* peft saves resized tables, and no configuration that says so. */
+static vl_status adopt_table_rows(const char *adapter, vl_model_config *config, vl_error *err)
+{
+    char *path = vl_path_join(adapter, "adapter_model.safetensors");
+    vl_safetensors *file = NULL;
+    vl_status status = vl_is_file(path) ? vl_safetensors_open(path, &file, err) : VL_OK;
+    for (size_t i = 0; file && i < vl_safetensors_count(file); i++) {
+        const vl_stored_tensor *tensor = vl_safetensors_at(file, i);
+        if (strstr(tensor->name, "embed_tokens.") && vl_ends_with(tensor->name, ".weight") &&
+            tensor->axes == 2 && tensor->shape[0] > VL_MAX(config->tokens.video, 0) &&
+            tensor->shape[0] <= VL_MAX_VOCABULARY)
+            config->decoder.vocabulary = config->stored_vocabulary = (int32_t)tensor->shape[0];
+    }
+    vl_safetensors_close(file);
+    free(path);
+    return status;
+}
+
+/* peft trains a copy of each of its modules_to_save, which parts a tied table's two uses. */
+static vl_status adopt_untying(const char *adapter, vl_model_config *config, vl_error *err)
+{
+    json_t *file;
+    VL_TRY(vl_json_read_in(adapter, VL_ADAPTER_CONFIG, &file, err));
+    const json_t *saved = json_object_get(file, "modules_to_save");
+    bool may_untie = config->decoder.tied_head && !json_is_true(json_object_get(file, "ensure_weight_tying"));
+    for (size_t i = 0; may_untie && i < json_array_size(saved); i++) {
+        const char *module = json_string_value(json_array_get(saved, i));
+        if (module && (vl_ends_with(module, "embed_tokens") || vl_ends_with(module, "lm_head"))) {
+            config->decoder.tied_head = false;
+            config->untied_from = VL_STORED_EMBEDDING;
+        }
+    }
+    json_decref(file);
+    return VL_OK;
+}
+
+vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_model_config *config,
+                                 vl_error *err)
+{
+    VL_TRY(vl_model_config_read(folder, config, err));
+    if (!adapter)
+        return VL_OK;
+    vl_model_config base = *config;
+    vl_model_documents documents = {0};
+    vl_status status = vl_documents_read(folder, adapter, &documents, err);
+    if (status == VL_OK && vl_model_config_parse(&documents, config, err) != VL_OK)
+        status = vl_error_locate(err, "%s", adapter);
+    vl_documents_free(&documents);
+    VL_TRY(status);
+    if (config->family != base.family || config->decoder.width != base.decoder.width ||
+        config->decoder.layers != base.decoder.layers)
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s: it adapts a %s model of %d layers and width %d, which %s is not", adapter,
+                       vl_family_name(config->family), config->decoder.layers, config->decoder.width, folder);
+    VL_TRY(adopt_untying(adapter, config, err));
+    return adopt_table_rows(adapter, config, err);
+}
+
+const char *vl_text_folder(const char *folder, const char *adapter)
+{
+    bool has_tokenizer =
+        adapter && (vl_folder_has(adapter, "tokenizer.json") || vl_folder_has(adapter, "tokenizer.model"));
+    return has_tokenizer ? adapter : folder;
+}
+
+vl_status vl_model_labels_read(const char *folder, const char *adapter, vl_strings *labels, vl_error *err)
+{
+    vl_model_documents documents = {0};
+    vl_status status = vl_documents_read(folder, adapter, &documents, err);
+    const json_t *names = json_object_get(documents.files[VL_CONFIG_FILE], "id2label");
+    for (size_t i = 0; i < json_object_size(names) && status == VL_OK; i++) {
+        char key[24];
+        snprintf(key, sizeof key, "%zu", i);
+        const char *name = json_string_value(json_object_get(names, key));
+        if (name)
+            vl_strings_add(labels, name);
+        else
+            status = vl_fail(err, VL_BAD_DATA, "%s/config.json: id2label has no name for class %zu",
+                             adapter && vl_folder_has(adapter, "config.json") ? adapter : folder, i);
+    }
+    vl_documents_free(&documents);
+    return status;
+}
