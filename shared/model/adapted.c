@@ -1,8 +1,8 @@
 #include "shared/model/adapted.h"
 
 #include "shared/base/files.h"
-#include "shared/model/documents.h"
 #include "shared/model/folder.h"
+#include "shared/model/json/documents.h"
 #include "shared/model/safetensors.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "shared/base/files.h"
-#include "shared/model/documents.h"
-#include "shared/model/fields.h"
+#include "shared/model/json/documents.h"
+#include "shared/model/json/fields.h"
 
 #include <math.h>
 #include <stdio.h>

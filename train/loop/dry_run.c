@@ -1,6 +1,6 @@
 #include "shared/base/log.h"
 #include "shared/model/folder.h"
-#include "shared/model/presets.h"
+#include "shared/model/presets/presets.h"
 #include "train/loop/commands.h"
 #include "train/loop/device.h"
 #include "train/loop/session.h"

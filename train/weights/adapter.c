@@ -1,8 +1,8 @@
 #include "train/weights/adapter.h"
 
 #include "shared/base/files.h"
-#include "shared/model/documents.h"
-#include "shared/model/fields.h"
+#include "shared/model/json/documents.h"
+#include "shared/model/json/fields.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"
 

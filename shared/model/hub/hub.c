@@ -2,8 +2,8 @@
 
 #include "shared/base/files.h"
 #include "shared/base/pool.h"
-#include "shared/model/documents.h"
 #include "shared/model/hub/transfer.h"
+#include "shared/model/json/documents.h"
 #include "shared/model/safetensors.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "shared/base/files.h"
 #include "shared/model/adapted.h"
-#include "shared/model/documents.h"
 #include "shared/model/folder.h"
+#include "shared/model/json/documents.h"
 #include "shared/text/byte_level.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"

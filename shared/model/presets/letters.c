@@ -1,7 +1,7 @@
-#include "shared/model/letters.h"
+#include "shared/model/presets/letters.h"
 
 #include "shared/base/files.h"
-#include "shared/model/presets.h"
+#include "shared/model/presets/presets.h"
 #include "shared/text/byte_level.h"
 #include "shared/text/sentencepiece.h"
 

@@ -1,7 +1,7 @@
 /* The published models' sizes, and a tiny model of each family, without their files. */
 #pragma once
 
-#include "shared/model/documents.h"
+#include "shared/model/json/documents.h"
 
 /* Qwen's added tokens, in the order of their ids. */
 enum { VL_QWEN_ADDED_TOKENS = 14 };

@@ -1,9 +1,9 @@
-#include "shared/model/documents.h"
+#include "shared/model/json/documents.h"
 
 #include "shared/base/files.h"
 #include "shared/base/json.h"
-#include "shared/model/fields.h"
 #include "shared/model/folder.h"
+#include "shared/model/json/fields.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "shared/model/presets.h"
+#include "shared/model/presets/presets.h"
 
 #include <stdlib.h>
 #include <string.h>
