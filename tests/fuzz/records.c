@@ -1,0 +1,58 @@
+/* A data file's bytes: the scanner, which must not care where its pieces end, then the parser and the reader. */
+#include "prep/records/parse.h"
+#include "prep/records/reader.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+typedef struct {
+    vl_span *items;
+    size_t count, capacity;
+} span_list;
+
+static void add_span(void *context, vl_span span)
+{
+    VL_PUSH((span_list *)context, span);
+}
+
+static vl_status scan(const char *text, size_t size, size_t piece, span_list *spans)
+{
+    vl_scanner scanner = {add_span, spans};
+    vl_error err;
+    for (size_t at = 0; at < size; at += piece)
+        VL_TRY(vl_scanner_feed(&scanner, text + at, VL_MIN(piece, size - at), &err));
+    return vl_scanner_finish(&scanner, &err);
+}
+
+static void read_record(const char *text, vl_span span, vl_task task)
+{
+    vl_conversation conversation = {0};
+    vl_error err;
+    if (vl_record_parse(text + span.offset, span.size, span.line, &conversation.record, &err) == VL_OK)
+        vl_chat_reader.read(&(vl_reading){&(vl_data_options){.task = task}}, &conversation, &err);
+    vl_conversation_free(&conversation);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    const char *text = (const char *)data;
+    span_list whole = {0}, pieces = {0};
+    vl_status status = scan(text, size, size, &whole);
+    VL_ASSERT(scan(text, size, 1 + size % 7, &pieces) == status && pieces.count == whole.count);
+    for (size_t i = 0; i < whole.count; i++) {
+        VL_ASSERT(memcmp(&whole.items[i], &pieces.items[i], sizeof(vl_span)) == 0);
+        VL_ASSERT(whole.items[i].size > 0 && (size_t)whole.items[i].offset + whole.items[i].size <= size);
+        read_record(text, whole.items[i], VL_TASK_SFT);
+        read_record(text, whole.items[i], VL_TASK_CLASSIFY);
+    }
+
+    /* In any array that jansson accepts, the scanner finds the same number of records. */
+    json_t *array = json_loadb(text, size, 0, NULL);
+    VL_ASSERT(!json_is_array(array) || memchr(text, 0, size) || (status == VL_OK && whole.count == json_array_size(array)));
+    json_decref(array);
+    free(whole.items);
+    free(pieces.items);
+    return 0;
+}

@@ -1,0 +1,52 @@
+"""Runs vltune-prep's commands on data, with a tiny model that needs no PyTorch."""
+
+import atexit
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from support.programs import PREP, TRAIN, run, tool
+
+
+@functools.cache
+def tiny_model(family="qwen2-vl"):
+    """Made once in a test run. Copy it before changing it."""
+    folder = tempfile.mkdtemp(prefix=f"vltune-{family}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    run(TRAIN, "init", preset=f"{family}-tiny", output_dir=Path(folder) / "model")
+    return Path(folder) / "model"
+
+
+def on(command, path, **flags):
+    return run(PREP, command, **{"model_name_or_path": tiny_model(), "data_path": path, **flags})
+
+
+def shown(path, record=0, **flags):
+    """The tokens that `show` prints, with its marks."""
+    return on("show", path, record=record, **flags).stdout.split("\n\n", 1)[1].removesuffix("\n")
+
+
+def dumped(path, **flags):
+    """The tensors of each record that `dump` writes, by record."""
+    with tempfile.TemporaryDirectory() as folder:
+        on("dump", path, output_dir=folder, **flags)
+        return {int(file.stem): load_file(file) for file in Path(folder).glob("*.safetensors")}
+
+
+def index_of(path, **flags):
+    """The "summary", the records of "train" and "eval", and each record's "sizes"."""
+    flags = {"model_name_or_path": tiny_model(), "data_path": path, **flags}
+    return json.loads(run(tool("prep/index"), **flags).stdout)
+
+
+def refusal(path, status=1, **flags):
+    """The error with which the data is refused before step 1."""
+    with tempfile.TemporaryDirectory() as folder:
+        done = on("dump", path, output_dir=Path(folder) / "dump", status=status, **flags)
+        assert not list(Path(folder).iterdir())
+    assert done.stderr.count("error:") == 1
+    return done.stderr
