@@ -117,7 +117,8 @@ static vl_status refuse_other_formats(const vl_data_file *file, const char *head
         if (vl_starts_with(head, formats[i].magic))
             return vl_fail(err, VL_BAD_DATA, "%s is a %s file; data must be a JSON array or JSON lines",
                            file->path, formats[i].name);
-    if (vl_starts_with(head, "{\n") || vl_starts_with(head, "{\r\n"))
+    bool opens_alone = vl_starts_with(head, "{\n") || vl_starts_with(head, "{\r\n");
+    if (opens_alone && head[1 + strspn(head + 1, " \t\r\n")] == '"')
         return vl_fail(err, VL_BAD_DATA,
                        "%s:1: an object spreads over several lines; put the records in one JSON array, or "
                        "each on one line",

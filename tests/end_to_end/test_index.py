@@ -73,7 +73,9 @@ def test_val_size_keeps_a_media_file_on_one_side(tmp_path):
 def test_hosts_share_one_index_and_fingerprint(tmp_path):
     path = chat_data(tmp_path / "here")
     flags = dict(model_name_or_path=tiny_model(), data_path=path, index_dir=tmp_path / "index")
-    builders = [subprocess.Popen(command(tool("prep/index"), **flags), stdout=subprocess.PIPE) for _ in range(4)]
+    builders = [
+        subprocess.Popen(command(tool("prep/index"), **flags), stdout=subprocess.PIPE) for _ in range(4)
+    ]
     [output] = {builder.communicate()[0] for builder in builders}
     identity = stored_identity(tmp_path / "index")
     assert sorted(file.suffix for file in (tmp_path / "index").iterdir()) == [".index", ".lock"]

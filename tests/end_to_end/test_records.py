@@ -116,7 +116,12 @@ def test_text_stays_text(tmp_path):
 
 def test_tools(tmp_path):
     tool = {"type": "function", "function": {"name": "zoom", "description": 'é "\x01\n'}}
-    arguments = {"by": 0.1, "at": [1e-5, 100.0, 1e22, -3, 1.5e15, 0.30000000000000004], "all": True, "x": None}
+    arguments = {
+        "by": 0.1,
+        "at": [1e-5, 100.0, 1e22, -3, 1.5e15, 0.30000000000000004],
+        "all": True,
+        "x": None,
+    }
     calls = [{"name": "zoom", "arguments": arguments}, {"name": "stop", "arguments": {}}]
     openai = [
         {"role": "user", "content": "Look."},
@@ -167,7 +172,7 @@ def pictures_in(page):
 
 
 def test_the_page_shows_what_the_model_sees(tmp_path):
-    """Upright, on white and resized once as Pillow does it; a box keeps its numbers, and its frame is named."""
+    """Upright, on white, resized once as Pillow does it. A box keeps its numbers; its frame is named."""
     pixels = np.random.default_rng(0).integers(0, 256, (1920, 1080, 4), dtype=np.uint8)
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -183,7 +188,10 @@ def test_the_page_shows_what_the_model_sees(tmp_path):
     [seen] = pictures_in(page)
     np.testing.assert_array_equal(seen, white.resize((588, 308), Image.Resampling.BICUBIC))
     text = page.read_text()
-    assert "1920x1080, seen at 588x308, 231 tokens" in text and "pixels of the image at the size it is seen" in text
+    assert (
+        "1920x1080, seen at 588x308, 231 tokens" in text
+        and "pixels of the image at the size it is seen" in text
+    )
     assert "[100, 200, 1900, 1000]" in text and "<script" not in text and "<b>" not in text
     assert "\x1b" not in done.stdout
 
@@ -246,7 +254,9 @@ def test_qwen3_video_with_and_without_its_outer_frame(tmp_path):
 
 def test_truncation_never_splits_an_image(tmp_path):
     picture(tmp_path / "a.png")
-    path = write_records(tmp_path / "a.jsonl", [chat("Hi", "Hello", "<image>", "Long. " * 5, images=["a.png"])])
+    path = write_records(
+        tmp_path / "a.jsonl", [chat("Hi", "Hello", "<image>", "Long. " * 5, images=["a.png"])]
+    )
     whole = dumped(path)[0]
     [tokens], rows = whole["input_ids"].shape, whole["position_ids"][1]
     first_pad = int(np.flatnonzero(rows[1:] == rows[:-1])[0])
@@ -285,8 +295,12 @@ def test_classes(tmp_path, labels, flags, classes, targets):
     path = labelled(tmp_path, labels)
     summary = index_of(path, task="classify", **flags)["summary"]
     assert summary["classes"] == classes
-    assert [count["samples"] for count in summary["class_counts"]] == [*map(targets.count, range(len(classes)))]
-    assert [sample["target"] for _, sample in sorted(dumped(path, task="classify", **flags).items())] == targets
+    assert [count["samples"] for count in summary["class_counts"]] == [
+        *map(targets.count, range(len(classes)))
+    ]
+    assert [
+        sample["target"] for _, sample in sorted(dumped(path, task="classify", **flags).items())
+    ] == targets
 
 
 @pytest.mark.parametrize(
@@ -295,7 +309,7 @@ def test_classes(tmp_path, labels, flags, classes, targets):
         (["a", "c"], {"labels": "a,b"}, 'a.jsonl:2: the class "c" is unknown; the classes are a, b'),
         ([0, 2], {"num_labels": 2}, "a.jsonl:2: the class 2 is unknown"),
         ([0, 0.5], {}, "a.jsonl:2: the label 0.5 is no class number"),
-        ([0, "a"], {}, "a.jsonl:2: the label \"a\" is a name, but earlier ones are numbers"),
+        ([0, "a"], {}, 'a.jsonl:2: the label "a" is a name, but earlier ones are numbers'),
         ([0, None], {}, 'a.jsonl:2: the record has no "label"'),
         ([0, [1]], {}, 'a.jsonl:2: "label" must be one class'),
         (["a", "a"], {}, 'every record has the class "a"'),

@@ -34,7 +34,10 @@ BAD_RECORDS = [
     (chat("Hi", None), "message 2: "),
     (chat("Hi", [{"type": "image", "image": "a.png"}]), "an answer holds an image"),
     (chat([{"type": "audio"}], "Yes."), 'the type "audio"'),
-    (chat([{"type": "image", "image": "a.png", "max_pixels": "many"}], "Yes."), '"max_pixels" must be a number'),
+    (
+        chat([{"type": "image", "image": "a.png", "max_pixels": "many"}], "Yes."),
+        '"max_pixels" must be a number',
+    ),
     (chat("Hi", "Ho", tools="[{"), '"tools": malformed JSON'),
     ({"messages": [{"role": "robot", "content": "Hi"}]}, 'the role "robot"'),
     ({"messages": []}, "must be a list with a message"),
@@ -57,7 +60,9 @@ def folder(tmp_path):
 
 
 def test_check_lists_every_bad_record(folder):
-    path = write_records(folder / "a.jsonl", [GOOD, *(record for record, _ in BAD_RECORDS), of_image("a.png")])
+    path = write_records(
+        folder / "a.jsonl", [GOOD, *(record for record, _ in BAD_RECORDS), of_image("a.png")]
+    )
     lines = on("check", path, status=1).stdout.splitlines()
     for line_number, (line, (_, cause)) in enumerate(zip(lines, BAD_RECORDS, strict=False), 2):
         assert line.startswith(f"{path}:{line_number}: ") and cause in line

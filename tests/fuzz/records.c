@@ -1,4 +1,5 @@
-/* A data file's bytes: the scanner, which must not care where its pieces end, then the parser and the reader. */
+/* A data file's bytes: the scanner, which must not care where its pieces end, then the parser and the reader.
+ */
 #include "prep/records/parse.h"
 #include "prep/records/reader.h"
 
@@ -50,7 +51,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     /* In any array that jansson accepts, the scanner finds the same number of records. */
     json_t *array = json_loadb(text, size, 0, NULL);
-    VL_ASSERT(!json_is_array(array) || memchr(text, 0, size) || (status == VL_OK && whole.count == json_array_size(array)));
+    VL_ASSERT(!json_is_array(array) || memchr(text, 0, size) ||
+              (status == VL_OK && whole.count == json_array_size(array)));
     json_decref(array);
     free(whole.items);
     free(pieces.items);

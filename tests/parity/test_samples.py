@@ -175,7 +175,12 @@ def test_video_positions_worked_by_hand(family, fps, times, tmp_path):
     [sample] = dump(family, path, tmp_path / "dump", fps=fps, video_min_pixels=3136)
     pad = reference(family)[0].video_token_id
     first = list(sample["input_ids"]).index(pad)
-    grid = [[first + time, first + row, first + column] for time in times for row in (0, 1) for column in (0, 1, 2)]
+    grid = [
+        [first + time, first + row, first + column]
+        for time in times
+        for row in (0, 1)
+        for column in (0, 1, 2)
+    ]
     after = len(sample["input_ids"]) - first - len(grid)
     text = [[first + times[-1] + 1 + i] * 3 for i in range(after)]
     assert sample["position_ids"].T.tolist() == [[i] * 3 for i in range(first)] + grid + text

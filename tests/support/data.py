@@ -47,7 +47,9 @@ def write_records(path, records):
     path = Path(path)
     texts = [r if isinstance(r, str) else json.dumps(r, ensure_ascii=False) for r in records]
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("[\n" + ",\n".join(texts) + "\n]\n" if path.suffix == ".json" else "\n".join(texts) + "\n")
+    path.write_text(
+        "[\n" + ",\n".join(texts) + "\n]\n" if path.suffix == ".json" else "\n".join(texts) + "\n"
+    )
     return path
 
 

@@ -115,7 +115,8 @@ static void sort_names(vl_classes *classes, vl_record_size *sizes, int64_t count
     for (size_t i = 0; i < sorted.count; i++)
         add_name(classes, sorted.items[i]);
     for (int64_t i = 0; met.count && i < count; i++)
-        sizes[i].class_number = (int32_t)add_name(classes, met.items[sizes[i].class_number]);
+        if (sizes[i].tokens)
+            sizes[i].class_number = (int32_t)add_name(classes, met.items[sizes[i].class_number]);
     vl_strings_free(&sorted);
     vl_strings_free(&met);
 }

@@ -23,5 +23,5 @@ $(BUILD)/tests/tools/lib: | $(VIDEO_MODULE)
 
 prep: $(VIDEO_MODULE)
 $(BUILD)/bin/vltune-prep: | $(VIDEO_MODULE)
-$(BUILD)/tests/tools/prep/media: | $(BUILD)/tests/tools/lib
+$(BUILD)/tests/tools/prep/media $(BUILD)/tests/tools/prep/index: | $(BUILD)/tests/tools/lib
 endif

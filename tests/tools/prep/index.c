@@ -3,7 +3,6 @@
 #include "prep/dataset/indexing/store.h"
 #include "shared/base/log.h"
 
-
 static void print_index(const vl_index *index)
 {
     vl_buffer out = {0};
@@ -18,8 +17,9 @@ static void print_index(const vl_index *index)
     vl_buffer_append_text(&out, ", \"sizes\": [");
     for (int64_t i = 0; i < index->summary.records; i++) {
         const vl_record_size *size = &index->sizes[i];
-        vl_buffer_printf(&out, "%s{\"tokens\": %d, \"labels\": %d, \"patches\": %d, \"class\": %d, \"cost\": %.0f}",
-                         i ? ", " : "", size->tokens, size->labels, size->patches, size->class_number, size->cost);
+        vl_buffer_printf(
+            &out, "%s{\"tokens\": %d, \"labels\": %d, \"patches\": %d, \"class\": %d, \"cost\": %.0f}",
+            i ? ", " : "", size->tokens, size->labels, size->patches, size->class_number, size->cost);
     }
     printf("%s]}\n", out.data);
     vl_buffer_free(&out);
@@ -34,7 +34,8 @@ static vl_status print_stored(const char *path, vl_error *err)
     while (sound && part != VL_PART_INDEX)
         sound = vl_store_read(&store, &part, &bytes);
     vl_index index = {0};
-    vl_status status = sound ? vl_index_read(bytes.data, bytes.size, &index, err) : vl_fail(err, VL_FAILED, "unreadable");
+    vl_status status =
+        sound ? vl_index_read(bytes.data, bytes.size, &index, err) : vl_fail(err, VL_FAILED, "unreadable");
     if (status == VL_OK)
         print_index(&index);
     vl_index_free(&index);

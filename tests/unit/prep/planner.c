@@ -2,7 +2,7 @@
 #include "prep/dataset/order.h"
 #include "prep/samples/cost.h"
 #include "shared/base/random.h"
-#include "shared/model/presets.h"
+#include "shared/model/presets/presets.h"
 
 #include <math.h>
 #include <setjmp.h>
@@ -23,7 +23,8 @@ static vl_index make_index(int64_t count)
     index.members[VL_TRAIN_SPLIT] = vl_allocate((size_t)count, sizeof(uint32_t));
     index.summary.splits[VL_TRAIN_SPLIT].samples = count;
     for (uint32_t i = 0; i < count; i++) {
-        int32_t tokens = 100 + (int32_t)vl_random_below(1, i, 3901), labels = 1 + (int32_t)vl_random_below(2, i, 49);
+        int32_t tokens = 100 + (int32_t)vl_random_below(1, i, 3901),
+                labels = 1 + (int32_t)vl_random_below(2, i, 49);
         int32_t media_tokens = 1 + (int32_t)vl_random_below(3, i, (uint64_t)tokens - 50);
         vl_medium picture = {.frames = 1, .height = 28, .width = 28 * media_tokens};
         double cost = vl_decoder_cost(&config, tokens, labels) + vl_tower_cost(&config, &picture);
@@ -56,8 +57,8 @@ static void gather_step(const vl_index *index, vl_address address, vl_pack_entry
             vl_pack_limits left = address.limits;
             for (int32_t i = 0; i < pack.count; i++) {
                 const vl_record_size *size = &index->sizes[pack.entries[i].sample.record];
-                left = (vl_pack_limits){left.samples - 1, left.tokens - size->tokens, left.labels - size->labels,
-                                        left.patches - size->patches};
+                left = (vl_pack_limits){left.samples - 1, left.tokens - size->tokens,
+                                        left.labels - size->labels, left.patches - size->patches};
                 assert_true(by_ordinal[pack.entries[i].ordinal].loss_weight == 0);
                 by_ordinal[pack.entries[i].ordinal] = pack.entries[i];
             }
@@ -78,8 +79,13 @@ static void an_epoch_holds_each_record_once_however_it_is_packed(void **state)
         for (size_t i = 0; i < VL_COUNT(limits); i++)
             for (int64_t first = 0; first < COUNT; first += 18)
                 gather_step(&index,
-                            (vl_address){.ordering = ordering, .seed = 5, .first_sample = first, .micro_batch = 2,
-                                         .accumulation = 3, .ranks = 3, .limits = limits[i]},
+                            (vl_address){.ordering = ordering,
+                                         .seed = 5,
+                                         .first_sample = first,
+                                         .micro_batch = 2,
+                                         .accumulation = 3,
+                                         .ranks = 3,
+                                         .limits = limits[i]},
                             entries[i]);
         bool seen[COUNT] = {0};
         for (int i = 0; i < COUNT; i++) {
@@ -106,8 +112,13 @@ static double step_loss(vl_loss_reduction reduction, int32_t micro_batch, const 
     }
     vl_pack_entry entries[4] = {0};
     gather_step(&index,
-                (vl_address){.micro_batch = micro_batch, .accumulation = 2 / micro_batch, .ranks = 2, .reduction = reduction,
-                             .class_weight_count = class_weights ? 2 : 0, .class_weights = class_weights, .limits = roomy},
+                (vl_address){.micro_batch = micro_batch,
+                             .accumulation = 2 / micro_batch,
+                             .ranks = 2,
+                             .reduction = reduction,
+                             .class_weight_count = class_weights ? 2 : 0,
+                             .class_weights = class_weights,
+                             .limits = roomy},
                 entries);
     double sum = 0, shares = 0;
     for (int i = 0; i < 4; i++) {
@@ -140,7 +151,8 @@ static void the_slowest_of_8_ranks_is_within_3_percent_of_the_mean(void **state)
     (void)state;
     enum { STEPS = 100, RANKS = 8, STEP_SAMPLES = 64 };
     vl_index index = make_index(STEPS * STEP_SAMPLES);
-    vl_address address = {.ordering = VL_SHUFFLED, .micro_batch = 8, .accumulation = 1, .ranks = RANKS, .limits = roomy};
+    vl_address address = {
+        .ordering = VL_SHUFFLED, .micro_batch = 8, .accumulation = 1, .ranks = RANKS, .limits = roomy};
     double excess = 0;
     for (; address.first_sample < STEPS * STEP_SAMPLES; address.first_sample += STEP_SAMPLES) {
         double total = 0, slowest = 0;
@@ -166,7 +178,8 @@ static void packs_are_even(void **state)
     vl_index index = make_index(10);
     for (int i = 0; i < 10; i++)
         index.sizes[i] = (vl_record_size){.tokens = 100, .labels = 1, .cost = 1};
-    vl_pack pack = plan(&index, (vl_address){.micro_batch = 10, .accumulation = 1, .ranks = 1, .limits = {99, 900, 99, 0}});
+    vl_pack pack = plan(
+        &index, (vl_address){.micro_batch = 10, .accumulation = 1, .ranks = 1, .limits = {99, 900, 99, 0}});
     assert_true(pack.passes == 2 && pack.count == 5);
     vl_pack_free(&pack);
     vl_index_free(&index);
