@@ -1,7 +1,6 @@
 /* vltune-prep: turns data files into samples and packs. */
 #include "prep/cache/cache.h"
 #include "prep/commands/commands.h"
-#include "prep/image/image.h"
 #include "prep/serve/commands.h"
 #include "shared/options/program.h"
 
@@ -24,6 +23,6 @@ int main(int argc, char **argv)
     static const vl_program program = {"vltune-prep",
                                        "Turns data files into packed samples for vltune-train.", "cpu",
                                        commands, VL_COUNT(commands)};
-    vl_image_tune_allocator();
+    vl_tune_allocator();
     return vl_program_main(&program, argc, argv);
 }

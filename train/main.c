@@ -27,5 +27,6 @@ int main(int argc, char **argv)
 {
     vl_program program = {"vltune-train", "Fine-tunes vision-language models",
                           vl_cuda_built() ? "CPU, CUDA" : "CPU", commands, VL_COUNT(commands)};
+    vl_tune_allocator();
     return vl_program_main(&program, argc, argv);
 }

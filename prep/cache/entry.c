@@ -13,8 +13,8 @@
 #include <zstd.h>
 
 enum { ZSTD_LEVEL = 1, JPEG_QUALITY = 95 };
-/* Photos shrink by a tenth or so, which is not worth decompressing them in every epoch. */
-static const double worthwhile_share = 0.7;
+/* Screenshots and pages pass this. Photos shrink less, and take much longer to decompress as to read. */
+static const double worthwhile_share = 0.35;
 
 typedef struct {
     uint64_t checksum, size; /* of the compressed message */
@@ -183,7 +183,7 @@ static vl_status read_sample(vl_entry_place *place, const Vl__CachedSample *prot
     Vl__Piece *const *piece = proto->pieces;
     for (int32_t i = 0; i < sample->media_count; i++) {
         vl_medium *medium = &sample->media[i];
-        medium->pixels = vl_allocate_raw((size_t)vl_medium_bytes(medium), 1);
+        medium->pixels = vl_pixels_allocate((size_t)vl_medium_bytes(medium));
         for (int32_t frame = 0; frame < medium->frames; frame++)
             VL_TRY(read_piece(place, *piece++, frame_of(medium, frame), err));
     }

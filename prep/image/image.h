@@ -50,7 +50,3 @@ vl_status vl_image_encode_png(const vl_image *image, vl_buffer *out, vl_error *e
 
 /* Room for pixels, not zeroed; release with free(). One too large for malloc to reuse gets huge pages. */
 uint8_t *vl_pixels_allocate(size_t size);
-
-/* Call once, at the start of main. Makes malloc reuse freed pixel buffers: returning each to the kernel costs
- * a page fault per 4 KiB of the next picture, under a lock that all threads share. */
-void vl_image_tune_allocator(void);

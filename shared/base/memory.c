@@ -1,5 +1,6 @@
 #include "shared/base/memory.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -179,4 +180,13 @@ bool vl_ends_with(const char *text, const char *suffix)
 {
     size_t size = strlen(text), suffix_size = strlen(suffix);
     return size >= suffix_size && strcmp(text + size - suffix_size, suffix) == 0;
+}
+
+void vl_tune_allocator(void)
+{
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, VL_REUSED_MAX_BYTES);
+    mallopt(M_TRIM_THRESHOLD, 128 * VL_MIB);
+    mallopt(M_TOP_PAD, 16 * VL_MIB);
+#endif
 }

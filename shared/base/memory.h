@@ -33,6 +33,11 @@ VL_NEVER_NULL void *vl_duplicate(const void *bytes, size_t size); /* with a NUL 
 VL_NEVER_NULL char *vl_copy_text(const char *text);
 VL_NEVER_NULL char *vl_format(const char *format, ...) VL_PRINTF(1);
 
+/* Call once, at the start of main. Makes malloc reuse freed pixel buffers: returning each to the kernel costs
+ * a page fault per 4 KiB of the next picture, under a lock that all threads share. */
+void vl_tune_allocator(void);
+enum { VL_REUSED_MAX_BYTES = 32 * VL_MIB }; /* glibc reuses no larger block */
+
 /* Returns `items` with room for `needed` of them, and updates `capacity`. New room is not zeroed. */
 VL_NEVER_NULL void *vl_grow(void *items, size_t *capacity, size_t needed, size_t size);
 

@@ -54,6 +54,7 @@ typedef struct {
     void *stream;
     pthread_mutex_t lock;
     void *comm;
+    bool in_call;     /* the caller then asks for the result itself */
     vl_event *latest; /* behind the last collective */
 } nccl;
 
@@ -129,6 +130,7 @@ static nccl *begin_call(const vl_collectives *c)
     nccl *n = c->state;
     vl_watch_enter(n->watch);
     pthread_mutex_lock(&n->lock);
+    n->in_call = true;
     return n;
 }
 
@@ -140,6 +142,7 @@ static void finish_call(nccl *n, int result)
         vl_watch_give_up(n->watch, err.message);
     pthread_mutex_lock(&n->lock);
     n->kernels->event_record(n->kernels, n->latest, VL_COLLECTIVE_STREAM);
+    n->in_call = false;
     pthread_mutex_unlock(&n->lock);
     vl_watch_exit(n->watch);
 }
@@ -176,7 +179,7 @@ static vl_status check(void *context, bool *unfinished, vl_error *err)
     nccl *n = context;
     if (pthread_mutex_trylock(&n->lock) != 0)
         return VL_OK;
-    int result = current_result(n);
+    int result = n->in_call ? IN_PROGRESS : current_result(n);
     *unfinished = !n->kernels->event_passed(n->kernels, n->latest);
     vl_status status = result == IN_PROGRESS ? VL_OK : explain(n, result, err);
     pthread_mutex_unlock(&n->lock);
@@ -275,7 +278,7 @@ vl_status vl_nccl_open(vl_ranks *ranks, const vl_kernels *kernels, vl_collective
     n->kernels = kernels;
     n->watch = vl_ranks_watch(ranks);
     n->stream = kernels->stream_handle(kernels, VL_COLLECTIVE_STREAM);
-    n->latest = kernels->event_create(kernels);
+    n->latest = kernels->event_create(kernels); /* also makes the GPU this thread's, which NCCL takes */
     pthread_mutex_init(&n->lock, NULL);
     vl_collectives *c = vl_allocate(1, sizeof *c);
     *c = (vl_collectives){"NCCL", n, destroy, all_reduce, reduce_scatter, all_gather};

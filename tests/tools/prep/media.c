@@ -299,7 +299,7 @@ static void serve(const char *line)
 
 int main(void)
 {
-    vl_image_tune_allocator();
+    vl_tune_allocator();
     char *line = NULL;
     size_t capacity = 0;
     while (getline(&line, &capacity, stdin) > 0)

@@ -150,6 +150,7 @@ static vl_status drive(const vl_settings *settings, vl_ranks *ranks, vl_error *e
 int main(int argc, char **argv)
 {
     sigaction(SIGTERM, &(struct sigaction){.sa_handler = set_stop, .sa_flags = SA_RESTART}, NULL);
+    vl_tune_allocator();
     vl_settings settings;
     vl_settings_init(&settings);
     vl_launch launch;
