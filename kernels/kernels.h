@@ -166,6 +166,12 @@ struct vl_kernels {
      * may be `out`; if it is half as wide, it gets swiglu(out). Unless `keep`, `out` is only scratch. */
     void (*product_activate)(const vl_kernels *k, const vl_product *product, vl_activation kind,
                              vl_tensor activated, bool keep);
+    /* The way back: the product is the gradient of the activation of `inner`, and goes on through
+     * activate_backward(out, inner); or, if `inner` is twice as wide, through swiglu_backward(inner, out),
+     * and `out` is only scratch. The optional `activated` gets the activation again; it may be whichever of
+     * `out` and `inner` does not get the gradient. */
+    void (*product_activate_backward)(const vl_kernels *k, const vl_product *product, vl_activation kind,
+                                      vl_tensor inner, vl_tensor activated);
 
     /* Frozen weights. The tensor has the rows and columns of the quantised one, and is float32 or bf16. */
     void (*quantise)(const vl_kernels *k, const vl_quantised *out, vl_tensor weights);
@@ -176,7 +182,8 @@ struct vl_kernels {
      *
      * If x has a `largest`, it is trusted, which saves a pass. These operations fill it in, where the tensor
      * has one: norm, activate and swiglu for `out`; product_activate for `activated`; norm_backward for
-     * `gradients->x`; activate_backward for `gradient`; swiglu_backward for `gate_up` and `out`.
+     * `gradients->x`; activate_backward for `gradient`; swiglu_backward for `gate_up` and `out`;
+     * product_activate_backward as the operations that it stands for.
      *
      * Products take two FP8 operands whose rows run along the sum: `product` with transpose_b alone, and
      * `accumulate_product` with both operands already transposed. Their strides, the length of the sum and

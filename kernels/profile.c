@@ -117,6 +117,14 @@ static void product_activate(const vl_kernels *k, const vl_product *p, vl_activa
     end(k);
 }
 
+static void product_activate_backward(const vl_kernels *k, const vl_product *p, vl_activation kind,
+                                      vl_tensor x, vl_tensor activated)
+{
+    const vl_kernels *inner = begin_product(k, "product_activate_backward", p, false);
+    inner->product_activate_backward(inner, p, kind, x, activated);
+    end(k);
+}
+
 /* The backward pass counts as 2.5 forward ones, as is the custom for attention. */
 static const vl_kernels *begin_attention(const vl_kernels *k, const vl_attention *a, bool backward)
 {
@@ -338,6 +346,7 @@ vl_kernels *vl_profile_kernels(vl_kernels *inner)
     k->product = product;
     k->accumulate_product = accumulate_product;
     k->product_activate = product_activate;
+    k->product_activate_backward = product_activate_backward;
     k->attention = attention;
     k->attention_backward = attention_backward;
     k->norm = norm;
@@ -373,7 +382,7 @@ static int slowest_first(const void *left, const void *right)
 
 static void print_line(vl_buffer *out, const line *l, double whole)
 {
-    vl_buffer_printf(out, "%-42s %6" PRId64 " %10.2f %5.1f%%", l->label, l->calls, l->seconds * 1e3,
+    vl_buffer_printf(out, "%-48s %6" PRId64 " %10.2f %5.1f%%", l->label, l->calls, l->seconds * 1e3,
                      whole > 0 ? 100 * l->seconds / whole : 0);
     if (l->seconds > 0 && l->flops > 0)
         vl_buffer_printf(out, " %8.*f TFLOP/s", l->flops / l->seconds < 1e13 ? 3 : 0,
@@ -396,7 +405,7 @@ static void print_report(profile *p, vl_buffer *out)
         between.seconds -= seconds;
     }
     qsort(p->lines.items, p->lines.count, sizeof(line), slowest_first);
-    vl_buffer_printf(out, "%-42s %6s %10s %6s %8s\n", "operation", "calls", "ms", "share", "rate");
+    vl_buffer_printf(out, "%-48s %6s %10s %6s %8s\n", "operation", "calls", "ms", "share", "rate");
     for (size_t i = 0; i < p->lines.count; i++) {
         print_line(out, &p->lines.items[i], whole.seconds);
         whole.flops += p->lines.items[i].flops;

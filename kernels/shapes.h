@@ -41,15 +41,37 @@ static inline vl_product vl_gradient_product(vl_accumulator sum, vl_tensor a, vl
     return product;
 }
 
+/* Whether an activation from `inner` to `activated` is SwiGLU. */
+static inline bool vl_is_gated(vl_tensor inner, vl_tensor activated)
+{
+    VL_ASSERT(inner.rows == activated.rows);
+    VL_ASSERT(inner.columns == activated.columns || inner.columns == 2 * activated.columns);
+    return inner.columns != activated.columns;
+}
+
 /* product_activate(), as two operations. */
 static inline void vl_product_then_activate(const vl_kernels *k, const vl_product *product,
                                             vl_activation kind, vl_tensor activated)
 {
     k->product(k, product);
-    if (activated.columns == product->out.columns)
+    if (!vl_is_gated(product->out, activated))
         k->activate(k, kind, activated, product->out);
     else
         k->swiglu(k, activated, product->out);
+}
+
+/* product_activate_backward(), as separate operations. */
+static inline void vl_product_then_activate_backward(const vl_kernels *k, const vl_product *product,
+                                                     vl_activation kind, vl_tensor inner, vl_tensor activated)
+{
+    k->product(k, product);
+    if (vl_is_gated(inner, product->out)) {
+        k->swiglu_backward(k, inner, product->out, activated);
+        return;
+    }
+    k->activate_backward(k, kind, product->out, inner);
+    if (activated.data)
+        k->activate(k, kind, activated, inner);
 }
 
 /* Whichever result of to_fp8() is there, for the dtype and the `largest` that they share. */

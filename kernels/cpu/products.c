@@ -118,4 +118,5 @@ void vl_cpu_add_products(vl_kernels *k)
     k->product = plain_product;
     k->accumulate_product = accumulate_product;
     k->product_activate = product_activate;
+    k->product_activate_backward = vl_product_then_activate_backward;
 }

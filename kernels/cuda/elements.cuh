@@ -201,14 +201,25 @@ struct peak {
             largest = fmaxf(largest, i < count ? fabsf(values[i]) : 0);
     }
 
-    /* All threads of the block call it. Floats without a sign order as their bits do, in any sequence. */
+    /* All threads of the block call it. */
     __device__ void report(float *target) const
     {
-        if (!target)
-            return;
-        float of_block = block_reduce(largest, take_larger());
-        if (threadIdx.x == 0 && threadIdx.y == 0)
-            atomicMax(reinterpret_cast<unsigned *>(target), __float_as_uint(of_block));
+        if (target)
+            raise(target, block_reduce(largest, take_larger()), threadIdx.x == 0 && threadIdx.y == 0);
+    }
+
+    __device__ void report_by_warp(float *target) const
+    {
+        if (target)
+            raise(target, warp_reduce(largest, take_larger()), threadIdx.x % WARP == 0);
+    }
+
+  private:
+    /* Floats without a sign order as their bits do, and a maximum is the same in any sequence. */
+    static __device__ void raise(float *target, float value, bool leader)
+    {
+        if (leader)
+            atomicMax(reinterpret_cast<unsigned *>(target), __float_as_uint(value));
     }
 };
 

@@ -1,5 +1,5 @@
 /* The light layers between products: patches, rotary positions, activations and dropout. */
-#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/activations.cuh"
 
 namespace
 {
@@ -103,41 +103,13 @@ void rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
                rotate{x, angles, unsigned(half), unsigned(padded_half), inverse ? -1.0f : 1.0f});
 }
 
-/* With a `gradient`, the backward pass. */
 struct activation {
     vl_activation kind;
-    vl_tensor out, x, gradient;
-
-    template <vl_activation KIND, bool FAST>
-    __device__ void apply(float (&values)[CHUNK], const chunk<FAST> &inputs,
-                          const chunk<FAST> &gradients) const
-    {
-        if (gradient.data) {
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-                values[i] = gradients[i] * vl_activation_at(KIND, inputs[i]).slope;
-        } else {
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-                values[i] = vl_activation_at(KIND, inputs[i]).value;
-        }
-    }
+    vl_tensor out, x;
 
     template <bool FAST> __device__ void run(place at, peak *peaks) const
     {
-        chunk<FAST> inputs = load<FAST>(x, at),
-                    gradients = gradient.data ? load<FAST>(gradient, at) : chunk<FAST>{};
-        float values[CHUNK];
-        if (kind == VL_QUICK_GELU)
-            apply<VL_QUICK_GELU>(values, inputs, gradients);
-        else if (kind == VL_GELU_TANH)
-            apply<VL_GELU_TANH>(values, inputs, gradients);
-        else if (kind == VL_GELU)
-            apply<VL_GELU>(values, inputs, gradients);
-        else
-            apply<VL_SILU>(values, inputs, gradients);
-        peaks[0].see(values);
-        store<FAST>(out, at, values);
+        write_activation(kind, out, at, load<FAST>(x, at), peaks[0]);
     }
 };
 
@@ -147,11 +119,21 @@ void activate(const vl_kernels *k, vl_activation kind, vl_tensor out, vl_tensor 
     each_chunk(k, "activate", all_fast(out, x), {x.rows, x.columns, {out.largest}}, activation{kind, out, x});
 }
 
+struct activation_backward {
+    vl_activation kind;
+    vl_tensor gradient, x;
+
+    template <bool FAST> __device__ void run(place at, peak *peaks) const
+    {
+        write_activation_gradient(kind, gradient, {}, at, load<FAST>(x, at), load<FAST>(gradient, at), peaks);
+    }
+};
+
 void activate_backward(const vl_kernels *k, vl_activation kind, vl_tensor gradient, vl_tensor x)
 {
     VL_ASSERT(vl_same_shape(gradient, x));
     each_chunk(k, "activate_backward", all_fast(gradient, x), {x.rows, x.columns, {gradient.largest}},
-               activation{kind, gradient, x, gradient});
+               activation_backward{kind, gradient, x});
 }
 
 struct gate_forward {
@@ -159,14 +141,7 @@ struct gate_forward {
 
     template <bool FAST> __device__ void run(place at, peak *peaks) const
     {
-        chunk<FAST> gate = load<FAST>(gate_up, at);
-        chunk<FAST> up = load<FAST>(gate_up, {at.row, out.columns + at.column, at.count});
-        float values[CHUNK];
-#pragma unroll
-        for (int i = 0; i < CHUNK; i++)
-            values[i] = vl_activation_at(VL_SILU, gate[i]).value * up[i];
-        peaks[0].see(values);
-        store<FAST>(out, at, values);
+        write_swiglu(out, at, load<FAST>(gate_up, at), load<FAST>(gate_up, up_place(gate_up, at)), peaks[0]);
     }
 };
 
@@ -182,24 +157,9 @@ struct gate_backward {
 
     template <bool FAST> __device__ void run(place at, peak *peaks) const
     {
-        place up_at = {at.row, out_gradient.columns + at.column, at.count};
-        chunk<FAST> gate = load<FAST>(gate_up, at), up = load<FAST>(gate_up, up_at);
-        chunk<FAST> gradient = load<FAST>(out_gradient, at);
-        float of_gate[CHUNK], of_up[CHUNK], values[CHUNK];
-#pragma unroll
-        for (int i = 0; i < CHUNK; i++) {
-            vl_activated silu = vl_activation_at(VL_SILU, gate[i]);
-            values[i] = silu.value * up[i];
-            of_gate[i] = gradient[i] * up[i] * silu.slope;
-            of_up[i] = gradient[i] * silu.value;
-        }
-        peaks[0].see(of_gate);
-        peaks[0].see(of_up);
-        peaks[1].see(values);
-        store<FAST>(gate_up, at, of_gate);
-        store<FAST>(gate_up, up_at, of_up);
-        if (out.data)
-            store<FAST>(out, at, values);
+        write_swiglu_gradient(gate_up, out, at, load<FAST>(gate_up, at),
+                              load<FAST>(gate_up, up_place(gate_up, at)), load<FAST>(out_gradient, at),
+                              peaks);
     }
 };
 

@@ -17,6 +17,8 @@ enum {
     GATED = 1 << 10,
     KEEP = 1 << 11,
     PEAK = 1 << 12,
+    FP8 = 1 << 13,
+    E5M2 = 1 << 14, /* for a, with FP8 */
     LINEAR = TRANSPOSE_B,
 };
 
@@ -24,6 +26,14 @@ static vl_tensor operand(trial *t, vl_dtype dtype, int64_t rows, int64_t columns
                          float spread)
 {
     return trial_input(t, dtype, transposed ? columns : rows, transposed ? rows : columns, spread);
+}
+
+static vl_tensor in_fp8(trial *t, const vl_kernels *k, vl_tensor x, vl_dtype dtype)
+{
+    vl_tensor codes = vl_matrix(trial_scratch(t, x.rows * x.columns), dtype, x.rows, x.columns);
+    codes.largest = trial_scratch(t, sizeof(float));
+    k->to_fp8(k, codes, (vl_tensor){0}, x);
+    return codes;
 }
 
 /* All but the result. */
@@ -37,6 +47,11 @@ static vl_product operands(trial *t, const vl_kernels *k, const int64_t *sizes)
     p.scale = flags & SCALED ? -0.75f : 0;
     if (flags & BIAS)
         p.bias = trial_input(t, k->dtype, 1, columns, 1);
+    if (flags & FP8) {
+        trial_limit_layout(t, PADDED);
+        p.a = in_fp8(t, k, p.a, flags & E5M2 ? VL_F8_E5M2 : VL_F8_E4M3);
+        p.b = in_fp8(t, k, p.b, VL_F8_E4M3);
+    }
     return p;
 }
 
@@ -82,12 +97,13 @@ static void product(trial *t, const vl_kernels *k, const int64_t *sizes)
         check_by_definition(t, &p, addend, sizes);
 }
 
-/* With the same noise on both tables, few roundings fall the other way. */
+/* With the same noise on both tables, few roundings fall the other way, except that Hopper's fused kernel
+ * rounds the product to nearest first. */
 static void gradient(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     int64_t flags = sizes[3];
     vl_dtype dtype = flags & STOCHASTIC ? VL_BF16 : VL_F32;
-    double tolerance = flags & STOCHASTIC ? 5e-4 : FLOAT_ERROR;
+    double tolerance = !(flags & STOCHASTIC) ? FLOAT_ERROR : sizes[1] < 256 ? 5e-4 : 1.4 * BF16_ERROR;
     vl_product p = operands(t, k, (int64_t[]){sizes[0], sizes[1], sizes[2], TRANSPOSE_A});
     vl_accumulator sum = {.empty = !(flags & IN_PLACE), .rounding_key = flags & STOCHASTIC ? 77 : 0};
     sum.tensor = sum.empty ? trial_output(t, "sum", dtype, sizes[0], sizes[1], tolerance)
@@ -95,6 +111,24 @@ static void gradient(trial *t, const vl_kernels *k, const int64_t *sizes)
     trial_changes(t, "sum", sum.tensor, tolerance);
     while (trial_repeat(t, "", flops_of(sizes), 0))
         k->accumulate_product(k, sum, p.a, p.b, flags & SCALED ? 0.5f : 1);
+}
+
+/* Products far below a bf16 sum's own steps add up, where rounding to nearest would lose every one. */
+static void small_gradients(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t side = sizes[0];
+    float *ones = trial_host(t, side * side * 4);
+    for (int64_t i = 0; i < side * side; i++)
+        ones[i] = 1;
+    vl_tensor sum = trial_values(t, VL_BF16, side, side, ones), x = trial_values(t, k->dtype, 4, side, ones);
+    trial_changes(t, "sum", sum, EXACT);
+    for (uint64_t pass = 1; pass <= 8; pass++)
+        k->accumulate_product(k, (vl_accumulator){sum, false, pass << 32}, x, x, 0x1p-12f);
+    const float *values = trial_read(t, sum);
+    double mean = 0;
+    for (int64_t i = 0; i < side * side; i++)
+        mean += values[i] / (double)(side * side);
+    trial_expect(t, fabs(mean - (1 + 0x1p-7)) < 1e-4, "the mean is %.5f, not 1 + 1/128", mean);
 }
 
 /* A linear layer's three products belong together. */
@@ -132,6 +166,30 @@ static void activated(trial *t, const vl_kernels *k, const int64_t *sizes)
         result.largest = trial_output(t, "largest", VL_F32, 1, 1, 4 * BF16_ERROR).data;
     while (trial_repeat(t, "", flops_of(sizes), 0))
         k->product_activate(k, &p, (vl_activation)sizes[4], result, flags & KEEP);
+}
+
+/* With KEEP, the activation is made again, in the tensor that is free by then. */
+static void activated_backward(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t rows = sizes[0], columns = sizes[1], flags = sizes[3];
+    bool gated = flags & GATED;
+    vl_product p = operands(t, k, sizes);
+    vl_tensor inner = trial_input(t, k->dtype, rows, gated ? 2 * columns : columns, 1), again = {0};
+    p.out = gated && !(flags & KEEP)
+                ? vl_matrix(trial_scratch(t, rows * columns * 4), k->dtype, rows, columns)
+                : trial_output(t, "", k->dtype, rows, columns, 0);
+    vl_tensor *gradient = gated ? &inner : &p.out;
+    trial_changes(t, "the gradient", *gradient, BF16_ERROR);
+    if (flags & KEEP) {
+        again = gated ? p.out : inner;
+        trial_changes(t, "the activation, again", again, BF16_ERROR);
+    }
+    if (flags & PEAK) {
+        gradient->largest = trial_largest(t, "the largest gradient");
+        again.largest = trial_largest(t, "the largest activation");
+    }
+    while (trial_repeat(t, "", flops_of(sizes), 0))
+        k->product_activate_backward(k, &p, (vl_activation)sizes[4], inner, again);
 }
 
 /* Long enough for the CUDA table to try its algorithms, on packs of several sizes, and then to choose. */
@@ -181,8 +239,12 @@ const kernel_case product_cases[] = {
     {"gradient/no rows, added", QUICK, gradient, {24, 19, 0, IN_PLACE}},
     {"gradient/stochastic", QUICK, gradient, {136, 264, 75, IN_PLACE | STOCHASTIC | SCALED}},
     {"gradient/stochastic, ragged", FULL, gradient, {301, 275, 33, STOCHASTIC}},
+    {"gradient/stochastic, narrow", FULL, gradient, {136, 72, 75, IN_PLACE | STOCHASTIC}},
+    {"gradient/stochastic, first", FULL, gradient, {392, 648, 200, STOCHASTIC}},
+    {"gradient/stochastic, small steps", FULL, small_gradients, {264}},
     {"gradient/2B qkv", LARGE, gradient, {2048, 1536, 1211, IN_PLACE}},
     {"gradient/2B qkv, stochastic", LARGE, gradient, {2048, 1536, 1211, IN_PLACE | STOCHASTIC}},
+    {"gradient/stochastic, two slabs", LARGE, gradient, {135000, 250, 9, IN_PLACE | STOCHASTIC}},
     {"gradient/2B adapter", LARGE, gradient, {16, 1536, 6001, IN_PLACE}},
     {"activated/quick GELU", QUICK, activated, {150, 264, 72, LINEAR | BIAS | KEEP | PEAK, VL_QUICK_GELU}},
     {"activated/in place", QUICK, activated, {300, 520, 328, LINEAR | BIAS | IN_PLACE, VL_QUICK_GELU}},
@@ -193,6 +255,18 @@ const kernel_case product_cases[] = {
     {"activated/gated, ragged", FULL, activated, {19, 54, 21, LINEAR | GATED | KEEP, VL_SILU}},
     {"activated/2B tower", LARGE, activated, {2392, 5120, 1280, LINEAR | BIAS | IN_PLACE, VL_QUICK_GELU}},
     {"activated/2B decoder", LARGE, activated, {601, 17920, 1536, LINEAR | GATED | KEEP, VL_SILU}},
+    {"activated/many short tiles", LARGE, activated, {5003, 2056, 40, LINEAR | BIAS | KEEP, VL_SILU}},
+    {"activated/fp8", QUICK, activated, {200, 272, 144, LINEAR | FP8 | BIAS | PEAK, VL_QUICK_GELU}},
+    {"activated/fp8, 2B decoder", LARGE, activated, {300, 17920, 1536, LINEAR | FP8 | GATED | KEEP, VL_SILU}},
+    {"activated back/gated", QUICK, activated_backward, {270, 328, 136, GATED | KEEP | PEAK, VL_SILU}},
+    {"activated back/gated, once", FULL, activated_backward, {128, 400, 72, GATED, VL_SILU}},
+    {"activated back/quick GELU", QUICK, activated_backward, {131, 520, 200, KEEP | PEAK, VL_QUICK_GELU}},
+    {"activated back/ragged", FULL, activated_backward, {21, 37, 19, SCALED, VL_GELU}},
+    {"activated back/fp8",
+     QUICK,
+     activated_backward,
+     {140, 272, 160, LINEAR | FP8 | E5M2 | GATED | KEEP, VL_SILU}},
+    {"activated back/2B decoder", LARGE, activated_backward, {1100, 8960, 1536, GATED | KEEP, VL_SILU}},
 
     {"product/tower qkv", TIMED, product, {PACK_PATCHES, 3840, 1280, LINEAR | BIAS}},
     {"product/tower out", TIMED, product, {PACK_PATCHES, 1280, 1280, LINEAR | BIAS | ADDEND}},
@@ -227,5 +301,21 @@ const kernel_case product_cases[] = {
      TIMED,
      activated,
      {PACK_TOKENS / 2, 37888, 3584, LINEAR | GATED | KEEP, VL_SILU}},
+    {"activated/fp8, tower up",
+     TIMED,
+     activated,
+     {PACK_PATCHES, 5120, 1280, LINEAR | FP8 | BIAS | IN_PLACE | PEAK, VL_QUICK_GELU}},
+    {"activated/fp8, 2B gate and up, kept",
+     TIMED,
+     activated,
+     {PACK_TOKENS, 17920, 1536, LINEAR | FP8 | GATED | KEEP | PEAK, VL_SILU}},
+    {"activated back/tower", TIMED, activated_backward, {PACK_PATCHES, 5120, 1280, 0, VL_QUICK_GELU}},
+    {"activated back/2B", TIMED, activated_backward, {PACK_TOKENS, 8960, 1536, GATED, VL_SILU}},
+    {"activated back/2B, again", TIMED, activated_backward, {PACK_TOKENS, 8960, 1536, GATED | KEEP, VL_SILU}},
+    {"activated back/7B", TIMED, activated_backward, {PACK_TOKENS / 2, 18944, 3584, GATED, VL_SILU}},
+    {"activated back/fp8, 2B",
+     TIMED,
+     activated_backward,
+     {PACK_TOKENS, 8960, 1536, LINEAR | FP8 | E5M2 | GATED, VL_SILU}},
     {0},
 };

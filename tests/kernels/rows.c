@@ -153,6 +153,16 @@ static void streams(trial *t, const vl_kernels *k, const int64_t *sizes)
     k->release(k, VL_PINNED_MEMORY, pinned);
 }
 
+static void pin(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    vl_error err;
+    void *pinned;
+    while (trial_repeat(t, "", 0, (double)sizes[0])) {
+        VL_ASSERT(k->allocate(k, VL_PINNED_MEMORY, sizes[0], &pinned, &err) == VL_OK);
+        k->release(k, VL_PINNED_MEMORY, pinned);
+    }
+}
+
 const kernel_case row_cases[] = {
     {"gather/plain", QUICK, gather, {50, 64, 30}},
     {"gather/added, ragged", QUICK, gather, {41, 1037, 9, ADDED | SCALES | WIDE_SUM}},
@@ -187,5 +197,6 @@ const kernel_case row_cases[] = {
     {"add/stochastic", TIMED, add, {8960, 3584, ADDED | WIDE_INPUT | STOCHASTIC}},
     {"sum_rows/tower", TIMED, sum_rows, {PACK_PATCHES, 5120}},
     {"sum_rows/2B qkv", TIMED, sum_rows, {PACK_TOKENS, 2048}},
+    {"streams/pin and release", TIMED, pin, {512 << 20}},
     {0},
 };

@@ -1,5 +1,6 @@
 /* The table's products: which kernel takes each. */
 #include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/products/fused.cuh"
 #include "kernels/cuda/products/library.cuh"
 
 namespace
@@ -85,16 +86,24 @@ void accumulate_product(const vl_kernels *k, vl_accumulator sum, vl_tensor a, vl
     vl_product product = vl_gradient_product(sum, a, b, scale);
     if (vl_product_depth(&product) == 0 && !sum.empty)
         return;
-    if (sum.rounding_key && sum.tensor.dtype == VL_BF16)
-        accumulate_in_slabs(k, sum, &product);
-    else
+    if (!sum.rounding_key || sum.tensor.dtype != VL_BF16)
         multiply(k, &product);
+    else if (!vl_cuda_fused_accumulate(k, sum, &product))
+        accumulate_in_slabs(k, sum, &product);
 }
 
 void product_activate(const vl_kernels *k, const vl_product *product, vl_activation kind, vl_tensor activated,
-                      bool)
+                      bool keep)
 {
-    vl_product_then_activate(k, product, kind, activated);
+    if (!vl_cuda_fused_activate(k, product, kind, activated, keep))
+        vl_product_then_activate(k, product, kind, activated);
+}
+
+void product_activate_backward(const vl_kernels *k, const vl_product *product, vl_activation kind,
+                               vl_tensor inner, vl_tensor activated)
+{
+    if (!vl_cuda_fused_activate_backward(k, product, kind, inner, activated))
+        vl_product_then_activate_backward(k, product, kind, inner, activated);
 }
 
 } // namespace
@@ -105,4 +114,5 @@ void vl_cuda_add_products(vl_kernels *k)
     k->product = multiply;
     k->accumulate_product = accumulate_product;
     k->product_activate = product_activate;
+    k->product_activate_backward = product_activate_backward;
 }

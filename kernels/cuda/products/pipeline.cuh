@@ -1,0 +1,426 @@
+/* A product on Hopper whose epilogue runs under the next tile's multiplication, and so costs no time.
+ *
+ * A block stays on each multiprocessor and makes tiles of 128 x 256. Two blocks, one above the other, form a
+ * cluster, and each loads half of B for both. Within a block, one thread loads, eight warps multiply, and
+ * three finish: they get the tile in bf16 through shared memory, and pass its chunks to the epilogue.
+ *
+ * Shared memory has room for half a tile. The other half waits in registers until the middle of the next. */
+#pragma once
+
+#include "kernels/cuda/attention/sm90/tiles.cuh"
+#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/tensor_map.cuh"
+
+#include <type_traits>
+
+namespace pipeline
+{
+
+namespace hopper = attention::sm90;
+using attention::fragment, attention::lane, attention::operand, attention::shared_address;
+
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SIDE = TILE_COLUMNS / 2, CLUSTER = 2, STAGES = 4;
+constexpr int PANEL = 64, PANEL_BYTES = PANEL * 128; /* what one copy brings: 64 lines of 128 bytes */
+constexpr int FINISHING_WARPS = 3, MULTIPLYING_WARPS = 8,
+              THREADS = (1 + FINISHING_WARPS + MULTIPLYING_WARPS) * WARP;
+constexpr int BAND = 8; /* clusters go down a band of so many before across, to share their operands in L2 */
+
+/* B is E4M3 if A is FP8. An operand is TURNED if its sum runs down its rows. */
+template <vl_dtype A_DTYPE, bool TURNED_A_, bool TURNED_B_> struct operands {
+    static constexpr vl_dtype DTYPE = A_DTYPE;
+    static constexpr bool TURNED_A = TURNED_A_, TURNED_B = TURNED_B_;
+    static constexpr int STEP_DEPTH = DTYPE == VL_BF16 ? 64 : 128;
+};
+
+struct job {
+    CUtensorMap a, b;
+    vl_product product;
+    int steps, down, across; /* steps in a sum; clusters' tiles in the result */
+    /* A tile has a left and a right side, which are neighbours, or else lie in the two halves of the result.
+     */
+    int tile_spacing, side_spacing, left_columns;
+};
+
+/* A chunk of the product, with those of the epilogue's inputs. Its count is 0 outside the result. */
+struct result {
+    place at;
+    chunk<true> values, inputs[2];
+};
+
+template <int WIDTH, bool TURNED>
+using operand_tile = std::conditional_t<TURNED, hopper::tile<PANEL, WIDTH>, hopper::tile<WIDTH, PANEL>>;
+
+template <typename Operands> struct storage {
+    operand_tile<TILE_ROWS, Operands::TURNED_A> a[STAGES];
+    operand_tile<TILE_COLUMNS, Operands::TURNED_B> b[STAGES];
+    hopper::tile<TILE_ROWS, PANEL> sides[2]; /* half of each */
+    hopper::ring<STAGES> steps;
+    hopper::ring<1> halves;
+};
+
+__device__ inline int cluster_rank()
+{
+    return blockIdx.x % CLUSTER;
+}
+
+struct corner {
+    int row, column;
+
+    __device__ corner(const job &work, int tile)
+    {
+        int band = tile / (BAND * work.across), within = tile % (BAND * work.across);
+        int height = min(BAND, work.down - band * BAND);
+        row = ((band * BAND + within % height) * CLUSTER + cluster_rank()) * TILE_ROWS;
+        column = within / height * work.tile_spacing;
+    }
+};
+
+template <typename Body> __device__ void each_tile(const job &work, Body body)
+{
+    for (int tile = blockIdx.x / CLUSTER; tile < work.down * work.across; tile += gridDim.x / CLUSTER)
+        body(corner(work, tile));
+}
+
+/* With SHARED, the panel and its arrival reach both blocks. What lies outside the tensor becomes zeros. */
+template <bool TURNED, bool SHARED>
+__device__ void load_panel(uint32_t to, const CUtensorMap &from, int first, int depth, hopper::barrier &done)
+{
+    int x = TURNED ? first : depth, y = TURNED ? depth : first;
+    if constexpr (SHARED)
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+                     ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                     "l"(&from), "r"(x), "r"(y), "r"(shared_address(&done)), "h"(uint16_t((1 << CLUSTER) - 1))
+                     : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "
+                     "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+                     "l"(&from), "r"(x), "r"(y), "r"(shared_address(&done))
+                     : "memory");
+}
+
+template <typename Operands> __device__ void load_steps(storage<Operands> &shared, const job &work)
+{
+    uint32_t count = 0;
+    each_tile(work, [&](corner at) {
+        int side = cluster_rank(), column = at.column + side * work.side_spacing;
+        for (int step = 0; step < work.steps; step++, count++) {
+            hopper::barrier &full = shared.steps.await_empty(count);
+            full.arrive_expecting(sizeof shared.a[0] + sizeof shared.b[0]);
+            uint32_t a = shared_address(&shared.a[count % STAGES]),
+                     b = shared_address(&shared.b[count % STAGES]);
+            int depth = step * Operands::STEP_DEPTH;
+#pragma unroll
+            for (int panel = 0; panel < 2; panel++) {
+                load_panel<Operands::TURNED_B, true>(b + (2 * side + panel) * PANEL_BYTES, work.b,
+                                                     column + panel * PANEL, depth, full);
+                load_panel<Operands::TURNED_A, false>(a + panel * PANEL_BYTES, work.a, at.row + panel * PANEL,
+                                                      depth, full);
+            }
+        }
+    });
+    /* The other block's warps arrive on these barriers, so this block must outlive them. */
+    for (int stage = 0; stage < STAGES; stage++)
+        shared.steps.await_empty(count + stage);
+}
+
+/* One arrival for the warp, in each block. */
+__device__ inline void release_in_cluster(hopper::barrier &empty)
+{
+    if (lane() < CLUSTER)
+        asm volatile("{\n"
+                     ".reg .b32 there;\n"
+                     "mapa.shared::cluster.u32 there, %0, %1;\n"
+                     "mbarrier.arrive.shared::cluster.b64 _, [there];\n"
+                     "}" ::"r"(shared_address(&empty)),
+                     "r"(lane())
+                     : "memory");
+}
+
+/* The instruction names each of its 128 registers. */
+#define TEN(t) \
+    "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define EIGHT(x)                                                                                      \
+    "+f"((x)[0]), "+f"((x)[1]), "+f"((x)[2]), "+f"((x)[3]), "+f"((x)[4]), "+f"((x)[5]), "+f"((x)[6]), \
+        "+f"((x)[7])
+#define THIRTY_TWO(x) EIGHT(x), EIGHT((x) + 8), EIGHT((x) + 16), EIGHT((x) + 24)
+// clang-format off
+#define WIDE_WGMMA(shape_and_types, turns)                                                                 \
+    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\n"                                         \
+                 "wgmma.mma_async.sync.aligned.m64n256" shape_and_types " {" TEN() TEN(1) TEN(2) TEN(3)    \
+                 TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, " \
+                 "%125, %126, %127}, %128, %129, add, 1, 1" turns ";\n}"                                   \
+                 : THIRTY_TWO(sum.values), THIRTY_TWO(sum.values + 32), THIRTY_TWO(sum.values + 64),       \
+                   THIRTY_TWO(sum.values + 96)                                                             \
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(+Operands::TURNED_A), "n"(+Operands::TURNED_B))
+// clang-format on
+
+template <typename Operands>
+__device__ void multiply_add(fragment<TILE_COLUMNS> &sum, uint64_t a, uint64_t b, bool add)
+{
+    if constexpr (Operands::DTYPE == VL_BF16)
+        WIDE_WGMMA("k16.f32.bf16.bf16", ", %131, %132");
+    else if constexpr (Operands::DTYPE == VL_F8_E4M3)
+        WIDE_WGMMA("k32.f32.e4m3.e4m3", "");
+    else
+        WIDE_WGMMA("k32.f32.e5m2.e4m3", "");
+}
+
+#undef TEN
+#undef EIGHT
+#undef THIRTY_TWO
+#undef WIDE_WGMMA
+
+/* Two FP8 codes take the place of one bf16 value, so the same descriptors serve both. */
+template <bool TURNED, typename Tile> __device__ uint64_t descriptor(const Tile &x, int first, int depth)
+{
+    if constexpr (TURNED)
+        return x.over_rows(first).at(depth).descriptor;
+    else
+        return x.over_columns(first).at(depth).descriptor;
+}
+
+template <typename Operands>
+__device__ void start_step(storage<Operands> &shared, fragment<TILE_COLUMNS> &sum, uint32_t count, int group,
+                           bool add)
+{
+    shared.steps.await_full(count);
+    hopper::begin_products(sum);
+#pragma unroll
+    for (int depth = 0; depth < PANEL; depth += 16)
+        multiply_add<Operands>(
+            sum, descriptor<Operands::TURNED_A>(shared.a[count % STAGES], group * PANEL, depth),
+            descriptor<Operands::TURNED_B>(shared.b[count % STAGES], 0, depth), add || depth > 0);
+    hopper::commit_products();
+}
+
+/* Each lane has two neighbours of each of the tile's four panels. */
+struct tile_bias {
+    uint32_t pairs[4] = {};
+
+    __device__ tile_bias(const job &work, corner at)
+    {
+        const vl_tensor &bias = work.product.bias;
+#pragma unroll
+        for (int panel = 0; panel < 4; panel++) {
+            int column = at.column + panel / 2 * work.side_spacing + panel % 2 * PANEL + 2 * lane();
+            if (bias.data && column < int(bias.columns))
+                pairs[panel] = static_cast<const uint32_t *>(bias.data)[column / 2];
+        }
+    }
+};
+
+template <bool BIASED>
+__device__ operand<PANEL> rounded_panel(const fragment<TILE_COLUMNS> &sum, int panel, float scale,
+                                        const tile_bias &bias)
+{
+    operand<PANEL> x;
+#pragma unroll
+    for (int piece = 0; piece < PANEL / 8; piece++) {
+        uint32_t pair = BIASED ? __shfl_sync(ALL_LANES, bias.pairs[panel], 4 * piece + lane() % 4) : 0;
+        float even = __uint_as_float(pair << 16), odd = __uint_as_float(pair & 0xffff0000u);
+        const float *values = &sum.values[panel * PANEL / 2 + 4 * piece];
+        x.pairs[2 * piece] = bf16_pair(values[0] * scale + even, values[1] * scale + odd);
+        x.pairs[2 * piece + 1] = bf16_pair(values[2] * scale + even, values[3] * scale + odd);
+    }
+    return x;
+}
+
+__device__ inline float scale_of(const vl_product &product)
+{
+    float scale = product.scale == 0 ? 1 : product.scale;
+    if (vl_is_fp8(product.a.dtype))
+        scale *= vl_fp8_scale(product.a.dtype, *product.a.largest) *
+                 vl_fp8_scale(product.b.dtype, *product.b.largest);
+    return scale;
+}
+
+template <typename Operands>
+__device__ void multiply_tiles(storage<Operands> &shared, const job &work, int warp)
+{
+    fragment<TILE_COLUMNS> sum = {};
+    operand<PANEL> left = {}, right = {};
+    uint32_t count = 0, halves = 0;
+    float scale = scale_of(work.product);
+    auto hand_over = [&] {
+        hopper::barrier &full = shared.halves.await_empty(halves++);
+        shared.sides[0].write(16 * warp, left);
+        shared.sides[1].write(16 * warp, right);
+        __syncwarp();
+        full.arrive();
+    };
+    each_tile(work, [&](corner at) {
+        tile_bias bias(work, at);
+        for (int step = 0; step < work.steps; step++, count++) {
+            start_step(shared, sum, count, warp / 4, step > 0);
+            hopper::await_products<1>();
+            if (step > 0)
+                release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
+            if (step == work.steps / 2 && halves > 0)
+                hand_over();
+        }
+        hopper::await_products<0>(sum);
+        release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
+        auto round_halves = [&](auto biased) {
+            constexpr bool BIASED = decltype(biased)::value;
+            left = rounded_panel<BIASED>(sum, 0, scale, bias);
+            right = rounded_panel<BIASED>(sum, 2, scale, bias);
+            hand_over();
+            left = rounded_panel<BIASED>(sum, 1, scale, bias);
+            right = rounded_panel<BIASED>(sum, 3, scale, bias);
+        };
+        if (work.product.bias.data)
+            round_halves(std::true_type());
+        else
+            round_halves(std::false_type());
+    });
+    hand_over();
+}
+
+template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epilogue, place at)
+{
+#pragma unroll
+    for (int i = 0; i < Epilogue::INPUTS; i++)
+        if (at.count && epilogue.inputs[i].data)
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(address<uint16_t>(epilogue.inputs[i], at)));
+}
+
+template <typename Epilogue> __device__ result with_inputs(const Epilogue &epilogue, place at)
+{
+    result x = {at};
+#pragma unroll
+    for (int i = 0; i < Epilogue::INPUTS; i++)
+        if (at.count && epilogue.inputs[i].data)
+            x.inputs[i] = load<true>(epilogue.inputs[i], at);
+    return x;
+}
+
+/* Eight lanes take a row of each side. So few warps cannot hide memory's latency, so the epilogue's inputs
+ * are asked into L2 while the half is awaited, and into registers a row ahead. */
+template <typename Operands, typename Epilogue>
+__device__ void finish_half(storage<Operands> &shared, const job &work, const Epilogue &epilogue, corner at,
+                            uint32_t half, int warp, peak *peaks)
+{
+    constexpr int LANES = PANEL / CHUNK, ROW_STEP = FINISHING_WARPS * WARP / LANES;
+    const vl_tensor &out = work.product.out;
+    int piece = lane() % LANES, first = (warp * WARP + lane()) / LANES;
+    int column = at.column + half % 2 * PANEL + piece * CHUNK;
+    int rows = column < work.left_columns ? min(TILE_ROWS, int(out.rows) - at.row) : 0;
+    auto place_of = [&](int row, int side) {
+        int of_side = column + side * work.side_spacing;
+        return place{at.row + row, of_side, row < rows && of_side < int(out.columns) ? CHUNK : 0};
+    };
+#pragma unroll 1
+    for (int row = first; Epilogue::INPUTS > 0 && row < rows; row += ROW_STEP) {
+        prefetch_inputs(epilogue, place_of(row, 0));
+        prefetch_inputs(epilogue, place_of(row, 1));
+    }
+    result left = with_inputs(epilogue, place_of(first, 0)),
+           right = with_inputs(epilogue, place_of(first, 1));
+    shared.halves.await_full(half);
+#pragma unroll 1
+    for (int row = first; row < rows; row += ROW_STEP) {
+        int index = row * LANES + (piece ^ row % LANES);
+        left.values.bits = reinterpret_cast<const uint4 *>(&shared.sides[0])[index];
+        right.values.bits = reinterpret_cast<const uint4 *>(&shared.sides[1])[index];
+        result next_left = with_inputs(epilogue, place_of(row + ROW_STEP, 0));
+        result next_right = with_inputs(epilogue, place_of(row + ROW_STEP, 1));
+        epilogue.finish(left, right, peaks);
+        left = next_left;
+        right = next_right;
+    }
+    __syncwarp();
+    shared.halves.release(half);
+}
+
+template <typename Operands, typename Epilogue>
+__device__ void finish_tiles(storage<Operands> &shared, const job &work, const Epilogue &epilogue, int warp)
+{
+    peak peaks[2];
+    uint32_t half = 0;
+    each_tile(work, [&](corner at) {
+#pragma unroll 1
+        for (int i = 0; i < 2; i++)
+            finish_half(shared, work, epilogue, at, half++, warp, peaks);
+    });
+    peaks[0].report_by_warp(epilogue.largest[0]);
+    peaks[1].report_by_warp(epilogue.largest[1]);
+}
+
+template <typename Operands, typename Epilogue>
+__global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
+    kernel(const __grid_constant__ job work, const __grid_constant__ Epilogue epilogue)
+{
+    storage<Operands> &shared = attention::shared_storage<storage<Operands>>();
+    if (threadIdx.x == 0) {
+        shared.steps.initialise(1, CLUSTER * MULTIPLYING_WARPS);
+        shared.halves.initialise(MULTIPLYING_WARPS, FINISHING_WARPS);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        hopper::publish_shared_writes();
+    }
+    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+
+    int warp = hopper::uniform(threadIdx.x / WARP);
+    if (warp > FINISHING_WARPS) {
+        hopper::claim_registers<192>();
+        multiply_tiles(shared, work, warp - FINISHING_WARPS - 1);
+    } else {
+        hopper::give_up_registers<120>();
+        if (warp < FINISHING_WARPS)
+            finish_tiles(shared, work, epilogue, warp);
+        else if (lane() == 0)
+            load_steps(shared, work);
+    }
+}
+
+inline bool map_operand(CUtensorMap *map, const vl_tensor &x)
+{
+    cuuint32_t size = cuuint32_t(vl_dtype_size(x.dtype));
+    const cuuint64_t sizes[] = {cuuint64_t(x.columns), cuuint64_t(x.rows)},
+                     strides[] = {cuuint64_t(x.stride) * size};
+    const cuuint32_t box[] = {PANEL_BYTES / PANEL / size, PANEL}, steps[] = {1, 1};
+    auto encode = vl_cuda_map_encoder();
+    return encode && (reinterpret_cast<uintptr_t>(x.data) | strides[0]) % 16 == 0 &&
+           encode(map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
+                  x.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+/* Queues the product if it has these operands. It ignores the addend, and leaves `out` to the epilogue, which
+ * has:
+ *
+ *     float *largest[2];          where its peaks go, or NULL
+ *     vl_tensor inputs[INPUTS];   what it reads, of the result's shape; each is optional
+ *     void finish(result left, result right, peak *);
+ *
+ * If `paired`, the right chunk lies half the result's width after the left. */
+template <typename Operands, typename Epilogue>
+bool run(const vl_kernels *k, const vl_product &product, bool paired, const Epilogue &epilogue)
+{
+    int64_t depth = vl_product_depth(&product), rows = product.out.rows, columns = product.out.columns;
+    job work = {{}, {}, product};
+    if (vl_cuda_state(k)->capability != 90 || product.a.dtype != Operands::DTYPE ||
+        product.b.dtype != (Operands::DTYPE == VL_BF16 ? VL_BF16 : VL_F8_E4M3) ||
+        product.transpose_a != Operands::TURNED_A || product.transpose_b == Operands::TURNED_B)
+        return false;
+    if (depth == 0 || rows < TILE_ROWS || columns < TILE_COLUMNS || !all_fast(product.bias) ||
+        !map_operand(&work.a, product.a) || !map_operand(&work.b, product.b))
+        return false;
+    work.tile_spacing = paired ? SIDE : TILE_COLUMNS;
+    work.side_spacing = paired ? int(columns / 2) : SIDE;
+    work.left_columns = int(paired ? columns / 2 : columns);
+    work.steps = int(vl_divide_up(depth, Operands::STEP_DEPTH));
+    work.down = int(vl_divide_up(rows, CLUSTER * TILE_ROWS));
+    work.across = int(vl_divide_up(work.left_columns, work.tile_spacing));
+
+    clear_largest(k, epilogue.largest[0]);
+    clear_largest(k, epilogue.largest[1]);
+    int clusters = VL_MIN(work.down * work.across, vl_cuda_state(k)->processors / CLUSTER);
+    constexpr int BYTES = sizeof(storage<Operands>);
+    cudaFuncSetAttribute(kernel<Operands, Epilogue>, cudaFuncAttributeMaxDynamicSharedMemorySize, BYTES);
+    kernel<Operands><<<clusters * CLUSTER, THREADS, BYTES, vl_cuda_stream(k)>>>(work, epilogue);
+    vl_cuda_check(k, "a fused product", cudaGetLastError());
+    return true;
+}
+
+} // namespace pipeline
