@@ -11,6 +11,9 @@ constexpr int MOST_THREADS = 512, SMALL_TEAMS_THREADS = 128;
  * stack that the driver has reserved, and it would take memory that the plan does not know of. */
 template <bool FAST> constexpr int HELD = FAST ? 2 : 4;
 template <bool FAST> constexpr int UNROLLED = FAST ? HELD<FAST> : 1;
+/* The forward pass has registers for more, so that one warp takes a small model's row, and needs no barrier.
+ */
+template <bool FAST> constexpr int HELD_FORWARD = FAST ? 6 : HELD<false>;
 
 __device__ float team_sum(float value)
 {
@@ -61,53 +64,82 @@ struct forward_pass {
     vl_tensor out, x, branch, sum;
 };
 
+template <bool FAST, int COUNT>
+__device__ void add_branch(const forward_pass &pass, const seat &mine, float (&x)[COUNT][CHUNK])
+{
+    chunk<FAST> branch[COUNT];
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++)
+        branch[h] = mine.from_row<FAST>(pass.branch, h);
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++) {
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            x[h][i] = as_stored(FAST ? VL_BF16 : pass.sum.dtype, x[h][i] + branch[h][i]);
+        if (mine.in_row(h).count > 0)
+            store<FAST>(pass.sum, mine.in_row(h), x[h]);
+    }
+}
+
+/* Subtracts the group's mean, and returns it. */
+template <bool FAST, int COUNT>
+__device__ float centre(const seat &mine, float (&x)[COUNT][CHUNK], float share)
+{
+    float total = 0;
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++)
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            total += x[h][i];
+    float mean = team_sum(total) * share;
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++)
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            x[h][i] -= (FAST ? 0 : i) < mine.in_row(h).count ? mean : 0;
+    return mean;
+}
+
 template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(const forward_pass pass)
 {
+    constexpr int COUNT = HELD_FORWARD<FAST>;
     const vl_norm &norm = pass.norm;
     seat mine(norm, pass.x, blockIdx.x);
-    chunk<FAST> x[HELD<FAST>], branch[HELD<FAST>];
-#pragma unroll UNROLLED < FAST>
-    for (int h = 0; h < HELD<FAST>; h++) {
-        x[h] = mine.from_row<FAST>(pass.x, h);
-        branch[h] = mine.from_row<FAST>(pass.branch, h);
-    }
-    float values[HELD<FAST>][CHUNK], total = 0, squares = 0;
-#pragma unroll UNROLLED < FAST>
-    for (int h = 0; h < HELD<FAST>; h++) {
+    chunk<FAST> loaded[COUNT];
+    float x[COUNT][CHUNK], share = 1.0f / float(norm.weight.columns), squares = 0;
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++)
+        loaded[h] = mine.from_row<FAST>(pass.x, h);
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++)
 #pragma unroll
-        for (int i = 0; i < CHUNK; i++) {
-            values[h][i] = pass.branch.data ? as_stored(pass.sum.dtype, x[h][i] + branch[h][i]) : x[h][i];
-            total += values[h][i];
-        }
-        if (pass.branch.data && mine.in_row(h).count > 0)
-            store<FAST>(pass.sum, mine.in_row(h), values[h]);
-    }
-    float share = 1.0f / float(norm.weight.columns);
-    float mean = norm.kind == VL_LAYER_NORM ? team_sum(total) * share : 0;
-#pragma unroll UNROLLED < FAST>
-    for (int h = 0; h < HELD<FAST>; h++)
+        for (int i = 0; i < CHUNK; i++)
+            x[h][i] = loaded[h][i];
+    if (pass.branch.data)
+        add_branch<FAST>(pass, mine, x);
+    float mean = norm.kind == VL_LAYER_NORM ? centre<FAST>(mine, x, share) : 0;
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++)
 #pragma unroll
-        for (int i = 0; i < CHUNK; i++) {
-            values[h][i] = (FAST ? 0 : i) < mine.in_row(h).count ? values[h][i] - mean : 0;
-            squares += values[h][i] * values[h][i];
-        }
+        for (int i = 0; i < CHUNK; i++)
+            squares += x[h][i] * x[h][i];
     float inverse = rsqrtf(team_sum(squares) * share + norm.epsilon);
     if (norm.statistics && threadIdx.x == 0 && mine.width > 0) {
         norm.statistics[2 * size_t(mine.group)] = mean;
         norm.statistics[2 * size_t(mine.group) + 1] = inverse;
     }
     peak written;
-#pragma unroll UNROLLED < FAST>
-    for (int h = 0; h < HELD<FAST>; h++) {
+#pragma unroll(FAST ? COUNT : 1)
+    for (int h = 0; h < COUNT; h++) {
         if (mine.in_row(h).count <= 0)
             break;
-        chunk<FAST> weight = mine.from_weight<FAST>(norm.weight, h),
+        chunk<FAST> weight = load<FAST>(norm.weight, mine.in_weight(h)),
                     bias = mine.from_weight<FAST>(norm.bias, h);
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
-            values[h][i] = values[h][i] * inverse * weight[i] + bias[i];
-        written.see(values[h]);
-        store<FAST>(pass.out, mine.in_row(h), values[h]);
+            x[h][i] = x[h][i] * inverse * weight[i] + bias[i];
+        written.see(x[h]);
+        store<FAST>(pass.out, mine.in_row(h), x[h]);
     }
     written.report(pass.out.largest);
 }
@@ -193,7 +225,8 @@ struct launch {
     unsigned turns; /* of a block, to cover every group */
 };
 
-launch plan(const vl_kernels *k, const vl_norm *norm, vl_tensor x, bool tensors_fast)
+/* `held` is the FAST kernel's. */
+launch plan(const vl_kernels *k, const vl_norm *norm, vl_tensor x, bool tensors_fast, int held)
 {
     int64_t width = norm->weight.columns, chunks = vl_divide_up(width, CHUNK);
     VL_ASSERT(x.columns % width == 0 && x.rows * (x.columns / width) <= INT32_MAX);
@@ -201,12 +234,12 @@ launch plan(const vl_kernels *k, const vl_norm *norm, vl_tensor x, bool tensors_
         vl_cuda_fail(k, "norm", "it is wider than 16,384");
         return {};
     }
-    int64_t needed = VL_MIN(vl_divide_up(chunks, HELD<true>), MOST_THREADS), team = 1;
-    while (team < needed)
+    bool fast = tensors_fast && all_fast(norm->weight, norm->bias) && chunks <= MOST_THREADS * held;
+    int64_t team = 1;
+    while (team * (fast ? held : HELD<false>) < chunks)
         team += VL_MIN(team, WARP);
     int64_t teams = team > WARP ? 1 : SMALL_TEAMS_THREADS / team;
-    return {tensors_fast && all_fast(norm->weight, norm->bias) && chunks <= team * HELD<true>,
-            dim3(unsigned(team), unsigned(teams)),
+    return {fast, dim3(unsigned(team), unsigned(teams)),
             unsigned(vl_divide_up(x.rows * (x.columns / width), teams))};
 }
 
@@ -215,7 +248,7 @@ void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_te
 {
     VL_ASSERT(vl_same_shape(out, x));
     VL_ASSERT(!branch.data || (vl_same_shape(branch, x) && vl_same_shape(sum, x) && sum.data));
-    launch shape = plan(k, norm, x, all_fast(out, x, branch, sum));
+    launch shape = plan(k, norm, x, all_fast(out, x, branch, sum), HELD_FORWARD<true>);
     clear_largest(k, out.largest);
     auto kernel = shape.fast ? forward_kernel<true> : forward_kernel<false>;
     if (shape.turns > 0)
@@ -228,7 +261,7 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
     VL_ASSERT(vl_same_shape(gradients->out, x) && vl_absent_or_like(gradients->x, x));
     VL_ASSERT(vl_absent_or_like(gradients->skip, x) && (norm->statistics || x.rows == 0));
     vl_cuda *cuda = vl_cuda_state(k);
-    launch shape = plan(k, norm, x, all_fast(x, gradients->out, gradients->skip, gradients->x));
+    launch shape = plan(k, norm, x, all_fast(x, gradients->out, gradients->skip, gradients->x), HELD<true>);
     auto kernel = shape.fast ? backward_kernel<true> : backward_kernel<false>;
     int resident = 1;
     cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.block.x * shape.block.y, 0);

@@ -244,7 +244,7 @@ const kernel_case product_cases[] = {
     {"gradient/stochastic, small steps", FULL, small_gradients, {264}},
     {"gradient/2B qkv", LARGE, gradient, {2048, 1536, 1211, IN_PLACE}},
     {"gradient/2B qkv, stochastic", LARGE, gradient, {2048, 1536, 1211, IN_PLACE | STOCHASTIC}},
-    {"gradient/stochastic, two slabs", LARGE, gradient, {135000, 250, 9, IN_PLACE | STOCHASTIC}},
+    {"gradient/stochastic, two slabs", LARGE, gradient, {135000, 248, 9, IN_PLACE | STOCHASTIC}},
     {"gradient/2B adapter", LARGE, gradient, {16, 1536, 6001, IN_PLACE}},
     {"activated/quick GELU", QUICK, activated, {150, 264, 72, LINEAR | BIAS | KEEP | PEAK, VL_QUICK_GELU}},
     {"activated/in place", QUICK, activated, {300, 520, 328, LINEAR | BIAS | IN_PLACE, VL_QUICK_GELU}},

@@ -21,7 +21,7 @@ typedef struct trial trial;
 
 /* Normal values of deviation `spread`, which bf16 holds exactly. */
 vl_tensor trial_input(trial *t, vl_dtype dtype, int64_t rows, int64_t columns, float spread);
-/* The given values, row after row, rounded to bf16. */
+/* The given values, row after row, cut to the precision of bf16. */
 vl_tensor trial_values(trial *t, vl_dtype dtype, int64_t rows, int64_t columns, const float *values);
 /* Starts as NaN, and must end without any. */
 vl_tensor trial_output(trial *t, const char *name, vl_dtype dtype, int64_t rows, int64_t columns,
@@ -63,7 +63,7 @@ const float *trial_read(trial *t, vl_tensor tensor);
 typedef enum {
     QUICK, /* a check that is small enough for compute-sanitizer */
     FULL,  /* a check */
-    LARGE, /* a check that runs only where there is a GPU */
+    LARGE, /* a check that runs only where there is a GPU, and not in every layout */
     TIMED, /* a real model's shape, which is only timed */
 } case_kind;
 

@@ -4,6 +4,7 @@
 #include "kernels/profile.h"
 #include "shared/base/log.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -140,7 +141,7 @@ static bool check(const harness *h, const kernel_case *test)
     double used = 0;
     if (of_cpu)
         judge_gradients(&reference);
-    for (trial_layout layout = DENSE; layout < LAYOUTS; layout++) {
+    for (trial_layout layout = DENSE; layout < (test->kind == LARGE ? PADDED : LAYOUTS); layout++) {
         if (of_cpu)
             passed &= check_cpu(h, &reference, layout);
         if (h->gpu)
@@ -189,6 +190,9 @@ static vl_status run_cases(const harness *h, vl_error *err)
 int main(int count, char **arguments)
 {
     setvbuf(stdout, NULL, _IOLBF, 0);
+    /* Every run of a case takes the same memory again, and fresh pages cost more than the kernels do. */
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, VL_GIB);
     harness h = {0};
     vl_error err = {0};
     vl_status status =

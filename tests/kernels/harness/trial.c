@@ -44,11 +44,10 @@ float nudge_direction(nudge n, int64_t element)
     return vl_random(n.direction, (uint64_t)element) & 1 ? 1 : -1;
 }
 
+/* Towards zero, which is quick. */
 static float to_bf16(float value)
 {
-    uint16_t half;
-    vl_convert(&half, VL_BF16, &value, VL_F32, 1);
-    return vl_bits_float((uint32_t)half << 16);
+    return vl_bits_float(vl_float_bits(value) & 0xffff0000u);
 }
 
 /* The sum of four uniform values is near enough to normal, and quick. */
