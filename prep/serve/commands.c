@@ -39,6 +39,8 @@ static void *keep_guard(void *argument)
 /* Before any thread starts, since each inherits the mask. */
 static int open_stop_signals(void)
 {
+    /* A scheduler's warning is for the trainers, which need packs until they have saved. */
+    signal(SIGUSR1, SIG_IGN);
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGINT);
