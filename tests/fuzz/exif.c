@@ -26,5 +26,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     read_header(&vl_png_format, bytes);
     read_header(&vl_gif_format, bytes);
     read_header(&vl_bmp_format, bytes);
+    read_header(&vl_tiff_format, bytes);
     return 0;
 }

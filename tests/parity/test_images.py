@@ -92,10 +92,13 @@ def test_common_formats(media, tmp_path, name, channels, mode, options):
         ("a.gif", 3, "P", {"transparency": 0, "interlace": False}),
         ("a.gif", 3, None, {"save_all": True, "append_images": [Image.new("RGB", (53, 37))]}),
         *[("a.bmp", 3, mode, {}) for mode in ["RGB", "L", "P", "1"]],
+        ("a.bmp", 4, None, {}),
         *[("a.tiff", 4, mode, {}) for mode in ["RGBA", "RGB", "L", "LA", "1"]],
         ("a.tiff", 3, "P", {}),
         *[("a.tiff", 3, None, {"compression": kind}) for kind in ["tiff_lzw", "tiff_deflate", "packbits"]],
-        ("a.tiff", 3, "1", {"compression": "group4"}),
+        *[("a.tiff", 3, "1", {"compression": kind}) for kind in ["tiff_ccitt", "group3", "group4"]],
+        ("a.tiff", 3, "L", {"tiffinfo": {262: 0}}),
+        ("a.tiff", 3, None, {"compression": "tiff_lzw", "tiffinfo": {317: 2}, "strip_size": 500}),
     ],
 )
 def test_rare_formats(media, tmp_path, name, channels, mode, options):
@@ -201,6 +204,16 @@ def test_cut_off_tiff(media, tmp_path, compression):
     path = saved(tmp_path / "a.tiff", noise(64, 64), compression=compression)
     path.write_bytes(path.read_bytes()[:6000])
     assert "cut off" in media.refusal("image", path)
+
+
+@needs_ffmpeg
+def test_unusual_tiffs_are_refused(media, tmp_path):
+    path, pixels = tmp_path / "a.tiff", scene(37, 53)
+    assert "JPEG" in media.refusal("probe", saved(path, pixels, compression="jpeg"))
+    assert "YCbCr" in media.refusal("probe", saved(path, pixels, "YCbCr"))
+    assert "tiles" in media.refusal("probe", saved(path, pixels, tiffinfo={322: 16}))
+    for mode in ["F", "I"]:
+        assert "32-bit" in media.refusal("probe", saved(path, pixels, mode))
 
 
 @needs_ffmpeg

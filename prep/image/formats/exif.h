@@ -3,7 +3,16 @@
 
 #include "prep/image/formats/format.h"
 
-enum { VL_TAG_WIDTH = 256, VL_TAG_HEIGHT = 257, VL_TAG_ORIENTATION = 274 };
+enum {
+    VL_TAG_WIDTH = 256,
+    VL_TAG_HEIGHT = 257,
+    VL_TAG_SAMPLE_BITS = 258,
+    VL_TAG_COMPRESSION = 259,
+    VL_TAG_COLOUR_MODEL = 262,
+    VL_TAG_ORIENTATION = 274,
+    VL_TAG_TILE_WIDTH = 322,
+    VL_TAG_SAMPLE_FORMAT = 339,
+};
 
 bool vl_is_tiff(vl_bytes bytes);
 /* The value of a tag that holds one integer, or -1. */
