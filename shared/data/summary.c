@@ -12,7 +12,8 @@ static void log_files(const vl_summary *summary)
 {
     enum { NAMED = 3 };
     vl_buffer line = {0};
-    vl_buffer_printf(&line, "Data: %" PRId64 " records in", summary->records);
+    vl_buffer_printf(&line, "Data: %" PRId64 " record%s in", summary->records,
+                     summary->records == 1 ? "" : "s");
     for (size_t i = 0; i < VL_MIN(summary->files.count, NAMED); i++)
         vl_buffer_printf(&line, "%s %s", i ? "," : "", summary->files.items[i]);
     if (summary->files.count > NAMED)

@@ -6,7 +6,8 @@ import json
 import pytest
 from PIL import Image
 from support.data import chat, picture, write_records
-from support.inspecting import index_of, on, refusal
+from support.inspecting import index_of, on, refusal, tiny_model
+from support.programs import train
 
 GOOD = chat("Hi", "Ho")
 
@@ -138,6 +139,20 @@ def test_a_fault_that_only_decoding_finds(folder):
     assert sorted(file.name for file in (folder / "dump").iterdir()) == ["0.safetensors", "skipped.jsonl"]
     skipped = [json.loads(line) for line in (folder / "dump/skipped.jsonl").read_text().splitlines()]
     assert {entry["record"]: entry["place"] for entry in skipped} == {1: f"{path}:2", 2: f"{path}:3"}
+
+
+def test_a_file_that_is_gone_never_blocks_a_resume(folder):
+    content = bytearray((folder / "a.png").read_bytes())
+    content[100:200] = bytes(100)
+    (folder / "a.png").write_bytes(content)
+    path = write_records(folder / "a.jsonl", [GOOD, GOOD, of_image("a.png"), GOOD])
+    flags = dict(model_name_or_path=tiny_model(), data_path=path, output_dir=folder / "out", shuffle=False)
+    flags.update(per_device_train_batch_size=1, num_train_epochs=1)
+    assert "a.jsonl:3" in train(status=1, **flags).stderr
+    (folder / "a.png").unlink()
+    done = train(on_bad_record="skip", **flags)
+    assert "Resuming from" in done.stderr and "an epoch had 4 samples and now has 3" in done.stderr
+    assert "a.png: cannot open" in (folder / "out/skipped.jsonl").read_text()
 
 
 def test_records_that_are_too_long(tmp_path):

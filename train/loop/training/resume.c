@@ -60,6 +60,9 @@ static void add_batch(const vl_run *run, vl_fingerprint *out)
                            options->per_device_train_batch_size);
     if (options->loss_reduction == VL_BY_RANK || options->train_sampling_strategy == VL_SAMPLE_BY_LENGTH)
         vl_fingerprint_set(out, "the number of ranks", "%d", run->session.size);
+    if (options->dataloader_drop_last)
+        vl_fingerprint_set(out, "the batch that dataloader_drop_last rounds to", "%" PRId64,
+                           options->per_device_train_batch_size * run->session.size);
 }
 
 static vl_status describe_run(vl_run *run, vl_error *err)
@@ -69,7 +72,6 @@ static vl_status describe_run(vl_run *run, vl_error *err)
     vl_fingerprint *settings = &run->record.settings;
     add_options(session->settings, settings);
     add_batch(run, settings);
-    vl_fingerprint_set(settings, "the samples in an epoch", "%" PRId64, run->record.epoch_samples);
     vl_fingerprint_set(settings, "the device's precision", "%s", vl_dtype_name(session->k->dtype));
     if (options->state_precision != VL_STATE_AUTO)
         vl_fingerprint_set(settings, "state_precision",
@@ -202,6 +204,11 @@ static vl_status resume(vl_run *run, vl_error *err)
         status = check_settings(run, &stored, folder, err);
     if (status == VL_OK)
         status = vl_shards_check(run->resumed_state, run->session.parameters, err);
+    /* Skipping or repairing a record changes the count, and must never block a resume. */
+    if (status == VL_OK && stored.epoch_samples != run->record.epoch_samples && run->session.rank == 0)
+        vl_warn("an epoch had %" PRId64 " samples and now has %" PRId64
+                ", so the rest of this one may repeat or miss some records",
+                stored.epoch_samples, run->record.epoch_samples);
     if (status == VL_OK)
         adopt(&run->record, &stored);
     vl_record_free(&stored);
