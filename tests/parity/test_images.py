@@ -211,7 +211,9 @@ def test_unusual_tiffs_are_refused(media, tmp_path):
     path, pixels = tmp_path / "a.tiff", scene(37, 53)
     assert "JPEG" in media.refusal("probe", saved(path, pixels, compression="jpeg"))
     assert "YCbCr" in media.refusal("probe", saved(path, pixels, "YCbCr"))
-    assert "tiles" in media.refusal("probe", saved(path, pixels, tiffinfo={322: 16}))
+    planar_tag, tile_tag = struct.pack("<HH", 284, 3), struct.pack("<HH", 322, 3)  # Pillow writes no tiles
+    path.write_bytes(saved(path, pixels).read_bytes().replace(planar_tag, tile_tag, 1))
+    assert "tiles" in media.refusal("probe", path)
     for mode in ["F", "I"]:
         assert "32-bit" in media.refusal("probe", saved(path, pixels, mode))
 
