@@ -40,8 +40,14 @@ install_python_packages() {
     cat "$lists"/python{,-data}.txt >"$folder/installed.txt"
 }
 
+# Debian has no S3 server. Without this one, the tests that need it are skipped.
+install_s3_server() {
+    [[ -x $1/bin/weed ]] || ! command -v micromamba >/dev/null || micromamba create -q -y -p "$1" -c conda-forge seaweedfs
+}
+
 if [[ ${1:-} == python ]]; then
     install_python_packages "$2"
+    install_s3_server "$2/seaweedfs"
 else
     install_system_packages "$@"
 fi

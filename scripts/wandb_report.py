@@ -38,7 +38,9 @@ def run_id(folder: Path) -> str:
 
 def tagged(entry: dict[str, Any]) -> dict[str, Any]:
     """With transformers' names: train/loss, eval/loss, train/global_step."""
-    names = {"step": "train/global_step"} | {key: "eval/" + key[5:] for key in entry if key.startswith("eval_")}
+    names = {"step": "train/global_step"} | {
+        key: "eval/" + key[5:] for key in entry if key.startswith("eval_")
+    }
     return {names.get(key, "train/" + key): value for key, value in entry.items()}
 
 
@@ -51,12 +53,16 @@ def main() -> None:
     try:
         import wandb
     except ImportError:
-        raise SystemExit(f"warning: nothing goes to wandb: {sys.executable} lacks it; pip install wandb") from None
+        raise SystemExit(
+            f"warning: nothing goes to wandb: {sys.executable} lacks it; pip install wandb"
+        ) from None
 
     if options.follow:  # these make the trainer save and log once more
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)
-    with wandb.init(id=run_id(options.folder), resume="allow", name=options.name or None, dir=options.folder) as run:
+    with wandb.init(
+        id=run_id(options.folder), resume="allow", name=options.name or None, dir=options.folder
+    ) as run:
         run.define_metric("*", step_metric="train/global_step")
         sent = run.step  # lines that an earlier process sent
         for number, entry in enumerate(entries(options.folder / "metrics.jsonl", options.follow)):

@@ -36,7 +36,9 @@ def packed_attention(module: Any, query: Any, key: Any, value: Any, *, scaling: 
         query, key, value = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in (query, key, value))
         return functional.scaled_dot_product_attention(query, key, value, scale=scaling).transpose(1, 2), None
     window = (-1, 0 if module.is_causal else -1)
-    return varlen_attn(query, key, value, edges, edges, longest, longest, scale=scaling, window_size=window), None
+    return varlen_attn(
+        query, key, value, edges, edges, longest, longest, scale=scaling, window_size=window
+    ), None
 
 
 def use_liger(model: Any) -> None:
@@ -62,7 +64,9 @@ def build_model(options: argparse.Namespace) -> Any:
     config = AutoConfig.from_pretrained(options.model)
     config.text_config.use_cache = False
     with torch.device("cuda"):
-        model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        model = AutoModelForImageTextToText.from_config(
+            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+        )
     tower, decoder = model.model.visual, model.model.language_model
     packs = options.micro_batch == 0
 
@@ -72,7 +76,9 @@ def build_model(options: argparse.Namespace) -> Any:
         for module in part.modules():
             module.same_lengths = not packs
     convolution = tower.patch_embed.proj  # far slower than the same product as a matrix
-    tower.patch_embed.forward = lambda x: functional.linear(x, convolution.weight.flatten(1), convolution.bias)
+    tower.patch_embed.forward = lambda x: functional.linear(
+        x, convolution.weight.flatten(1), convolution.bias
+    )
 
     if options.stack != "compiled":
         use_liger(model)
@@ -89,13 +95,18 @@ def build_model(options: argparse.Namespace) -> Any:
 def join(samples: list[Batch], packs: bool) -> Batch:
     """The samples side by side, or with `packs` end to end in one row."""
     rows = 1 if packs else len(samples)
-    batch = {name: torch.cat([sample[name] for sample in samples], dim=-(name == "position_ids")) for name in samples[0]}
+    batch = {
+        name: torch.cat([sample[name] for sample in samples], dim=-(name == "position_ids"))
+        for name in samples[0]
+    }
     batch["input_ids"] = batch["input_ids"].view(rows, -1)
     batch["position_ids"] = batch["position_ids"].view(3, rows, -1).long()
     batch["labels"] = batch["labels"].roll(-1)
     batch["labelled"] = (batch["labels"] != -100).nonzero().flatten()
     batch.pop("second_per_grid_ts", None)
-    batch = {name: x.to("cuda", torch.bfloat16 if x.is_floating_point() else x.dtype) for name, x in batch.items()}
+    batch = {
+        name: x.to("cuda", torch.bfloat16 if x.is_floating_point() else x.dtype) for name, x in batch.items()
+    }
     if packs:
         sizes = [len(sample["input_ids"]) for sample in samples]
         edges = torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device="cuda")
@@ -151,7 +162,9 @@ def time_step(model: Any, optimizer: Any, batches: list[Batch], stack: str) -> f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", type=Path, required=True, help="only its config.json is read")
     parser.add_argument("--dumps", type=Path, required=True)
     parser.add_argument("--trains", choices=["llm", "all", "lora"], default="llm")

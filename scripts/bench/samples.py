@@ -18,7 +18,9 @@ SHORT_QUESTION = 24
 def picture(shape: Shape, seed: int) -> Image.Image:
     """Smooth colours under grain, which costs a decoder about what a photo does."""
     draw = np.random.default_rng(seed)
-    coarse = Image.fromarray(draw.integers(32, 224, (shape.height // 28, shape.width // 28, 3), dtype=np.uint8))
+    coarse = Image.fromarray(
+        draw.integers(32, 224, (shape.height // 28, shape.width // 28, 3), dtype=np.uint8)
+    )
     smooth = np.asarray(coarse.resize((shape.width, shape.height), Image.Resampling.BICUBIC), dtype=np.int16)
     grain = draw.integers(-12, 13, (shape.height, shape.width, 1), dtype=np.int16)
     return Image.fromarray((smooth + grain).clip(0, 255).astype(np.uint8))
@@ -43,7 +45,14 @@ def dump(prep: Path, model: Path, lines: list[str], folder: Path) -> None:
     """Leaves the records, as transformers takes them, in folder/dumps."""
     shutil.rmtree(folder / "dumps", ignore_errors=True)
     (folder / "dumped.jsonl").write_text("".join(lines))
-    flags = ["--model_name_or_path", model, "--data_path", folder / "dumped.jsonl", "--output_dir", folder / "dumps"]
+    flags = [
+        "--model_name_or_path",
+        model,
+        "--data_path",
+        folder / "dumped.jsonl",
+        "--output_dir",
+        folder / "dumps",
+    ]
     subprocess.run([prep, "dump", *map(str, flags)], check=True, stderr=subprocess.DEVNULL)
 
 
@@ -52,7 +61,9 @@ def lengths(folder: Path) -> tuple[int, int]:
     return len(first["input_ids"]), int((first["labels"] != -100).sum())
 
 
-def write_samples(prep: Path, model: Path, shapes: tuple[Shape, ...], steps: int, dumped: int, folder: Path) -> Path:
+def write_samples(
+    prep: Path, model: Path, shapes: tuple[Shape, ...], steps: int, dumped: int, folder: Path
+) -> Path:
     """Returns the data file. Its first `dumped` records are dumped too, for the peer."""
     folder.mkdir(parents=True)
     every = shapes * steps

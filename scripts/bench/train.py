@@ -45,7 +45,9 @@ def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, da
     return {
         "tokens_per_second": round(statistics.median(step["tokens_per_second"] for step in steps)),
         "needed_tflops": round(statistics.median(step["tflops"] for step in steps)),
-        "data_wait": round(sum(step["data_wait_seconds"] for step in steps) / sum(step["seconds"] for step in steps), 5),
+        "data_wait": round(
+            sum(step["data_wait_seconds"] for step in steps) / sum(step["seconds"] for step in steps), 5
+        ),
         "planned_gib": round(state["planned_memory_bytes"] / 2**30, 2),
         "peak_gib": round(state["peak_memory_bytes"] / 2**30, 2),
     }
@@ -82,12 +84,18 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all"
+    )
     parser.add_argument("--peers", nargs="*", choices=["recipe", "tuned", "compiled"], default=["compiled"])
     parser.add_argument("--steps", type=int, default=4, help="timed steps")
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
-    parser.add_argument("--folder", type=Path, help="keeps the random models and pictures there for the next run")
+    parser.add_argument(
+        "--folder", type=Path, help="keeps the random models and pictures there for the next run"
+    )
     words = sys.argv[1:]
     own = words.index("--") if "--" in words else len(words)
     options = parser.parse_args(words[:own])

@@ -13,7 +13,7 @@ test-packages:
 	@scripts/setup.sh python $(VENV)
 
 test: test-packages
-	@$(SUBMAKE) test-programs
+	@$(SUBMAKE) test-programs fuzzers
 	VLTUNE_BUILD=$(BUILD) $(PYTEST) $(TESTS)
 
 test-sanitized: test-packages

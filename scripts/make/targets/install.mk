@@ -23,6 +23,7 @@ install-prep: prep
 install-train: train
 	$(call install_program,vltune-train)
 	install $(BUILD)/bin/vltune-wandb '$(ROOT)/bin'
+	install scripts/convert_pickle.py '$(ROOT)/bin/vltune-convert-pickle'
 
 BUNDLE = vltune-$(VERSION)-$(shell uname -m)
 

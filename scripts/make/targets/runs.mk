@@ -1,0 +1,19 @@
+# The demo and the benchmarks. docs/performance.md explains BENCH.
+
+.PHONY: demo bench bench-prep bench-train
+
+demo:
+	@scripts/setup.sh build
+	@$(SUBMAKE) all
+	@scripts/demo/run.sh $(BUILD)/bin $(BUILD)/demo
+
+bench: bench-prep
+	@$(MAKE) --no-print-directory bench-train
+
+bench-prep: test-packages
+	@$(SUBMAKE) test-programs
+	$(VENV)/bin/python scripts/bench/prep.py
+
+bench-train: test-packages
+	@$(SUBMAKE) all
+	$(VENV)/bin/python scripts/bench/train.py --programs $(BUILD)/bin $(BENCH)

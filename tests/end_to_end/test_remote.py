@@ -1,0 +1,153 @@
+"""--upload_to, against a real S3 server on loopback and against a folder, and --report_to wandb, offline."""
+
+import json
+import os
+import shutil
+import socket
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+from support.data import chat_data
+from support.hosts import Process, wait_until
+from support.programs import train
+
+WEED = Path(sys.prefix) / "seaweedfs/bin/weed"
+SECRET = "a-secret-that-no-log-shows"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    train("init", preset="qwen2-vl-tiny", output_dir=folder / "model")
+    flags = {"max_steps": 6, "save_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 2}
+    return {"model_name_or_path": folder / "model", "data_path": chat_data(folder), **flags}
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [held.getsockname()[1] for held in sockets]
+    for held in sockets:
+        held.close()
+    return ports
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """The environment that reaches a server with the bucket `runs`."""
+    if not WEED.exists():
+        pytest.skip("SeaweedFS is not installed; `make test` installs it where there is micromamba")
+    folder = tmp_path_factory.mktemp("s3")
+    user = {"name": "user", "credentials": [{"accessKey": "key", "secretKey": SECRET}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    names = [f"{part}.port{kind}" for part in ["master", "volume", "filer", "s3"] for kind in ["", ".grpc"]]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    flags = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3"]
+    flags += [
+        f"-s3.config={folder}/s3.json",
+        "-s3.port.iceberg=0",
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=20",
+    ]
+    flags += ["-master.raftHashicorp", "-volume.minFreeSpace=0"]
+    server = Process([str(WEED), "server", *flags, *(f"-{name}={port}" for name, port in ports.items())])
+
+    def make_bucket():
+        try:
+            socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
+            request = urllib.request.Request(
+                f"http://127.0.0.1:{ports['filer.port']}/buckets/runs/", method="POST"
+            )
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).status < 300
+        except OSError:
+            return False
+
+    try:
+        wait_until(make_bucket, seconds=90)
+        yield {
+            "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{ports['s3.port']}",
+            "AWS_ACCESS_KEY_ID": "key",
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CA_BUNDLE": "",
+        }
+    finally:
+        server.kill()
+        server.wait()
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.glob("checkpoint-*"))
+
+
+@pytest.mark.reference
+def test_another_machine_resumes_from_s3(job, s3, tmp_path):
+    train(**job, output_dir=tmp_path / "unbroken")
+    remote = {"upload_to": "s3://runs/a run", "env": s3}
+    first = train(**job, **remote, output_dir=tmp_path / "first", max_run_minutes=1e-9, status=75)
+    (saved,) = checkpoints(tmp_path / "first")
+    second = train(**job, **remote, output_dir=tmp_path / "second")
+    assert f"Downloading s3://runs/a run/{saved}" in second.stderr
+    weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ["unbroken", "second"]]
+    assert weights[0] == weights[1]
+    assert SECRET not in first.stderr + second.stderr + (tmp_path / "second/trainer_state.json").read_text()
+
+
+@pytest.mark.reference
+def test_a_wrong_key_shows_before_step_1(job, s3, tmp_path):
+    env = {**s3, "AWS_SECRET_ACCESS_KEY": "wrong"}
+    log = train(**job, upload_to="s3://runs/b", output_dir=tmp_path / "out", env=env, status=1).stderr
+    assert "--upload_to: cannot list s3://runs/b" in log and "step 1" not in log
+
+
+def test_a_failed_upload_loses_nothing_and_is_made_up_for(job, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/rclone").write_text(
+        f'#!/bin/sh\ncase "$*" in *" lsf "*) exec {shutil.which("rclone")} "$@";; esac\necho link is down >&2; exit 1\n'
+    )
+    (tmp_path / "bin/rclone").chmod(0o755)
+    remote = tmp_path / "$(touch x); far"
+    job = {**job, "output_dir": tmp_path / "out", "upload_to": remote, "save_total_limit": 1}
+    log = train(**job, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}, status=1).stderr
+    assert "link is down" in log and "the same command uploads what is missing" in log
+    everything = ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
+    assert checkpoints(tmp_path / "out") == everything
+
+    train(**job)
+    assert checkpoints(remote) == everything
+    for name in ["model.safetensors", "trainer_state.json", "checkpoint-6/trainer_state.json"]:
+        assert (remote / name).read_bytes() == (tmp_path / "out" / name).read_bytes()
+
+
+def test_only_uploaded_checkpoints_are_deleted_and_half_uploaded_ones_do_not_count(job, tmp_path):
+    train(**job, output_dir=tmp_path / "first", upload_to=tmp_path / "far", save_total_limit=1)
+    assert checkpoints(tmp_path / "first") == ["checkpoint-6"]
+    assert len(checkpoints(tmp_path / "far")) == 3
+    (tmp_path / "far/checkpoint-6/trainer_state.json").unlink()
+    assert (
+        "far/checkpoint-4" in train(**job, output_dir=tmp_path / "second", upload_to=tmp_path / "far").stderr
+    )
+    assert (tmp_path / "far/checkpoint-6/trainer_state.json").exists()
+
+
+@pytest.mark.reference
+def test_wandb_gets_every_logged_loss(job, tmp_path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    train(**job, output_dir=tmp_path / "out", report_to="wandb", run_name="a name", env=env)
+
+    # The file is a LevelDB log after a header: a checksum, a length and a kind before each record.
+    (path,) = (tmp_path / "out").glob("wandb/offline-run-*/*.wandb")
+    content, at, sent = path.read_bytes(), 7, []
+    while at < len(content):
+        size = int.from_bytes(content[at + 4 : at + 6], "little")
+        history = Record.FromString(content[at + 7 : at + 7 + size]).history
+        sent += [
+            float(item.value_json) for item in history.item if "train/loss" in (item.key, *item.nested_key)
+        ]
+        at += 7 + size
+    logged = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    assert sent == [entry["loss"] for entry in logged if "loss" in entry] and len(sent) == 6
