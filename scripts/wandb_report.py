@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Sends a run's metrics.jsonl to Weights & Biases. The client's usual variables, such as WANDB_PROJECT, apply."""
+"""Sends a run's metrics.jsonl to Weights & Biases. The client's variables, such as WANDB_PROJECT, apply."""
 
 import argparse
 import json
@@ -58,8 +58,8 @@ def main() -> None:
         ) from None
 
     if options.follow:  # these make the trainer save and log once more
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, signal.SIG_IGN)
+        for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(kind, signal.SIG_IGN)
     with wandb.init(
         id=run_id(options.folder), resume="allow", name=options.name or None, dir=options.folder
     ) as run:

@@ -1,4 +1,4 @@
-"""Draws the demo's data: a coloured disc on a grainy ground, and a question about it. Needs only Python itself."""
+"""Draws the demo's data: a coloured disc on a grainy ground, and a question about it. Needs no package."""
 
 import json
 import random

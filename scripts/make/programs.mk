@@ -29,6 +29,9 @@ $(BUILD)/bin/vltune-prep: $(call objects,prep/main.c) $(call archives,prep share
 $(BUILD)/bin/vltune-train: $(call objects,train/main.c) $(call archives,train kernels shared)
 	$(call link,$(TRAIN_LIBRARIES))
 
-train: $(BUILD)/bin/vltune-wandb
+SCRIPTS := $(BUILD)/bin/vltune-wandb $(BUILD)/bin/vltune-convert-pickle
+train: $(SCRIPTS)
 $(BUILD)/bin/vltune-wandb: scripts/wandb_report.py
-	$(call say,COPY) cp $< $@
+$(BUILD)/bin/vltune-convert-pickle: scripts/convert_pickle.py
+$(SCRIPTS):
+	$(call say,COPY) install $< $@

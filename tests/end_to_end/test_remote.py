@@ -104,7 +104,8 @@ def test_a_wrong_key_shows_before_step_1(job, s3, tmp_path):
 def test_a_failed_upload_loses_nothing_and_is_made_up_for(job, tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/rclone").write_text(
-        f'#!/bin/sh\ncase "$*" in *" lsf "*) exec {shutil.which("rclone")} "$@";; esac\necho link is down >&2; exit 1\n'
+        f'#!/bin/sh\ncase "$*" in *" lsf "*) exec {shutil.which("rclone")} "$@";; esac\n'
+        "echo link is down >&2; exit 1\n"
     )
     (tmp_path / "bin/rclone").chmod(0o755)
     remote = tmp_path / "$(touch x); far"

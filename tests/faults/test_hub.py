@@ -181,7 +181,7 @@ def test_refusals_say_what_to_do(hub):
     hub.fetch("small_files")
     assert "the cache has no safetensors weights" in hub.fetch(status=1, env={"HF_HUB_OFFLINE": "1"})
     del hub.files["model.safetensors.index.json"]
-    assert "convert_pickle.py" in hub.fetch(status=1)
+    assert "vltune-convert-pickle" in hub.fetch(status=1)
 
 
 def test_an_unknown_model_type_is_refused_before_its_weights_come(hub):

@@ -104,7 +104,7 @@ CASES = {
     ),
     "unigram": (edit("tokenizer.json", lambda c: c["model"].update(type="Unigram")), "it must be BPE"),
     "no weights": (remove(WEIGHTS), "there is no model.safetensors"),
-    "pickle": (lambda model: (model / WEIGHTS).rename(model / "pytorch_model.bin"), "convert_pickle.py"),
+    "pickle": (lambda model: (model / WEIGHTS).rename(model / "pytorch_model.bin"), "vltune-convert-pickle"),
     "empty weights": (rewrite(WEIGHTS, lambda data: b""), f"{WEIGHTS}: the file is cut off"),
     "cut header": (rewrite(WEIGHTS, lambda data: data[:100]), "cut off inside its header"),
     "cut weights": (rewrite(WEIGHTS, lambda data: data[:-9]), f"{WEIGHTS}: tensor ", "cut off 9 bytes"),

@@ -1,12 +1,10 @@
-"""Runs each libFuzzer target from well-formed inputs with a fixed seed. VLTUNE_FUZZ_SECONDS makes it longer."""
+"""Runs each libFuzzer target from well-formed inputs, seeded. VLTUNE_FUZZ_SECONDS makes it longer."""
 
-import io
 import json
 import os
 import re
 
 import pytest
-from PIL import Image
 from support.data import chat
 from support.programs import BUILD, ROOT, run, train
 
@@ -16,12 +14,7 @@ TARGETS = sorted(path.stem for path in ROOT.glob("tests/fuzz/*.c"))
 
 
 def pictures(folder):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    for kind in ["JPEG", "PNG", "TIFF", "WEBP"]:
-        Image.new("RGB", (3, 2)).save(file := io.BytesIO(), kind, exif=exif)
-        yield file.getvalue()
-    yield exif.tobytes()
+    return [path.read_bytes() for path in ROOT.glob("tests/fuzz/seeds/exif/*")]
 
 
 def model_configs(folder):

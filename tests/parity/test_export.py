@@ -292,7 +292,7 @@ def test_a_classifier_keeps_its_head_through_adapter_pickle_and_merge(monkeypatc
     head = {name: tensor.clone() for name, tensor in stored(adapter).items() if "lora_" not in name}
     torch.save(head, adapter / "non_lora_state_dict.bin")
     rewrite_adapter(adapter, lambda name: None if name in head else name)
-    assert "convert_pickle.py" in merge(source, adapter, tmp_path / "merged", status=1)
+    assert "vltune-convert-pickle" in merge(source, adapter, tmp_path / "merged", status=1)
     convert(monkeypatch, adapter, tmp_path / "converted")
     merge(source, tmp_path / "converted", tmp_path / "merged")
 

@@ -18,7 +18,7 @@ static vl_status explain_absence(const char *folder, const char *stem, bool requ
             (required && strcmp(name, "pretrained.pth") == 0))
             status = vl_fail(err, VL_BAD_DATA,
                              "%s/%s: these weights are a pickle, which vltune does not read; "
-                             "convert them with scripts/convert_pickle.py",
+                             "convert them with vltune-convert-pickle",
                              folder, name);
     }
     if (status == VL_OK && required)

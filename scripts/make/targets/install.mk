@@ -22,8 +22,7 @@ install-prep: prep
 
 install-train: train
 	$(call install_program,vltune-train)
-	install $(BUILD)/bin/vltune-wandb '$(ROOT)/bin'
-	install scripts/convert_pickle.py '$(ROOT)/bin/vltune-convert-pickle'
+	install $(SCRIPTS) '$(ROOT)/bin'
 
 BUNDLE = vltune-$(VERSION)-$(shell uname -m)
 

@@ -12,7 +12,7 @@ bench: bench-prep
 
 bench-prep: test-packages
 	@$(SUBMAKE) test-programs
-	$(VENV)/bin/python scripts/bench/prep.py
+	$(VENV)/bin/python scripts/bench/prep.py --build $(BUILD)
 
 bench-train: test-packages
 	@$(SUBMAKE) all

@@ -326,8 +326,7 @@ static vl_status fetch_weights(const repository *self, vl_error *err)
     if (vl_folder_has(self->snapshot, WEIGHTS_INDEX))
         return fetch_shards(self, err);
     fail_without(self, "safetensors weights", err);
-    return vl_error_advise(err,
-                           "if its weights are pickles, download them and run scripts/convert_pickle.py");
+    return vl_error_advise(err, "if its weights are pickles, download them and run vltune-convert-pickle");
 }
 
 vl_status vl_hub_fetch(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
