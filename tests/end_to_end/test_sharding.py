@@ -1,0 +1,171 @@
+"""Any number of ranks, at any stage, trains as one process does on the same global batch."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from support.data import chat, picture, write_records
+from support.programs import needs_gpu, run, train
+from support.runs import Job, assert_close, assert_identical, shared_data, tiny_model
+
+# 13 samples make steps of 6, 6 and 1. AdamW turns rounding noise into whole steps where a gradient is near
+# its epsilon, so that is raised; 1e-6 is then a thousandth of one step.
+COMMON = {"max_steps": 4, "adam_epsilon": 1e-4, "weight_decay": 0.1, "pack_tokens": 200, "save_strategy": "no"}
+BATCH, ROUNDING = 6, 1e-6
+KINDS = {
+    "full": {},
+    "lora": {"lora_enable": True, "vision_lora": True, "lora_rank": 3, "lora_dropout": 0.2},
+    "classify": {"task": "classify", "mlp_head_dim": 11},
+    "qlora": {"lora_enable": True, "lora_rank": 3, "bits": 4},
+}
+LAYOUTS = [(ranks, stage) for ranks in (2, 3) for stage in range(4)]
+
+
+def job_of(folder, kind, ranks=1, **flags):
+    task = KINDS[kind].get("task", "sft")
+    data = {"data_path": shared_data(task), "eval_path": shared_data(task, 5, "eval")}
+    return Job(folder, **{**COMMON, **KINDS[kind], **data, "per_device_train_batch_size": BATCH // ranks, **flags})
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    done = {}
+
+    def of(kind):
+        if kind not in done:
+            done[kind] = job_of(tmp_path_factory.mktemp(kind), kind).run()
+        return done[kind]
+
+    return of
+
+
+def assert_same_training(job, expected):
+    for key in ("loss", "grad_norm", "eval_loss", "eval_samples", "eval_accuracy"):
+        assert job.column(key) == pytest.approx(expected.column(key), rel=2e-5), key
+    assert_close(job.weights(), expected.weights(), ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "stage"),
+    [(kind, *layout) for kind in ("full", "lora", "classify") for layout in LAYOUTS] + [("qlora", 3, 3)],
+)
+def test_ranks_agree_with_one_process(tmp_path, alone, kind, ranks, stage):
+    job = job_of(tmp_path, kind, ranks, zero_stage=stage).run_ranks(ranks)
+    assert f"each of {ranks} ranks, ZeRO stage {stage}" in job.log
+    assert_same_training(job, alone(kind))
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_one_rank_shards_nothing(tmp_path, alone, stage):
+    assert_identical(job_of(tmp_path, "full", zero_stage=stage).run().weights(), alone("full").weights())
+
+
+def test_uneven_ranks(tmp_path):
+    """One sample with a picture costs more than three texts, each of which fills a pack. So one rank runs three
+    packs of text alone, and the other one pack and two empty ones."""
+    picture(tmp_path / "large.png", (420, 420))
+    texts = [chat(f"{n} " + "7" * 150, f"It is {n}.") for n in range(3)]
+    data = write_records(tmp_path / "uneven.jsonl", [chat("<image>?", "Red.", images=["large.png"]), *texts])
+    flags = {**COMMON, "data_path": data, "max_pixels": 420 * 420, "pack_tokens": 290, "max_steps": 2}
+    expected = Job(tmp_path / "alone", **flags).run()
+    for stage in range(4):
+        job = Job(tmp_path / str(stage), **flags, per_device_train_batch_size=2, zero_stage=stage)
+        assert_same_training(job.run_ranks(2), expected)
+
+
+def test_sharded_gradients_are_dumped_whole(tmp_path):
+    files = [tmp_path / f"{ranks}.safetensors" for ranks in (1, 3)]
+    job_of(tmp_path / "1", "full", max_steps=1, dump_gradients=files[0]).run()
+    job_of(tmp_path / "3", "full", 3, max_steps=1, dump_gradients=files[1], zero_stage=3).run_ranks(3)
+    assert_close(load_file(files[1]), load_file(files[0]), 1e-5)
+
+
+def test_resume_on_other_ranks_and_stage(tmp_path, alone):
+    job = job_of(tmp_path, "full")
+    job.run_ranks(2, 75, per_device_train_batch_size=3, zero_stage=3, max_run_minutes=1e-9)
+    assert job.checkpoints() == [1]
+    job.run_ranks(3, per_device_train_batch_size=2, zero_stage=1)
+    assert "Resuming from" in job.log and "cannot be kept" in job.log
+    assert_same_training(job, alone("full"))
+
+
+def test_deepspeed_file_gives_stage_and_offload(tmp_path, alone):
+    file = tmp_path / "zero2.json"
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    file.write_text(json.dumps({"zero_optimization": zero, "gradient_clipping": "auto"}))
+    job = job_of(tmp_path / "out", "full", 2, deepspeed=file).run_ranks(2, 75, max_run_minutes=1e-9).run_ranks(2)
+    assert "ZeRO stage 2" in job.log and "in host memory" in job.log
+    assert_same_training(job, alone("full"))
+
+
+def torchrun():
+    meeting = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc_per_node=2", *meeting]
+
+
+def mpirun():
+    if not shutil.which("mpirun"):
+        pytest.skip("no mpirun")
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+
+
+@pytest.mark.parametrize("launcher", [pytest.param(torchrun, marks=pytest.mark.reference), mpirun])
+def test_real_launchers(tmp_path, alone, launcher):
+    job = job_of(tmp_path, "full", 2, zero_stage=3)
+    assert "each of 2 ranks" in run(*launcher(), *job.line()).stderr
+    assert_same_training(job, alone("full"))
+
+
+def test_dry_run_takes_the_lowest_stage_that_fits():
+    def plan(**flags):
+        done = train(dry_run=True, device=None, preset="qwen2-vl-7b", world_size=8, **flags)
+        assert "Traffic:" in done.stderr
+        return json.loads(done.stdout)
+
+    plans = [plan(memory_limit_gib=limit) for limit in (400, 110, 75, 60)]
+    assert [p["zero_stage"] for p in plans] == [0, 1, 2, 3]
+    assert {(p["state_precision"], p["recomputation"]) for p in plans} == {("fp32", 0)}
+
+
+def as_own_host(rank):
+    """NCCL takes the ranks for different hosts, and so lets them share a card."""
+    place = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"host{rank}"}
+    return place | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_two_nccl_ranks_on_one_gpu(tmp_path):
+    flags = {"device": "cuda", "full_determinism": True, "memory_limit_gib": 8, "save_strategy": "steps"}
+    expected = job_of(tmp_path / "alone", "full", **flags).run()
+    start, moved = load_file(tiny_model() / "model.safetensors"), expected.weights()
+
+    def change(weights):
+        return np.concatenate([(weights[name] - start[name]).ravel() for name in sorted(start)])
+
+    for stage, offload in [(0, False), (1, False), (2, True), (3, False)]:
+        job = job_of(tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, offload_optimizer=offload)
+        job.run_ranks(2, env=as_own_host, save_steps=2)
+        assert job.column("loss") == pytest.approx(expected.column("loss"), rel=3e-3)
+        assert job.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=2e-2)
+        distance = np.linalg.norm(change(job.weights()) - change(moved)) / np.linalg.norm(change(moved))
+        assert distance < 0.05, stage
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_gpu_memory_falls_as_planned(tmp_path):
+    """The two share one card, so the peak that either sees is that of both."""
+    model = tmp_path / "model"
+    train("init", device=None, preset="qwen2-vl-2b", decoder_layers=8, tower_layers=2, output_dir=model)
+    flags = {"model_name_or_path": model, "device": "cuda", "max_steps": 1, "save_final_model": False}
+    planned = []
+    for stage in (0, 1):
+        job = job_of(tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, pack_tokens=512, eval_path=None)
+        state = job.run_ranks(2, env=as_own_host, memory_limit_gib=30).state()
+        planned.append(state["planned_memory_bytes"])
+        assert state["peak_memory_bytes"] == pytest.approx(2 * planned[-1], rel=0.05)
+    assert planned[0] > planned[1]
