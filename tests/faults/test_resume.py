@@ -108,7 +108,7 @@ def test_seeded_kills_of_any_process(tmp_path):
 def kill_one(job, rng, duration):
     """False if the run ended first."""
     with Processes() as processes:
-        ranks = job.start(processes, 2, prep_timeout=1)
+        ranks = job.start(processes, 2, prep_timeout=1, ddp_timeout=2)
         time.sleep(rng.uniform(0, duration * 0.7))
         pids = [rank.pid for rank in ranks if rank.poll() is None] + ranks[0].children()
         with contextlib.suppress(ProcessLookupError, IndexError):

@@ -15,7 +15,7 @@
 static const char PREFIX[] = "checkpoint-";
 
 /* A killed process holds its lock until it has given back its memory. */
-enum { LOCK_TRIES = 30, LOCK_PAUSE_MS = 100 };
+enum { LOCK_TRIES = 20, LOCK_PAUSE_MS = 100 };
 
 struct vl_folder_lock {
     char *folder, *path;

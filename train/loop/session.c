@@ -10,7 +10,6 @@
 #include "train/weights/adapter.h"
 
 #include <stdlib.h>
-#include <sys/resource.h>
 
 /* A rank's share of a step without training: enough to fill packs and to keep the device busy. */
 enum { FORWARD_STEP_SAMPLES = 64, MOST_FORWARD_STEP_SAMPLES = 1 << 14 };
@@ -155,14 +154,17 @@ void vl_request_training(vl_plan_request *request, const vl_training_options *op
     request->only_bf16_state = options->state_precision == VL_STATE_BF16;
 }
 
-static bool fits_with_flag(const vl_session *session, const vl_plan_request *request, const char *flag)
+/* `flags` are the only ones that say what trains. */
+static bool fits_with(const vl_session *session, const vl_plan_request *request, const char *flags)
 {
+    vl_strings words = {0};
+    vl_strings_split(&words, flags, " ");
     vl_settings changed;
     vl_settings_init(&changed);
     vl_parameters *parameters = vl_parameters_create();
     vl_model *model = NULL;
     vl_error ignored;
-    bool fits = vl_settings_set(&changed, flag, "true", &ignored) == VL_OK &&
+    bool fits = vl_settings_parse(&changed, (int)words.count, words.items, &ignored) == VL_OK &&
                 vl_tuning_settle(&changed, &ignored) == VL_OK &&
                 vl_model_create(&session->config, &changed.tuning, parameters, &model, &ignored) == VL_OK &&
                 vl_plan_fits(request, parameters, model);
@@ -170,19 +172,20 @@ static bool fits_with_flag(const vl_session *session, const vl_plan_request *req
         vl_model_destroy(model);
     vl_parameters_destroy(parameters);
     vl_settings_free(&changed);
+    vl_strings_free(&words);
     return fits;
 }
 
 vl_status vl_session_plan(vl_session *session, const vl_plan_request *request, vl_error *err)
 {
     vl_status status = vl_plan_memory(request, session->parameters, session->model, &session->plan, err);
+    static const char *const lighter[] = {"--freeze_vision_tower", "--lora_enable", "--lora_enable --bits 4"};
     const vl_tuning_options *tuning = &session->settings->tuning;
-    if (status != VL_FAILED || !request->training || tuning->lora_enable)
+    if (status != VL_FAILED || !request->training)
         return status;
-    if (!tuning->freeze_vision_tower && fits_with_flag(session, request, "freeze_vision_tower"))
-        vl_error_advise(err, "it would fit with --freeze_vision_tower");
-    if (fits_with_flag(session, request, "lora_enable"))
-        vl_error_advise(err, "it would fit with --lora_enable");
+    for (size_t i = tuning->lora_enable ? 2 : tuning->freeze_vision_tower ? 1 : 0; i < VL_COUNT(lighter); i++)
+        if (fits_with(session, request, lighter[i]))
+            return vl_error_advise(err, "it would fit with %s", lighter[i]);
     return status;
 }
 
@@ -237,9 +240,7 @@ int64_t vl_session_peak_bytes(const vl_session *session)
     /* No step allocates, so what is taken now is the most. */
     if (session->k->is_gpu)
         return session->free_at_start - session->k->free_bytes(session->k) + VL_CUDA_WORKSPACE_BYTES;
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    return (int64_t)usage.ru_maxrss * VL_KIB;
+    return vl_host_peak_bytes();
 }
 
 void vl_session_close(vl_session *session)

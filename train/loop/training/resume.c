@@ -277,34 +277,58 @@ vl_status vl_run_find_place(vl_run *run, vl_error *err)
     return vl_session_agree(session, status, err);
 }
 
-static bool holds_every_sample(vl_pack_limits limits, vl_pack_limits largest)
+/* They do not if the data or the batch has changed. */
+static bool suit(vl_pack_limits limits, const vl_plan_request *request)
 {
-    return limits.samples > 0 && limits.tokens >= largest.tokens && limits.labels >= largest.labels &&
+    vl_pack_limits largest = request->largest;
+    return limits.samples == VL_MIN(request->step_samples, limits.tokens) &&
+           limits.tokens >= largest.tokens && limits.labels >= largest.labels &&
            limits.patches >= largest.patches;
 }
 
-void vl_run_keep_plan(vl_run *run, vl_plan_request *request)
+static void keep_choices(const vl_run *run, vl_plan_request *request)
 {
     const vl_run_record *record = &run->record;
-    if (!run->resumed_from)
-        return;
     if (run->options->state_precision == VL_STATE_AUTO) {
         request->only_bf16_state = record->bf16_state;
         request->only_float32_state = !record->bf16_state;
     }
+    if (record->ranks != request->ranks || !suit(vl_record_limits(record), request))
+        return;
     vl_plan_request same = *request;
-    same.limits = vl_record_limits(record);
+    if (!request->pack_tokens)
+        same.limits = vl_record_limits(record);
     same.stage = request->stage < 0 ? (int)record->stage : request->stage;
     same.recomputation = request->recomputation < 0 ? (int)record->recomputation : request->recomputation;
-    bool same_packs = record->ranks == request->ranks && holds_every_sample(same.limits, request->largest) &&
-                      (!request->pack_tokens || request->pack_tokens >= same.limits.tokens);
-    bool kept = same_packs && vl_plan_fits(&same, run->session.parameters, run->session.model);
-    if (kept)
+    if (vl_plan_fits(&same, run->session.parameters, run->session.model))
         *request = same;
-    if ((!kept || (request->ranks > 1 && same.stage != record->stage)) && run->session.rank == 0)
-        vl_log("note: the checkpoint's plan (%" PRId64 " ranks at stage %" PRId64 ", packs of %" PRId64
-               " tokens) cannot be kept, so results may differ by rounding from an unbroken run's",
-               record->ranks, record->stage, record->pack_tokens);
+}
+
+static void note_other_plan(const vl_run_record *record, const vl_memory_plan *plan)
+{
+    vl_pack_limits limits = vl_record_limits(record);
+    if (record->ranks != plan->state.ranks || record->stage != plan->state.stage ||
+        record->recomputation != plan->model.recomputation ||
+        memcmp(&limits, &plan->model.limits, sizeof limits) != 0)
+        vl_log(
+            "note: the checkpoint's plan (ranks %" PRId64 ", stage %" PRId64 ", recomputation %" PRId64
+            ", packs of %d tokens) cannot be kept, so results may differ by rounding from an unbroken run's",
+            record->ranks, record->stage, record->recomputation, limits.tokens);
+}
+
+vl_status vl_run_plan_memory(vl_run *run, vl_error *err)
+{
+    vl_session *session = &run->session;
+    vl_plan_request request = vl_session_request(session);
+    vl_request_training(&request, run->options);
+    if (run->resumed_from)
+        keep_choices(run, &request);
+    VL_TRY(vl_session_plan(session, &request, err));
+    if (run->resumed_from && session->rank == 0)
+        note_other_plan(&run->record, &session->plan);
+    vl_record_set_plan(&run->record, &session->plan);
+    vl_fingerprint_set(&run->record.settings, "state_precision", run->record.bf16_state ? "bf16" : "fp32");
+    return VL_OK;
 }
 
 vl_status vl_run_restore(vl_run *run, vl_error *err)

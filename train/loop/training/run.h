@@ -46,8 +46,8 @@ typedef struct {
 /* Sets the record: from the newest whole checkpoint, whose settings must match, or as that of a new run. If
  * --output_dir holds the finished run, the record says so. */
 vl_status vl_run_find_place(vl_run *run, vl_error *err);
-/* Has the request keep the choices of the checkpoint's plan, where they still fit. */
-void vl_run_keep_plan(vl_run *run, vl_plan_request *request);
+/* Keeps the choices of the checkpoint's plan where they still fit, and says so where not. */
+vl_status vl_run_plan_memory(vl_run *run, vl_error *err);
 vl_status vl_run_restore(vl_run *run, vl_error *err);
 /* Puts the best checkpoint's weights in the store, and gives its folder if it has this run's ranks. */
 vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err);

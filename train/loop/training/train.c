@@ -65,13 +65,8 @@ static vl_export describe_export(const vl_session *session)
 static vl_status plan(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
-    vl_plan_request request = vl_session_request(session);
-    vl_request_training(&request, run->options);
-    vl_run_keep_plan(run, &request);
+    VL_TRY(vl_run_plan_memory(run, err));
     VL_TRY(vl_schedule_make(run->options, run->record.total_steps, &run->schedule, err));
-    VL_TRY(vl_session_plan(session, &request, err));
-    vl_record_set_plan(&run->record, &session->plan);
-    vl_fingerprint_set(&run->record.settings, "state_precision", run->record.bf16_state ? "bf16" : "fp32");
     run->export = describe_export(session);
     return session->rank == 0 ? vl_check_disk(run, err) : VL_OK;
 }
