@@ -103,7 +103,9 @@ def test_class_metrics_equal_scikit_learns(tmp_path):
     assert found["eval_accuracy"] == pytest.approx(metrics.accuracy_score(truth, predicted))
     for average, ending in (("weighted", ""), ("macro", "_macro")):
         expected = metrics.precision_recall_fscore_support(truth, predicted, average=average, zero_division=0)
-        assert [found[f"eval_{name}{ending}"] for name in ("precision", "recall", "f1")] == pytest.approx(expected[:3])
+        assert [found[f"eval_{name}{ending}"] for name in ("precision", "recall", "f1")] == pytest.approx(
+            expected[:3]
+        )
     assert job.state()["best_metric"] == max(job.column("eval_f1"))
 
 
@@ -124,5 +126,9 @@ def test_tensorboard_reads_the_events_once_after_a_resume(tmp_path):
     assert "checkpoint-3: step 3" in job.run().log
     events = EventAccumulator(str(tmp_path / "runs")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5]
-    for tag, key in {"train/loss": "loss", "train/learning_rate": "learning_rate", "eval/loss": "eval_loss"}.items():
+    for tag, key in {
+        "train/loss": "loss",
+        "train/learning_rate": "learning_rate",
+        "eval/loss": "eval_loss",
+    }.items():
         assert [event.value for event in events.Scalars(tag)] == pytest.approx(job.column(key), rel=1e-6)

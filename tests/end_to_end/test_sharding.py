@@ -13,7 +13,13 @@ from support.runs import Job, assert_close, assert_identical, shared_data, tiny_
 
 # 13 samples make steps of 6, 6 and 1. AdamW turns rounding noise into whole steps where a gradient is near
 # its epsilon, so that is raised; 1e-6 is then a thousandth of one step.
-COMMON = {"max_steps": 4, "adam_epsilon": 1e-4, "weight_decay": 0.1, "pack_tokens": 200, "save_strategy": "no"}
+COMMON = {
+    "max_steps": 4,
+    "adam_epsilon": 1e-4,
+    "weight_decay": 0.1,
+    "pack_tokens": 200,
+    "save_strategy": "no",
+}
 BATCH, ROUNDING = 6, 1e-6
 KINDS = {
     "full": {},
@@ -27,7 +33,9 @@ LAYOUTS = [(ranks, stage) for ranks in (2, 3) for stage in range(4)]
 def job_of(folder, kind, ranks=1, **flags):
     task = KINDS[kind].get("task", "sft")
     data = {"data_path": shared_data(task), "eval_path": shared_data(task, 5, "eval")}
-    return Job(folder, **{**COMMON, **KINDS[kind], **data, "per_device_train_batch_size": BATCH // ranks, **flags})
+    return Job(
+        folder, **{**COMMON, **KINDS[kind], **data, "per_device_train_batch_size": BATCH // ranks, **flags}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +104,11 @@ def test_deepspeed_file_gives_stage_and_offload(tmp_path, alone):
     file = tmp_path / "zero2.json"
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
     file.write_text(json.dumps({"zero_optimization": zero, "gradient_clipping": "auto"}))
-    job = job_of(tmp_path / "out", "full", 2, deepspeed=file).run_ranks(2, 75, max_run_minutes=1e-9).run_ranks(2)
+    job = (
+        job_of(tmp_path / "out", "full", 2, deepspeed=file)
+        .run_ranks(2, 75, max_run_minutes=1e-9)
+        .run_ranks(2)
+    )
     assert "ZeRO stage 2" in job.log and "in host memory" in job.log
     assert_same_training(job, alone("full"))
 
@@ -164,7 +176,9 @@ def test_gpu_memory_falls_as_planned(tmp_path):
     flags = {"model_name_or_path": model, "device": "cuda", "max_steps": 1, "save_final_model": False}
     planned = []
     for stage in (0, 1):
-        job = job_of(tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, pack_tokens=512, eval_path=None)
+        job = job_of(
+            tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, pack_tokens=512, eval_path=None
+        )
         state = job.run_ranks(2, env=as_own_host, memory_limit_gib=30).state()
         planned.append(state["planned_memory_bytes"])
         assert state["peak_memory_bytes"] == pytest.approx(2 * planned[-1], rel=0.05)

@@ -19,13 +19,22 @@ def norm(tensors):
 
 def test_default_run_reports_and_saves(tmp_path):
     job = Job(tmp_path / "my run", logging_steps=None, report_to=None, bf16=True).run()
-    for line in ("13 records", "pixel limits", "Global batch: 4", "Memory plan", "tokens/s", "--bf16 has no effect"):
+    for line in (
+        "13 records",
+        "pixel limits",
+        "Global batch: 4",
+        "Memory plan",
+        "tokens/s",
+        "--bf16 has no effect",
+    ):
         assert line in job.log
     assert f"vllm serve '{job.folder}'" in job.log
     assert job.column("step") == [10, 12] and job.checkpoints() == [12]
     assert job.column("epoch") == [2 + 8 / 13, 3]
     assert job.logged() == job.state()["log_history"]
-    assert {"loss", "grad_norm", "learning_rate", "tokens_per_second", "data_wait_seconds"} < job.logged()[0].keys()
+    assert {"loss", "grad_norm", "learning_rate", "tokens_per_second", "data_wait_seconds"} < job.logged()[
+        0
+    ].keys()
     assert_identical(job.weights("checkpoint-12"), job.weights())
 
     each = Job(tmp_path / "each", save_strategy="no", save_final_model=False).run()
@@ -47,7 +56,9 @@ def test_first_update_follows_adamw_by_part(tmp_path):
     assert job.column("grad_norm_merger") == [pytest.approx(norm(merger), rel=1e-6)]
     expected = {}
     for name, gradient in gradients.items():
-        rate = rates["merger_lr" if ".merger." in name else "vision_lr" if "visual" in name else "learning_rate"]
+        rate = rates[
+            "merger_lr" if ".merger." in name else "vision_lr" if "visual" in name else "learning_rate"
+        ]
         clipped = gradient * 0.25 / (total + 1e-6)
         decay = 0.5 if gradient.ndim > 1 else 0
         expected[name] = before[name] * (1 - rate * decay) - rate * clipped / (np.abs(clipped) + 1e-3)
@@ -59,7 +70,9 @@ def test_loss_reductions(tmp_path):
     lengths = [1, 40, 3, 9, 25, 2, 2, 14]
     data = write_records(tmp_path / "a.jsonl", [chat("Count", "7" * n) for n in lengths])
     flags = {"data_path": data, "shuffle": False, "learning_rate": 0, "save_strategy": "no"}
-    means = np.array(Job(tmp_path / "one", **flags, per_device_train_batch_size=1, max_steps=8).run().column("loss"))
+    means = np.array(
+        Job(tmp_path / "one", **flags, per_device_train_batch_size=1, max_steps=8).run().column("loss")
+    )
     labels = np.array(lengths) + 2
 
     def mean_of(*groups):
@@ -123,7 +136,12 @@ def test_what_a_refusal_names_does_fit():
     flags = {"preset": "qwen2-vl-7b", "memory_limit_gib": 78, "state_precision": "fp32"}
     advice = re.findall(r"it would fit with ([^;\n]+)", plan(1, **flags))
     assert advice == ["--state_precision bf16", "--offload_optimizer", "2 GPUs", "--lora_enable"]
-    for change in ({"state_precision": "bf16"}, {"offload_optimizer": True}, {"world_size": 2}, {"lora_enable": True}):
+    for change in (
+        {"state_precision": "bf16"},
+        {"offload_optimizer": True},
+        {"world_size": 2},
+        {"lora_enable": True},
+    ):
         assert plan(**{**flags, **change})["total_bytes"] <= 78 * GIB
     assert "--bits 4" in plan(1, preset="qwen2-vl-7b", memory_limit_gib=12)
 
@@ -131,7 +149,11 @@ def test_what_a_refusal_names_does_fit():
 def test_largest_sample_last_is_planned_for_or_refused(tmp_path):
     picture(tmp_path / "large.png", (560, 560))
     records = [chat("Hi", "Ho")] * 7 + [chat("<image>", "Red.", images=["large.png"])]
-    flags = {"data_path": write_records(tmp_path / "a.jsonl", records), "shuffle": False, "max_pixels": 560 * 560}
+    flags = {
+        "data_path": write_records(tmp_path / "a.jsonl", records),
+        "shuffle": False,
+        "max_pixels": 560 * 560,
+    }
     flags.update(num_train_epochs=1, state_precision="fp32")
     refused = Job(tmp_path / "out", **flags, memory_limit_gib=0.004).run(1)
     assert re.search(r"the largest sample has 4\d\d", refused.log) and not refused.folder.exists()
@@ -141,15 +163,29 @@ def test_largest_sample_last_is_planned_for_or_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.reference), pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.reference),
+        pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu]),
+    ],
 )
 def test_plan_is_within_3_percent_of_the_peak(tmp_path, device):
     """On the CPU the peak is the whole process's, so what a tiny run takes beside its plan is taken off."""
     model = tmp_path / "model"
-    layers = {"preset": "qwen2-vl-2b", "decoder_layers": 12} if device == "cuda" else {"preset": "qwen2-vl-tiny", "decoder_layers": 100}
+    layers = (
+        {"preset": "qwen2-vl-2b", "decoder_layers": 12}
+        if device == "cuda"
+        else {"preset": "qwen2-vl-tiny", "decoder_layers": 100}
+    )
     train("init", device=None, **layers, tower_layers=2, output_dir=model)
     data = write_records(tmp_path / "a.jsonl", [chat("Count", "7" * 40)] * 4)
-    flags = {"data_path": data, "device": device, "max_steps": 1, "save_strategy": "no", "save_final_model": False}
+    flags = {
+        "data_path": data,
+        "device": device,
+        "max_steps": 1,
+        "save_strategy": "no",
+        "save_final_model": False,
+    }
     state = Job(tmp_path / "large", **flags, model_name_or_path=model).run().state()
     peak = state["peak_memory_bytes"]
     if device == "cpu":

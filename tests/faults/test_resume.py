@@ -17,7 +17,13 @@ from support.runs import Job, assert_close, assert_identical, edit_weights, shar
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-1"
 # Four steps make an epoch.
-PLAIN = {"max_steps": 10, "save_steps": 3, "warmup_steps": 2, "lr_scheduler_type": "cosine", "weight_decay": 0.1}
+PLAIN = {
+    "max_steps": 10,
+    "save_steps": 3,
+    "warmup_steps": 2,
+    "lr_scheduler_type": "cosine",
+    "weight_decay": 0.1,
+}
 AT_ONCE = 1e-9  # minutes: a run then stops after each step
 
 
@@ -91,7 +97,13 @@ def test_signal_to_the_whole_group_saves(tmp_path, number):
 
 def test_seeded_kills_of_any_process(tmp_path):
     """VLTUNE_KILLS=50 runs the long form."""
-    flags = {**PLAIN, "per_device_train_batch_size": 2, "zero_stage": 3, "save_steps": 1, "save_total_limit": 2}
+    flags = {
+        **PLAIN,
+        "per_device_train_batch_size": 2,
+        "zero_stage": 3,
+        "save_steps": 1,
+        "save_total_limit": 2,
+    }
     started = time.monotonic()
     expected = Job(tmp_path / "unbroken", **flags).run_ranks(2)
     duration = time.monotonic() - started
@@ -122,7 +134,11 @@ def kill_one(job, rng, duration):
 def test_changed_settings_are_refused_with_both_values(tmp_path, unbroken):
     job = cut_back(unbroken, tmp_path / "out", 6)
     log = job.run(1, learning_rate=0.002, per_device_train_batch_size=5, max_pixels=9000).log
-    for difference in ("learning_rate is 0.001 there but 0.002 now", "batch is 4 there but 5 now", "max_pixels"):
+    for difference in (
+        "learning_rate is 0.001 there but 0.002 now",
+        "batch is 4 there but 5 now",
+        "max_pixels",
+    ):
         assert difference in log
     assert "data_path" in job.run(1, data_path=chat_data(tmp_path, 13, seed=1)).log
     other = shutil.copytree(tiny_model(), tmp_path / "model")

@@ -49,7 +49,10 @@ def widen(tensors):
         (lambda model: (model / "model.safetensors").unlink(), ["safetensors"]),
         (lambda model: os.truncate(model / "model.safetensors", 200_000), ["model.safetensors"]),
         (lambda model: (model / "config.json").write_text('{"model_type": '), ["config.json", "JSON"]),
-        (lambda model: (model / "config.json").write_text('{"model_type": "llava"}'), ["config.json", "llava"]),
+        (
+            lambda model: (model / "config.json").write_text('{"model_type": "llava"}'),
+            ["config.json", "llava"],
+        ),
         (lambda model: edit_weights(model, widen), ["layers.1.mlp.up_proj.weight", "[108, 72]", "[107, 72]"]),
     ],
     ids=["missing", "cut off", "malformed", "unknown type", "wrong shape"],
@@ -113,7 +116,9 @@ def test_skipped_record_leaves_the_denominator(tmp_path):
 def test_lost_host_saves_and_exits(tmp_path):
     with Processes() as processes:
         host = processes.host(model_name_or_path=tiny_model(), data_path=shared_data())
-        job = Job(tmp_path, data_path=None, prep=host.address, prep_timeout=0.5, max_steps=10**6, save_strategy="no")
+        job = Job(
+            tmp_path, data_path=None, prep=host.address, prep_timeout=0.5, max_steps=10**6, save_strategy="no"
+        )
         (trainer,) = job.start(processes)
         wait_until(job.logged)
         host.kill()
@@ -126,7 +131,9 @@ def poisoned(tmp_path_factory):
     """A model for which "~" has an infinite embedding."""
     model = shutil.copytree(tiny_model(tied=False), tmp_path_factory.mktemp("poisoned") / "model")
     row = json.loads((model / "tokenizer.json").read_text())["model"]["vocab"]["~"]
-    edit_weights(model, lambda tensors: next(t for n, t in tensors.items() if "embed_tokens" in n)[row].fill(np.inf))
+    edit_weights(
+        model, lambda tensors: next(t for n, t in tensors.items() if "embed_tokens" in n)[row].fill(np.inf)
+    )
     return model
 
 
@@ -143,7 +150,9 @@ def test_one_ranks_infinite_gradient_is_withheld_by_all(tmp_path, poisoned):
     assert [loss is None for loss in job.column("loss")] == [False, True, False]
     assert job.checkpoints() == [1, 3]
     assert not any(np.isnan(tensor).any() for tensor in job.weights().values())
-    short = Job(tmp_path / "short", **{**job.flags, "output_dir": tmp_path / "short"}).run_ranks(2, max_steps=2)
+    short = Job(tmp_path / "short", **{**job.flags, "output_dir": tmp_path / "short"}).run_ranks(
+        2, max_steps=2
+    )
     assert_identical(short.weights(), short.weights("checkpoint-1"))
 
 

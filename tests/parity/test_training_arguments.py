@@ -56,12 +56,16 @@ def test_schedule(tmp_path, name, warmup, arguments):
     from transformers import TrainingArguments, get_scheduler
 
     steps = 13
-    given = TrainingArguments(tmp_path, warmup_steps=warmup.get("warmup_steps", warmup.get("warmup_ratio", 0)))
+    given = TrainingArguments(
+        tmp_path, warmup_steps=warmup.get("warmup_steps", warmup.get("warmup_ratio", 0))
+    )
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
     schedule = get_scheduler(name, optimizer, given.get_warmup_steps(steps), steps, arguments)
     expected = [1e-3 * schedule.lr_lambdas[0](step) for step in range(steps)]
 
     data = write_records(tmp_path / "a.jsonl", [chat("Hi", "Ho")])
     flags = {"data_path": data, "max_steps": steps, "save_strategy": "no", "save_final_model": False}
-    job = Job(tmp_path / "out", **flags, **warmup, lr_scheduler_type=name, lr_scheduler_kwargs=json.dumps(arguments))
+    job = Job(
+        tmp_path / "out", **flags, **warmup, lr_scheduler_type=name, lr_scheduler_kwargs=json.dumps(arguments)
+    )
     assert job.run().column("learning_rate") == pytest.approx(expected, rel=1e-13, abs=1e-20)
