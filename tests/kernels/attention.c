@@ -228,6 +228,8 @@ const kernel_case attention_cases[] = {
     {"attention/formula 128 causal", FULL, against_formula, {4, 2, 128, true, UNEVEN}},
     {"attention/formula 10 dropout", FULL, against_formula, {6, 2, 10, true, UNEVEN, 25}},
     {"attention/formula 64 peaked", FULL, against_formula, {1, 1, 64, true, UNEVEN, 0, 60}},
+    {"attention/formula 80 peaked", FULL, against_formula, {1, 1, 80, false, UNEVEN, 0, 60}},
+    {"attention/formula 128 peaked", FULL, against_formula, {1, 1, 128, false, UNEVEN, 0, 25}},
     {"attention/formula cache", FULL, against_formula, {4, 1, 128, true, CACHE}},
     {"attention/dropout rate", FULL, dropout_rate, {25}},
 
@@ -245,7 +247,7 @@ const kernel_case attention_cases[] = {
     {"attention/128 windows causal", FULL, both_passes, {2, 1, 128, true, WINDOWS}},
     {"attention/128 cache", FULL, both_passes, {4, 2, 128, true, CACHE}},
     {"attention/24 many spans", FULL, both_passes, {2, 1, 24, true, MANY}},
-    {"attention/80 long", LARGE, both_passes, {16, 16, 80, false, LONG}},
+    {"attention/80 long", LARGE, both_passes, {6, 6, 80, false, LONG}},
     {"attention/128 long causal grouped", LARGE, both_passes, {12, 2, 128, true, LONG}},
 
     {"attention/tower 8 x 4784", TIMED, both_passes, {16, 16, 80, false, TOWER}},

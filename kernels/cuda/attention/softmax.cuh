@@ -49,14 +49,16 @@ __device__ void mask_by_key(fragment<QUERIES> &scores, const vl_span &span, bool
 
 /* The softmax of a lane's two rows, over keys that come a tile at a time. */
 struct running_softmax {
-    /* Finite from the start, so that a wholly masked row never subtracts infinity from itself. */
-    float shifts[2] = {-1e30f, -1e30f}; /* the largest exponent so far */
-    float sums[2] = {0, 0};             /* of this lane's weights */
+    /* The largest exponent of the tiles that weigh() has seen. It is finite from the start, so that a wholly
+     * masked row never subtracts infinity from itself. */
+    float shifts[2] = {-1e30f, -1e30f};
+    float sums[2] = {0, 0}; /* of this lane's weights */
 
-    /* Turns scores into weights. Returns the factors that bring earlier weights to their scale. */
-    template <int KEYS> __device__ float2 weigh(fragment<KEYS> &scores, float scale)
+    /* Returns a tile's weights, and brings `out`, the values weighted so far, to their scale. */
+    template <int KEYS, int WIDTH>
+    __device__ operand<KEYS> weigh(const fragment<KEYS> &scores, fragment<WIDTH> &out, float scale)
     {
-        float maxima[2] = {scores.values[0], scores.values[2]}, corrections[2];
+        float maxima[2] = {scores.values[0], scores.values[2]}, corrections[2], tile_sums[2];
 #pragma unroll
         for (int i = 0; i < scores.SIZE; i++)
             maxima[half_of(i)] = fmaxf(maxima[half_of(i)], scores.values[i]);
@@ -65,14 +67,39 @@ struct running_softmax {
             float shift = fmaxf(shifts[half], quad_maximum(maxima[half]) * (scale * LOG2_E));
             corrections[half] = power_of_two(shifts[half] - shift);
             shifts[half] = shift;
-            sums[half] *= corrections[half];
         }
+        out.scale_rows({corrections[0], corrections[1]});
+        operand<KEYS> weights = weights_of(scores, scale, tile_sums);
+        for (int half = 0; half < 2; half++)
+            sums[half] = sums[half] * corrections[half] + tile_sums[half];
+        return weights;
+    }
+
+    /* The same for a later tile, mostly without maxima or corrections. A shift only has to prevent overflow,
+     * since bf16 has float32's range, so the old one serves until a weight comes near that. */
+    template <int KEYS, int WIDTH>
+    __device__ operand<KEYS> weigh_quickly(const fragment<KEYS> &scores, fragment<WIDTH> &out, float scale)
+    {
+        float tile_sums[2];
+        operand<KEYS> weights = weights_of(scores, scale, tile_sums);
+        if (__any_sync(ALL_LANES, tile_sums[0] + tile_sums[1] > 1e15f))
+            return weigh(scores, out, scale);
+        for (int half = 0; half < 2; half++)
+            sums[half] += tile_sums[half];
+        return weights;
+    }
+
+    template <int KEYS>
+    __device__ operand<KEYS> weights_of(const fragment<KEYS> &scores, float scale,
+                                        float (&tile_sums)[2]) const
+    {
+        fragment<KEYS> weights;
 #pragma unroll
         for (int i = 0; i < scores.SIZE; i++) {
-            scores.values[i] = weight_of(scores.values[i], scale, shifts[half_of(i)]);
-            sums[half_of(i)] += scores.values[i];
+            float weight = weights.values[i] = weight_of(scores.values[i], scale, shifts[half_of(i)]);
+            tile_sums[half_of(i)] = element_column(i) == 0 ? weight : tile_sums[half_of(i)] + weight;
         }
-        return {corrections[0], corrections[1]};
+        return weights.rounded();
     }
 
     /* Divides the weighted values by the weights' sum, and writes them and the log sums from `query` on. */

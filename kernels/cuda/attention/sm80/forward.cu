@@ -49,10 +49,8 @@ __global__ void __launch_bounds__(THREADS, STRIPS == 1 && WIDTH <= 80 ? 4 : 2)
         }
         operand<TILE> weights[STRIPS];
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++) {
-            out[strip].scale_rows(softmax[strip].weigh(scores[strip], a.scale));
-            weights[strip] = scores[strip].rounded();
-        }
+        for (int strip = 0; strip < STRIPS; strip++)
+            weights[strip] = softmax[strip].weigh(scores[strip], out[strip], a.scale);
         add_product<STRIPS>(out, weights, shared.values);
     }
 #pragma unroll

@@ -238,11 +238,12 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
 {
     using block = backward_block<WIDTH>;
     backward_scratch<WIDTH> scratch(a, g.scratch);
-    char *sums = reinterpret_cast<char *>(scratch.queries.tiles);
-    vl_cuda_check(k, "attention", cudaMemsetAsync(sums, 0, scratch.end - sums, vl_cuda_stream(k)));
+    char *key_sums = reinterpret_cast<char *>(scratch.keys.tiles);
+    if (a.heads > a.key_heads)
+        vl_cuda_check(k, "attention",
+                      cudaMemsetAsync(key_sums, 0, scratch.end - key_sums, vl_cuda_stream(k)));
     schedule queries(a, side::queries, SUM_ROWS, a.heads);
-    launch(k, write_statistics<WIDTH>, queries.items, STATISTICS_THREADS, 0, a, g, queries,
-           scratch.statistics);
+    launch(k, prepare_queries<WIDTH>, queries.items, PREPARING_THREADS, 0, a, g, queries, scratch);
 
     backward_maps maps = {
         block::query_tile::map(k, a, a.queries, a.heads), block::query_tile::map(k, a, g.out, a.heads),

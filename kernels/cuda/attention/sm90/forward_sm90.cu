@@ -87,16 +87,14 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
         start_product<false, WIDTH>(scores, shared.queries.over_columns(64 * turn.group),
                                     shared.keys[count % STAGES].over_columns());
     };
-    auto weigh = [&](fragment<KEYS> &scores) {
+    auto receive_scores = [&](fragment<KEYS> &scores) {
         shared.key_ring.release(count);
         if (key == 0)
             shared.query_ring.release(0);
         if (key + KEYS > unmasked_keys)
             mask_by_query(scores, w.span, a.causal, w.row + strip, key);
-        return softmax.weigh(scores, a.scale);
     };
     auto start_values = [&](uint32_t place) {
-        shared.value_ring.await_full(place);
         begin_products(out, weights);
         start_product<true, KEYS>(out, weights, shared.values[place % STAGES].over_rows());
     };
@@ -105,33 +103,27 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
     shared.key_ring.await_full(count);
     start_scores(first_scores);
     await_products<0>(first_scores);
-    weigh(first_scores);
-    weights = first_scores.rounded();
+    receive_scores(first_scores);
+    weights = softmax.weigh(first_scores, out, a.scale);
+    pin(weights);
 
-    /* Each tile's softmax runs while the tile before it is multiplied by its values. */
-
+    /* In its turn, a group starts a tile's scores, and the product of the tile before with its values. */
+#pragma unroll 1
     for (count++, key -= KEYS; key >= 0; count++, key -= KEYS) {
         fragment<KEYS> scores;
         shared.key_ring.await_full(count);
-
+        shared.value_ring.await_full(count - 1);
         turn.take();
         start_scores(scores);
-
         start_values(count - 1);
-
         turn.pass();
-        await_products<1>(scores);
-        float2 corrections = weigh(scores);
-        pin(scores);
-        /* This has passed already, but its branch keeps ptxas from moving the next wait above the softmax. */
-        shared.value_ring.await_full(count - 1);
-        await_products<0>(out, scores);
+        await_products<0>(scores, out);
         shared.value_ring.release(count - 1);
-        weights = scores.rounded();
-
-        out.scale_rows(corrections);
+        receive_scores(scores);
+        weights = softmax.weigh_quickly(scores, out, a.scale);
+        pin(weights);
     }
-
+    shared.value_ring.await_full(count - 1);
     start_values(count - 1);
     await_products<0>(out);
     shared.value_ring.release(count - 1);

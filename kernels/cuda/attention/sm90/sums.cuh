@@ -97,12 +97,13 @@ __device__ void start_addition(sum_piece *sums, sum_piece *staging, const fragme
                      : "memory");
 }
 
-constexpr int STATISTICS_THREADS = 4 * SUM_ROWS;
+constexpr int PREPARING_THREADS = 4 * SUM_ROWS;
 
+/* Writes the queries' statistics, and clears their sums. */
 template <int WIDTH>
-__global__ void __launch_bounds__(STATISTICS_THREADS)
-    write_statistics(const vl_attention a, const vl_attention_gradients g, const schedule tiles,
-                     const tile_array<statistics_tile> statistics)
+__global__ void __launch_bounds__(PREPARING_THREADS)
+    prepare_queries(const vl_attention a, const vl_attention_gradients g, const schedule tiles,
+                    const backward_scratch<WIDTH> scratch)
 {
     work w = tiles.find(blockIdx.x);
     if (w.row < 0)
@@ -111,9 +112,13 @@ __global__ void __launch_bounds__(STATISTICS_THREADS)
     float shift = backward_shift(a, w.span, w.head, w.row + row);
     float mean = mean_gradient<WIDTH>(a, g, w, w.row + row);
     if (lane_column() == 0) {
-        statistics.at(w, w.head, w.row).shifts[row] = shift;
-        statistics.at(w, w.head, w.row).means[row] = mean;
+        statistics_tile &statistics = scratch.statistics.at(w, w.head, w.row);
+        statistics.shifts[row] = shift;
+        statistics.means[row] = mean;
     }
+    float4 *sums = reinterpret_cast<float4 *>(&scratch.queries.at(w, w.head, w.row));
+    for (int i = threadIdx.x; i < SUM_ROWS * WIDTH / 4; i += PREPARING_THREADS)
+        sums[i] = {};
 }
 
 /* A thread takes what a quad added to one piece: eight columns of two rows. */

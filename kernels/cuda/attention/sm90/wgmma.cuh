@@ -48,85 +48,55 @@ template <int PENDING, typename... Registers> __device__ void await_products(Reg
 }
 
 /* The instruction names each of its registers. */
-#define VALUES_8(x)                                                                                   \
-    "+f"((x)[0]), "+f"((x)[1]), "+f"((x)[2]), "+f"((x)[3]), "+f"((x)[4]), "+f"((x)[5]), "+f"((x)[6]), \
-        "+f"((x)[7])
-#define VALUES_32(x) VALUES_8(x), VALUES_8((x) + 8), VALUES_8((x) + 16), VALUES_8((x) + 24)
-#define NAMES_32                                                                                           \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-    "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define VALUES_4(i) \
+    "+f"(sum.values[i]), "+f"(sum.values[i + 1]), "+f"(sum.values[i + 2]), "+f"(sum.values[i + 3])
+#define VALUES_8(i) VALUES_4(i), VALUES_4(i + 4)
+#define VALUES_32 VALUES_8(0), VALUES_8(8), VALUES_8(16), VALUES_8(24)
+#define VALUES_40 VALUES_32, VALUES_8(32)
+#define VALUES_56 VALUES_40, VALUES_8(40), VALUES_8(48)
+#define VALUES_64 VALUES_56, VALUES_8(56)
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define NAMES_64                                                                                            \
-    NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, " \
-             "%58, %59, %60, %61, %62, %63"
-#define WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 "
+#define NAMES_56 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_64 NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(columns, count, other_names, ...)                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" NAMES_##count \
+                 "}, " other_names                                                                \
+                 : VALUES_##count                                                                 \
+                 : __VA_ARGS__)
 
 /* sum = a * b, or with ADD, sum += a * b */
 template <bool ADD, int COLUMNS, bool TRANSPOSED_A, bool TRANSPOSED_B>
 __device__ void wgmma(fragment<COLUMNS> &sum, shared_operand<TRANSPOSED_A> a, shared_operand<TRANSPOSED_B> b)
 {
+#define INPUTS "l"(a.descriptor), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_A), "n"(+TRANSPOSED_B)
     static_assert(COLUMNS == 64 || COLUMNS == 80 || COLUMNS == 112 || COLUMNS == 128);
     if constexpr (COLUMNS == 64)
-        asm volatile(WGMMA("m64n64k16") "{" NAMES_32 "}, %32, %33, %34, 1, 1, %35, %36;"
-                     : VALUES_32(sum.values)
-                     : "l"(a.descriptor), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_A),
-                       "n"(+TRANSPOSED_B));
-    else if constexpr (COLUMNS == 80)
-        asm volatile(WGMMA("m64n80k16") "{" NAMES_40 "}, %40, %41, %42, 1, 1, %43, %44;"
-                     : VALUES_32(sum.values), VALUES_8(sum.values + 32)
-                     : "l"(a.descriptor), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_A),
-                       "n"(+TRANSPOSED_B));
-    else if constexpr (COLUMNS == 112)
-        asm volatile(
-            WGMMA("m64n112k16") "{" NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, "
-                                             "%52, %53, %54, %55}, %56, %57, %58, 1, 1, %59, %60;"
-            : VALUES_8(sum.values + 0), VALUES_8(sum.values + 8), VALUES_8(sum.values + 16),
-              VALUES_8(sum.values + 24), VALUES_8(sum.values + 32), VALUES_8(sum.values + 40),
-              VALUES_8(sum.values + 48)
-            : "l"(a.descriptor), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_A), "n"(+TRANSPOSED_B));
-    else
-        asm volatile(WGMMA("m64n128k16") "{" NAMES_64 "}, %64, %65, %66, 1, 1, %67, %68;"
-                     : VALUES_32(sum.values), VALUES_32(sum.values + 32)
-                     : "l"(a.descriptor), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_A),
-                       "n"(+TRANSPOSED_B));
+        WGMMA(64, 32, "%32, %33, %34, 1, 1, %35, %36;", INPUTS);
+    if constexpr (COLUMNS == 80)
+        WGMMA(80, 40, "%40, %41, %42, 1, 1, %43, %44;", INPUTS);
+    if constexpr (COLUMNS == 112)
+        WGMMA(112, 56, "%56, %57, %58, 1, 1, %59, %60;", INPUTS);
+    if constexpr (COLUMNS == 128)
+        WGMMA(128, 64, "%64, %65, %66, 1, 1, %67, %68;", INPUTS);
+#undef INPUTS
 }
 
 /* The same, with four pairs of an operand in registers. */
 template <bool ADD, int COLUMNS, bool TRANSPOSED_B>
 __device__ void wgmma(fragment<COLUMNS> &sum, const uint32_t *a, shared_operand<TRANSPOSED_B> b)
 {
-    static_assert(COLUMNS == 64 || COLUMNS == 80 || COLUMNS == 112 || COLUMNS == 128);
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_B)
+    static_assert(COLUMNS == 64 || COLUMNS == 80 || COLUMNS == 128);
     if constexpr (COLUMNS == 64)
-        asm volatile(WGMMA("m64n64k16") "{" NAMES_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
-                     : VALUES_32(sum.values)
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(+ADD),
-                       "n"(+TRANSPOSED_B));
-    else if constexpr (COLUMNS == 80)
-        asm volatile(WGMMA("m64n80k16") "{" NAMES_40 "}, {%40, %41, %42, %43}, %44, %45, 1, 1, %46;"
-                     : VALUES_32(sum.values), VALUES_8(sum.values + 32)
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(+ADD),
-                       "n"(+TRANSPOSED_B));
-    else if constexpr (COLUMNS == 112)
-        asm volatile(
-            WGMMA("m64n112k16") "{" NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, "
-                                             "%52, %53, %54, %55}, {%56, %57, %58, %59}, %60, %61, 1, 1, %62;"
-            : VALUES_8(sum.values + 0), VALUES_8(sum.values + 8), VALUES_8(sum.values + 16),
-              VALUES_8(sum.values + 24), VALUES_8(sum.values + 32), VALUES_8(sum.values + 40),
-              VALUES_8(sum.values + 48)
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_B));
-    else
-        asm volatile(WGMMA("m64n128k16") "{" NAMES_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
-                     : VALUES_32(sum.values), VALUES_32(sum.values + 32)
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(+ADD),
-                       "n"(+TRANSPOSED_B));
+        WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", INPUTS);
+    if constexpr (COLUMNS == 80)
+        WGMMA(80, 40, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46;", INPUTS);
+    if constexpr (COLUMNS == 128)
+        WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;", INPUTS);
+#undef INPUTS
 }
-
-#undef VALUES_8
-#undef VALUES_32
-#undef NAMES_32
-#undef NAMES_40
-#undef NAMES_64
-#undef WGMMA
 
 /* Commits one series over an inner dimension of DEPTH. `a` and `b` give the operands at each 16 of it. */
 template <bool ADD, int DEPTH, int COLUMNS, typename Left, typename Right>
