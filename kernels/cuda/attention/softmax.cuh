@@ -76,7 +76,8 @@ struct running_softmax {
     }
 
     /* The same for a later tile, mostly without maxima or corrections. A shift only has to prevent overflow,
-     * since bf16 has float32's range, so the old one serves until a weight comes near that. */
+     * since bf16 has float32's range, so the old one serves until a weight comes near that. The price is one
+     * more rounding of a row's largest weight, which is no longer exactly 1. */
     template <int KEYS, int WIDTH>
     __device__ operand<KEYS> weigh_quickly(const fragment<KEYS> &scores, fragment<WIDTH> &out, float scale)
     {

@@ -120,7 +120,9 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
         await_products<0>(scores, out);
         shared.value_ring.release(count - 1);
         receive_scores(scores);
-        weights = softmax.weigh_quickly(scores, out, a.scale);
+        /* A wide head's products leave time for the more exact way. */
+        weights =
+            WIDTH <= 80 ? softmax.weigh_quickly(scores, out, a.scale) : softmax.weigh(scores, out, a.scale);
         pin(weights);
     }
     shared.value_ring.await_full(count - 1);
