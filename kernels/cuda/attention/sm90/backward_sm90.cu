@@ -1,10 +1,11 @@
-/* Flash attention's backward pass for Hopper. A block takes 128 keys past one head's queries, 64 at a step.
- * Its four groups of warps have these roles:
+/* Flash attention's backward pass for Hopper. An item takes 128 keys past one head's queries, 64 at a step.
+ * A block's four groups of warps have these roles:
  *
  *   0     one thread loads tiles;
  *   1     multiplies the scores' gradients by the keys, and adds that to the queries' float32 sums;
  *   2, 3  each recompute the transposed scores of 64 keys, keep those keys' and values' gradients in
  * registers, and pass the scores' gradients to group 1. Neither waits for the other. */
+#include "kernels/cuda/attention/sm90/items.cuh"
 #include "kernels/cuda/attention/sm90/sums.cuh"
 #include "kernels/cuda/attention/sm90/tiles.cuh"
 
@@ -27,10 +28,9 @@ template <int WIDTH> struct backward_block {
     tile<KEYS, QUERIES> score_gradients[2];
     sum_tile<PART> staging[2];
     statistics_tile statistics[STAGES];
-    barrier keys_loaded;
+    item_queue items;
     ring<STAGES> query_ring, out_ring;
     ring<2> gradient_ring;
-    work item;
 };
 
 struct backward_maps {
@@ -39,42 +39,48 @@ struct backward_maps {
 
 __device__ int first_query_tile(const work &w, bool causal)
 {
-    return uniform(first_query_seeing(w.span, causal, w.row) / QUERIES * QUERIES);
+    return first_query_seeing(w.span, causal, w.row) / QUERIES * QUERIES;
 }
 
+/* In every role, `count` is of the steps that the block has been through. */
 template <int WIDTH>
-__device__ void load_tiles(backward_block<WIDTH> &shared, const vl_attention &a, const backward_maps &maps,
-                           const tile_array<statistics_tile> &statistics, int query)
+__device__ void load_items(backward_block<WIDTH> &shared, const vl_attention &a, const backward_maps &maps,
+                           const item_source &source, const tile_array<statistics_tile> &statistics)
 {
-    const work &w = shared.item;
-    shared.keys_loaded.arrive_expecting(sizeof shared.keys + sizeof shared.values);
-    shared.keys.load(maps.keys, w.span, side::keys, key_head_of(a, w.head), w.row, shared.keys_loaded);
-    shared.values.load(maps.values, w.span, side::keys, key_head_of(a, w.head), w.row, shared.keys_loaded);
+    uint32_t count = 0;
+    shared.items.draw(source, [&](const work &w, auto announce) {
+        int key_head = key_head_of(a, w.head), query = first_query_tile(w, a.causal);
+        const statistics_tile *next_statistics = &statistics.at(w, w.head, query);
+        barrier &loaded = announce(sizeof shared.keys + sizeof shared.values);
+        shared.keys.load(maps.keys, w.span, side::keys, key_head, w.row, loaded);
+        shared.values.load(maps.values, w.span, side::keys, key_head, w.row, loaded);
 #pragma unroll 1
-    for (uint32_t count = 0; query < w.span.queries; query += QUERIES, count++) {
-        int stage = count % STAGES;
-        barrier &full = shared.query_ring.await_empty(count);
-        full.arrive_expecting(sizeof *shared.queries + sizeof *shared.statistics);
-        shared.queries[stage].load(maps.queries, w.span, side::queries, w.head, query, full);
-        load_whole(shared.statistics[stage], statistics.at(w, w.head, query), full);
-        barrier &out_full = shared.out_ring.await_empty(count);
-        out_full.arrive_expecting(sizeof *shared.out_gradients);
-        shared.out_gradients[stage].load(maps.out_gradients, w.span, side::queries, w.head, query, out_full);
-    }
+        for (; query < w.span.queries; query += QUERIES, count++) {
+            int stage = count % STAGES;
+            barrier &full = shared.query_ring.await_empty(count);
+            full.arrive_expecting(sizeof *shared.queries + sizeof *shared.statistics);
+            shared.queries[stage].load(maps.queries, w.span, side::queries, w.head, query, full);
+            load_whole(shared.statistics[stage], *next_statistics++, full);
+            barrier &out_full = shared.out_ring.await_empty(count);
+            out_full.arrive_expecting(sizeof *shared.out_gradients);
+            shared.out_gradients[stage].load(maps.out_gradients, w.span, side::queries, w.head, query,
+                                             out_full);
+        }
+    });
 }
 
 template <int WIDTH>
-__device__ void sum_query_gradients(backward_block<WIDTH> &shared, const tile_array<sum_tile<WIDTH>> &sums,
-                                    int first_query)
+__device__ void sum_query_gradients(backward_block<WIDTH> &shared, const vl_attention &a, const work &w,
+                                    const tile_array<sum_tile<WIDTH>> &sums, uint32_t &count)
 {
     constexpr int PART = backward_block<WIDTH>::PART, PARTS = WIDTH / PART;
-    const work &w = shared.item;
-    int strip = uniform(threadIdx.x / 32 % 4);
-    uint32_t steps = uniform((w.span.queries - first_query + QUERIES - 1) / QUERIES);
+    int strip = uniform(threadIdx.x / 32 % 4), first_query = first_query_tile(w, a.causal);
+    uint32_t end = count + uniform((w.span.queries - first_query + QUERIES - 1) / QUERIES);
     sum_tile<WIDTH> *sum = &sums.at(w, w.head, first_query);
-    shared.keys_loaded.await_phase(0);
+    if (count == end)
+        shared.items.release();
 #pragma unroll 1
-    for (uint32_t count = 0; count < steps; count++, sum++) {
+    for (; count != end; count++, sum++) {
         shared.gradient_ring.await_full(count);
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
@@ -83,14 +89,16 @@ __device__ void sum_query_gradients(backward_block<WIDTH> &shared, const tile_ar
             start_product<false, KEYS>(gradient, shared.score_gradients[count % 2].over_rows(),
                                        shared.keys.over_rows(part * PART));
             await_products<0>(gradient);
-            if (part == PARTS - 1)
+            if (part == PARTS - 1) {
                 shared.gradient_ring.release(count);
+                if (count + 1 == end)
+                    shared.items.release();
+            }
             await_additions<1>();
             start_addition(&sum->strips[strip][part * PART / 8],
                            shared.staging[(count * PARTS + part) % 2].strips[strip], gradient);
         }
     }
-    await_additions<0>();
 }
 
 /* A group's keys or values, as the left operand of every step. Narrow heads leave registers to hold them in,
@@ -107,15 +115,13 @@ template <int WIDTH> __device__ auto left_operand(const tile<KEYS, WIDTH> &rows,
  * takes the factors that the half before made of its dots. So only one set of each is in registers. */
 template <int WIDTH>
 __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum,
-                                  backward_block<WIDTH> &shared, const vl_attention &a, int query,
-                                  int strip_row)
+                                  backward_block<WIDTH> &shared, const vl_attention &a, const work &w,
+                                  int strip_row, uint32_t &count)
 {
-    const work &w = shared.item;
-    int query_end = uniform(w.span.queries);
+    int query = uniform(first_query_tile(w, a.causal)), query_end = uniform(w.span.queries);
     int masked_end = uniform(first_query_seeing(w.span, a.causal, w.row + strip_row + 15));
     auto keys = left_operand(shared.keys, strip_row), values = left_operand(shared.values, strip_row);
     operand<QUERIES> factors;
-    uint32_t count = 0;
 
     auto start_dots = [&](fragment<QUERIES> &dots, const auto &left, const tile<QUERIES, WIDTH> *stages) {
         begin_products();
@@ -139,7 +145,7 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
     };
 
     fragment<QUERIES> first_scores;
-    shared.query_ring.await_full(0);
+    shared.query_ring.await_full(count);
     start_dots(first_scores, keys, shared.queries);
     await_products<0>(first_scores);
     to_probabilities(first_scores);
@@ -161,8 +167,10 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
         query += QUERIES;
         if (query >= query_end) {
             written.arrive_after_writes();
+            shared.items.release();
             start_sum(key_sum, shared.queries[stage]);
             await_products<0>(key_sum);
+            shared.query_ring.release(count - 1);
             return;
         }
         shared.query_ring.await_full(count);
@@ -180,14 +188,15 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
 template <int WIDTH>
 __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_attention &a,
                                     const vl_attention_gradients &g, const backward_scratch<WIDTH> &scratch,
-                                    int first_query)
+                                    const work &w, uint32_t &count)
 {
-    const work &w = shared.item;
     int strip_row = uniform(threadIdx.x / 32 % 8) * 16;
     fragment<WIDTH> key_sum = {}, value_sum = {};
-    shared.keys_loaded.await_phase(0);
+
     if (uniform(w.span.queries) > 0)
-        sum_key_gradients(key_sum, value_sum, shared, a, first_query, strip_row);
+        sum_key_gradients(key_sum, value_sum, shared, a, w, strip_row, count);
+    else
+        shared.items.release();
 
     int key = w.row + strip_row, strip = strip_row % SUM_ROWS / 16;
     if (a.heads == a.key_heads) {
@@ -203,33 +212,33 @@ __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_atte
 template <int WIDTH>
 __global__ void __launch_bounds__(THREADS, 1)
     backward(const __grid_constant__ vl_attention a, const __grid_constant__ vl_attention_gradients g,
-             const __grid_constant__ backward_maps maps, const __grid_constant__ schedule tiles,
+             const __grid_constant__ backward_maps maps, const __grid_constant__ item_source source,
              const __grid_constant__ backward_scratch<WIDTH> scratch)
 {
     auto &shared = shared_storage<backward_block<WIDTH>>();
     if (threadIdx.x == 0) {
-        shared.item = tiles.find(blockIdx.x);
-        shared.keys_loaded.initialise(1);
+        shared.items.own_tiles.initialise(1, 12);
         shared.query_ring.initialise(1, 8);
         shared.out_ring.initialise(1, 8);
         shared.gradient_ring.initialise(8, 4);
         publish_shared_writes();
     }
     __syncthreads();
-    if (uniform(shared.item.row) < 0)
-        return;
 
-    int role = uniform(threadIdx.x / GROUP_THREADS), first_query = first_query_tile(shared.item, a.causal);
+    /* Of 512 registers, wgmma can use all but 26 of a role's. */
+    int role = uniform(threadIdx.x / GROUP_THREADS);
+    uint32_t count = 0;
     if (role == 0) {
-        give_up_registers<24>();
+        give_up_registers<WIDTH == 128 ? 32 : 40>();
         if (threadIdx.x == 0)
-            load_tiles(shared, a, maps, scratch.statistics, first_query);
+            load_items(shared, a, maps, source, scratch.statistics);
     } else if (role == 1) {
-        give_up_registers<72>();
-        sum_query_gradients(shared, scratch.queries, first_query);
+        give_up_registers<WIDTH == 128 ? 64 : 72>();
+        shared.items.each([&](const work &w) { sum_query_gradients(shared, a, w, scratch.queries, count); });
+        await_additions<0>();
     } else {
-        claim_registers<208>();
-        write_key_gradients(shared, a, g, scratch, first_query);
+        claim_registers<WIDTH == 128 ? 208 : 200>();
+        shared.items.each([&](const work &w) { write_key_gradients(shared, a, g, scratch, w, count); });
     }
 }
 
@@ -248,8 +257,8 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
     backward_maps maps = {
         block::query_tile::map(k, a, a.queries, a.heads), block::query_tile::map(k, a, g.out, a.heads),
         block::key_tile::map(k, a, a.keys, a.key_heads), block::key_tile::map(k, a, a.values, a.key_heads)};
-    schedule tiles(a, side::keys, KEYS, a.heads);
-    launch(k, backward<WIDTH>, tiles.items, THREADS, sizeof(block), a, g, maps, tiles, scratch);
+    item_source source(k, schedule(a, side::keys, KEYS, a.heads));
+    launch(k, backward<WIDTH>, source.blocks, THREADS, sizeof(block), a, g, maps, source, scratch);
 
     if (a.heads > a.key_heads) {
         schedule keys(a, side::keys, SUM_ROWS, a.key_heads);

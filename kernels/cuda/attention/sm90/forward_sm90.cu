@@ -1,6 +1,6 @@
-/* Flash attention's forward pass for Hopper. One block stays on each multiprocessor and draws items from a
- * counter. One of its threads loads tiles, running ahead into the next item, and groups of four warps each
- * take 64 of the item's queries past the keys, last tile first. */
+/* Flash attention's forward pass for Hopper. One thread of a block loads tiles, and groups of four warps each
+ * take 64 of an item's queries past the keys, last tile first. */
+#include "kernels/cuda/attention/sm90/items.cuh"
 #include "kernels/cuda/attention/sm90/tiles.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 
@@ -19,9 +19,8 @@ template <int WIDTH_> struct forward_block {
 
     query_tile queries;
     key_tile keys[STAGES], values[STAGES];
-    ring<1> query_ring;
+    item_queue items;
     ring<STAGES> key_ring, value_ring;
-    work items[2]; /* each comes with its queries, but is read until its output is written */
 };
 
 struct forward_maps {
@@ -36,14 +35,11 @@ template <typename Block> __device__ int last_key_tile(const work &w, bool causa
 
 template <typename Block>
 __device__ void load_items(Block &shared, const vl_attention &a, const forward_maps &maps,
-                           const schedule &tiles, int *drawn)
+                           const item_source &source)
 {
     constexpr int KEYS = Block::KEYS;
-    uint32_t item_count = 0, count = 0;
-    for (int item = blockIdx.x; item < tiles.items; item = gridDim.x + atomicAdd(drawn, 1)) {
-        work w = tiles.find(item);
-        if (w.row < 0)
-            continue;
+    uint32_t count = 0;
+    shared.items.draw(source, [&](const work &w, auto announce) {
         int key_head = key_head_of(a, w.head);
         auto load = [&](auto &ring, auto *buffers, const CUtensorMap &map, uint32_t place, int key) {
             barrier &full = ring.await_empty(place);
@@ -52,21 +48,14 @@ __device__ void load_items(Block &shared, const vl_attention &a, const forward_m
         };
         int key = last_key_tile<Block>(w, a.causal);
         load(shared.key_ring, shared.keys, maps.keys, count, key);
-
-        barrier &full = shared.query_ring.await_empty(item_count);
-        shared.items[item_count++ % 2] = w;
-        full.arrive_expecting(sizeof shared.queries);
-        shared.queries.load(maps.queries, w.span, side::queries, w.head, w.row, full);
-
+        shared.queries.load(maps.queries, w.span, side::queries, w.head, w.row,
+                            announce(sizeof shared.queries));
         for (; key >= 0; key -= KEYS, count++) {
             if (key > 0)
                 load(shared.key_ring, shared.keys, maps.keys, count + 1, key - KEYS);
             load(shared.value_ring, shared.values, maps.values, count, key);
         }
-    }
-    barrier &full = shared.query_ring.await_empty(item_count);
-    shared.items[item_count % 2].row = -1;
-    full.arrive_expecting(0);
+    });
 }
 
 /* A group's share of one item. `count` is of the tiles of keys that the block has been through. */
@@ -90,7 +79,7 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
     auto receive_scores = [&](fragment<KEYS> &scores) {
         shared.key_ring.release(count);
         if (key == 0)
-            shared.query_ring.release(0);
+            shared.items.release();
         if (key + KEYS > unmasked_keys)
             mask_by_query(scores, w.span, a.causal, w.row + strip, key);
     };
@@ -135,11 +124,11 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
 template <typename Block>
 __global__ void __launch_bounds__(Block::THREADS, 1)
     forward(const __grid_constant__ vl_attention a, const __grid_constant__ forward_maps maps,
-            const __grid_constant__ schedule tiles, int *drawn)
+            const __grid_constant__ item_source source)
 {
     Block &shared = shared_storage<Block>();
     if (threadIdx.x == 0) {
-        shared.query_ring.initialise(1, 4 * Block::GROUPS);
+        shared.items.own_tiles.initialise(1, 4 * Block::GROUPS);
         shared.key_ring.initialise(1, 4 * Block::GROUPS);
         shared.value_ring.initialise(1, 4 * Block::GROUPS);
         publish_shared_writes();
@@ -150,17 +139,12 @@ __global__ void __launch_bounds__(Block::THREADS, 1)
     if (role == 0) {
         give_up_registers<Block::GROUPS == 2 ? 40 : 32>();
         if (threadIdx.x == 0)
-            load_items(shared, a, maps, tiles, drawn);
+            load_items(shared, a, maps, source);
     } else {
         claim_registers<Block::GROUPS == 2 ? 232 : 160>();
         turns<Block::GROUPS> turn(role - 1);
-        for (uint32_t item_count = 0, count = 0;; item_count++) {
-            shared.query_ring.await_full(item_count);
-            const work &w = shared.items[item_count % 2];
-            if (uniform(w.row) < 0)
-                break;
-            attend(shared, a, w, turn, count);
-        }
+        uint32_t count = 0;
+        shared.items.each([&](const work &w) { attend(shared, a, w, turn, count); });
     }
 }
 
@@ -169,11 +153,8 @@ template <typename Block> void launch_forward(const vl_kernels *k, const vl_atte
     forward_maps maps = {Block::query_tile::map(k, a, a.queries, a.heads),
                          Block::key_tile::map(k, a, a.keys, a.key_heads),
                          Block::key_tile::map(k, a, a.values, a.key_heads)};
-    schedule tiles(a, side::queries, Block::QUERIES, a.heads);
-    int *drawn = static_cast<int *>(vl_cuda_state(k)->scratch);
-    vl_cuda_check(k, "attention", cudaMemsetAsync(drawn, 0, sizeof *drawn, vl_cuda_stream(k)));
-    int blocks = VL_MIN(tiles.items, vl_cuda_state(k)->processors);
-    launch(k, forward<Block>, blocks, Block::THREADS, sizeof(Block), a, maps, tiles, drawn);
+    item_source source(k, schedule(a, side::queries, Block::QUERIES, a.heads));
+    launch(k, forward<Block>, source.blocks, Block::THREADS, sizeof(Block), a, maps, source);
 }
 
 } // namespace
