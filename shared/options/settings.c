@@ -69,7 +69,7 @@ static vl_status apply(vl_settings *settings, const vl_assignment *assignment, v
                        vl_catalog_nearest(name));
     if (vl_value_set(entry.row, vl_catalog_field(settings, entry), &assignment->words, err) != VL_OK)
         return vl_error_locate(err, "%s", assignment->place);
-    if (entry.row->type == VL_UNUSED && !vl_settings_given(settings, entry.row->name))
+    if (entry.row->type == VL_UNUSED)
         vl_log("note: %s has no effect here%s%s", assignment->place, entry.row->help ? ". " : "",
                entry.row->help ? entry.row->help : "");
     mark_given(settings, entry.row);

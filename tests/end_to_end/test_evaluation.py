@@ -37,7 +37,7 @@ def test_evaluation_by_steps_after_a_delay(tmp_path):
 
 @pytest.fixture(scope="module")
 def overfitted(tmp_path_factory):
-    """The held-out answer shares only its start and end with the trained one, so its loss falls, then rises."""
+    """The held-out answer starts and ends as the trained one does, so its loss falls, then rises."""
     folder = tmp_path_factory.mktemp("overfitted")
     flags = {
         "data_path": write_records(folder / "train.jsonl", [chat("Count", "1234")] * 2),

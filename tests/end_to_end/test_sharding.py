@@ -72,8 +72,8 @@ def test_one_rank_shards_nothing(tmp_path, alone, stage):
 
 
 def test_uneven_ranks(tmp_path):
-    """One sample with a picture costs more than three texts, each of which fills a pack. So one rank runs three
-    packs of text alone, and the other one pack and two empty ones."""
+    """One sample with a picture costs more than three texts, each of which fills a pack. So one rank runs
+    three packs of text alone, and the other one pack and two empty ones."""
     picture(tmp_path / "large.png", (420, 420))
     texts = [chat(f"{n} " + "7" * 150, f"It is {n}.") for n in range(3)]
     data = write_records(tmp_path / "uneven.jsonl", [chat("<image>?", "Red.", images=["large.png"]), *texts])

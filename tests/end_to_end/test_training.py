@@ -18,7 +18,7 @@ def norm(tensors):
 
 
 def test_default_run_reports_and_saves(tmp_path):
-    job = Job(tmp_path / "my run", logging_steps=None, report_to=None, bf16=True).run()
+    job = Job(tmp_path / "my run", logging_steps=None, report_to=None, bf16=True, tf32=True).run()
     for line in (
         "13 records",
         "pixel limits",
@@ -26,6 +26,7 @@ def test_default_run_reports_and_saves(tmp_path):
         "Memory plan",
         "tokens/s",
         "--bf16 has no effect",
+        "--tf32 has no effect",
     ):
         assert line in job.log
     assert f"vllm serve '{job.folder}'" in job.log
@@ -100,6 +101,8 @@ def test_drop_last_leaves_out_the_unfilled_micro_batch(tmp_path):
 
 def test_saving_by_epoch_time_and_limit(tmp_path):
     assert Job(tmp_path / "a", save_strategy="epoch", save_total_limit=2).run().checkpoints() == [8, 12]
+    rising = {"val_size": 0.3, "max_steps": 3, "eval_steps": 1, "save_steps": 1, "greater_is_better": True}
+    assert Job(tmp_path / "unasked", **rising, save_total_limit=1).run().checkpoints() == [3]
     assert Job(tmp_path / "b", max_steps=3, save_every_minutes=1e-9).run().checkpoints() == [1, 2, 3]
     job = Job(tmp_path / "c", max_steps=4, save_steps=0.5, save_only_model=True).run()
     assert job.checkpoints() == [2, 4] and not list(job.folder.rglob("state"))

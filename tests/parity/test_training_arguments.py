@@ -11,12 +11,14 @@ from support.runs import Job
 pytestmark = pytest.mark.reference
 
 # Those of 4.45 to 4.57 that transformers 5 no longer has.
-EARLIER_FLAGS = """overwrite_output_dir evaluation_strategy per_gpu_train_batch_size per_gpu_eval_batch_size
-warmup_ratio logging_dir save_safetensors no_cuda use_mps_device jit_mode_eval use_ipex fp16_opt_level
+EARLIER_FLAGS = """
+overwrite_output_dir evaluation_strategy per_gpu_train_batch_size per_gpu_eval_batch_size warmup_ratio
+logging_dir save_safetensors no_cuda use_mps_device jit_mode_eval use_ipex fp16_opt_level
 half_precision_backend tpu_num_cores tpu_metrics_debug past_index fsdp_min_num_params tp_size
-fsdp_transformer_layer_cls_to_wrap adafactor group_by_length use_legacy_prediction_loop include_inputs_for_metrics
-fp16_backend push_to_hub_model_id push_to_hub_organization push_to_hub_token mp_parameters torchdynamo ray_scope
-dispatch_batches split_batches include_tokens_per_second"""
+fsdp_transformer_layer_cls_to_wrap adafactor group_by_length use_legacy_prediction_loop
+include_inputs_for_metrics fp16_backend push_to_hub_model_id push_to_hub_organization push_to_hub_token
+mp_parameters torchdynamo ray_scope dispatch_batches split_batches include_tokens_per_second
+"""
 
 
 def test_every_flag_is_known():

@@ -82,10 +82,7 @@ void vl_saver_destroy(vl_saver *saver)
 
 int64_t vl_saver_state_bytes(const vl_saver *saver)
 {
-    int64_t bytes = 0;
-    for (size_t i = 0; i < saver->chunks.count; i++)
-        bytes += vl_chunk_bytes(&saver->chunks.items[i]);
-    return bytes;
+    return vl_chunks_bytes(&saver->chunks, saver->chunks.count);
 }
 
 void vl_saver_start_pinning(vl_saver *saver)

@@ -1,6 +1,7 @@
 #include "train/checkpoint/shards.h"
 
 #include "shared/base/files.h"
+#include "shared/base/log.h"
 #include "shared/model/safetensors.h"
 
 #include <stdlib.h>
@@ -66,7 +67,8 @@ static vl_status create_file(const vl_chunks *chunks, size_t count, const char *
 }
 
 static vl_status write_values(const vl_store *store, const vl_chunks *chunks, size_t count,
-                              const vl_snapshot *snapshot, vl_safetensors_writer *writer, vl_error *err)
+                              const vl_snapshot *snapshot, vl_safetensors_writer *writer,
+                              vl_progress *progress, vl_error *err)
 {
     size_t tensors = 0;
     int64_t first = 0;
@@ -82,6 +84,8 @@ static vl_status write_values(const vl_store *store, const vl_chunks *chunks, si
         vl_chunk_squeeze(chunk, values);
         VL_TRY(vl_safetensors_write(writer, tensors - 1, chunk->part.first - first, chunk->part.count, values,
                                     err));
+        if (progress)
+            vl_progress_add(progress, vl_chunk_bytes(chunk));
     }
     return VL_OK;
 }
@@ -93,8 +97,12 @@ vl_status vl_shard_write(const vl_store *store, const vl_chunks *chunks, size_t 
     vl_safetensors_writer *writer = NULL;
     vl_status status = create_file(chunks, count, path, &writer, err);
     free(path);
+    bool shown = !snapshot && store->rank == 0;
+    vl_progress *progress = shown ? vl_progress_start("Saving", NULL, vl_chunks_bytes(chunks, count)) : NULL;
     if (status == VL_OK)
-        status = write_values(store, chunks, count, snapshot, writer, err);
+        status = write_values(store, chunks, count, snapshot, writer, progress, err);
+    if (progress)
+        vl_progress_finish(progress);
     if (status == VL_OK)
         return vl_safetensors_finish(writer, err);
     vl_safetensors_abandon(writer);

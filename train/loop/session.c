@@ -195,17 +195,30 @@ static vl_status read_from_files(void *loader, const vl_chunk *chunk, void *valu
     return vl_loader_read(loader, chunk->piece, chunk->part.first, chunk->part.count, values, dtype, err);
 }
 
+/* Pinned pages cannot be swapped, so too many of them would get the process killed without a word. */
+static vl_status create_store(vl_session *session, vl_error *err)
+{
+    int64_t needed = session->plan.store_bytes.host;
+    int64_t available = needed ? vl_host_free_bytes(session->k, vl_ranks_launch(session->ranks)) : 0;
+    vl_ranks_barrier(session->ranks); /* no rank takes its memory before all have looked */
+    if (needed > available)
+        return vl_fail(err, VL_FAILED,
+                       "--offload_optimizer needs %s of host memory for each rank, but only %s is free; "
+                       "--state_precision bf16 halves that",
+                       vl_size((double)needed).text, vl_size((double)available).text);
+    return vl_store_create(session->parameters, &session->plan.state, session->rank, session->k,
+                           session->collectives, &session->store, err);
+}
+
 vl_status vl_session_load(vl_session *session, const vl_plan_request *request, vl_error *err)
 {
     if (request)
         VL_TRY(vl_session_agree(session, vl_session_plan(session, request, err), err));
     if (session->rank == 0)
         vl_report_plan(&session->plan, session->k->name, vl_model_most_recomputation(session->model));
-    vl_status status = vl_store_create(session->parameters, &session->plan.state, session->rank, session->k,
-                                       session->collectives, &session->store, err);
-    VL_TRY(vl_session_agree(session, status, err));
+    VL_TRY(vl_session_agree(session, create_store(session, err), err));
     bool exact = session->k->dtype == VL_F32 || session->config.dtype == session->k->dtype;
-    status = vl_store_load(session->store, read_from_files, session->loader, exact, err);
+    vl_status status = vl_store_load(session->store, read_from_files, session->loader, exact, err);
     if (status == VL_OK)
         status = vl_model_prepare(session->model, session->k, &session->plan.model, err);
     return vl_session_agree(session, status, err);

@@ -66,7 +66,7 @@ static bool fits_with(const planner *p, int64_t tokens, vl_memory_plan *plan)
     plan->model.limits = limits_for(p->request, tokens);
     plan->activation_bytes = vl_model_bytes(p->model, &plan->model, plan->state.weights_dtype);
     plan->total_bytes = store->weights + store->gradients + store->optimizer + store->buffers +
-                        plan->activation_bytes + plan->other_bytes;
+                        plan->activation_bytes + plan->other_bytes + (p->request->gpu ? 0 : store->host);
     return plan->total_bytes <= plan->budget;
 }
 

@@ -27,6 +27,14 @@ int64_t vl_chunk_bytes(const vl_chunk *chunk)
     return view.columns * (int64_t)vl_dtype_size(view.dtype);
 }
 
+int64_t vl_chunks_bytes(const vl_chunks *chunks, size_t count)
+{
+    int64_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += vl_chunk_bytes(&chunks->items[i]);
+    return bytes;
+}
+
 /* The chunk's rows, of which the first and the last may be cut, in bytes. */
 typedef struct {
     int64_t count, first_size, size, total, gap;

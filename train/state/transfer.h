@@ -20,8 +20,9 @@ typedef struct {
 /* Appends the chunks of what the piece has among `elements` of its flat. */
 void vl_chunks_add(vl_chunks *chunks, const vl_parameter *parameter, const vl_piece *piece, vl_array array,
                    vl_interval elements);
-vl_tensor vl_chunk_view(const vl_chunk *chunk); /* in the store, with its padding */
-int64_t vl_chunk_bytes(const vl_chunk *chunk);  /* of that view */
+vl_tensor vl_chunk_view(const vl_chunk *chunk);                 /* in the store, with its padding */
+int64_t vl_chunk_bytes(const vl_chunk *chunk);                  /* of that view */
+int64_t vl_chunks_bytes(const vl_chunks *chunks, size_t count); /* of the first `count` */
 /* Takes the padding out of a host copy of the view, in place, and puts it back as zeros. */
 void vl_chunk_squeeze(const vl_chunk *chunk, void *values);
 void vl_chunk_spread(const vl_chunk *chunk, void *values);

@@ -101,6 +101,12 @@ static bool evaluation_is_due(const vl_run *run)
            (options->do_eval && vl_run_is_over(run));
 }
 
+static bool wants_best(const vl_run *run)
+{
+    return run->options->load_best_model_at_end || run->options->save_strategy == VL_WHEN_BEST ||
+           vl_settings_given(run->session.settings, "metric_for_best_model");
+}
+
 static vl_status check_saver(vl_run *run, vl_status status, vl_error *err)
 {
     if (status == VL_OK)
@@ -119,7 +125,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     record->resumable = request.moments;
     record->peak_bytes = vl_session_peak_bytes(session);
     request.step = record->step;
-    request.best_step = record->best_step;
+    request.best_step = wants_best(run) ? record->best_step : 0;
     if (session->rank == 0)
         request.record = vl_record_to_json(record, run->options->output_dir, run->options->run_name);
     VL_TRY(check_saver(run, vl_saver_begin(run->saver, request, err), err));

@@ -139,7 +139,7 @@ static vl_status withhold_update(vl_run *run, const step_sums *sums, vl_error *e
     vl_error_set(
         err, VL_FAILED,
         "the gradient was not finite in %lld steps in a row, up to step %lld, and nothing more is saved; "
-        "look at the records named above, or lower --learning_rate",
+        "look at the records named above, lower --learning_rate, or raise --max_nonfinite_steps",
         (long long)run->record.nonfinite_steps + 1, step);
     return vl_session_agree(&run->session, VL_FAILED, err);
 }

@@ -37,9 +37,7 @@ static void gather_unread(const vl_store *store, const selection *chosen, const 
 static vl_status upload(const vl_store *store, const vl_chunks *chunks, vl_chunk_source *source,
                         void *context, vl_error *err)
 {
-    int64_t bytes = 0;
-    for (size_t i = 0; i < chunks->count; i++)
-        bytes += vl_chunk_bytes(&chunks->items[i]);
+    int64_t bytes = vl_chunks_bytes(chunks, chunks->count);
     vl_uploader *uploader = NULL;
     VL_TRY(vl_uploader_open(store, source, context, bytes, &uploader, err));
     vl_status status = vl_uploader_run(uploader, chunks, (vl_tensor){0}, err);
