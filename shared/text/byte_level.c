@@ -1,5 +1,7 @@
 #include "shared/text/byte_level.h"
 
+#include "shared/text/nfc.h"
+
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 #include <stdatomic.h>
@@ -240,12 +242,7 @@ char *vl_byte_level_normalise(const vl_byte_level *self, const char *text, size_
         plain++;
     if (!self->composes || plain == *size)
         return NULL;
-    uint8_t *normal;
-    ssize_t length =
-        utf8proc_map((const uint8_t *)text, (ssize_t)*size, &normal, UTF8PROC_STABLE | UTF8PROC_COMPOSE);
-    VL_ASSERT(length >= 0);
-    *size = (size_t)length;
-    return (char *)normal;
+    return vl_nfc(text, size);
 }
 
 static void encode_word(const vl_byte_level *self, const char *text, size_t size, vl_tokens *tokens)

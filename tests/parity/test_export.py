@@ -149,6 +149,22 @@ def test_added_tokens_start_as_the_mean_row(count, data, tmp_path):
         assert (after[name][ids] - before[name][:first].mean(0)).abs().max() < 1e-7
 
 
+def test_new_tokens_follow_those_that_only_the_tokenizer_config_lists(data, tmp_path):
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
+
+    model = shutil.copytree(checkpoint("qwen2.5-vl"), tmp_path / "model")
+    listed = {str(token.pop("id")): token for token in read(model, "tokenizer.json")["added_tokens"]}
+    first = max(map(int, listed)) + 1
+    listed[str(first)] = {**listed[str(first - 1)], "content": "<tool_call>", "special": False}
+    config = {**read(model, "tokenizer_config.json"), "added_tokens_decoder": listed}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    tune(model, data, tmp_path / "out", additional_special_tokens=["<|new|>"])
+    text, expected = "<tool_call><|new|>", [first, first + 1]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == expected
+    assert Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode(text).ids == expected
+
+
 def test_a_tied_table_stored_twice_must_agree(data, tmp_path):
     from safetensors.torch import save_file
 

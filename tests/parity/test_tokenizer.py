@@ -153,6 +153,11 @@ def test_added_tokens_match_as_in_the_library(tmp_path, small):
     assert_same_ids(tmp_path, small, texts + mixed_texts(60))
 
 
+@pytest.mark.timeout(60)
+def test_a_long_pile_of_accents_is_no_stall(tmp_path, small):
+    assert_same_ids(tmp_path, small, ["a" + "\u0301\u0323\u0302" * 50000])
+
+
 def test_tokens_that_are_not_honoured_stay_text(tmp_path, small):
     text, end = "a <|im_end|> b<|box_start|>", small.token_to_id("<|im_end|>")
     some, none, _ = ask(tmp_path, [{"text": text, "except": [end]}, {"text": text, "none": True}])
