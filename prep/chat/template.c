@@ -6,6 +6,7 @@ static const void *const templates[] = {
     &vl_qwen2_template,
     &vl_qwen3_template,
     &vl_qwen3_bare_video_template,
+    &vl_mplug_owl_template,
 };
 
 static const char *const family_templates[VL_FAMILIES] = {

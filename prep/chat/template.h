@@ -43,7 +43,8 @@ struct vl_template {
     const char *example; /* for the warning if it does not */
 };
 
-extern const vl_template vl_qwen2_template, vl_qwen3_template, vl_qwen3_bare_video_template;
+extern const vl_template vl_qwen2_template, vl_qwen3_template, vl_qwen3_bare_video_template,
+    vl_mplug_owl_template;
 
 /* The one that `name` names, or the family's own if that is NULL. */
 vl_status vl_template_find(const char *name, vl_family_id family, const vl_template **out, vl_error *err);

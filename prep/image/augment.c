@@ -203,7 +203,8 @@ static void apply_random_operation(vl_image *image, uint64_t key)
 
 void vl_image_augment(vl_image *image, const vl_augment_rule *rule, vl_extent size, uint64_t key)
 {
-    vl_box box = random_box(image->size, rule->min_scale, vl_random(key, CROP_STREAM));
+    vl_box box = rule->min_scale > 0 ? random_box(image->size, rule->min_scale, vl_random(key, CROP_STREAM))
+                                     : (vl_box){.size = image->size};
     vl_image_crop_resize(image, box, size, VL_FILTER_BICUBIC);
     if (rule->flip && vl_random_below(key, FLIP_STREAM, 2))
         vl_image_orient(image, VL_ORIENT_MIRROR);

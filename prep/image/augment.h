@@ -4,7 +4,7 @@
 #include "prep/image/resize.h"
 
 typedef struct {
-    double min_scale; /* the least share of the area that the crop keeps */
+    double min_scale; /* the least share of the area that the crop keeps; 0 means no crop */
     bool flip;        /* left to right, half of the time */
     bool rand_augment;
 } vl_augment_rule;

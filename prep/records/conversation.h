@@ -46,6 +46,7 @@ typedef struct {
     vl_strings tools; /* their declarations, as JSON */
     vl_strings texts;
     json_t *label;        /* within the record, or NULL */
+    bool is_verbatim;     /* the text is a whole transcript, to which a template adds no line or opening */
     const char *left_out; /* a constant: why the format leaves out a record that is not bad */
 } vl_conversation;
 

@@ -8,6 +8,7 @@
 
 static const void *const readers[] = {
     &vl_chat_reader,
+    &vl_mplug_owl_reader,
 };
 
 vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err)

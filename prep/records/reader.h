@@ -30,7 +30,7 @@ typedef struct {
     char *(*locate)(const vl_data_file *file, const char *reference);
 } vl_reader;
 
-extern const vl_reader vl_chat_reader;
+extern const vl_reader vl_chat_reader, vl_mplug_owl_reader;
 
 vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err);
 

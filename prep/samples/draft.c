@@ -21,8 +21,11 @@ static vl_status fit_image(const vl_sizing *sizing, const vl_media_request *requ
 {
     vl_extent size;
     VL_TRY(vl_image_probe(location, &sizing->reading, &fitted->source, err));
-    VL_TRY(
-        naming(location, sizing->rule->fit_image(sizing, &request->wishes, fitted->source, &size, err), err));
+    vl_video_rule wishes = request->wishes;
+    if (!wishes.resized.height)
+        wishes.resized = (vl_extent){(int32_t)sizing->options->image_resized_height,
+                                     (int32_t)sizing->options->image_resized_width};
+    VL_TRY(naming(location, sizing->rule->fit_image(sizing, &wishes, fitted->source, &size, err), err));
     fitted->shape = (vl_medium){.frames = 1, .height = size.height, .width = size.width};
     return VL_OK;
 }

@@ -10,7 +10,10 @@ static vl_status decode_image(const vl_sizing *sizing, const char *location, con
     vl_image image;
     VL_TRY(vl_image_read(location, &sizing->reading, &image, err));
     vl_extent size = {fitted->shape.height, fitted->shape.width};
-    sizing->rule->shape_image(sizing, &image, size, key);
+    if (key && sizing->is_random)
+        vl_image_augment(&image, &sizing->augmenting, size, *key);
+    else
+        sizing->rule->shape_image(sizing, &image, size);
     VL_ASSERT(vl_extent_equal(image.size, size));
     *pixels = image.pixels;
     return VL_OK;

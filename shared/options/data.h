@@ -23,6 +23,10 @@ typedef struct {
     vl_strings additional_special_tokens;
 
     int64_t min_pixels, max_pixels;
+    int64_t image_resized_width, image_resized_height, video_resized_width, video_resized_height;
+    bool ignore_exif, drop_alpha, allow_cut_off_images;
+    double random_crop;
+    bool random_flip, rand_augment;
     double fps;
     int64_t min_frames, max_frames, nframes;
     int64_t video_min_pixels, video_max_pixels, video_total_pixels;

@@ -144,7 +144,7 @@ vl_status vl_add_marked_text(const char *text, size_t size, vl_media_queue *imag
     const char *end = text + size;
     for (const char *at = text; (at = memchr(at, '<', (size_t)(end - at))) && end - at >= MARK_SIZE; at++) {
         bool is_image = memcmp(at, "<image>", MARK_SIZE) == 0;
-        if (!is_image && memcmp(at, "<video>", MARK_SIZE) != 0)
+        if (!is_image && (!videos || memcmp(at, "<video>", MARK_SIZE) != 0))
             continue;
         vl_conversation_add_text(conversation, text, (size_t)(at - text));
         VL_TRY(vl_media_queue_take(is_image ? images : videos, NULL, conversation, err));

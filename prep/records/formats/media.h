@@ -18,7 +18,8 @@ vl_status vl_media_queue_take(vl_media_queue *queue, json_t *part, vl_conversati
 /* Fails, with both counts, unless every medium had exactly one mark. */
 vl_status vl_media_queue_finish(const vl_media_queue *queue, vl_error *err);
 
-/* Adds text to the last turn, with the next medium in place of each <image> and <video>. */
+/* Adds text to the last turn, with the next medium in place of each <image> and <video>.
+ * `videos` is NULL for a format without them. */
 vl_status vl_add_marked_text(const char *text, size_t size, vl_media_queue *images, vl_media_queue *videos,
                              vl_conversation *conversation, vl_error *err);
 

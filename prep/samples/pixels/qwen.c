@@ -23,9 +23,9 @@ vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes
     return vl_fit(&rule, wishes->resized.height ? wishes->resized : source, size, err);
 }
 
-void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size, const uint64_t *key)
+void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size)
 {
-    (void)sizing, (void)key;
+    (void)sizing;
     vl_image_resize(image, size, VL_FILTER_BICUBIC);
 }
 

@@ -9,6 +9,7 @@ enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768 };
 static const void *const rules[] = {
     &vl_qwen2_pixels,
     &vl_qwen3_pixels,
+    &vl_mplug_owl_pixels,
 };
 
 static const char *const family_rules[VL_FAMILIES] = {
@@ -36,11 +37,23 @@ vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config
     size_t chosen;
     VL_TRY(vl_choose("pixel_rule", options->pixel_rule ? options->pixel_rule : family_rules[config->family],
                      rules, VL_COUNT(rules), &chosen, err));
-    *sizing = (vl_sizing){.rule = rules[chosen],
-                          .options = options,
-                          .config = config,
-                          .reading.allow_http = options->allow_http,
-                          .inherits_max_pixels = !options->max_pixels};
+    *sizing =
+        (vl_sizing){.rule = rules[chosen],
+                    .options = options,
+                    .config = config,
+                    .reading = {.ignore_exif = options->ignore_exif,
+                                .drop_alpha = options->drop_alpha,
+                                .allow_cut_off = options->allow_cut_off_images,
+                                .allow_http = options->allow_http},
+                    .inherits_max_pixels = !options->max_pixels,
+                    .is_random = options->random_crop > 0 || options->random_flip || options->rand_augment,
+                    .augmenting = {options->random_crop, options->random_flip, options->rand_augment}};
+    if (sizing->rule->has_one_size != (config->tower.image_size > 0))
+        return vl_fail(err, VL_USAGE, "the %s pixel rule does not suit a %s model", sizing->rule->name,
+                       vl_family_name(config->family));
+    if (!options->image_resized_width != !options->image_resized_height ||
+        !options->video_resized_width != !options->video_resized_height)
+        return vl_fail(err, VL_USAGE, "a --*_resized_width and its --*_resized_height go together");
 
     const vl_pixel_limits *image = &config->processor.image;
     int64_t token_area = (int64_t)vl_medium_side_multiple(config) * vl_medium_side_multiple(config);
@@ -63,6 +76,9 @@ vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule 
 {
     const vl_data_options *options = sizing->options;
     vl_video_rule rule = *wishes;
+    if (!rule.resized.height)
+        rule.resized =
+            (vl_extent){(int32_t)options->video_resized_height, (int32_t)options->video_resized_width};
     rule.factor = vl_medium_side_multiple(sizing->config);
     rule.frame_factor = sizing->config->tower.temporal_patch_size;
     rule.fps = first_set(wishes->fps, options->fps);
@@ -79,7 +95,7 @@ static char *pixel_source(const vl_sizing *sizing)
 {
     const vl_data_options *options = sizing->options;
     const char *inherited = sizing->config->processor.image.source;
-    if (!options->max_pixels && !sizing->inherits_max_pixels)
+    if (sizing->rule->has_one_size || (!options->max_pixels && !sizing->inherits_max_pixels))
         return vl_format("the %s rule", sizing->rule->name);
     if (!options->min_pixels && !options->max_pixels)
         return vl_copy_text(inherited);

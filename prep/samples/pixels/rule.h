@@ -2,6 +2,7 @@
  * file here and list it in rule.c. */
 #pragma once
 
+#include "prep/image/augment.h"
 #include "prep/video/video.h"
 #include "shared/data/summary.h"
 #include "shared/model/config.h"
@@ -16,19 +17,21 @@ typedef struct {
     vl_image_options reading;
     vl_pixel_range image_pixels, video_pixels;
     bool inherits_max_pixels;
-    bool is_random; /* `shape_image` uses its key */
+    bool is_random; /* training pictures are augmented, in place of `shape_image` */
+    vl_augment_rule augmenting;
 } vl_sizing;
 
 /* The functions are called from any thread, and their messages name no file. */
 struct vl_pixel_rule {
     const char *name;
+    bool has_one_size; /* for a tower that takes no other, and only for such a tower */
     /* Changes what the flags and the checkpoint gave. May be NULL. */
     void (*adjust)(vl_sizing *sizing);
     /* `wishes` are the record's own. */
     vl_status (*fit_image)(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                            vl_extent *size, vl_error *err);
-    /* Brings the image to that size. `key` is for random choices, and NULL outside training. */
-    void (*shape_image)(const vl_sizing *sizing, vl_image *image, vl_extent size, const uint64_t *key);
+    /* Brings the image to that size. */
+    void (*shape_image)(const vl_sizing *sizing, vl_image *image, vl_extent size);
     /* `rule` holds the record's wishes on top of the flags. NULL if the model takes no video. */
     vl_status (*choose_clip)(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                              vl_error *err);
@@ -37,12 +40,12 @@ struct vl_pixel_rule {
                             int32_t frames, vl_extent *size, vl_error *err);
 };
 
-extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels;
+extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels;
 
 /* Qwen's own steps, for rules that change only some. */
 vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                             vl_extent *size, vl_error *err);
-void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size, const uint64_t *key);
+void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size);
 
 /* `options` and `config` must outlive the result. */
 vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config *config, vl_sizing *sizing,

@@ -1,0 +1,24 @@
+/* mPLUG-Owl's pixel rule: every picture is stretched to the tower's one size. */
+#include "prep/samples/pixels/rule.h"
+
+static void adjust(vl_sizing *sizing)
+{
+    int64_t side = sizing->config->tower.image_size;
+    sizing->image_pixels = (vl_pixel_range){side * side, side * side};
+}
+
+static vl_status fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
+                           vl_extent *size, vl_error *err)
+{
+    (void)wishes, (void)source, (void)err;
+    *size = (vl_extent){sizing->config->tower.image_size, sizing->config->tower.image_size};
+    return VL_OK;
+}
+
+const vl_pixel_rule vl_mplug_owl_pixels = {
+    .name = "mplug-owl",
+    .has_one_size = true,
+    .adjust = adjust,
+    .fit_image = fit_image,
+    .shape_image = vl_qwen_shape_image,
+};
