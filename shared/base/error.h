@@ -17,6 +17,7 @@ typedef struct {
 } vl_error;
 
 #define VL_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#define VL_VPRINTF(format_at) __attribute__((format(printf, format_at, 0)))
 
 void vl_error_set(vl_error *err, vl_status status, const char *format, ...) VL_PRINTF(3);
 

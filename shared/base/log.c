@@ -45,6 +45,7 @@ void vl_append_printable(vl_buffer *out, const char *text, size_t size)
 }
 
 /* One write per line keeps the lines of threads and processes apart. */
+VL_VPRINTF(3)
 static void print_line(const char *label, bool transient, const char *format, va_list arguments)
 {
     bool terminal = vl_log_is_terminal();

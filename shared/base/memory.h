@@ -60,8 +60,7 @@ VL_NEVER_NULL char *vl_buffer_extend(vl_buffer *buffer, size_t size);
 void vl_buffer_append(vl_buffer *buffer, const void *bytes, size_t size);
 void vl_buffer_append_text(vl_buffer *buffer, const char *text);
 void vl_buffer_printf(vl_buffer *buffer, const char *format, ...) VL_PRINTF(2);
-void vl_buffer_vprintf(vl_buffer *buffer, const char *format, va_list arguments)
-    __attribute__((format(printf, 2, 0)));
+void vl_buffer_vprintf(vl_buffer *buffer, const char *format, va_list arguments) VL_VPRINTF(2);
 void vl_buffer_truncate(vl_buffer *buffer, size_t size);
 void vl_buffer_free(vl_buffer *buffer);
 
