@@ -140,7 +140,7 @@ vl_status vl_data_file_open(vl_data_file *file, bool hold, vl_error *err)
     file->fd = open(file->path, O_RDONLY | O_CLOEXEC);
     if (file->fd < 0)
         return vl_fail_errno(err, "open", file->path);
-    char head[HEAD_BYTES + 1];
+    char head[HEAD_BYTES + 1] = "";
     VL_TRY(read_head(file, head, err));
     VL_TRY(refuse_other_formats(file, head, err));
     const char *encoding = wide_encoding(head, (size_t)file->end);

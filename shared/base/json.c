@@ -18,7 +18,7 @@ static size_t token_size(const char *text, size_t size)
         return VL_MIN(at + 1, size);
     }
     if (isalnum((unsigned char)text[0]) || text[0] == '-')
-        while (at < size && (isalnum((unsigned char)text[at]) || memchr("+-.", text[at], 3)))
+        while (at < size && (isalnum((unsigned char)text[at]) || (text[at] && strchr("+-.", text[at]))))
             at++;
     return at;
 }

@@ -47,7 +47,7 @@ static const vl_option rows[] = {
     {"model_max_length", VL_INT, FIELD(model_max_length), "32768", .min = 2, .max = 1 << 22, .help = "The most tokens in a sample"},
     {"on_overlength", VL_CHOICE, FIELD(on_overlength), "error", .choices = "error|skip|truncate", .help = "What becomes of a longer sample; truncate cuts text from the end, never part of an image"},
     {"on_bad_record", VL_CHOICE, FIELD(on_bad_record), "error", .choices = "error|skip", .help = "What becomes of a record that cannot be used"},
-    {"max_bad_records", VL_INT, FIELD(max_bad_records), .help = "Stop if more bad records than this are skipped; by default 100 or 5% of the records, whichever is more"},
+    {"max_bad_records", VL_INT, FIELD(max_bad_records), .min = 1, .help = "Stop if more bad records than this are skipped; by default 100 or 5% of the records, whichever is more"},
 
     {"threads", VL_INT, FIELD(threads), "0", .max = 4096, .help = "CPU threads; 0 means one for each CPU"},
     {"index_dir", VL_TEXT, FIELD(index_dir), .help = "Where indexes are kept, which hosts may share; by default, ~/.cache/vltune/index"},

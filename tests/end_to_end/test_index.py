@@ -1,8 +1,10 @@
 """The index: its splits and mixes, and the file that keeps it between runs."""
 
+import ctypes
 import json
 import os
 import shutil
+import struct
 import subprocess
 from collections import Counter
 
@@ -140,18 +142,22 @@ def test_a_damaged_index_is_built_again(tmp_path):
     assert "the index is not kept" in on("check", path, index_dir=file / "below").stderr
 
 
+def times_opened(file, action):
+    libc = ctypes.CDLL(None)
+    opened, closed = 0x20, 0x10  # closings too, or the kernel would merge the openings into one event
+    with open(libc.inotify_init1(os.O_NONBLOCK), "rb") as events:
+        assert libc.inotify_add_watch(events.fileno(), bytes(file), opened | closed) >= 0
+        action()
+        return sum(mask == opened for _, mask, _, _ in struct.iter_unpack("iIII", events.read() or b""))
+
+
 def test_a_video_is_scanned_once_for_all_clips_and_runs(tmp_path):
-    """With the index built, the video may turn to zeros: only decoding it notices."""
     video = clip(tmp_path / "a.mp4", frames=50)
-    records = [chat("<video>", "Grey.", video="a.mp4", video_start=k / 10) for k in range(30)]
-    records.append(chat("Hi", "Ho"))
+    records = [chat("<video>", "Grey.", video="a.mp4", video_start=k / 250) for k in range(1000)]
     path = write_records(tmp_path / "a.jsonl", records)
-    index = index_of(path, index_dir=tmp_path / "index")
-    identity = stored_identity(tmp_path / "index")
-    video.write_bytes(bytes(video.stat().st_size))
-    assert index_of(path, index_dir=tmp_path / "index") == index
-    assert stored_identity(tmp_path / "index") == identity
-    assert "1 good, 30 bad" in on("check", path, index_dir=tmp_path / "index", status=1).stdout
+    assert times_opened(video, lambda: index_of(path, threads=4)) == 1
+    assert times_opened(video, lambda: index_of(path)) == 0
+    assert times_opened(video, lambda: on("show", path, record=999)) == 1
 
 
 def test_an_index_of_version_1():

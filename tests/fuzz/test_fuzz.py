@@ -48,6 +48,7 @@ def data_files(folder):
     ]
     lines = "\r\n".join(map(json.dumps, records))
     yield from [json.dumps(records, indent=1).encode(), lines.encode("utf-8-sig"), lines.encode("utf-16")]
+    yield from (path.read_bytes() for path in sorted(ROOT.glob("tests/fuzz/seeds/records/*")))
 
 
 def messages(folder):
