@@ -42,3 +42,11 @@ $(BUILD)/tidy/%.passed: % .clang-tidy $(call sources,shared prep train kernels t
 format:
 	clang-format -i $(FORMATTED)
 	$(VENV)/bin/ruff format scripts tests
+
+.PHONY: coverage
+coverage: test-packages
+	@$(SUBMAKE) test-programs BUILD=$(BUILD)/coverage CUDA=0 CFLAGS='-O1 --coverage' LDFLAGS=--coverage
+	@find $(BUILD)/coverage -name '*.gcda' -delete
+	VLTUNE_BUILD=$(BUILD)/coverage $(PYTEST) --ignore tests/fuzz --ignore tests/end_to_end/test_install.py $(TESTS)
+	$(VENV)/bin/gcovr --filter '(shared|prep|train|kernels)/' --gcov-ignore-parse-errors all \
+		--txt $(BUILD)/coverage/lines.txt --print-summary $(BUILD)/coverage/objects

@@ -24,20 +24,22 @@ install-train: train
 	$(call install_program,vltune-train)
 	install $(SCRIPTS) '$(ROOT)/bin'
 
+INSTALL_BUILT = $(MAKE) --no-print-directory --assume-old=prep --assume-old=train
+PACKAGES ?= $(BUILD)
 BUNDLE = vltune-$(VERSION)-$(shell uname -m)
 
 bundle: all
-	rm -rf $(BUILD)/$(BUNDLE)
-	$(MAKE) --no-print-directory install DESTDIR= PREFIX=$(BUILD)/$(BUNDLE)
-	scripts/package/bundle.sh $(BUILD)/$(BUNDLE)
-	tar -C $(BUILD) -czf $(BUILD)/$(BUNDLE).tar.gz $(BUNDLE)
-	@echo "Unpack $(BUILD)/$(BUNDLE).tar.gz anywhere, and run its bin/vltune-train"
+	rm -rf $(PACKAGES)/$(BUNDLE)
+	$(INSTALL_BUILT) install DESTDIR= PREFIX=$(PACKAGES)/$(BUNDLE)
+	scripts/package/bundle.sh $(PACKAGES)/$(BUNDLE)
+	tar -C $(PACKAGES) -czf $(PACKAGES)/$(BUNDLE).tar.gz $(BUNDLE)
+	@echo "Unpack $(PACKAGES)/$(BUNDLE).tar.gz anywhere, and run its bin/vltune-train"
 
 deb: all
 	@scripts/setup.sh package
-	rm -rf $(BUILD)/deb
-	$(MAKE) --no-print-directory install-prep DESTDIR=$(BUILD)/deb/prep PREFIX=/usr
-	$(MAKE) --no-print-directory install-train DESTDIR=$(BUILD)/deb/train PREFIX=/usr
-	scripts/package/deb.sh $(BUILD)/deb/prep vltune-prep $(VERSION) 'prepare images, video and chats for vltune-train' $(BUILD)
-	scripts/package/deb.sh $(BUILD)/deb/train vltune-train $(VERSION) 'fine-tune vision-language models' $(BUILD) \
+	rm -rf $(PACKAGES)/deb
+	$(INSTALL_BUILT) install-prep DESTDIR=$(PACKAGES)/deb/prep PREFIX=/usr
+	$(INSTALL_BUILT) install-train DESTDIR=$(PACKAGES)/deb/train PREFIX=/usr
+	scripts/package/deb.sh $(PACKAGES)/deb/prep vltune-prep $(VERSION) 'prepare images, video and chats for vltune-train' $(PACKAGES)
+	scripts/package/deb.sh $(PACKAGES)/deb/train vltune-train $(VERSION) 'fine-tune vision-language models' $(PACKAGES) \
 		'vltune-prep (= $(VERSION))'
