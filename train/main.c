@@ -3,6 +3,7 @@
 #include "shared/options/program.h"
 #include "train/loop/commands.h"
 #include "train/page/report.h"
+#include "train/predict/predict.h"
 #include "train/weights/commands.h"
 
 #define RUNNING "device|pack_tokens|memory_limit_gib|zero_stage|ddp_timeout|fp8|seed"
@@ -14,6 +15,11 @@ static const vl_command commands[] = {
      .options = "preset"},
     {"eval", "Print a model's loss and metrics on the data", vl_eval_command,
      (vl_option_groups)MODEL_AND_DATA, .options = RUNNING "|loss_reduction|per_device_eval_batch_size",
+     .required = "model_name_or_path"},
+    {"predict", "Print a model's answers or classes for the data, as JSON lines", vl_predict_command,
+     (vl_option_groups)MODEL_AND_DATA,
+     .options = "device|pack_tokens|memory_limit_gib|fp8|seed|max_new_tokens|do_sample|temperature|top_k|top_"
+                "p|repetition_penalty",
      .required = "model_name_or_path"},
     {"init", "Write a model with random weights and a working tokenizer", vl_init_command,
      .options = "preset|decoder_layers|tower_layers|output_dir|seed", .required = "preset|output_dir"},

@@ -11,6 +11,12 @@ static const vl_option rows[] = {
     {"preset", VL_TEXT, FIELD(preset), .help = "The family and size, such as qwen2-vl-2b or qwen2-vl-tiny"},
     {"decoder_layers", VL_INT, FIELD(decoder_layers), "0", .max = 1024, .help = "Give the decoder this many layers; 0 keeps the preset's"},
     {"tower_layers", VL_INT, FIELD(tower_layers), "0", .max = 1024, .help = "Give the vision tower this many layers; 0 keeps the preset's"},
+    {"max_new_tokens", VL_INT, FIELD(max_new_tokens), "512", .min = 1, .max = 1 << 17, .help = "The longest answer, in tokens"},
+    {"do_sample", VL_SWITCH, FIELD(do_sample), "false", .help = "Draw each token at random, by --seed, in place of taking the likeliest"},
+    {"temperature", VL_FLOAT, FIELD(temperature), "1", .min = 1e-6, .help = "Divide the logits by this before drawing"},
+    {"top_k", VL_INT, FIELD(top_k), "50", .help = "Draw among this many likeliest tokens; 0 means all"},
+    {"top_p", VL_FLOAT, FIELD(top_p), "1", .max = 1, .help = "Draw among the likeliest tokens that together reach this probability"},
+    {"repetition_penalty", VL_FLOAT, FIELD(repetition_penalty), .min = 1e-6, .help = "Above 1, makes tokens that have appeared less likely; by default the model's, or 1"},
 };
 // clang-format on
 

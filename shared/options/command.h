@@ -10,6 +10,9 @@ typedef struct {
     double seconds;
     char *preset;
     int64_t decoder_layers, tower_layers;
+    int64_t max_new_tokens, top_k;
+    bool do_sample;
+    double temperature, top_p, repetition_penalty;
 } vl_command_options;
 
 extern const vl_option_group vl_command_group;

@@ -7,11 +7,9 @@ from support import reference
 from support.checkpoints import checkpoint
 from support.data import chat_data
 from support.programs import train
-from support.reference import assert_close, assert_same_step, our_step
+from support.reference import PROJECTIONS, assert_close, assert_same_step, our_step
 
 pytestmark = pytest.mark.reference
-
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +18,16 @@ def data(tmp_path_factory):
 
 
 ADAPTERS = {
-    "decoder and windowed tower": ("qwen2.5-vl", {}, dict(target_modules=[*PROJECTIONS, "qkv", "mlp.0", "mlp.2"])),
-    "two of three, with their biases": ("qwen2-vl", {}, dict(target_modules=["q_proj", "v_proj"], bias="lora_only")),
+    "decoder and windowed tower": (
+        "qwen2.5-vl",
+        {},
+        dict(target_modules=[*PROJECTIONS, "qkv", "mlp.0", "mlp.2"]),
+    ),
+    "two of three, with their biases": (
+        "qwen2-vl",
+        {},
+        dict(target_modules=["q_proj", "v_proj"], bias="lora_only"),
+    ),
     "tied tables, and all biases": (
         "qwen2-vl",
         dict(tied=True, published=True),
@@ -57,9 +63,13 @@ def modules(prefix, count, names):
 
 
 DECODER = modules(
-    "language_model.layers", 2, [f"{'self_attn' if i < 4 else 'mlp'}.{name}" for i, name in enumerate(PROJECTIONS)]
+    "language_model.layers",
+    2,
+    [f"{'self_attn' if i < 4 else 'mlp'}.{name}" for i, name in enumerate(PROJECTIONS)],
 )
-TOWER = modules("visual.blocks", 3, ["attn.qkv", "attn.proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"])
+TOWER = modules(
+    "visual.blocks", 3, ["attn.qkv", "attn.proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+)
 MERGER = {"model.visual.merger.mlp.0", "model.visual.merger.mlp.2"}
 
 TARGETS = [
@@ -67,14 +77,21 @@ TARGETS = [
     (dict(vision_lora=True), DECODER | TOWER | MERGER),
     (dict(lora_target_modules="up_proj"), modules("language_model.layers", 2, ["mlp.up_proj"])),
     (dict(lora_target_modules="attn.proj"), modules("visual.blocks", 3, ["attn.proj"])),
-    (dict(lora_target_modules=r".*\.0\.self_attn\.[qv]_proj"), {n for n in DECODER if n.endswith(("0.self_attn.q_proj", "0.self_attn.v_proj"))}),
+    (
+        dict(lora_target_modules=r".*\.0\.self_attn\.[qv]_proj"),
+        {n for n in DECODER if n.endswith(("0.self_attn.q_proj", "0.self_attn.v_proj"))},
+    ),
     (
         dict(lora_target_modules="all", lora_namespan_exclude="['lm_head', 'mlp']"),
         {name for name in DECODER if "mlp" not in name} | {"model.language_model.embed_tokens"},
     ),
     (
         dict(lora_target_modules="all", num_lora_modules=3),
-        {"model.language_model.layers.1.mlp.up_proj", "model.language_model.layers.1.mlp.down_proj", "lm_head"},
+        {
+            "model.language_model.layers.1.mlp.up_proj",
+            "model.language_model.layers.1.mlp.down_proj",
+            "lm_head",
+        },
     ),
 ]
 
@@ -96,8 +113,14 @@ def test_an_adapter_on_vision_attention_alone_learns_and_loads_in_peft(data, tmp
     train(**flags, output_dir=tmp_path / "one", max_steps=1)
     train(**flags, output_dir=tmp_path / "three", max_steps=3)
 
-    first, last = (peft.PeftModel.from_pretrained(reference.load(folder), tmp_path / n) for n in ("one", "three"))
-    changed = {name for (name, a), b in zip(first.named_parameters(), last.parameters(), strict=True) if not a.equal(b)}
+    first, last = (
+        peft.PeftModel.from_pretrained(reference.load(folder), tmp_path / n) for n in ("one", "three")
+    )
+    changed = {
+        name
+        for (name, a), b in zip(first.named_parameters(), last.parameters(), strict=True)
+        if not a.equal(b)
+    }
     targets = modules("visual.blocks", 3, ["attn.qkv", "attn.proj"])
     assert set(map(reference.plain_name, changed)) == {f"{t}.lora_{f}.weight" for t in targets for f in "AB"}
 
@@ -132,19 +155,28 @@ def test_dropout_has_the_gradient_of_its_own_loss_however_it_is_packed(data, tmp
 
 
 REFUSALS = [
-    (dict(lora_enable=True, lora_target_modules="q_prj"), "'q_prj' matches no linear layer or embedding; this model has attn.qkv"),
+    (
+        dict(lora_enable=True, lora_target_modules="q_prj"),
+        "'q_prj' matches no linear layer or embedding; this model has attn.qkv",
+    ),
     (dict(lora_enable=True, lora_target_modules="(q"), "is not a regular expression"),
     (dict(lora_enable=True, lora_exclude_modules="proj"), "leaves no module to adapt"),
     (dict(lora_enable=True, lora_target_modules="q_proj", vision_lora=True), "no module of the tower"),
     (dict(lora_enable=True, freeze_llm=False), "contradicts --freeze_llm False"),
-    (dict(lora_enable=True, vision_lora=True, freeze_vision_tower=False), "contradicts --freeze_vision_tower"),
+    (
+        dict(lora_enable=True, vision_lora=True, freeze_vision_tower=False),
+        "contradicts --freeze_vision_tower",
+    ),
     (dict(vision_lora=True), "--vision_lora needs --lora_enable"),
     (dict(lora_rank=8), "--lora_rank needs --lora_enable"),
     (dict(unfreeze_topk_llm=1), "needs --freeze_llm"),
     (dict(unfreeze_topk_vision=9, freeze_vision_tower=True), "only 2 such layers"),
     (dict(freeze_llm=True, freeze_vision_tower=True, freeze_merger=True), "nothing to train"),
     (dict(freeze_llm=True, modules_to_save="head"), "'head' matches no module"),
-    (dict(freeze_llm=True, additional_special_tokens="<|new|>"), "add --modules_to_save embed_tokens,lm_head"),
+    (
+        dict(freeze_llm=True, additional_special_tokens="<|new|>"),
+        "add --modules_to_save embed_tokens,lm_head",
+    ),
     (dict(bits=4), "add --lora_enable or --freeze_llm"),
     (dict(bits=5), "must be 4, 8 or 16"),
     (dict(loss_type="focal_loss"), "is for --task classify"),
@@ -155,6 +187,8 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("flags", "message"), REFUSALS)
 def test_contradictions_are_refused_before_the_first_step(flags, message, data, tmp_path):
-    done = train(model_name_or_path=checkpoint(), data_path=data, output_dir=tmp_path / "out", status=2, **flags)
+    done = train(
+        model_name_or_path=checkpoint(), data_path=data, output_dir=tmp_path / "out", status=2, **flags
+    )
     assert message in done.stderr
     assert not list(tmp_path.glob("out/*.safetensors"))

@@ -98,7 +98,9 @@ def test_regression_with_a_plain_head(data, samples, tmp_path):
     import torch
 
     targets = torch.linspace(-1.5, 2.25, len(samples))
-    valued = [dict(record, label=value) for record, value in zip(records(data), targets.tolist(), strict=True)]
+    valued = [
+        dict(record, label=value) for record, value in zip(records(data), targets.tolist(), strict=True)
+    ]
     data = write_records(data.with_name("values.jsonl"), valued)
     model = trained_classifier(data, tmp_path / "start", num_labels=1)
     ours = our_step(tmp_path / "start", data, tmp_path / "out", task="classify", num_labels=1)
@@ -131,7 +133,10 @@ def test_predict_names_the_classes_also_without_labels(classifier, data, samples
 REFUSALS = [
     (dict(loss_type="focal_loss", focal_alpha="1,2"), "2 weights, but there are 3 classes"),
     (dict(loss_type="focal_loss", focal_alpha="1,2,x"), "'x' is not a weight"),
-    (dict(loss_type="class_balanced_focal_loss", labels="blue,green,red,pink"), "'pink' has no training record"),
+    (
+        dict(loss_type="class_balanced_focal_loss", labels="blue,green,red,pink"),
+        "'pink' has no training record",
+    ),
     (dict(mlp_head_dropout=0.1), "needs --mlp_head_dim"),
 ]
 
@@ -139,4 +144,6 @@ REFUSALS = [
 @pytest.mark.parametrize(("flags", "message"), REFUSALS)
 def test_refusals(flags, message, data, tmp_path):
     flags = dict(flags, task="classify", status=2)
-    assert message in train(model_name_or_path=checkpoint(), data_path=data, output_dir=tmp_path, **flags).stderr
+    assert (
+        message in train(model_name_or_path=checkpoint(), data_path=data, output_dir=tmp_path, **flags).stderr
+    )

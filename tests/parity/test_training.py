@@ -20,7 +20,9 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def samples(data, tmp_path_factory):
-    return functools.cache(lambda family: reference.dump(checkpoint(family), data, tmp_path_factory.mktemp("dump")))
+    return functools.cache(
+        lambda family: reference.dump(checkpoint(family), data, tmp_path_factory.mktemp("dump"))
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -69,7 +71,12 @@ FREEZES = {
         lambda name: is_merger(name) or any(part in name for part in ("layers.2.", "blocks.1.", "blocks.2.")),
     ),
     "parts of fused matrices": (
-        dict(freeze_llm=True, freeze_vision_tower=True, freeze_merger=True, modules_to_save="k_proj,up_proj,norm2"),
+        dict(
+            freeze_llm=True,
+            freeze_vision_tower=True,
+            freeze_merger=True,
+            modules_to_save="k_proj,up_proj,norm2",
+        ),
         lambda name: any(part in name for part in ("k_proj", "up_proj", "norm2")),
     ),
 }

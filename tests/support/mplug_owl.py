@@ -54,7 +54,9 @@ class Tower(nn.Module):
             patch_embed=nn.Conv2d(3, width, patch, stride=patch, bias=False),
             pre_layernorm=nn.LayerNorm(width, 1e-6),
         )
-        self.encoder = group(layers=nn.Sequential(*(TowerLayer(config) for _ in range(config["num_hidden_layers"]))))
+        self.encoder = group(
+            layers=nn.Sequential(*(TowerLayer(config) for _ in range(config["num_hidden_layers"])))
+        )
         self.post_layernorm = nn.LayerNorm(width, 1e-6)
 
     def forward(self, pixels):
@@ -138,7 +140,9 @@ def empty_model(folder):
 
 def load(folder):
     model = empty_model(folder)
-    model.load_state_dict({k: v for file in Path(folder).glob("model*.safetensors") for k, v in load_file(file).items()})
+    model.load_state_dict(
+        {k: v for file in Path(folder).glob("model*.safetensors") for k, v in load_file(file).items()}
+    )
     return model
 
 
@@ -151,7 +155,9 @@ def write_checkpoint(folder, **abstractor):
     file = Path(folder) / "config.json"
     config = json.loads(file.read_text())
     config["num_query_tokens"] = 5
-    config["text_config"].update(hidden_size=72, intermediate_size=107, num_attention_heads=6, num_key_value_heads=6)
+    config["text_config"].update(
+        hidden_size=72, intermediate_size=107, num_attention_heads=6, num_key_value_heads=6
+    )
     config["vision_config"].update(hidden_size=60, intermediate_size=83, num_attention_heads=3, image_size=42)
     config["visual_abstractor_config"].update(
         hidden_size=60, encoder_hidden_size=60, intermediate_size=91, num_attention_heads=5, **abstractor

@@ -7,6 +7,7 @@ from support.programs import prep, train
 
 LOSS_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def dump(model, data, folder, **flags):
@@ -17,17 +18,17 @@ def dump(model, data, folder, **flags):
     return [load_file(path) for path in sorted(Path(folder).glob("*.safetensors"), key=lambda p: int(p.stem))]
 
 
-def load(folder, dtype="float32"):
-    """The checkpoint as a PyTorch model. It must have no missing and no unexpected key."""
+def load(folder):
+    """The checkpoint as a float32 PyTorch model. It must have no missing and no unexpected key."""
     import torch
     import transformers
 
     from support import mplug_owl
 
     if json.loads((Path(folder) / "config.json").read_text())["model_type"] == "mplug-owl":
-        return mplug_owl.load(folder).to(getattr(torch, dtype))
+        return mplug_owl.load(folder)
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=getattr(torch, dtype), output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
     return model
@@ -98,6 +99,8 @@ def with_adapter(model, folder, **config):
     for name, tensor in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:
             torch.nn.init.normal_(tensor, std=0.02)
+        if "lora_" in name:
+            tensor.data = tensor.data.bfloat16().float()  # so that a GPU starts from the same values
     model.save_pretrained(folder, save_embedding_layers=False)
     return model
 
@@ -120,7 +123,9 @@ def our_step(model, data, folder, **flags):
         save_final_model=False,
         report_to="none",
     )
-    train(model_name_or_path=model, data_path=data, output_dir=folder, dump_gradients=file, **settings | flags)
+    train(
+        model_name_or_path=model, data_path=data, output_dir=folder, dump_gradients=file, **settings | flags
+    )
     return log(folder)[0], load_file(file)
 
 
@@ -130,19 +135,21 @@ def assert_close(ours, theirs, tolerance=GRADIENT_TOLERANCE):
     A gradient that is zero by its formula, as a key bias's without rotary positions, is rounding noise on both
     sides. So a norm counts as at least a hundred-thousandth of the largest.
     """
-    assert sorted(ours) == sorted(theirs)
+    assert sorted(ours) == sorted(theirs), set(ours) ^ set(theirs)
     floor = 1e-5 * max(tensor.norm().item() for tensor in theirs.values())
     assert floor > 0
     errors = {}
     for name, tensor in theirs.items():
         assert ours[name].shape == tensor.shape, name
         errors[name] = (ours[name] - tensor).norm().item() / max(tensor.norm().item(), floor)
-    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+    far = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not far, far
 
 
 def assert_same_step(ours, model, samples, **options):
     """`ours` is what our_step() gave."""
-    assert abs(ours[0] - backward(model, samples, **options)) <= LOSS_TOLERANCE
+    loss = backward(model, samples, **options)
+    assert abs(ours[0] - loss) <= LOSS_TOLERANCE, (ours[0], loss)
     assert_close(ours[1], gradients(model))
 
 
@@ -161,4 +168,4 @@ def assert_slope(loss_after, gradient, rise=2e-3):
         loss_after({name: tensor * (sign * rise / squared) for name, tensor in gradient.items()})
         for sign in (1, -1)
     )
-    assert abs((up - down) / (2 * rise) - 1) < 2e-3
+    assert abs((up - down) / (2 * rise) - 1) < 2e-3, (up - down) / (2 * rise)

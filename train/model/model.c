@@ -98,13 +98,13 @@ static void reserve(vl_network *network, slot *into, vl_batch_size size, purpose
     vl_network_reserve(network, &into->stage, size);
 }
 
-static vl_run run_for(const vl_model_plan *plan, purpose aim)
+static vl_runner run_for(const vl_model_plan *plan, purpose aim)
 {
-    return (vl_run){
+    return (vl_runner){
         .training = aim == TRAINING, .fp8 = plan->fp8, .recomputation = (vl_keeping)plan->recomputation};
 }
 
-static void compute(vl_network *network, vl_run *run, const slot *from, purpose aim, vl_tensor cache)
+static void compute(vl_network *network, vl_runner *run, const slot *from, purpose aim, vl_tensor cache)
 {
     if (aim == GENERATING)
         vl_network_logits(
@@ -116,7 +116,7 @@ static void compute(vl_network *network, vl_run *run, const slot *from, purpose 
 }
 
 /* The cache is the first thing in the arena, and so outlasts the passes. */
-static vl_tensor take_cache(vl_run *run, const vl_network *network, const vl_model_plan *plan)
+static vl_tensor take_cache(vl_runner *run, const vl_network *network, const vl_model_plan *plan)
 {
     return vl_decoder_take_cache(run, &network->decoder,
                                  plan->limits.tokens + (int64_t)plan->limits.samples * plan->new_tokens);
@@ -209,9 +209,9 @@ static vl_status finish(const vl_model *model, slot *queued, vl_error *err)
     return status;
 }
 
-static vl_run start_run(const vl_model *model, purpose aim)
+static vl_runner start_run(const vl_model *model, purpose aim)
 {
-    vl_run run = run_for(&model->plan, aim);
+    vl_runner run = run_for(&model->plan, aim);
     run.k = model->k;
     run.arena = model->device + SLOTS * model->stage_bytes;
     run.size = model->arena_bytes;
@@ -238,7 +238,7 @@ static vl_status queue(vl_model *model, const vl_batch_source *source, purpose a
     k->event_record(k, into->uploaded, VL_UPLOAD_STREAM);
     k->stream_wait(k, VL_COMPUTE_STREAM, into->uploaded);
 
-    vl_run run = start_run(model, aim);
+    vl_runner run = start_run(model, aim);
     if (aim == GENERATING)
         run.kept = model->cache_bytes;
     compute(model->network, &run, into, aim, model->cache);
@@ -278,7 +278,7 @@ vl_status vl_model_collect(vl_model *model, vl_error *err)
 void vl_model_clear_cache(vl_model *model)
 {
     VL_ASSERT(model->plan.new_tokens > 0 && !vl_network_classifies(model->network));
-    vl_run run = start_run(model, GENERATING);
+    vl_runner run = start_run(model, GENERATING);
     model->cache = take_cache(&run, model->network, &model->plan);
     model->cache_bytes = run.kept;
 }

@@ -57,7 +57,7 @@ void vl_network_arrange(vl_network *network, const vl_batch_source *source)
 
 /* The features are in scratch that lasts the pass. The backward pass does not read them, so their gradients
  * take their place. */
-static vl_features see(vl_network *network, vl_run *run)
+static vl_features see(vl_network *network, vl_runner *run)
 {
     vl_features features = {.count = network->tower->feature_sets};
     for (int set = 0; set < features.count; set++)
@@ -70,7 +70,7 @@ static vl_features see(vl_network *network, vl_run *run)
     return features;
 }
 
-void vl_network_loss(vl_network *network, vl_run *run, vl_head_results results)
+void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results results)
 {
     const vl_batch *batch = &network->batch;
     vl_features features = see(network, run);
@@ -89,7 +89,7 @@ void vl_network_loss(vl_network *network, vl_run *run, vl_head_results results)
     network->tower->backward(network->tower, run, &features);
 }
 
-void vl_network_logits(vl_network *network, vl_run *run, vl_tensor logits, vl_tensor cache)
+void vl_network_logits(vl_network *network, vl_runner *run, vl_tensor logits, vl_tensor cache)
 {
     vl_features features = network->batch.size.patches > 0 ? see(network, run) : (vl_features){0};
     vl_tensor x = vl_decoder_forward(run, &network->decoder, &network->batch, &features, cache);

@@ -30,6 +30,6 @@ void vl_network_reserve(vl_network *network, vl_stage *stage, vl_batch_size size
 void vl_network_arrange(vl_network *network, const vl_batch_source *source);
 
 /* The batch's losses and, in training, its gradients. */
-void vl_network_loss(vl_network *network, vl_run *run, vl_head_results results);
+void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results results);
 /* The logits of the batch's outputs, whose tokens join the cache. */
-void vl_network_logits(vl_network *network, vl_run *run, vl_tensor logits, vl_tensor cache);
+void vl_network_logits(vl_network *network, vl_runner *run, vl_tensor logits, vl_tensor cache);

@@ -126,7 +126,7 @@ static vl_heads split(vl_tensor queries, vl_tensor key_values)
                       vl_columns(key_values, queries.columns, queries.columns)};
 }
 
-static vl_heads heads_forward(vl_run *run, vl_abstractor *abstractor, abstractor_layer *layer, vl_tensor q,
+static vl_heads heads_forward(vl_runner *run, vl_abstractor *abstractor, abstractor_layer *layer, vl_tensor q,
                               vl_tensor pictures)
 {
     vl_life life = vl_kept_until(run, VL_KEEP_INPUT);
@@ -157,7 +157,7 @@ static vl_heads heads_forward(vl_run *run, vl_abstractor *abstractor, abstractor
 }
 
 /* Adds to dq, and to d_pictures if there is one. */
-static void heads_backward(vl_run *run, vl_abstractor *abstractor, abstractor_layer *layer, vl_tensor dq,
+static void heads_backward(vl_runner *run, vl_abstractor *abstractor, abstractor_layer *layer, vl_tensor dq,
                            vl_tensor d_pictures, vl_tensor d_attended)
 {
     vl_tensor memory = layer->saved.memory;
@@ -185,7 +185,7 @@ static void heads_backward(vl_run *run, vl_abstractor *abstractor, abstractor_la
     vl_norm_backward(run, &layer->picture_norm, d_pictures, d_normed, d_pictures);
 }
 
-static vl_tensor attend(vl_run *run, vl_abstractor *abstractor, abstractor_layer *layer, vl_heads heads)
+static vl_tensor attend(vl_runner *run, vl_abstractor *abstractor, abstractor_layer *layer, vl_heads heads)
 {
     const vl_abstractor_config *config = &abstractor->config->abstractor;
     vl_life life = vl_kept_until(run, VL_KEEP_INPUT);
@@ -199,8 +199,8 @@ static vl_tensor attend(vl_run *run, vl_abstractor *abstractor, abstractor_layer
     return attended;
 }
 
-static vl_tensor layer_forward(vl_run *run, vl_abstractor *abstractor, abstractor_layer *layer, vl_tensor x,
-                               vl_tensor pictures)
+static vl_tensor layer_forward(vl_runner *run, vl_abstractor *abstractor, abstractor_layer *layer,
+                               vl_tensor x, vl_tensor pictures)
 {
     vl_visit visit = vl_enter(run, layer->layer, VL_FORWARD);
     vl_life life = vl_kept_until(run, VL_KEEP_INPUT);
@@ -225,7 +225,7 @@ static vl_tensor layer_forward(vl_run *run, vl_abstractor *abstractor, abstracto
 }
 
 /* Turns `gradient` from y's into x's. */
-static void layer_backward(vl_run *run, vl_abstractor *abstractor, abstractor_layer *layer,
+static void layer_backward(vl_runner *run, vl_abstractor *abstractor, abstractor_layer *layer,
                            vl_tensor gradient, vl_tensor d_pictures)
 {
     if (!vl_has_backward(run, layer->layer))
@@ -246,7 +246,7 @@ static void layer_backward(vl_run *run, vl_abstractor *abstractor, abstractor_la
     vl_leave(run, visit);
 }
 
-void vl_abstractor_forward(vl_run *run, vl_abstractor *abstractor, vl_tensor features, vl_tensor pictures)
+void vl_abstractor_forward(vl_runner *run, vl_abstractor *abstractor, vl_tensor features, vl_tensor pictures)
 {
     const vl_abstractor_config *config = &abstractor->config->abstractor;
     vl_tensor x = vl_take(run, abstractor->pictures * config->queries, config->width, VL_KEPT);
@@ -269,7 +269,7 @@ void vl_abstractor_forward(vl_run *run, vl_abstractor *abstractor, vl_tensor fea
     vl_leave(run, visit);
 }
 
-void vl_abstractor_backward(vl_run *run, vl_abstractor *abstractor, vl_tensor d_pictures,
+void vl_abstractor_backward(vl_runner *run, vl_abstractor *abstractor, vl_tensor d_pictures,
                             vl_tensor d_features)
 {
     if (!vl_has_backward(run, abstractor->end))

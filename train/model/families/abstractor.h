@@ -19,6 +19,6 @@ void vl_abstractor_reserve(vl_abstractor *abstractor, vl_stage *stage, int64_t p
 void vl_abstractor_arrange(vl_abstractor *abstractor, int32_t picture, uint64_t key); /* each, from 0 on */
 
 /* `pictures` holds the tower's rows, and must be kept. Its gradient is optional, and is overwritten. */
-void vl_abstractor_forward(vl_run *run, vl_abstractor *abstractor, vl_tensor features, vl_tensor pictures);
-void vl_abstractor_backward(vl_run *run, vl_abstractor *abstractor, vl_tensor d_pictures,
+void vl_abstractor_forward(vl_runner *run, vl_abstractor *abstractor, vl_tensor features, vl_tensor pictures);
+void vl_abstractor_backward(vl_runner *run, vl_abstractor *abstractor, vl_tensor d_pictures,
                             vl_tensor d_features);

@@ -61,7 +61,7 @@ void vl_decoder_arrange(vl_decoder *decoder)
                       rotary->pairs);
 }
 
-vl_tensor vl_decoder_take_cache(vl_run *run, const vl_decoder *decoder, int64_t rows)
+vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64_t rows)
 {
     const vl_decoder_config *config = decoder->config;
     vl_tensor cache = vl_take(run, config->layers * rows,
@@ -75,7 +75,7 @@ static vl_lookup token_lookup(const vl_batch *batch)
     return (vl_lookup){1, batch->ids.device, NULL};
 }
 
-static void add_features(const vl_run *run, const vl_features *features, int set, vl_tensor x,
+static void add_features(const vl_runner *run, const vl_features *features, int set, vl_tensor x,
                          const vl_batch_rows *rows)
 {
     if (set < features->count && features->sets[set].rows > 0)
@@ -83,7 +83,7 @@ static void add_features(const vl_run *run, const vl_features *features, int set
 }
 
 /* Only the outputs pass through the second part of the last block. */
-vl_tensor vl_decoder_forward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
                              const vl_features *features, vl_tensor cache)
 {
     int layers = decoder->config->layers;
@@ -116,14 +116,14 @@ vl_tensor vl_decoder_forward(vl_run *run, vl_decoder *decoder, const vl_batch *b
     return outputs;
 }
 
-static void features_backward(const vl_run *run, const vl_decoder *decoder, const vl_features *gradients,
+static void features_backward(const vl_runner *run, const vl_decoder *decoder, const vl_features *gradients,
                               int set, vl_tensor dx, vl_staged rows)
 {
     if (set < gradients->count && decoder->embedding->trained_below)
         run->k->gather_rows(run->k, vl_into(gradients->sets[set]), dx, rows.device, NULL);
 }
 
-void vl_decoder_backward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
                          const vl_features *gradients, vl_tensor d_outputs)
 {
     int layers = decoder->config->layers;

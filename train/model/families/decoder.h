@@ -23,13 +23,13 @@ void vl_decoder_reserve(vl_decoder *decoder, vl_stage *stage);
 void vl_decoder_arrange(vl_decoder *decoder);
 
 /* A key-value cache for `rows` tokens, kept and zeroed. */
-vl_tensor vl_decoder_take_cache(vl_run *run, const vl_decoder *decoder, int64_t rows);
+vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64_t rows);
 
 /* Returns the batch's output rows, kept. `cache` is optional. */
-vl_tensor vl_decoder_forward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
                              const vl_features *features, vl_tensor cache);
 
 /* Overwrites d_outputs. Writes the features' gradients in their place, if anything before the decoder trains.
  */
-void vl_decoder_backward(vl_run *run, vl_decoder *decoder, const vl_batch *batch,
+void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
                          const vl_features *gradients, vl_tensor d_outputs);

@@ -55,13 +55,13 @@ static void arrange(vl_tower *base, const vl_batch *batch, int32_t *feature_rows
         feature_rows[i] = i;
 }
 
-static vl_tensor take_rows(const owl_tower *tower, vl_run *run, vl_life life)
+static vl_tensor take_rows(const owl_tower *tower, vl_runner *run, vl_life life)
 {
     const vl_tower_config *config = &tower->config->tower;
     return vl_take(run, tower->pictures * config->position_rows, config->width, life);
 }
 
-static vl_tensor embed_forward(owl_tower *tower, vl_run *run, const vl_batch *batch)
+static vl_tensor embed_forward(owl_tower *tower, vl_runner *run, const vl_batch *batch)
 {
     vl_visit visit = vl_enter(run, tower->embedding, VL_FORWARD);
     vl_life life = vl_kept_until(run, VL_KEEP_INPUT);
@@ -80,7 +80,7 @@ static vl_tensor embed_forward(owl_tower *tower, vl_run *run, const vl_batch *ba
     return x;
 }
 
-static void embed_backward(owl_tower *tower, vl_run *run, vl_tensor dx)
+static void embed_backward(owl_tower *tower, vl_runner *run, vl_tensor dx)
 {
     if (!vl_has_backward(run, tower->embedding))
         return;
@@ -94,7 +94,7 @@ static void embed_backward(owl_tower *tower, vl_run *run, vl_tensor dx)
     vl_leave(run, visit);
 }
 
-static void forward(vl_tower *base, vl_run *run, const vl_batch *batch, const vl_features *features)
+static void forward(vl_tower *base, vl_runner *run, const vl_batch *batch, const vl_features *features)
 {
     owl_tower *tower = (owl_tower *)base;
     vl_block_context context = {.attention.spans = tower->spans, .row_keys = tower->row_keys.device};
@@ -109,7 +109,7 @@ static void forward(vl_tower *base, vl_run *run, const vl_batch *batch, const vl
     vl_abstractor_forward(run, tower->abstractor, features->sets[0], pictures);
 }
 
-static void backward(vl_tower *base, vl_run *run, const vl_features *gradients)
+static void backward(vl_tower *base, vl_runner *run, const vl_features *gradients)
 {
     owl_tower *tower = (owl_tower *)base;
     vl_tensor dx = vl_has_backward(run, tower->end) ? take_rows(tower, run, VL_SCRATCH) : VL_NONE;

@@ -64,7 +64,7 @@ static vl_lookup position_lookup(const qwen_tower *tower)
     return (vl_lookup){VL_POSITION_TAPS, tower->grid.taps.device, tower->grid.tap_scales.device};
 }
 
-static vl_tensor embed_forward(qwen_tower *tower, vl_run *run, const vl_batch *batch)
+static vl_tensor embed_forward(qwen_tower *tower, vl_runner *run, const vl_batch *batch)
 {
     vl_visit visit = vl_enter(run, tower->embedding, VL_FORWARD);
     vl_life life =
@@ -86,7 +86,7 @@ static vl_tensor embed_forward(qwen_tower *tower, vl_run *run, const vl_batch *b
     return x;
 }
 
-static void embed_backward(qwen_tower *tower, vl_run *run, vl_tensor dx)
+static void embed_backward(qwen_tower *tower, vl_runner *run, vl_tensor dx)
 {
     if (!vl_has_backward(run, tower->embedding))
         return;
@@ -97,7 +97,7 @@ static void embed_backward(qwen_tower *tower, vl_run *run, vl_tensor dx)
     vl_leave(run, visit);
 }
 
-static void merge_forward(qwen_tower *tower, vl_run *run, merger *merging, vl_tensor features, vl_tensor x)
+static void merge_forward(qwen_tower *tower, vl_runner *run, merger *merging, vl_tensor features, vl_tensor x)
 {
     vl_visit visit = vl_enter(run, merging->layer, VL_FORWARD);
     int next = merging->block + 1;
@@ -114,7 +114,7 @@ static void merge_forward(qwen_tower *tower, vl_run *run, merger *merging, vl_te
 }
 
 /* Sets dx, or adds to it. */
-static void merge_backward(qwen_tower *tower, vl_run *run, merger *merging, vl_accumulator dx,
+static void merge_backward(qwen_tower *tower, vl_runner *run, merger *merging, vl_accumulator dx,
                            vl_tensor d_features)
 {
     if (!vl_has_backward(run, merging->layer))
@@ -127,7 +127,7 @@ static void merge_backward(qwen_tower *tower, vl_run *run, merger *merging, vl_a
     vl_leave(run, visit);
 }
 
-static void forward(vl_tower *base, vl_run *run, const vl_batch *batch, const vl_features *features)
+static void forward(vl_tower *base, vl_runner *run, const vl_batch *batch, const vl_features *features)
 {
     qwen_tower *tower = (qwen_tower *)base;
     const vl_tower_config *config = &tower->config->tower;
@@ -146,7 +146,7 @@ static void forward(vl_tower *base, vl_run *run, const vl_batch *batch, const vl
     merge_forward(tower, run, &tower->mergers[0], features->sets[0], x);
 }
 
-static void backward(vl_tower *base, vl_run *run, const vl_features *gradients)
+static void backward(vl_tower *base, vl_runner *run, const vl_features *gradients)
 {
     qwen_tower *tower = (qwen_tower *)base;
     const vl_tower_config *config = &tower->config->tower;

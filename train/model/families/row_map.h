@@ -27,15 +27,15 @@ static inline void vl_row_map_fill(const vl_row_map *map, int32_t picture)
         indices[i] = i >= map->offset && i < map->offset + map->rows ? first + i - map->offset : -1;
 }
 
-static inline void vl_row_map_forward(const vl_run *run, const vl_row_map *map, vl_accumulator long_runs,
+static inline void vl_row_map_forward(const vl_runner *run, const vl_row_map *map, vl_accumulator long_runs,
                                       vl_tensor short_runs)
 {
     run->k->gather_rows(run->k, long_runs, short_runs, map->indices.device, NULL);
 }
 
 /* Does nothing without a `d_short_runs`, which is what a frozen tensor has. */
-static inline void vl_row_map_backward(const vl_run *run, const vl_row_map *map, vl_accumulator d_short_runs,
-                                       vl_tensor d_long_runs)
+static inline void vl_row_map_backward(const vl_runner *run, const vl_row_map *map,
+                                       vl_accumulator d_short_runs, vl_tensor d_long_runs)
 {
     if (d_short_runs.tensor.data)
         run->k->scatter_rows(run->k, d_short_runs, d_long_runs, map->indices.device, NULL);

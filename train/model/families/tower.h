@@ -21,8 +21,8 @@ struct vl_tower {
     void (*reserve)(vl_tower *tower, vl_stage *stage, vl_batch_size size);
     /* Fills them, and tells which row of the features each media token takes. */
     void (*arrange)(vl_tower *tower, const vl_batch *batch, int32_t *feature_rows);
-    void (*forward)(vl_tower *tower, vl_run *run, const vl_batch *batch, const vl_features *features);
-    void (*backward)(vl_tower *tower, vl_run *run, const vl_features *gradients);
+    void (*forward)(vl_tower *tower, vl_runner *run, const vl_batch *batch, const vl_features *features);
+    void (*backward)(vl_tower *tower, vl_runner *run, const vl_features *gradients);
 };
 
 /* `config` must outlive the tower. */

@@ -31,7 +31,7 @@ void vl_classifier_declare(vl_head *head, vl_inventory *inventory, const vl_mode
 }
 
 /* The same mask serves both directions. */
-static vl_tensor drop(vl_run *run, const vl_head *head, const vl_batch *batch, vl_tensor x)
+static vl_tensor drop(vl_runner *run, const vl_head *head, const vl_batch *batch, vl_tensor x)
 {
     if (!run->training || head->dropout == 0)
         return x;
@@ -41,7 +41,7 @@ static vl_tensor drop(vl_run *run, const vl_head *head, const vl_batch *batch, v
 }
 
 /* Overwrites the scores with 2 * weight * (score - target). */
-static void regression_gradient(vl_run *run, const vl_batch *batch, vl_tensor scores)
+static void regression_gradient(vl_runner *run, const vl_batch *batch, vl_tensor scores)
 {
     const vl_kernels *k = run->k;
     vl_tensor errors = vl_take_as(run, VL_F32, scores.rows, 1, VL_SCRATCH);
@@ -50,7 +50,7 @@ static void regression_gradient(vl_run *run, const vl_batch *batch, vl_tensor sc
     k->gather_rows(k, vl_into(scores), errors, batch->output_numbers.device, batch->weights.device);
 }
 
-void vl_classifier_loss(vl_run *run, vl_head *head, const vl_batch *batch, vl_head_results results,
+void vl_classifier_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results,
                         vl_tensor dx, vl_tensor x)
 {
     vl_visit visit = vl_enter(run, head->layer, run->training ? VL_BACKWARD : VL_FORWARD);

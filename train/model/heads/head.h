@@ -25,17 +25,17 @@ void vl_classifier_declare(vl_head *head, vl_inventory *inventory, const vl_mode
                            const vl_tuning_options *tuning);
 
 /* dx is optional, and gets the gradient of the weighted losses. */
-void vl_language_head_loss(vl_run *run, vl_head *head, const vl_batch *batch, vl_head_results results,
+void vl_language_head_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results,
                            vl_tensor dx, vl_tensor x);
 /* A regression writes no losses: they are (score - target)^2. */
-void vl_classifier_loss(vl_run *run, vl_head *head, const vl_batch *batch, vl_head_results results,
+void vl_classifier_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results,
                         vl_tensor dx, vl_tensor x);
 
 /* For generation: `logits` is float32, outputs x vocabulary. */
-void vl_language_head_logits(vl_run *run, vl_head *head, vl_tensor logits, vl_tensor x);
+void vl_language_head_logits(vl_runner *run, vl_head *head, vl_tensor logits, vl_tensor x);
 
 /* The losses of `logits`, which are those of the outputs from `first` on, and in training their gradient. */
-static inline void vl_head_cross_entropy(const vl_run *run, const vl_head *head, const vl_batch *batch,
+static inline void vl_head_cross_entropy(const vl_runner *run, const vl_head *head, const vl_batch *batch,
                                          vl_tensor logits, int64_t first, float *losses)
 {
     vl_cross_entropy loss = {

@@ -20,7 +20,7 @@ void vl_language_head_declare(vl_head *head, vl_inventory *inventory, const char
 }
 
 /* The padding's logits are zero, and the loss leaves them so: that is their gradient too. */
-void vl_language_head_loss(vl_run *run, vl_head *head, const vl_batch *batch, vl_head_results results,
+void vl_language_head_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results,
                            vl_tensor dx, vl_tensor x)
 {
     vl_visit visit = vl_enter(run, head->layer, run->training ? VL_BACKWARD : VL_FORWARD);
@@ -41,7 +41,7 @@ void vl_language_head_loss(vl_run *run, vl_head *head, const vl_batch *batch, vl
     vl_leave(run, visit);
 }
 
-void vl_language_head_logits(vl_run *run, vl_head *head, vl_tensor logits, vl_tensor x)
+void vl_language_head_logits(vl_runner *run, vl_head *head, vl_tensor logits, vl_tensor x)
 {
     vl_visit visit = vl_enter(run, head->layer, VL_FORWARD);
     vl_tensor padded = vl_take(run, x.rows, vl_linear_outputs(&head->score), VL_SCRATCH);

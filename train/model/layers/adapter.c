@@ -43,13 +43,13 @@ static vl_tensor outputs_of(const vl_adapted_piece *piece, vl_tensor y)
     return vl_columns(y, piece->first_output, piece->b->rows);
 }
 
-static void drop(const vl_run *run, const vl_adapter *adapter, int piece, vl_accumulator out, vl_tensor x)
+static void drop(const vl_runner *run, const vl_adapter *adapter, int piece, vl_accumulator out, vl_tensor x)
 {
     vl_dropout dropout = {adapter->design.dropout, adapter->pieces[piece].key, run->row_keys};
     run->k->dropout(run->k, &dropout, out, x);
 }
 
-vl_tensor vl_adapter_low(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_life life)
+vl_tensor vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_life life)
 {
     const vl_kernels *k = run->k;
     vl_tensor a = vl_weights_in(run, adapter->a);
@@ -70,7 +70,7 @@ vl_tensor vl_adapter_low(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl
     return low;
 }
 
-vl_tensor vl_adapter_joined_b(vl_run *run, const vl_adapter *adapter, int64_t outputs)
+vl_tensor vl_adapter_joined_b(vl_runner *run, const vl_adapter *adapter, int64_t outputs)
 {
     if (adapter->pieces[0].b->rows == outputs)
         return vl_weights_in(run, adapter->pieces[0].b);
@@ -84,7 +84,7 @@ vl_tensor vl_adapter_joined_b(vl_run *run, const vl_adapter *adapter, int64_t ou
     return joined;
 }
 
-vl_tensor vl_adapter_low_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dy)
+vl_tensor vl_adapter_low_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dy)
 {
     vl_tensor gradient = vl_take(run, dy.rows, adapter->a->rows, VL_SCRATCH);
     for (int i = 0; i < adapter->count; i++) {
@@ -95,7 +95,7 @@ vl_tensor vl_adapter_low_gradient(vl_run *run, const vl_adapter *adapter, vl_ten
     return gradient;
 }
 
-void vl_adapter_add_dropped_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dx,
+void vl_adapter_add_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,
                                      vl_tensor low_gradient)
 {
     vl_mark mark = vl_mark_arena(run);
@@ -108,7 +108,7 @@ void vl_adapter_add_dropped_gradient(vl_run *run, const vl_adapter *adapter, vl_
     vl_drop_scratch(run, mark);
 }
 
-void vl_adapter_backward_weights(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
+void vl_adapter_backward_weights(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
                                  vl_tensor low_gradient, vl_tensor dy)
 {
     const vl_kernels *k = run->k;

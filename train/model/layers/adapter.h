@@ -30,19 +30,19 @@ typedef struct {
 /* Adds an adapter for one piece of a linear layer. `key` tells it from the model's other adapters. */
 void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_design design, uint64_t key);
 
-static inline bool vl_adapter_drops(const vl_run *run, const vl_adapter *adapter)
+static inline bool vl_adapter_drops(const vl_runner *run, const vl_adapter *adapter)
 {
     return run->training && adapter->design.dropout > 0;
 }
 
-vl_tensor vl_adapter_low(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_life life);
+vl_tensor vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_life life);
 /* The Bs as one block-diagonal matrix of `outputs` rows, in scratch. */
-vl_tensor vl_adapter_joined_b(vl_run *run, const vl_adapter *adapter, int64_t outputs);
+vl_tensor vl_adapter_joined_b(vl_runner *run, const vl_adapter *adapter, int64_t outputs);
 
 /* The gradient of dropout(x) * A^T, in scratch. */
-vl_tensor vl_adapter_low_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dy);
+vl_tensor vl_adapter_low_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dy);
 /* With dropout, adds the adapter's share to dx. Without, that is low_gradient * A, which the caller adds. */
-void vl_adapter_add_dropped_gradient(vl_run *run, const vl_adapter *adapter, vl_tensor dx,
+void vl_adapter_add_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,
                                      vl_tensor low_gradient);
-void vl_adapter_backward_weights(vl_run *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
+void vl_adapter_backward_weights(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
                                  vl_tensor low_gradient, vl_tensor dy);

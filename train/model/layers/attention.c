@@ -40,7 +40,7 @@ vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size,
     };
 }
 
-void vl_attention_backward(vl_run *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out)
+void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out)
 {
     vl_mark mark = vl_mark_arena(run);
     int64_t bytes =
@@ -61,7 +61,7 @@ static vl_heads split(const vl_attention_design *design, vl_tensor qkv)
 }
 
 /* Memory for the heads of an interleaved product. */
-static vl_heads take_sorted(vl_run *run, vl_tensor qkv, vl_life life)
+static vl_heads take_sorted(vl_runner *run, vl_tensor qkv, vl_life life)
 {
     vl_tensor all = vl_take(run, 3 * qkv.rows, qkv.columns / 3, life);
     return (vl_heads){vl_rows(all, 0, qkv.rows), vl_rows(all, qkv.rows, qkv.rows),
@@ -69,7 +69,7 @@ static vl_heads take_sorted(vl_run *run, vl_tensor qkv, vl_life life)
 }
 
 /* Copies an interleaved product to its sorted heads or, going backward, from them. */
-static void sort_heads(const vl_run *run, vl_heads sorted, vl_tensor qkv, int head_size,
+static void sort_heads(const vl_runner *run, vl_heads sorted, vl_tensor qkv, int head_size,
                        vl_direction direction)
 {
     vl_tensor parts[] = {sorted.queries, sorted.keys, sorted.values};
@@ -84,21 +84,21 @@ static void sort_heads(const vl_run *run, vl_heads sorted, vl_tensor qkv, int he
 }
 
 /* Queries and keys lie side by side, and turn in one operation. */
-static void turn(const vl_run *run, vl_heads heads, vl_tensor angles, vl_direction direction)
+static void turn(const vl_runner *run, vl_heads heads, vl_tensor angles, vl_direction direction)
 {
     if (angles.data)
         run->k->rotary(run->k, vl_columns(heads.queries, 0, heads.queries.columns + heads.keys.columns),
                        angles, direction == VL_BACKWARD);
 }
 
-static vl_tensor normalise(vl_run *run, vl_self_attention *self, vl_tensor x)
+static vl_tensor normalise(vl_runner *run, vl_self_attention *self, vl_tensor x)
 {
     vl_tensor normed = vl_linear_take_input(run, &self->qkv, x.rows);
     vl_norm_forward(run, &self->norm, normed, x);
     return normed;
 }
 
-static vl_heads project(vl_run *run, vl_self_attention *self, vl_tensor normed, vl_tensor angles)
+static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor normed, vl_tensor angles)
 {
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENTION);
@@ -121,7 +121,7 @@ static vl_heads project(vl_run *run, vl_self_attention *self, vl_tensor normed, 
     return heads;
 }
 
-static vl_heads extend_cache(const vl_run *run, const vl_attention_context *context, vl_heads heads)
+static vl_heads extend_cache(const vl_runner *run, const vl_attention_context *context, vl_heads heads)
 {
     int64_t width = heads.keys.columns;
     vl_heads cached = {heads.queries, vl_columns(context->cache, 0, width),
@@ -140,7 +140,7 @@ static vl_attention describe(const vl_self_attention *self, const vl_attention_c
     return attention;
 }
 
-static vl_tensor take_attended(vl_run *run, vl_self_attention *self, int64_t rows)
+static vl_tensor take_attended(vl_runner *run, vl_self_attention *self, int64_t rows)
 {
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENDED);
@@ -148,8 +148,8 @@ static vl_tensor take_attended(vl_run *run, vl_self_attention *self, int64_t row
     return vl_take(run, rows, (int64_t)design->heads * design->head_size, life);
 }
 
-vl_tensor vl_self_attention_forward(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
-                                    vl_tensor x)
+vl_tensor vl_self_attention_forward(vl_runner *run, vl_self_attention *self,
+                                    const vl_attention_context *context, vl_tensor x)
 {
     vl_tensor attended = take_attended(run, self, x.rows);
     vl_mark mark = vl_mark_arena(run);
@@ -166,8 +166,8 @@ vl_tensor vl_self_attention_forward(vl_run *run, vl_self_attention *self, const 
     return attended;
 }
 
-vl_tensor vl_self_attention_restore(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
-                                    vl_tensor x)
+vl_tensor vl_self_attention_restore(vl_runner *run, vl_self_attention *self,
+                                    const vl_attention_context *context, vl_tensor x)
 {
     if (!self->saved.attended.data)
         return vl_self_attention_forward(run, self, context, x);
@@ -179,7 +179,7 @@ vl_tensor vl_self_attention_restore(vl_run *run, vl_self_attention *self, const 
     return self->saved.attended;
 }
 
-void vl_self_attention_backward(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
+void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const vl_attention_context *context,
                                 vl_tensor dx, vl_tensor d_attended)
 {
     const vl_attention_design *design = &self->design;

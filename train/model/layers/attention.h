@@ -44,17 +44,18 @@ void vl_self_attention_declare(vl_self_attention *self, vl_inventory *inventory,
                                const vl_attention_design *design);
 
 /* The result lasts until the caller drops its scratch. */
-vl_tensor vl_self_attention_forward(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
-                                    vl_tensor x);
+vl_tensor vl_self_attention_forward(vl_runner *run, vl_self_attention *self,
+                                    const vl_attention_context *context, vl_tensor x);
 
 /* Starts the backward pass: makes again what was not kept, and returns the forward pass's result. */
-vl_tensor vl_self_attention_restore(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
-                                    vl_tensor x);
+vl_tensor vl_self_attention_restore(vl_runner *run, vl_self_attention *self,
+                                    const vl_attention_context *context, vl_tensor x);
 
 /* Adds the gradient to dx, which is optional. */
-void vl_self_attention_backward(vl_run *run, vl_self_attention *self, const vl_attention_context *context,
+void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const vl_attention_context *context,
                                 vl_tensor dx, vl_tensor d_attended);
 
 /* What cross-attention shares with it. The first leaves `log_sums` and dropout to the caller. */
 vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size, vl_spans spans);
-void vl_attention_backward(vl_run *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out);
+void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients,
+                           vl_tensor d_out);

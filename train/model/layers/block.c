@@ -20,7 +20,7 @@ void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_part part, co
 }
 
 /* The selected rows of x, in scratch; or x itself. From here on, only they run. */
-static vl_tensor select_rows(vl_run *run, const vl_selection *selection, vl_tensor x)
+static vl_tensor select_rows(vl_runner *run, const vl_selection *selection, vl_tensor x)
 {
     if (!selection)
         return x;
@@ -30,7 +30,7 @@ static vl_tensor select_rows(vl_run *run, const vl_selection *selection, vl_tens
     return selected;
 }
 
-vl_tensor vl_block_forward(vl_run *run, vl_block *block, const vl_block_context *context, vl_tensor x)
+vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_context *context, vl_tensor x)
 {
     const vl_selection *selection = context->selection;
     vl_visit visit = vl_enter(run, block->layer, VL_FORWARD);
@@ -53,7 +53,7 @@ vl_tensor vl_block_forward(vl_run *run, vl_block *block, const vl_block_context 
     return y;
 }
 
-void vl_block_backward(vl_run *run, vl_block *block, vl_tensor dx, vl_tensor dy)
+void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor dy)
 {
     if (!vl_has_backward(run, block->layer))
         return;

@@ -46,7 +46,7 @@ void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_part part, co
                       int count, const vl_block_design *design);
 
 /* x must be kept, and so is the result. A block without a backward pass works in place. */
-vl_tensor vl_block_forward(vl_run *run, vl_block *block, const vl_block_context *context, vl_tensor x);
+vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_context *context, vl_tensor x);
 
 /* Overwrites dy. Without a selection, dx is dy. Does nothing if the block has no backward pass. */
-void vl_block_backward(vl_run *run, vl_block *block, vl_tensor dx, vl_tensor dy);
+void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor dy);

@@ -62,13 +62,13 @@ void vl_linear_declare_patches(vl_linear *linear, vl_inventory *inventory, const
     piece->shape[piece->axes++] = side;
 }
 
-static bool uses_fp8(const vl_run *run, const vl_linear *linear)
+static bool uses_fp8(const vl_runner *run, const vl_linear *linear)
 {
     return run->fp8 && linear->in_block && linear->weight->rows % FP8_MULTIPLE == 0 &&
            linear->weight->columns % FP8_MULTIPLE == 0;
 }
 
-vl_tensor vl_linear_take_input(vl_run *run, const vl_linear *linear, int64_t rows)
+vl_tensor vl_linear_take_input(vl_runner *run, const vl_linear *linear, int64_t rows)
 {
     vl_life life = vl_linear_needs_input(linear) ? vl_kept_until(run, VL_KEEP_ALL) : VL_SCRATCH;
     vl_tensor x = vl_take(run, rows, vl_linear_inputs(linear), life);
@@ -76,14 +76,33 @@ vl_tensor vl_linear_take_input(vl_run *run, const vl_linear *linear, int64_t row
 }
 
 /* Writes W to `out`, in the kernels' dtype. */
-static void write_matrix(const vl_run *run, const vl_linear *linear, vl_tensor out)
+static void write_matrix(const vl_runner *run, const vl_linear *linear, vl_tensor out)
 {
-    vl_copy(run, out, vl_weights_in(run, linear->weight));
+    const vl_parameter *weight = linear->weight;
+    if (!weight->quantised) {
+        vl_copy(run, out, vl_weights_in(run, weight));
+        return;
+    }
+    int64_t elements = 0;
+    for (int i = 0; i < weight->piece_count; i++)
+        elements += weight->pieces[i].rows * weight->pieces[i].columns;
+    if (elements < weight->rows * weight->columns)
+        run->k->zero(run->k, out);
+    for (int i = 0; i < weight->piece_count && !run->rehearsal; i++) {
+        const vl_piece *piece = &weight->pieces[i];
+        vl_quantised codes = vl_quantised_weights(weight, i);
+        run->k->dequantise(run->k, vl_columns(vl_rows(out, piece->first_row, piece->rows), 0, piece->columns),
+                           &codes);
+    }
 }
 
-static vl_tensor matrix(vl_run *run, const vl_linear *linear)
+static vl_tensor matrix(vl_runner *run, const vl_linear *linear)
 {
-    return vl_weights_in(run, linear->weight);
+    if (!linear->weight->quantised)
+        return vl_weights_in(run, linear->weight);
+    vl_tensor weights = vl_take(run, linear->weight->rows, linear->weight->columns, VL_SCRATCH);
+    write_matrix(run, linear, weights);
+    return weights;
 }
 
 typedef struct {
@@ -91,7 +110,7 @@ typedef struct {
 } fp8_copies;
 
 /* Rounds x to FP8 in scratch: as it is, transposed, or both. */
-static fp8_copies round_to_fp8(vl_run *run, vl_tensor x, vl_dtype dtype, bool plain, bool turned)
+static fp8_copies round_to_fp8(vl_runner *run, vl_tensor x, vl_dtype dtype, bool plain, bool turned)
 {
     fp8_copies copies = {0};
     if (!plain && !turned)
@@ -114,7 +133,7 @@ static bool folding_pays(const vl_product *product)
 }
 
 /* Makes the product [a, thin_a] * [W, thin_b], which never reads its result. */
-static void fold(vl_run *run, const vl_linear *linear, vl_product *product, vl_tensor thin_a,
+static void fold(vl_runner *run, const vl_linear *linear, vl_product *product, vl_tensor thin_a,
                  vl_tensor thin_b)
 {
     int64_t terms = product->a.columns, rank = thin_a.columns, results = product->out.columns;
@@ -136,7 +155,7 @@ static void fold(vl_run *run, const vl_linear *linear, vl_product *product, vl_t
 
 /* Completes a product whose `b` is to be W, so that it also adds thin_a * thin_b if those are given. Their
  * product is folded in, or else made first and added in the large one's epilogue. */
-static void complete(vl_run *run, const vl_linear *linear, vl_product *product, vl_tensor thin_a,
+static void complete(vl_runner *run, const vl_linear *linear, vl_product *product, vl_tensor thin_a,
                      vl_tensor thin_b)
 {
     bool fp8 = uses_fp8(run, linear);
@@ -159,7 +178,8 @@ static void complete(vl_run *run, const vl_linear *linear, vl_product *product, 
     }
 }
 
-static vl_product forward_product(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
+static vl_product forward_product(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x,
+                                  vl_tensor addend)
 {
     vl_product product = {y, x, .transpose_b = true, .bias = vl_weights_in(run, linear->bias),
                           .addend = addend};
@@ -175,7 +195,7 @@ static vl_product forward_product(vl_run *run, vl_linear *linear, vl_tensor y, v
     return product;
 }
 
-void vl_linear_forward(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
+void vl_linear_forward(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_mark mark = vl_mark_arena(run);
     vl_product product = forward_product(run, linear, y, x, addend);
@@ -183,7 +203,7 @@ void vl_linear_forward(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x,
     vl_drop_scratch(run, mark);
 }
 
-void vl_linear_activate(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_activation kind,
+void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_activation kind,
                         vl_tensor activated)
 {
     vl_mark mark = vl_mark_arena(run);
@@ -192,7 +212,7 @@ void vl_linear_activate(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x
     vl_drop_scratch(run, mark);
 }
 
-void vl_linear_backward_input(vl_run *run, vl_linear *linear, vl_tensor dx, vl_tensor dy)
+void vl_linear_backward_input(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy)
 {
     const vl_adapter *adapter = &linear->adapter;
     vl_product product = {dx, dy};
@@ -215,7 +235,7 @@ void vl_linear_backward_input(vl_run *run, vl_linear *linear, vl_tensor dx, vl_t
         vl_adapter_add_dropped_gradient(run, adapter, dx, low_gradient);
 }
 
-void vl_linear_backward_weights(vl_run *run, vl_linear *linear, vl_tensor dy, vl_tensor x)
+void vl_linear_backward_weights(vl_runner *run, vl_linear *linear, vl_tensor dy, vl_tensor x)
 {
     const vl_kernels *k = run->k;
     vl_mark mark = vl_mark_arena(run);
@@ -236,7 +256,7 @@ void vl_linear_backward_weights(vl_run *run, vl_linear *linear, vl_tensor dy, vl
     vl_drop_scratch(run, mark);
 }
 
-void vl_linear_backward(vl_run *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x)
+void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x)
 {
     vl_mark mark = vl_mark_arena(run);
     vl_linear_backward_input(run, linear, dx, dy);

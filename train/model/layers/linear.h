@@ -51,20 +51,20 @@ static inline bool vl_linear_needs_input(const vl_linear *linear)
 
 /* Memory for an x that a norm or an activation will write. It is kept only if it is needed, and not to be
  * made again. */
-vl_tensor vl_linear_take_input(vl_run *run, const vl_linear *linear, int64_t rows);
+vl_tensor vl_linear_take_input(vl_runner *run, const vl_linear *linear, int64_t rows);
 
 /* y = linear(x) + addend, which is optional and may be y. */
-void vl_linear_forward(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend);
+void vl_linear_forward(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend);
 
 /* As product_activate: activated = activate(y), or swiglu(y) if it is half as wide. y holds the product only
  * if it is kept. */
-void vl_linear_activate(vl_run *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_activation kind,
+void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_activation kind,
                         vl_tensor activated);
 
 /* Overwrites dx, which is optional, and adds to the gradients of all that is trained. */
-void vl_linear_backward(vl_run *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
+void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
 
 /* The same in two halves, for a caller that makes x again between them. The first takes scratch for the
  * second. */
-void vl_linear_backward_input(vl_run *run, vl_linear *linear, vl_tensor dx, vl_tensor dy);
-void vl_linear_backward_weights(vl_run *run, vl_linear *linear, vl_tensor dy, vl_tensor x);
+void vl_linear_backward_input(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy);
+void vl_linear_backward_weights(vl_runner *run, vl_linear *linear, vl_tensor dy, vl_tensor x);

@@ -21,14 +21,14 @@ static bool is_gated(const vl_mlp *mlp)
     return mlp->up.weight->piece_count == 2;
 }
 
-static vl_tensor normalise(vl_run *run, vl_mlp *mlp, vl_tensor x)
+static vl_tensor normalise(vl_runner *run, vl_mlp *mlp, vl_tensor x)
 {
     vl_tensor normed = vl_linear_take_input(run, &mlp->up, x.rows);
     vl_norm_forward(run, &mlp->norm, normed, x);
     return normed;
 }
 
-void vl_mlp_forward(vl_run *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend)
+void vl_mlp_forward(vl_runner *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_mark mark = vl_mark_arena(run);
     vl_life life = vl_kept_until(run, VL_KEEP_PRODUCTS);
@@ -47,7 +47,7 @@ void vl_mlp_forward(vl_run *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tenso
 
 /* Returns inner's gradient, which takes the place of `inner` or of `d_hidden`. The other of the two becomes
  * the hidden values again, if `hidden` asks for them. */
-static vl_tensor activation_backward(vl_run *run, const vl_mlp *mlp, vl_tensor d_hidden, vl_tensor inner,
+static vl_tensor activation_backward(vl_runner *run, const vl_mlp *mlp, vl_tensor d_hidden, vl_tensor inner,
                                      vl_tensor *hidden)
 {
     const vl_kernels *k = run->k;
@@ -66,7 +66,7 @@ static vl_tensor activation_backward(vl_run *run, const vl_mlp *mlp, vl_tensor d
     return d_inner;
 }
 
-void vl_mlp_backward(vl_run *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl_tensor x, vl_tensor skip)
+void vl_mlp_backward(vl_runner *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl_tensor x, vl_tensor skip)
 {
     vl_mark mark = vl_mark_arena(run);
     vl_tensor normed = mlp->saved.normed, inner = mlp->saved.inner, hidden = mlp->saved.hidden;

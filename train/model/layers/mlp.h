@@ -24,7 +24,7 @@ typedef struct {
 void vl_mlp_declare(vl_mlp *mlp, vl_inventory *inventory, const vl_mlp_design *design);
 
 /* y = mlp(x) + addend, which is optional. All three may be one tensor, if the caller can make x again. */
-void vl_mlp_forward(vl_run *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend);
+void vl_mlp_forward(vl_runner *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend);
 
 /* dx = the MLP's gradient + skip. Both are optional, and dx, dy and skip may be one tensor. */
-void vl_mlp_backward(vl_run *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl_tensor x, vl_tensor skip);
+void vl_mlp_backward(vl_runner *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl_tensor x, vl_tensor skip);

@@ -13,13 +13,13 @@ void vl_norm_declare(vl_norm_layer *norm, vl_inventory *inventory, const char *n
     }
 }
 
-static vl_norm describe(const vl_run *run, const vl_norm_layer *norm)
+static vl_norm describe(const vl_runner *run, const vl_norm_layer *norm)
 {
     return (vl_norm){norm->design.kind, (float)norm->design.epsilon, vl_weights_in(run, norm->weight),
                      vl_weights_in(run, norm->bias), norm->saved.statistics};
 }
 
-void vl_norm_forward(vl_run *run, vl_norm_layer *norm, vl_tensor out, vl_tensor x)
+void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tensor x)
 {
     int64_t groups = x.rows * (x.columns / norm->weight->columns);
     norm->saved.x = x;
@@ -29,7 +29,7 @@ void vl_norm_forward(vl_run *run, vl_norm_layer *norm, vl_tensor out, vl_tensor 
     run->k->norm(run->k, &operation, out, x, VL_NONE, VL_NONE);
 }
 
-void vl_norm_backward(vl_run *run, const vl_norm_layer *norm, vl_tensor dx, vl_tensor dy, vl_tensor skip)
+void vl_norm_backward(vl_runner *run, const vl_norm_layer *norm, vl_tensor dx, vl_tensor dy, vl_tensor skip)
 {
     if (!dx.data && !vl_norm_trained(norm))
         return;

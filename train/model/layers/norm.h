@@ -21,11 +21,11 @@ void vl_norm_declare(vl_norm_layer *norm, vl_inventory *inventory, const char *n
                      vl_norm_design design);
 
 /* `x` must stay until the backward pass. */
-void vl_norm_forward(vl_run *run, vl_norm_layer *norm, vl_tensor out, vl_tensor x);
+void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tensor x);
 
 /* dx = the norm's gradient + skip, which is optional. Without a `dx`, only the weights get theirs, and
  * `dy` is overwritten. */
-void vl_norm_backward(vl_run *run, const vl_norm_layer *norm, vl_tensor dx, vl_tensor dy, vl_tensor skip);
+void vl_norm_backward(vl_runner *run, const vl_norm_layer *norm, vl_tensor dx, vl_tensor dy, vl_tensor skip);
 
 static inline bool vl_norm_trained(const vl_norm_layer *norm)
 {

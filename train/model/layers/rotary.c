@@ -16,7 +16,8 @@ void vl_rotary_set(vl_rotary *rotary, int pair, int axis, double base, int step,
     ((int32_t *)rotary->axes.host)[pair] = axis;
 }
 
-vl_tensor vl_rotary_angles(vl_run *run, const vl_rotary *rotary, vl_staged positions, int axes, int64_t rows)
+vl_tensor vl_rotary_angles(vl_runner *run, const vl_rotary *rotary, vl_staged positions, int axes,
+                           int64_t rows)
 {
     vl_tensor angles = vl_take_as(run, VL_F32, rows, 2 * (int64_t)rotary->pairs, VL_KEPT);
     run->k->rotary_angles(run->k, angles, vl_matrix(positions.device, VL_F32, axes, rows),

@@ -15,4 +15,5 @@ void vl_rotary_reserve(vl_rotary *rotary, vl_stage *stage, int head_size);
 void vl_rotary_set(vl_rotary *rotary, int pair, int axis, double base, int step, int steps);
 
 /* The kept angles of `positions`, which are float32, axes x rows. */
-vl_tensor vl_rotary_angles(vl_run *run, const vl_rotary *rotary, vl_staged positions, int axes, int64_t rows);
+vl_tensor vl_rotary_angles(vl_runner *run, const vl_rotary *rotary, vl_staged positions, int axes,
+                           int64_t rows);

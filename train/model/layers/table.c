@@ -30,8 +30,8 @@ typedef void row_mover(const vl_kernels *k, vl_accumulator to, vl_tensor from, c
                        const float *scales);
 
 /* Gathers or scatters every tap of a lookup for `rows` rows. */
-static void move_taps(const vl_run *run, row_mover *move, vl_accumulator to, vl_tensor from, vl_lookup lookup,
-                      int64_t rows)
+static void move_taps(const vl_runner *run, row_mover *move, vl_accumulator to, vl_tensor from,
+                      vl_lookup lookup, int64_t rows)
 {
     for (int tap = 0; tap < lookup.taps; tap++) {
         move(run->k, to, from, lookup.indices + tap * rows,
@@ -42,7 +42,7 @@ static void move_taps(const vl_run *run, row_mover *move, vl_accumulator to, vl_
     }
 }
 
-void vl_table_forward(vl_run *run, vl_table *table, vl_accumulator y, vl_lookup lookup)
+void vl_table_forward(vl_runner *run, vl_table *table, vl_accumulator y, vl_lookup lookup)
 {
     const vl_kernels *k = run->k;
     int64_t rows = y.tensor.rows;
@@ -57,7 +57,7 @@ void vl_table_forward(vl_run *run, vl_table *table, vl_accumulator y, vl_lookup 
                                 .scale = table->scale, .addend = y.tensor});
 }
 
-void vl_table_backward(vl_run *run, const vl_table *table, vl_tensor dy, vl_lookup lookup)
+void vl_table_backward(vl_runner *run, const vl_table *table, vl_tensor dy, vl_lookup lookup)
 {
     const vl_kernels *k = run->k;
     if (vl_is_trained(table->weight))

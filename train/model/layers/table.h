@@ -25,5 +25,5 @@ void vl_table_declare(vl_table *table, vl_inventory *inventory, const char *name
                       int64_t width);
 void vl_table_adapt(vl_table *table, const vl_module *module, vl_adapter_design design);
 
-void vl_table_forward(vl_run *run, vl_table *table, vl_accumulator y, vl_lookup lookup);
-void vl_table_backward(vl_run *run, const vl_table *table, vl_tensor dy, vl_lookup lookup);
+void vl_table_forward(vl_runner *run, vl_table *table, vl_accumulator y, vl_lookup lookup);
+void vl_table_backward(vl_runner *run, const vl_table *table, vl_tensor dy, vl_lookup lookup);

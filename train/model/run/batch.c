@@ -255,7 +255,8 @@ void vl_batch_free(vl_batch *batch)
     free(batch->media.items);
 }
 
-void vl_batch_patches(const vl_batch *batch, const vl_run *run, const vl_model_config *config, vl_tensor out)
+void vl_batch_patches(const vl_batch *batch, const vl_runner *run, const vl_model_config *config,
+                      vl_tensor out)
 {
     int64_t first_row = 0;
     for (size_t i = 0; i < batch->media.count; i++) {

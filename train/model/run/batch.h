@@ -70,4 +70,5 @@ void vl_batch_copy_pixels(const vl_batch *batch);
 void vl_batch_free(vl_batch *batch);
 
 /* Normalises the pixels and cuts them into one row for each patch. */
-void vl_batch_patches(const vl_batch *batch, const vl_run *run, const vl_model_config *config, vl_tensor out);
+void vl_batch_patches(const vl_batch *batch, const vl_runner *run, const vl_model_config *config,
+                      vl_tensor out);

@@ -5,7 +5,7 @@
 
 typedef struct {
     vl_kernels k;
-    vl_run run;
+    vl_runner run;
     bool has_spans; /* attention's FLOPs are counted only if the batch was filled */
     double flops;
 } vl_rehearsal;

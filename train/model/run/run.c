@@ -2,7 +2,7 @@
 
 enum { ALIGNMENT = 256 };
 
-void *vl_take_bytes(vl_run *run, int64_t bytes, vl_life life)
+void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life)
 {
     /* Even an empty tensor has an address of its own, which tells its life. */
     bytes = vl_round_up(VL_MAX(bytes, 1), ALIGNMENT);
@@ -12,40 +12,40 @@ void *vl_take_bytes(vl_run *run, int64_t bytes, vl_life life)
     return run->arena + (life == VL_KEPT ? run->kept - bytes : run->size - run->scratch);
 }
 
-vl_tensor vl_take_as(vl_run *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life)
+vl_tensor vl_take_as(vl_runner *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life)
 {
     void *data = vl_take_bytes(run, rows * columns * (int64_t)vl_dtype_size(dtype), life);
     return vl_matrix(data, dtype, rows, columns);
 }
 
-vl_tensor vl_take(vl_run *run, int64_t rows, int64_t columns, vl_life life)
+vl_tensor vl_take(vl_runner *run, int64_t rows, int64_t columns, vl_life life)
 {
     return vl_take_as(run, run->k->dtype, rows, columns, life);
 }
 
-vl_tensor vl_with_largest(vl_run *run, vl_tensor tensor, vl_life life)
+vl_tensor vl_with_largest(vl_runner *run, vl_tensor tensor, vl_life life)
 {
     if (run->fp8)
         tensor.largest = vl_take_bytes(run, sizeof(float), life);
     return tensor;
 }
 
-vl_tensor vl_if_kept(const vl_run *run, vl_tensor tensor)
+vl_tensor vl_if_kept(const vl_runner *run, vl_tensor tensor)
 {
     return tensor.data && (char *)tensor.data < run->arena + run->kept ? tensor : VL_NONE;
 }
 
-vl_mark vl_mark_arena(const vl_run *run)
+vl_mark vl_mark_arena(const vl_runner *run)
 {
     return (vl_mark){run->kept, run->scratch};
 }
 
-void vl_drop_scratch(vl_run *run, vl_mark mark)
+void vl_drop_scratch(vl_runner *run, vl_mark mark)
 {
     run->scratch = mark.scratch;
 }
 
-vl_visit vl_enter(vl_run *run, const vl_layer *layer, vl_direction direction)
+vl_visit vl_enter(vl_runner *run, const vl_layer *layer, vl_direction direction)
 {
     if (!run->rehearsal) {
         run->k->range(run->k, layer->name);
@@ -58,7 +58,7 @@ vl_visit vl_enter(vl_run *run, const vl_layer *layer, vl_direction direction)
     return (vl_visit){layer, direction, vl_mark_arena(run)};
 }
 
-void vl_leave(vl_run *run, vl_visit visit)
+void vl_leave(vl_runner *run, vl_visit visit)
 {
     vl_drop_scratch(run, visit.mark);
     if (visit.direction == VL_BACKWARD)
@@ -69,19 +69,19 @@ void vl_leave(vl_run *run, vl_visit visit)
     }
 }
 
-static vl_tensor stand_in(const vl_run *run, const vl_parameter *parameter)
+static vl_tensor stand_in(const vl_runner *run, const vl_parameter *parameter)
 {
     return vl_matrix(run->arena, run->k->dtype, parameter->rows, parameter->columns);
 }
 
-vl_tensor vl_weights_in(const vl_run *run, const vl_parameter *parameter)
+vl_tensor vl_weights_in(const vl_runner *run, const vl_parameter *parameter)
 {
     if (!parameter)
         return VL_NONE;
     return run->rehearsal ? stand_in(run, parameter) : vl_weights(parameter);
 }
 
-vl_accumulator vl_gradient_in(const vl_run *run, const vl_parameter *parameter)
+vl_accumulator vl_gradient_in(const vl_runner *run, const vl_parameter *parameter)
 {
     if (!vl_is_trained(parameter))
         return vl_onto(VL_NONE);

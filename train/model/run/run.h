@@ -39,34 +39,34 @@ typedef struct {
     const uint64_t *row_keys; /* on the device: dropout's key for each row that runs now */
     char *arena;
     int64_t size, kept, scratch, peak; /* bytes */
-} vl_run;
+} vl_runner;
 
 #define VL_NONE ((vl_tensor){0})
 
-void *vl_take_bytes(vl_run *run, int64_t bytes, vl_life life);
-vl_tensor vl_take(vl_run *run, int64_t rows, int64_t columns, vl_life life); /* in the kernels' dtype */
-vl_tensor vl_take_as(vl_run *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life);
+void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life);
+vl_tensor vl_take(vl_runner *run, int64_t rows, int64_t columns, vl_life life); /* in the kernels' dtype */
+vl_tensor vl_take_as(vl_runner *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life);
 
 /* Asks the operation that writes `tensor` for its largest magnitude too, if the pass uses FP8. */
-vl_tensor vl_with_largest(vl_run *run, vl_tensor tensor, vl_life life);
+vl_tensor vl_with_largest(vl_runner *run, vl_tensor tensor, vl_life life);
 
 /* The life of a tensor that is kept up to the degree `last`. */
-static inline vl_life vl_kept_until(const vl_run *run, vl_keeping last)
+static inline vl_life vl_kept_until(const vl_runner *run, vl_keeping last)
 {
     return run->keeping <= last ? VL_KEPT : VL_SCRATCH;
 }
 
 /* A tensor just taken, as the backward pass will find it: itself if it is kept, and else none. */
-vl_tensor vl_if_kept(const vl_run *run, vl_tensor tensor);
+vl_tensor vl_if_kept(const vl_runner *run, vl_tensor tensor);
 
 typedef struct {
     int64_t kept, scratch;
 } vl_mark;
 
-vl_mark vl_mark_arena(const vl_run *run);
-void vl_drop_scratch(vl_run *run, vl_mark mark);
+vl_mark vl_mark_arena(const vl_runner *run);
+void vl_drop_scratch(vl_runner *run, vl_mark mark);
 
-static inline bool vl_has_backward(const vl_run *run, const vl_layer *layer)
+static inline bool vl_has_backward(const vl_runner *run, const vl_layer *layer)
 {
     return run->training && (layer->trained || layer->trained_below);
 }
@@ -78,12 +78,12 @@ typedef struct {
     vl_mark mark;
 } vl_visit;
 
-vl_visit vl_enter(vl_run *run, const vl_layer *layer, vl_direction direction);
-void vl_leave(vl_run *run, vl_visit visit);
+vl_visit vl_enter(vl_runner *run, const vl_layer *layer, vl_direction direction);
+void vl_leave(vl_runner *run, vl_visit visit);
 
 /* Both give none for a NULL parameter, and the second for a frozen one too. */
-vl_tensor vl_weights_in(const vl_run *run, const vl_parameter *parameter);
-vl_accumulator vl_gradient_in(const vl_run *run, const vl_parameter *parameter);
+vl_tensor vl_weights_in(const vl_runner *run, const vl_parameter *parameter);
+vl_accumulator vl_gradient_in(const vl_runner *run, const vl_parameter *parameter);
 
 static inline bool vl_is_trained(const vl_parameter *parameter)
 {
@@ -100,7 +100,7 @@ static inline vl_accumulator vl_onto(vl_tensor tensor)
     return (vl_accumulator){.tensor = tensor};
 }
 
-static inline void vl_copy(const vl_run *run, vl_tensor to, vl_tensor from)
+static inline void vl_copy(const vl_runner *run, vl_tensor to, vl_tensor from)
 {
     run->k->add(run->k, vl_into(to), from, 1);
 }

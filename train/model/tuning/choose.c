@@ -124,6 +124,28 @@ static vl_status add_adapters(const vl_inventory *inventory, const vl_tuning_opt
     return status;
 }
 
+static vl_status quantise(const vl_inventory *inventory, const vl_tuning_options *tuning, vl_error *err)
+{
+    bool any = false;
+    for (size_t i = 0; i < inventory->modules.count; i++) {
+        vl_parameter *weight = inventory->modules.items[i].weight;
+        if (!vl_is_projection(&inventory->modules.items[i]) || vl_parameter_trained(weight))
+            continue;
+        any = weight->quantised = true;
+        weight->quantisation = tuning->bits == 8                    ? VL_INT8
+                               : tuning->quant_type == VL_QUANT_FP4 ? VL_FP4
+                                                                    : VL_NF4;
+        weight->nested = tuning->bits == 4 && tuning->double_quant;
+    }
+    if (!any)
+        return vl_fail(err, VL_USAGE,
+                       "--bits %" PRId64
+                       " quantises the decoder's frozen layers, but all of them are trained; "
+                       "add --lora_enable or --freeze_llm",
+                       tuning->bits);
+    return VL_OK;
+}
+
 static void trace_gradients(const vl_inventory *inventory)
 {
     for (size_t i = 0; i < inventory->modules.count; i++) {
@@ -154,7 +176,7 @@ vl_status vl_choose_trained(vl_inventory *inventory, const vl_tuning_options *tu
     if (tuning->lora_enable)
         VL_TRY(add_adapters(inventory, tuning, err));
     if (tuning->bits == 4 || tuning->bits == 8)
-        return vl_fail(err, VL_USAGE, "--bits 4 and 8 are not supported");
+        VL_TRY(quantise(inventory, tuning, err));
     trace_gradients(inventory);
     return VL_OK;
 }

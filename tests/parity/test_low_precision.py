@@ -1,0 +1,89 @@
+"""QLoRA against PyTorch on bitsandbytes' dequantised weights, and FP8 products as the CPU emulates them."""
+
+import pytest
+from support import reference
+from support.checkpoints import checkpoint
+from support.data import chat_data
+from support.reference import PROJECTIONS, assert_close, assert_same_step, our_step
+
+pytestmark = pytest.mark.reference
+
+# bitsandbytes rounds FP4 at 0.583333 on a GPU, as we do, and at 0.5833333 on a CPU. No weight here lies between.
+FAMILY = "qwen2.5-vl"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return chat_data(tmp_path_factory.mktemp("data"), count=5)
+
+
+@pytest.fixture(scope="module")
+def samples(data, tmp_path_factory):
+    return reference.dump(checkpoint(FAMILY), data, tmp_path_factory.mktemp("dump"))
+
+
+def dequantised(weight, bits, quant_type="nf4", double_quant=True):
+    import torch
+    from bitsandbytes import functional
+
+    if bits == 8:
+        return functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(weight)[:2])
+    with torch.compiler.set_stance("force_eager"):
+        codes, state = functional.quantize_4bit(
+            weight, quant_type=quant_type, compress_statistics=double_quant
+        )
+        return functional.dequantize_4bit(codes, state).reshape(weight.shape)
+
+
+def quantise_layers(model, layers, **flags):
+    for name, module in model.model.language_model.layers[:layers].named_modules():
+        if name.endswith(tuple(PROJECTIONS)):
+            module.weight.data = dequantised(module.weight.data, **flags)
+    return model
+
+
+@pytest.mark.parametrize(
+    "flags", [dict(bits=4), dict(bits=4, quant_type="fp4", double_quant=False), dict(bits=8)], ids=str
+)
+def test_qlora(flags, data, samples, tmp_path):
+    model = quantise_layers(reference.load(checkpoint(FAMILY)), 2, **flags)
+    model = reference.with_adapter(
+        model, tmp_path / "adapter", target_modules=["q_proj", "up_proj", "down_proj"]
+    )
+    assert_same_step(
+        our_step(checkpoint(FAMILY), data, tmp_path / "out", adapter=tmp_path / "adapter", **flags),
+        model,
+        samples,
+    )
+
+
+def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):
+    model = quantise_layers(reference.load(checkpoint(FAMILY)), 1, bits=8)
+    reference.train_only(model, lambda name: "layers.1." in name or "visual" in name)
+    ours = our_step(checkpoint(FAMILY), data, tmp_path / "out", bits=8, freeze_llm=True, unfreeze_topk_llm=1)
+    assert_same_step(ours, model, samples)
+
+
+@pytest.mark.parametrize("family", ["qwen2-vl", "qwen2.5-vl"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, adapted, data, tmp_path):
+    """One rounding to E5M2 costs about 5%, and a gradient passes twenty. So each tensor must point the right way,
+    and the whole must have the right length, which a wrong scale would change."""
+    import torch
+
+    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}
+    width = {"embed_dim" if family == "qwen2-vl" else "hidden_size": 48}
+    folder, flags = checkpoint(family, text={"hidden_size": 96, "rope_parameters": rope}, vision=width), {}
+    if adapted:
+        flags["adapter"] = tmp_path / "adapter"
+        reference.with_adapter(reference.load(folder), flags["adapter"], target_modules=[*PROJECTIONS, "qkv"])
+    exact = our_step(folder, data, tmp_path / "exact", **flags)
+    loss, gradients = our_step(folder, data, tmp_path / "0", fp8=True, **flags)
+    assert loss == pytest.approx(exact[0], rel=0.01)
+    pairs = [(gradients[name].flatten(), tensor.flatten()) for name, tensor in exact[1].items()]
+    assert all(0.9 < torch.cosine_similarity(ours, theirs, dim=0) < 0.99999 for ours, theirs in pairs)
+    ours, theirs = (torch.cat(side).norm().item() for side in zip(*pairs, strict=True))
+    assert ours == pytest.approx(theirs, rel=0.05)
+    for degree in (1, 2, 4):
+        again = our_step(folder, data, tmp_path / str(degree), fp8=True, recomputation=degree, **flags)
+        assert_close(again[1], gradients, tolerance=0)
