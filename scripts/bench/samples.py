@@ -35,7 +35,7 @@ def write_medium(folder: Path, shape: Shape, number: int) -> dict[str, object]:
 
 
 def record(medium: dict[str, object], question: int, answer: int, seed: int) -> str:
-    """Every digit is one token in Qwen's tokenizers."""
+    """Every digit is one token in Qwen's and LLaMA's tokenizers."""
     digits = "".join(map(str, np.random.default_rng(seed).integers(0, 10, question + answer)))
     user = {"role": "user", "content": [medium, {"type": "text", "text": digits[:question]}]}
     return json.dumps({"messages": [user, {"role": "assistant", "content": digits[question:]}]}) + "\n"

@@ -48,6 +48,7 @@ def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, da
         "data_wait": round(
             sum(step["data_wait_seconds"] for step in steps) / sum(step["seconds"] for step in steps), 5
         ),
+        "first_step_done_seconds": round(state["log_history"][0]["elapsed_seconds"], 2),
         "planned_gib": round(state["planned_memory_bytes"] / 2**30, 2),
         "peak_gib": round(state["peak_memory_bytes"] / 2**30, 2),
     }
@@ -59,7 +60,9 @@ def time_peer(options: argparse.Namespace, workload: Workload, model: Path, data
         "dumps": data.parent / "dumps",
         "trains": workload.trains,
         "stack": stack,
-        "micro_batch": min(workload.peer_micro_batch, 4) if stack == "tuned" else workload.peer_micro_batch,
+        "micro_batch": min(workload.peer_micro_batch or 0, 4)
+        if stack == "tuned"
+        else workload.peer_micro_batch,
         "steps": options.steps,
     }
     words = [f"--{name}={value}" for name, value in flags.items()]
@@ -77,7 +80,7 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
 
     ours = time_vltune(options, workload, model, data)
     figures = {"workload": name, "flags": options.train_flags, "vltune": ours}
-    for stack in options.peers:
+    for stack in options.peers if workload.peer_micro_batch is not None else []:
         peer = time_peer(options, workload, model, data, stack)
         figures[stack] = peer | {"ratio": round(ours["tokens_per_second"] / peer["tokens_per_second"], 3)}
     return figures

@@ -22,11 +22,20 @@ class Workload:
     preset: str
     trains: str
     shapes: tuple[Shape, ...]
-    peer_micro_batch: int  # the fastest that fits; 0 makes the peer pack its samples
+    peer_micro_batch: (
+        int | None
+    )  # the fastest that fits; 0 makes the peer pack; None: transformers lacks the model
     state_precision: str = "fp32"
 
     def flags(self) -> list[str]:
         choices = {"llm": ["--freeze_vision_tower"], "all": [], "lora": ["--lora_enable"]}
+        choices["mplug-lora"] = [
+            "--lora_enable",
+            "--lora_rank=8",
+            "--lora_alpha=32",
+            "--lora_dropout=0.05",
+            "--lora_target_modules=q_proj,v_proj",
+        ]
         return [*choices[self.trains], "--state_precision", self.state_precision]
 
 
@@ -40,6 +49,7 @@ def mixed_shapes() -> tuple[Shape, ...]:
 
 
 SCREENSHOTS = (Shape(1288, 728, labelled=128, tokens=1536),) * SAMPLES_PER_STEP
+CHATS = (Shape(644, 476, labelled=512, tokens=1024),) * SAMPLES_PER_STEP
 CLIPS = tuple(Shape(644, 364, labelled=128, frames=4 + 4 * (i % 4)) for i in range(SAMPLES_PER_STEP))
 
 WORKLOADS = {
@@ -52,4 +62,5 @@ WORKLOADS = {
     "qwen3-2b-llm": Workload("qwen3-vl-2b", "llm", SCREENSHOTS, 8),
     "2b-mixed": Workload("qwen2-vl-2b", "llm", mixed_shapes(), 0),
     "2b-video": Workload("qwen2-vl-2b", "llm", CLIPS, 0),
+    "mplug-7b-lora": Workload("mplug-owl-7b", "mplug-lora", CHATS, None),
 }

@@ -10,14 +10,25 @@ from support.programs import BUILD, PREP, ROOT, TRAIN, run
 
 
 def make(*words):
-    run("make", "--assume-old=all", "--assume-old=prep", "--assume-old=train", f"BUILD={BUILD}", *words, cwd=ROOT)
+    run(
+        "make",
+        "--assume-old=all",
+        "--assume-old=prep",
+        "--assume-old=train",
+        f"BUILD={BUILD}",
+        *words,
+        cwd=ROOT,
+    )
 
 
 def train_on_pictures_and_video(programs, folder):
     """The main job, from a folder that has nothing to do with the checkout."""
     folder.mkdir()
     clip(folder / "clip.mp4")
-    data = [chat_data(folder, 3), write_records(folder / "clips.jsonl", [chat("<video>", "a", videos=["clip.mp4"])])]
+    data = [
+        chat_data(folder, 3),
+        write_records(folder / "clips.jsonl", [chat("<video>", "a", videos=["clip.mp4"])]),
+    ]
     env = {"PATH": f"{programs}:/usr/bin:/bin", "LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(folder / "loaded")}
     run("vltune-train", "init", preset="qwen2-vl-tiny", output_dir="model", cwd=folder, env=env)
     run("vltune-train", model_name_or_path="model", data_path=data, output_dir="out", cwd=folder, env=env)
@@ -62,7 +73,9 @@ def test_the_packages_run_and_prep_needs_no_cuda(tmp_path):
 
 @pytest.mark.parametrize("program", [PREP, TRAIN], ids=["prep", "train"])
 def test_a_program_describes_itself(program):
-    assert re.fullmatch(rf"{program.name} [\d.]+ \(commit \w+\)\nback ends: .+\n", run(program, "--version").stdout)
+    assert re.fullmatch(
+        rf"{program.name} [\d.]+ \(commit \w+\)\nback ends: .+\n", run(program, "--version").stdout
+    )
     page = run(program, "--man-page").stdout
     commands = re.findall(r"^  ([a-z]+)  ", run(program, "--help").stdout, re.MULTILINE)
     assert len(commands) >= 5
@@ -75,7 +88,12 @@ def test_a_program_describes_itself(program):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("mer", "merge"), ("--max_grad", "--max_grad_norm"), ("init --pre", "--preset"), ("--device c", "cpu cuda")],
+    [
+        ("mer", "merge"),
+        ("--max_grad", "--max_grad_norm"),
+        ("init --pre", "--preset"),
+        ("--device c", "cpu cuda"),
+    ],
 )
 def test_bash_completes_commands_flags_and_choices(typed, offered):
     script = run(TRAIN, "--bash-completion").stdout

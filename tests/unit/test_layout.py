@@ -19,12 +19,19 @@ def sources(folder):
 
 @pytest.mark.parametrize("folder", MAY_INCLUDE)
 def test_includes_go_one_way(folder):
-    included = {(path, name) for path in sources(folder) for name in re.findall(r'#include "(.+)"', path.read_text())}
+    included = {
+        (path, name) for path in sources(folder) for name in re.findall(r'#include "(.+)"', path.read_text())
+    }
     assert included
     assert not [(path, name) for path, name in included if name.split("/")[0] not in MAY_INCLUDE[folder]]
 
 
 def test_cuda_stays_in_its_folder():
-    cuda = [path for folder in MAY_INCLUDE for path in sources(folder) if re.search("#include <cu[db]", path.read_text())]
+    cuda = [
+        path
+        for folder in MAY_INCLUDE
+        for path in sources(folder)
+        if re.search("#include <cu[db]", path.read_text())
+    ]
     assert cuda
     assert all(path.is_relative_to(ROOT / "kernels/cuda") for path in cuda)
