@@ -4,7 +4,21 @@
 #include <math.h>
 
 enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD };
-enum { SMALL, RAGGED, WINDOWS, UNEVEN, CACHE, MANY, LONG, TOWER, DECODER, SEQUENCE, PICTURE_WINDOWS };
+enum {
+    SMALL,
+    RAGGED,
+    WINDOWS,
+    UNEVEN,
+    CACHE,
+    MANY,
+    LONG,
+    WIDE,
+    TOWER,
+    DECODER,
+    SEQUENCE,
+    PICTURE_WINDOWS,
+    ABSTRACTOR
+};
 
 /* The weights are rounded to bf16, and then the output. Gradients start from that output, and the
  * probabilities, the scores' gradients and the result are each rounded. */
@@ -27,11 +41,13 @@ static const pack packs[] = {
     [UNEVEN] = {3, {{1, 0, 70}, {1, 1, 300}, {1, 200, 77}, {1, 5, 0}, {1, 70, 333}, {1, 257, 257}}},
     [CACHE] = {40, {{1, 1, 3001}, {1, 1, 17}, {1, 1, 1024}}},
     [MANY] = {0, {{70, 3, 3}, {1, 600, 600}, {200, 9, 9}}},
-    [LONG] = {0, {{1, 2100, 2100}, {5, 600, 600}, {1, 30, 30}}},
+    [LONG] = {0, {{1, 1100, 1100}, {6, 330, 330}, {1, 30, 30}}},
+    [WIDE] = {1, {{1, 130, 14000}}},
     [TOWER] = {0, {{8, 4784, 4784}}},
     [DECODER] = {0, {{8, 1536, 1536}}},
     [SEQUENCE] = {0, {{1, 16384, 16384}}},
     [PICTURE_WINDOWS] = {0, {{598, 64, 64}}},
+    [ABSTRACTOR] = {1, {{8, 64, 321}}},
 };
 
 typedef struct {
@@ -243,12 +259,15 @@ const kernel_case attention_cases[] = {
     {"attention/64", FULL, both_passes, {2, 2, 64, false, RAGGED}},
     {"attention/80 peaked grouped", FULL, both_passes, {2, 1, 80, false, RAGGED, 0, 3}},
     {"attention/16 small", FULL, both_passes, {4, 2, 16, true, SMALL}},
+    {"attention/64 dropout", FULL, both_passes, {2, 2, 64, false, SMALL, 10}},
     {"attention/136", FULL, both_passes, {2, 1, 136, false, SMALL}},
     {"attention/128 windows causal", FULL, both_passes, {2, 1, 128, true, WINDOWS}},
     {"attention/128 cache", FULL, both_passes, {4, 2, 128, true, CACHE}},
     {"attention/24 many spans", FULL, both_passes, {2, 1, 24, true, MANY}},
-    {"attention/80 long", LARGE, both_passes, {6, 6, 80, false, LONG}},
-    {"attention/128 long causal grouped", LARGE, both_passes, {12, 2, 128, true, LONG}},
+    /* More items than a card has multiprocessors, and more heads than its L2 holds at once. */
+    {"attention/80 long", LARGE, both_passes, {8, 8, 80, false, LONG}},
+    {"attention/128 long causal grouped", LARGE, both_passes, {6, 2, 128, true, LONG}},
+    {"attention/128 long keys", LARGE, both_passes, {3, 3, 128, false, WIDE}},
 
     {"attention/tower 8 x 4784", TIMED, both_passes, {16, 16, 80, false, TOWER}},
     {"attention/tower 8 x 4784, head 72", TIMED, both_passes, {16, 16, 72, false, TOWER}},
@@ -256,5 +275,6 @@ const kernel_case attention_cases[] = {
     {"attention/windows 598 x 64", TIMED, both_passes, {16, 16, 80, false, PICTURE_WINDOWS}},
     {"attention/decoder 8 x 1536", TIMED, both_passes, {12, 2, 128, true, DECODER}},
     {"attention/decoder 16384", TIMED, both_passes, {28, 4, 128, true, SEQUENCE}},
+    {"attention/abstractor 8 x 64 x 321, dropout", TIMED, both_passes, {16, 16, 64, false, ABSTRACTOR, 10}},
     {0},
 };

@@ -86,6 +86,21 @@ __device__ inline uint32_t pack(float low, float high)
     return pair;
 }
 
+/* Adds the dot product of eight bf16 values with eight others. */
+__device__ inline float add_dot(float sum, uint4 x, uint4 y)
+{
+    const bf16 *left = reinterpret_cast<const bf16 *>(&x), *right = reinterpret_cast<const bf16 *>(&y);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        sum += __bfloat162float(left[i]) * __bfloat162float(right[i]);
+    return sum;
+}
+
+__device__ inline uint4 load_eight(const bf16 *from)
+{
+    return *reinterpret_cast<const uint4 *>(from);
+}
+
 __device__ inline uint32_t shared_address(const void *pointer)
 {
     return (uint32_t)__cvta_generic_to_shared(pointer);

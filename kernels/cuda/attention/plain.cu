@@ -21,7 +21,11 @@ __device__ work find_row(const schedule &rows)
 __device__ float dot(const bf16 *x, const bf16 *y, int count)
 {
     float sum = 0;
-    for (int i = 0; i < count; i++)
+    int i = 0;
+    if (((uintptr_t)x | (uintptr_t)y) % 16 == 0)
+        for (; i + 8 <= count; i += 8)
+            sum = add_dot(sum, load_eight(x + i), load_eight(y + i));
+    for (; i < count; i++)
         sum += __bfloat162float(x[i]) * __bfloat162float(y[i]);
     return sum;
 }

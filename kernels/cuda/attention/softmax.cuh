@@ -143,12 +143,8 @@ __device__ float mean_gradient(const vl_attention &a, const vl_attention_gradien
     for (int first = 0; first < WIDTH; first += 32) {
         int column = first + lane() % 4 * 8;
         bool inside = out.rows > 0 && column < out.columns;
-        uint4 pieces[2] = {inside ? *reinterpret_cast<const uint4 *>(out.data + column) : uint4{},
-                           inside ? *reinterpret_cast<const uint4 *>(gradient.data + column) : uint4{}};
-        const bf16 *values = reinterpret_cast<const bf16 *>(pieces);
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            sum += __bfloat162float(values[i]) * __bfloat162float(values[8 + i]);
+        sum = add_dot(sum, inside ? load_eight(out.data + column) : uint4{},
+                      inside ? load_eight(gradient.data + column) : uint4{});
     }
     return quad_sum(sum);
 }
