@@ -87,7 +87,7 @@ typedef struct vl_model_config {
     int32_t first_added_token, added_tokens;
 } vl_model_config;
 
-const char *vl_family_name(vl_family_id family); /* "qwen2.5-vl" */
+const char *vl_family_name(vl_family_id id); /* "qwen2.5-vl" */
 
 /* Reads config.json, generation_config.json and the processor files, but no weights. Refuses what
  * vltune cannot train faithfully. */

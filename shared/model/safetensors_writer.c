@@ -22,11 +22,12 @@ struct vl_safetensors_writer {
 
 static json_t *describe(const vl_stored_tensor *tensor, int64_t offset)
 {
+    json_int_t end = offset + vl_stored_bytes(tensor);
     json_t *shape = json_array();
     for (int axis = 0; axis < tensor->axes; axis++)
         json_array_append_new(shape, json_integer(tensor->shape[axis]));
     return json_pack("{s:s, s:o, s:[II]}", "dtype", vl_dtype_name(tensor->dtype), "shape", shape,
-                     "data_offsets", (json_int_t)offset, (json_int_t)(offset + vl_stored_bytes(tensor)));
+                     "data_offsets", (json_int_t)offset, end);
 }
 
 /* Wider types go first, which aligns every tensor for readers that map the file. */

@@ -152,7 +152,7 @@ def randomise(model):
 
 
 def rewrite_as_published(folder, family):
-    """The layout of the files on the hub: a flat config.json before Qwen3-VL, and separate processor files."""
+    """The hub's layout: a flat config.json before Qwen3-VL, and separate processor files."""
 
     def take(name):
         content = json.loads((folder / name).read_text())
@@ -184,7 +184,7 @@ def write_checkpoint(
 ):
     """`text` and `vision` override entries of the two configurations.
 
-    With `published`, files and tensor names are as on the hub; without it, as transformers 5 has them in memory.
+    With `published`, files and tensor names are as on the hub; else as transformers 5 has them in memory.
     """
     import torch
     import transformers

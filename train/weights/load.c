@@ -50,7 +50,7 @@ static void list_pieces(vl_loader *self, const vl_parameters *parameters)
 
 static vl_origin *find_table(const vl_loader *self, bool (*is_table)(const char *name))
 {
-    for (size_t i = 0; i < self->origins.count; i++)
+    for (size_t i = 0; self->origins.items && i < self->origins.count; i++)
         if (is_table(self->origins.items[i].name))
             return &self->origins.items[i];
     return NULL;

@@ -58,6 +58,7 @@ static vl_status fold(void *context, const vl_parameter *parameter, const vl_pie
     (void)parameter;
     const merging *self = context;
     factors pair = find_factors(self, piece);
+    VL_ASSERT(pair.a && pair.b);
     int all_rows = (int)piece->shape[0], columns = (int)(vl_piece_elements(piece) / all_rows);
     int rank = (int)pair.a->piece->shape[0];
     int64_t first_row = first / columns, rows = vl_divide_up(first + count, columns) - first_row;
