@@ -1,6 +1,7 @@
 #include "prep/serve/listener.h"
 
 #include "shared/base/log.h"
+#include "shared/base/pool.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -9,6 +10,7 @@
 
 /* The frames of a request in ZeroMQ's authentication protocol, ZAP. */
 enum { ZAP_VERSION, ZAP_ID, ZAP_DOMAIN, ZAP_ADDRESS, ZAP_IDENTITY, ZAP_MECHANISM, ZAP_KEY, ZAP_FRAMES };
+enum { CPUS_PER_SENDER = 4 };
 static const char zap_endpoint[] = "inproc://zeromq.zap.01";
 static const double warning_period_seconds = 10;
 
@@ -29,7 +31,7 @@ static vl_status open_gate(const char *folder, vl_listener *listener, vl_error *
 static vl_status bind_to(const char *endpoint, const vl_service_options *options, vl_listener *listener,
                          vl_error *err)
 {
-    listener->context = zmq_ctx_new();
+    listener->context = vl_context_open(vl_cpu_count() / CPUS_PER_SENDER);
     VL_TRY(vl_socket_open(listener->context, ZMQ_ROUTER, endpoint, VL_MAX_REQUEST_BYTES, &listener->socket,
                           err));
     /* A send to a lost peer must fail, so that its other requests can be dropped. */

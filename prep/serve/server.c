@@ -12,6 +12,16 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+/* ThreadSanitizer cannot see that libzmq's queue orders a send before the release of its frame. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define HAND_OVER(object) __tsan_release(object)
+#define TAKE_OVER(object) __tsan_acquire(object)
+#else
+#define HAND_OVER(object) (void)(object)
+#define TAKE_OVER(object) (void)(object)
+#endif
+
 enum { REQUESTS_PER_TURN = 64, TICK_MS = 1000 };
 static const double report_period_seconds = 10, child_report_period_seconds = 60, saturated_share = 0.9;
 
@@ -55,6 +65,7 @@ static void send_reply(server *s, const vl_peer *peer, const vl_reply *reply)
 static void release_frame(void *bytes, void *answer)
 {
     (void)bytes;
+    TAKE_OVER(answer);
     vl_answer_release(answer);
 }
 
@@ -63,6 +74,7 @@ static void send_frame(server *s, vl_answer *answer, void *bytes, size_t size, b
 {
     zmq_msg_t frame;
     vl_answer_hold(answer);
+    HAND_OVER(answer);
     VL_ASSERT(zmq_msg_init_data(&frame, bytes, size, release_frame, answer) == 0);
     while (zmq_msg_send(&frame, s->socket, ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) < 0 && errno == EINTR)
         continue;

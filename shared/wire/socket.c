@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { MOST_THREADS = 8 };
+
 static bool is_loopback(const char *host)
 {
     struct in_addr numeric;
@@ -70,6 +72,14 @@ vl_status vl_socket_open(void *context, int type, const char *endpoint, int64_t 
     VL_ASSERT(zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &max_frame_bytes, sizeof max_frame_bytes) == 0);
     *out = socket;
     return VL_OK;
+}
+
+void *vl_context_open(int threads)
+{
+    void *context = zmq_ctx_new();
+    if (context)
+        zmq_ctx_set(context, ZMQ_IO_THREADS, VL_MIN(VL_MAX(threads, 1), MOST_THREADS));
+    return context;
 }
 
 void vl_context_close(void *context)

@@ -17,6 +17,9 @@ vl_status vl_socket_open(void *context, int type, const char *endpoint, int64_t 
                          vl_error *err);
 void vl_socket_set(void *socket, int option, int value);
 void vl_socket_set_text(void *socket, int option, const char *text);
+
+/* Its threads send, receive, encrypt and look up names; it gets from 1 to 8 of them. */
+void *vl_context_open(int threads);
 void vl_context_close(void *context); /* after its sockets; NULL is fine */
 
 /* Copies the frame into the socket's queue. False, with errno, if there is no room or no such peer. */

@@ -63,11 +63,13 @@ def test_a_host_whose_workers_hang_is_passed_over(processes, data, expected, tmp
     """Its workers block on a full pipe, while it still answers for its state."""
     os.mkfifo(tmp_path / "full")
     with open(os.open(tmp_path / "full", os.O_RDWR | os.O_NONBLOCK), "wb") as pipe:
+        hosts = [processes.host(**data, decode_log=tmp_path / "full"), processes.host(**data)]
+        feed = processes.feed(prep=[host.address for host in hosts], prep_silence=0.5)
+        packs = feed.start(200).steps(10)
         with contextlib.suppress(BlockingIOError):
             while True:
-                os.write(pipe.fileno(), bytes(4096))
-        hosts = [processes.host(**data, decode_log=tmp_path / "full"), processes.host(**data)]
-        assert processes.feed(prep=[host.address for host in hosts], prep_silence=0.5).all(200) == expected
+                os.write(pipe.fileno(), b"x")
+        assert packs + feed.steps(190) == expected
 
 
 def test_one_host_serves_several_trainers(processes, data, expected):
@@ -317,6 +319,7 @@ def test_a_cut_link(processes, data, expected, tmp_path):
     assert packs + feed.steps(100) == expected
 
 
+@pytest.mark.reference
 def test_the_source_of_the_packs_never_changes_the_weights(processes, data, tmp_path):
     """There are more steps than the feed pulls ahead."""
     run = {

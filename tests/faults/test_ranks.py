@@ -11,7 +11,7 @@ import time
 
 import pytest
 from support.hosts import rank_environment, wait_until
-from support.programs import run, tool
+from support.programs import ROOT, run, tool
 
 RANKS = tool("train/ranks")
 
@@ -20,10 +20,12 @@ RANKS = tool("train/ranks")
 def start(tmp_path):
     started = []
 
-    def start_rank(rank, size, what, timeout=30):
+    def start_rank(rank, size, what, timeout=30, **variables):
         line = [RANKS, tmp_path, str(timeout), what]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(line, env={**os.environ, **rank_environment(rank, size)}, **pipes))
+        started.append(
+            subprocess.Popen(line, env={**os.environ, **rank_environment(rank, size), **variables}, **pipes)
+        )
         return started[-1]
 
     yield start_rank
@@ -153,3 +155,36 @@ def test_a_suspended_job_goes_on(start):
 def test_ranks_out_of_step_are_named(start):
     ranks = [start(0, 2, "loop"), start(1, 2, "stray")]
     assert all("out of step with rank 1" in ending(rank)[1] for rank in ranks)
+
+
+@pytest.fixture(scope="module")
+def mock_nccl(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nccl")
+    run("cc", "-shared", "-fPIC", ROOT / "tests/support/mock_nccl.c", "-o", folder / "libnccl.so.2")
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+def test_nccl_is_called_by_its_contract(start, mock_nccl):
+    for rank in [start(rank, 2, "nccl", **mock_nccl) for rank in range(2)]:
+        calls, errors = rank.communicate(timeout=20)
+        assert (rank.returncode, errors) == (0, "")
+        assert calls.splitlines()[-6:] == [
+            "NCCL 2.28.9",
+            "all-reduce 3 of type 9, 0 bytes on",
+            "reduce-scatter 5 of type 7, 8 bytes on",
+            "all-gather 7 of type 1, -16 bytes on",
+            "finalize",
+            "destroy",
+        ]
+
+
+@pytest.mark.parametrize(("result", "expected"), [("6", "rank 1: NCCL: remote error"), ("7", "rank 1 hangs")])
+def test_after_a_fault_in_nccl_every_rank_aborts(start, mock_nccl, result, expected):
+    ranks = [
+        start(0, 2, "nccl", 3, **mock_nccl),
+        start(1, 2, "nccl", 3, MOCK_NCCL_RESULT=result, **mock_nccl),
+    ]
+    for rank in ranks:
+        calls, errors = rank.communicate(timeout=20)
+        assert (rank.returncode, calls.splitlines()[-1]) == (1, "abort")
+        assert expected in errors

@@ -139,7 +139,8 @@ class Processes:
         for process in self.started:
             process.kill()
             process.wait()
-        assert not [process.log for process in self.started if "Sanitizer" in process.log]
+        for process in self.started:
+            assert "Sanitizer" not in process.log, process.log
 
 
 def samples_of(packs):

@@ -123,5 +123,10 @@ bool vl_host_has_room(const vl_host *host)
 
 double vl_host_delay(const vl_host *host)
 {
-    return (double)(host->debts.count + 1) * host->pack_seconds;
+    /* The time since it last delivered counts too, or a host that hangs would keep its good name. */
+    double now = vl_seconds(), busy_since = now;
+    for (size_t i = 0; i < host->debts.count; i++)
+        busy_since = VL_MIN(busy_since, host->debts.items[i].asked_at);
+    double stalled_seconds = now - VL_MAX(busy_since, host->last_pack_at);
+    return (double)(host->debts.count + 1) * VL_MAX(host->pack_seconds, stalled_seconds);
 }

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum { TICK_MS = 50, MAX_RESTARTS = 3, REPLIES_PER_TURN = 4 };
-static const double retry_seconds = 1, ban_seconds = 30;
+static const double retry_seconds = 1, ban_seconds = 30, overdue_factor = 3;
 
 bool vl_puller_serves(const vl_puller *puller, const vl_host *host)
 {
@@ -197,9 +197,9 @@ static bool ask(vl_puller *puller, vl_slot *slot)
     }
     if (!best || (slot->askings == 0 && !vl_host_has_room(best)))
         return false;
+    slot->overdue_at = vl_seconds() + puller->options->prep_silence + overdue_factor * vl_host_delay(best);
     vl_host_send(best, &(vl_request){VL_PACK, slot->ticket, puller->data_id, slot->address});
     slot->askings++;
-    slot->asked_at = vl_seconds();
     return true;
 }
 
@@ -207,8 +207,7 @@ static void deal(vl_puller *puller, vl_window *window)
 {
     /* A host whose workers hang still answers pings, so an overdue pack is asked of another one too. */
     for (vl_slot *slot = window->items; window->count > 0 && slot < window->items + window->count; slot++)
-        if (!slot->filled && slot->askings > 0 &&
-            vl_seconds() - slot->asked_at > puller->options->prep_silence)
+        if (!slot->filled && slot->askings > 0 && vl_seconds() > slot->overdue_at)
             ask(puller, slot);
     for (vl_slot *slot;
          (slot = vl_window_wanted(window, puller->options->prefetch_mib * VL_MIB)) && ask(puller, slot);)
@@ -296,7 +295,7 @@ vl_status vl_puller_open(vl_puller *puller, const vl_settings *settings, vl_rank
     pthread_cond_init(&puller->changed, NULL);
     VL_TRY(puller->has_child ? name_child(puller, settings, ranks, err) : name_hosts(puller, err));
 
-    puller->context = zmq_ctx_new();
+    puller->context = vl_context_open((int)puller->host_count);
     for (size_t i = 0; i < puller->host_count; i++)
         VL_TRY(vl_host_connect(&puller->hosts[i], puller->context, puller->has_keys ? &puller->keys : NULL,
                                err));

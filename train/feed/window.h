@@ -10,7 +10,7 @@ typedef struct {
     int64_t step;
     vl_address address;
     int askings; /* hosts that owe it */
-    double asked_at;
+    double overdue_at;
     int32_t passes; /* 0 while they are a guess */
     bool filled;
     vl_pack pack;

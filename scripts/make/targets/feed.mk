@@ -4,3 +4,12 @@ $(BUILD)/tests/tools/train/pull: | $(BUILD)/tests/tools/train/vltune-prep
 
 $(BUILD)/tests/tools/train/vltune-prep: | $(BUILD)/bin/vltune-prep
 	$(call say,LN) ln -sf ../../../bin/vltune-prep $@
+
+# The tests of the threaded service code, under ThreadSanitizer.
+THREAD_TESTS := tests/end_to_end/test_feed.py $(patsubst %,tests/faults/test_%.py,hosts cache ranks)
+
+.PHONY: test-threads
+test-threads: test-packages
+	@$(SUBMAKE) all $(patsubst %,$(BUILD)/tsan/tests/tools/train/%,pull ranks) BUILD=$(BUILD)/tsan CUDA=0 SANITIZE=thread
+	VLTUNE_BUILD=$(BUILD)/tsan TSAN_OPTIONS='suppressions=$(CURDIR)/tests/support/tsan.supp atexit_sleep_ms=0' \
+		$(PYTEST) -m 'not reference' $(THREAD_TESTS)

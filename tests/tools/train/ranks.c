@@ -2,6 +2,7 @@
  *
  *   exchange   runs every exchange and collective, and checks each against arithmetic
  *   loop       meets the others again and again; SIGUSR1 makes it hang, and SIGUSR2 leave
+ *   nccl       makes one call of each kind to whatever libnccl.so.2 is found, with host memory
  *   stray      makes a call that the others do not make
  *   place      prints its place and its GPU among four, without joining */
 #include "shared/base/log.h"
@@ -105,6 +106,25 @@ static vl_status exchange(vl_ranks *ranks, int rank, int size, vl_error *err)
     return status;
 }
 
+static vl_status call_nccl(vl_ranks *ranks, vl_error *err)
+{
+    vl_kernels *k = vl_cpu_kernels(&(vl_kernel_settings){.threads = 1});
+    k->is_gpu = true;
+    vl_collectives *c;
+    vl_status status = vl_collectives_open(ranks, k, &c, err);
+    if (status == VL_OK) {
+        char values[64];
+        puts(c->name);
+        c->all_reduce(c, values, VL_BF16, 3);
+        c->reduce_scatter(c, values + 8, values, VL_F32, 5);
+        c->all_gather(c, values, values + 16, 7);
+        vl_ranks_barrier(ranks);
+        c->destroy(c);
+    }
+    k->destroy(k);
+    return status;
+}
+
 static void loop(vl_ranks *ranks)
 {
     vl_ranks_barrier(ranks);
@@ -129,6 +149,8 @@ static vl_status run(char **words, vl_ranks **ranks, vl_error *err)
     VL_TRY(vl_ranks_join(&launch, words[1], strtod(words[2], NULL), ranks, err));
     if (strcmp(words[3], "exchange") == 0)
         return exchange(*ranks, launch.rank, launch.size, err);
+    if (strcmp(words[3], "nccl") == 0)
+        return call_nccl(*ranks, err);
     if (strcmp(words[3], "stray") == 0)
         return vl_ranks_agree(*ranks, VL_OK, err);
     loop(*ranks);
