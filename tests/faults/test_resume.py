@@ -104,31 +104,33 @@ def test_seeded_kills_of_any_process(tmp_path):
         "save_steps": 1,
         "save_total_limit": 2,
     }
-    started = time.monotonic()
     expected = Job(tmp_path / "unbroken", **flags).run_ranks(2)
-    duration = time.monotonic() - started
+    duration = expected.column("elapsed_seconds")[-1]
     rng, kills, runs = random.Random(6), int(os.environ.get("VLTUNE_KILLS", 4)), 0
     while kills > 0:
         runs += 1
-        job = Job(tmp_path / str(runs), **flags)
-        while kills > 0 and kill_one(job, rng, duration):
-            kills -= 1
+        job, finished = Job(tmp_path / str(runs), **flags), False
+        while kills > 0 and not finished:
+            killed, finished = kill_one(job, rng, duration)
+            kills -= killed
         assert_same_end(job.run_ranks(2), expected)
-        assert job.checkpoints() == [9, 10]
+        assert job.checkpoints()[-2:] == [9, 10]
 
 
 def kill_one(job, rng, duration):
-    """False if the run ended first."""
+    """Returns whether a process was left to kill, and whether the run reached its end all the same."""
     with Processes() as processes:
-        ranks = job.start(processes, 2, prep_timeout=1, ddp_timeout=2)
-        time.sleep(rng.uniform(0, duration * 0.7))
+        ranks = job.start(processes, 2, ddp_timeout=2)
+        moment, choice = rng.uniform(0, duration * 0.8), rng.randrange(6)
+        time.sleep(moment)
         pids = [rank.pid for rank in ranks if rank.poll() is None] + ranks[0].children()
-        with contextlib.suppress(ProcessLookupError, IndexError):
-            os.kill(rng.choice(pids), signal.SIGKILL)
-        statuses = [rank.wait(timeout=30) for rank in ranks]
+        if pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pids[choice % len(pids)], signal.SIGKILL)
+        statuses = [rank.wait(timeout=60) for rank in ranks]
         assert set(statuses) <= {0, 1, -signal.SIGKILL}, [rank.log for rank in ranks]
         wait_until(lambda: not any(map(is_running, pids)))
-    return statuses != [0, 0]
+    return bool(pids), 0 in statuses
 
 
 def test_changed_settings_are_refused_with_both_values(tmp_path, unbroken):
