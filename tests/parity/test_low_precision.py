@@ -8,7 +8,7 @@ from support.reference import PROJECTIONS, assert_close, assert_same_step, our_s
 
 pytestmark = pytest.mark.reference
 
-# bitsandbytes rounds FP4 at 0.583333 on a GPU, as we do, and at 0.5833333 on a CPU. No weight here lies between.
+# bitsandbytes rounds FP4 at 0.583333 on a GPU, as we do, but at 0.5833333 on a CPU. Its weights avoid the gap.
 FAMILY = "qwen2.5-vl"
 
 
@@ -67,8 +67,8 @@ def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):
 @pytest.mark.parametrize("family", ["qwen2-vl", "qwen2.5-vl"])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, adapted, data, tmp_path):
-    """One rounding to E5M2 costs about 5%, and a gradient passes twenty. So each tensor must point the right way,
-    and the whole must have the right length, which a wrong scale would change."""
+    """One rounding to E5M2 costs about 5%, and a gradient passes twenty. So each tensor must point the
+    right way, and the whole must have the right length, which a wrong scale would change."""
     import torch
 
     rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}

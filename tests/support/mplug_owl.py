@@ -121,11 +121,11 @@ class MplugOwl(nn.Module):
         return torch.cat([self.abstractor.visual_fc(x), self.abstractor.vit_eos.expand(len(x), -1, -1)], 1)
 
     def embed(self, input_ids, pixel_values=None):
-        """Negative ids stand for the pictures' features."""
-        embedded = self.language_model.get_input_embeddings()(input_ids.clamp(min=0))
+        """The id 0, <unk>, stands for the pictures' features."""
+        embedded = self.language_model.get_input_embeddings()(input_ids)
         if pixel_values is None:
             return embedded
-        return embedded.masked_scatter((input_ids < 0)[..., None], self.features(pixel_values))
+        return embedded.masked_scatter((input_ids == 0)[..., None], self.features(pixel_values))
 
     def forward(self, input_ids, pixel_values=None, **_):
         return self.language_model(inputs_embeds=self.embed(input_ids, pixel_values), use_cache=False)

@@ -1,4 +1,4 @@
-"""PyTorch as the reference: the same checkpoint and samples through transformers, and through one step of ours."""
+"""PyTorch as the reference: one checkpoint and its samples through transformers, and through our step."""
 
 import json
 from pathlib import Path
@@ -132,8 +132,8 @@ def our_step(model, data, folder, **flags):
 def assert_close(ours, theirs, tolerance=GRADIENT_TOLERANCE):
     """The same names, and each tensor within `tolerance` in relative norm.
 
-    A gradient that is zero by its formula, as a key bias's without rotary positions, is rounding noise on both
-    sides. So a norm counts as at least a hundred-thousandth of the largest.
+    A gradient that is zero by its formula, as a key bias's without rotary positions, is rounding noise on
+    both sides. So a norm counts as at least a hundred-thousandth of the largest.
     """
     assert sorted(ours) == sorted(theirs), set(ours) ^ set(theirs)
     floor = 1e-5 * max(tensor.norm().item() for tensor in theirs.values())

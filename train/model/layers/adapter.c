@@ -95,15 +95,15 @@ vl_tensor vl_adapter_low_gradient(vl_runner *run, const vl_adapter *adapter, vl_
     return gradient;
 }
 
-void vl_adapter_add_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,
-                                     vl_tensor low_gradient)
+void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,
+                                 vl_tensor low_gradient)
 {
     vl_mark mark = vl_mark_arena(run);
     vl_tensor a = vl_weights_in(run, adapter->a);
     vl_tensor share = vl_take(run, dx.rows, dx.columns, VL_SCRATCH);
     for (int i = 0; i < adapter->count; i++) {
         run->k->product(run->k, &(vl_product){share, low_of(adapter, i, low_gradient), a_of(adapter, i, a)});
-        drop(run, adapter, i, vl_onto(dx), share);
+        drop(run, adapter, i, i == 0 ? vl_into(dx) : vl_onto(dx), share);
     }
     vl_drop_scratch(run, mark);
 }

@@ -41,8 +41,9 @@ vl_tensor vl_adapter_joined_b(vl_runner *run, const vl_adapter *adapter, int64_t
 
 /* The gradient of dropout(x) * A^T, in scratch. */
 vl_tensor vl_adapter_low_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dy);
-/* With dropout, adds the adapter's share to dx. Without, that is low_gradient * A, which the caller adds. */
-void vl_adapter_add_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,
-                                     vl_tensor low_gradient);
+/* With dropout, writes the adapter's share of dx. Without, that is low_gradient * A, which the caller adds.
+ */
+void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,
+                                 vl_tensor low_gradient);
 void vl_adapter_backward_weights(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
                                  vl_tensor low_gradient, vl_tensor dy);

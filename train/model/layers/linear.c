@@ -1,7 +1,5 @@
 #include "train/model/layers/linear.h"
 
-#include <string.h>
-
 enum { FP8_MULTIPLE = 16 };
 
 static int64_t padded(int64_t width, bool pad)
@@ -187,7 +185,7 @@ static vl_product forward_product(vl_runner *run, vl_linear *linear, vl_tensor y
     if (linear->adapter.a) {
         low = vl_adapter_low(run, &linear->adapter, x, vl_kept_until(run, VL_KEEP_ATTENDED));
         b = vl_adapter_joined_b(run, &linear->adapter, y.columns);
-        linear->saved.low = vl_if_kept(run, low);
+        linear->saved_low = vl_if_kept(run, low);
     }
     if (uses_fp8(run, linear))
         product.a = round_to_fp8(run, x, VL_F8_E4M3, true, false).plain;
@@ -212,54 +210,87 @@ void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tenso
     vl_drop_scratch(run, mark);
 }
 
-void vl_linear_backward_input(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy)
+/* dy in the forms that the backward products read, in scratch. */
+typedef struct {
+    vl_tensor dy, low_gradient;
+    fp8_copies rounded;
+} incoming;
+
+static incoming receive(vl_runner *run, const vl_linear *linear, vl_tensor dy, bool for_input)
+{
+    incoming gradient = {dy};
+    if (uses_fp8(run, linear))
+        gradient.rounded = round_to_fp8(run, dy, VL_F8_E5M2, for_input, vl_is_trained(linear->weight));
+    if (linear->adapter.a)
+        gradient.low_gradient = vl_adapter_low_gradient(run, &linear->adapter, dy);
+    return gradient;
+}
+
+/* The product that gives dx. */
+static vl_product backward_product(vl_runner *run, const vl_linear *linear, vl_tensor dx,
+                                   const incoming *gradient)
 {
     const vl_adapter *adapter = &linear->adapter;
-    vl_product product = {dx, dy};
-    if (uses_fp8(run, linear)) {
-        fp8_copies copies = round_to_fp8(run, dy, VL_F8_E5M2, dx.data != NULL, vl_is_trained(linear->weight));
-        product.a = copies.plain;
-        linear->saved.dy_turned = copies.turned;
-    }
-    vl_tensor low_gradient = adapter->a ? vl_adapter_low_gradient(run, adapter, dy) : VL_NONE;
-    linear->saved.low_gradient = low_gradient;
-    if (!dx.data)
-        return;
-
-    vl_mark mark = vl_mark_arena(run);
+    vl_product product = {dx, uses_fp8(run, linear) ? gradient->rounded.plain : gradient->dy};
     bool drops = vl_adapter_drops(run, adapter);
-    complete(run, linear, &product, drops ? VL_NONE : low_gradient, vl_weights_in(run, adapter->a));
-    run->k->product(run->k, &product);
-    vl_drop_scratch(run, mark);
-    if (drops)
-        vl_adapter_add_dropped_gradient(run, adapter, dx, low_gradient);
+    if (drops) {
+        vl_adapter_dropped_gradient(run, adapter, dx, gradient->low_gradient);
+        product.addend = dx;
+    }
+    complete(run, linear, &product, drops ? VL_NONE : gradient->low_gradient, vl_weights_in(run, adapter->a));
+    return product;
 }
 
-void vl_linear_backward_weights(vl_runner *run, vl_linear *linear, vl_tensor dy, vl_tensor x)
+static void backward_weights(vl_runner *run, const vl_linear *linear, const incoming *gradient, vl_tensor x)
 {
     const vl_kernels *k = run->k;
-    vl_mark mark = vl_mark_arena(run);
     vl_accumulator dw = vl_gradient_in(run, linear->weight);
     if (dw.tensor.data && uses_fp8(run, linear))
-        k->accumulate_product(k, dw, linear->saved.dy_turned,
+        k->accumulate_product(k, dw, gradient->rounded.turned,
                               round_to_fp8(run, x, VL_F8_E4M3, false, true).turned, 1);
     else if (dw.tensor.data)
-        k->accumulate_product(k, dw, dy, x, 1);
+        k->accumulate_product(k, dw, gradient->dy, x, 1);
     if (vl_is_trained(linear->bias))
-        k->sum_rows(k, vl_gradient_in(run, linear->bias), dy);
+        k->sum_rows(k, vl_gradient_in(run, linear->bias), gradient->dy);
     if (linear->adapter.a) {
-        vl_tensor low = linear->saved.low;
-        if (!low.data)
-            low = vl_adapter_low(run, &linear->adapter, x, VL_SCRATCH);
-        vl_adapter_backward_weights(run, &linear->adapter, x, low, linear->saved.low_gradient, dy);
+        vl_tensor low =
+            linear->saved_low.data ? linear->saved_low : vl_adapter_low(run, &linear->adapter, x, VL_SCRATCH);
+        vl_adapter_backward_weights(run, &linear->adapter, x, low, gradient->low_gradient, gradient->dy);
     }
+}
+
+void vl_linear_backward(vl_runner *run, const vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x)
+{
+    vl_mark mark = vl_mark_arena(run);
+    incoming gradient = receive(run, linear, dy, dx.data != NULL);
+    if (dx.data) {
+        vl_mark before_product = vl_mark_arena(run);
+        vl_product product = backward_product(run, linear, dx, &gradient);
+        run->k->product(run->k, &product);
+        vl_drop_scratch(run, before_product);
+    }
+    backward_weights(run, linear, &gradient, x);
     vl_drop_scratch(run, mark);
 }
 
-void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x)
+vl_tensor vl_linear_backward_activated(vl_runner *run, const vl_linear *linear, vl_activation kind,
+                                       vl_tensor dy, vl_tensor inner, vl_tensor x)
 {
+    vl_tensor dx = vl_take(run, dy.rows, vl_linear_inputs(linear), VL_SCRATCH), again = VL_NONE;
+    /* inner's gradient takes the place of the one that is as wide, and x may be made again in the other. */
+    bool gated = inner.columns > dx.columns;
+    vl_tensor *d_inner = gated ? &inner : &dx;
+    if (!x.data && vl_linear_needs_input(linear))
+        x = again = vl_with_largest(run, gated ? dx : inner, VL_SCRATCH);
+    *d_inner = vl_with_largest(run, *d_inner, VL_SCRATCH);
+
     vl_mark mark = vl_mark_arena(run);
-    vl_linear_backward_input(run, linear, dx, dy);
-    vl_linear_backward_weights(run, linear, dy, x);
+    incoming gradient = receive(run, linear, dy, true);
+    vl_mark before_product = vl_mark_arena(run);
+    vl_product product = backward_product(run, linear, dx, &gradient);
+    run->k->product_activate_backward(run->k, &product, kind, inner, again);
+    vl_drop_scratch(run, before_product);
+    backward_weights(run, linear, &gradient, x);
     vl_drop_scratch(run, mark);
+    return *d_inner;
 }

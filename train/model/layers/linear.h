@@ -16,11 +16,8 @@ typedef struct {
 typedef struct vl_linear {
     vl_parameter *weight, *bias;
     vl_adapter adapter;
-    bool in_block; /* one of the large products, which may run in FP8 */
-    struct {
-        vl_tensor low;                     /* from the forward pass, if it was kept */
-        vl_tensor low_gradient, dy_turned; /* between the halves of the backward pass */
-    } saved;
+    bool in_block;       /* one of the large products, which may run in FP8 */
+    vl_tensor saved_low; /* the adapter's, if it was kept */
 } vl_linear;
 
 void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_linear_design *design);
@@ -62,9 +59,9 @@ void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tenso
                         vl_tensor activated);
 
 /* Overwrites dx, which is optional, and adds to the gradients of all that is trained. */
-void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
+void vl_linear_backward(vl_runner *run, const vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
 
-/* The same in two halves, for a caller that makes x again between them. The first takes scratch for the
- * second. */
-void vl_linear_backward_input(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy);
-void vl_linear_backward_weights(vl_runner *run, vl_linear *linear, vl_tensor dy, vl_tensor x);
+/* The same where x was activate(inner), or swiglu(inner) if it is half as wide; an x that is none is made
+ * again. Overwrites `inner`, and returns its gradient, which lasts until the caller drops its scratch. */
+vl_tensor vl_linear_backward_activated(vl_runner *run, const vl_linear *linear, vl_activation kind,
+                                       vl_tensor dy, vl_tensor inner, vl_tensor x);

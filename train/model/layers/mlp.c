@@ -45,31 +45,10 @@ void vl_mlp_forward(vl_runner *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_te
     vl_drop_scratch(run, mark);
 }
 
-/* Returns inner's gradient, which takes the place of `inner` or of `d_hidden`. The other of the two becomes
- * the hidden values again, if `hidden` asks for them. */
-static vl_tensor activation_backward(vl_runner *run, const vl_mlp *mlp, vl_tensor d_hidden, vl_tensor inner,
-                                     vl_tensor *hidden)
-{
-    const vl_kernels *k = run->k;
-    bool gated = is_gated(mlp);
-    vl_tensor d_inner = vl_with_largest(run, gated ? inner : d_hidden, VL_SCRATCH);
-    vl_tensor again = hidden ? vl_with_largest(run, gated ? d_hidden : inner, VL_SCRATCH) : VL_NONE;
-    if (gated) {
-        k->swiglu_backward(k, d_inner, d_hidden, again);
-    } else {
-        k->activate_backward(k, mlp->activation, d_inner, inner);
-        if (hidden)
-            k->activate(k, mlp->activation, again, inner);
-    }
-    if (hidden)
-        *hidden = again;
-    return d_inner;
-}
-
 void vl_mlp_backward(vl_runner *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl_tensor x, vl_tensor skip)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor normed = mlp->saved.normed, inner = mlp->saved.inner, hidden = mlp->saved.hidden;
+    vl_tensor normed = mlp->saved.normed, inner = mlp->saved.inner;
     if (!inner.data || (!normed.data && vl_linear_needs_input(&mlp->up)))
         normed = normalise(run, mlp, x);
     if (!inner.data) {
@@ -77,12 +56,8 @@ void vl_mlp_backward(vl_runner *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl
         vl_linear_forward(run, &mlp->up, inner, normed, VL_NONE);
     }
 
-    vl_tensor d_hidden = vl_take(run, x.rows, vl_linear_inputs(&mlp->down), VL_SCRATCH);
-    vl_linear_backward_input(run, &mlp->down, d_hidden, dy);
-    bool lacks_hidden = !hidden.data && vl_linear_needs_input(&mlp->down);
-    vl_tensor d_inner = activation_backward(run, mlp, d_hidden, inner, lacks_hidden ? &hidden : NULL);
-    vl_linear_backward_weights(run, &mlp->down, dy, hidden);
-
+    vl_tensor d_inner =
+        vl_linear_backward_activated(run, &mlp->down, mlp->activation, dy, inner, mlp->saved.hidden);
     bool goes_on = dx.data || vl_norm_trained(&mlp->norm);
     vl_tensor d_normed = goes_on ? vl_take(run, x.rows, x.columns, VL_SCRATCH) : VL_NONE;
     vl_linear_backward(run, &mlp->up, d_normed, d_inner, normed);

@@ -15,6 +15,12 @@ static void count_product_activate(const vl_kernels *k, const vl_product *produc
     count_product(k, product);
 }
 
+static void count_product_activate_backward(const vl_kernels *k, const vl_product *product,
+                                            vl_activation kind, vl_tensor inner, vl_tensor activated)
+{
+    count_product(k, product);
+}
+
 static void count_accumulate_product(const vl_kernels *k, vl_accumulator sum, vl_tensor a, vl_tensor b,
                                      float scale)
 {
@@ -105,6 +111,7 @@ void vl_rehearsal_start(vl_rehearsal *rehearsal, vl_dtype dtype)
         .state = rehearsal,
         .product = count_product,
         .product_activate = count_product_activate,
+        .product_activate_backward = count_product_activate_backward,
         .accumulate_product = count_accumulate_product,
         .attention = count_attention,
         .attention_backward = count_attention_backward,
