@@ -45,12 +45,16 @@ VL_INLINE float vl_dropout_scale(float probability)
     return probability < 1 ? 1 / (1 - probability) : 0;
 }
 
-VL_INLINE float vl_sigmoid(float x)
+/* sigmoid(factor * x). A GPU's two instructions flush what is below 1e-38 to zero, and so need no fix-up. */
+VL_INLINE float vl_sigmoid(float factor, float x)
 {
 #ifdef __CUDA_ARCH__
-    return __fdividef(1, 1 + __expf(-x));
+    float power, inverse;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(factor * -1.44269504f * x));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
+    return inverse;
 #else
-    return 1 / (1 + expf(-x));
+    return 1 / (1 + expf(-factor * x));
 #endif
 }
 
@@ -74,7 +78,7 @@ VL_INLINE vl_activated vl_activation_at(vl_activation kind, float x)
         factor += 0.07135482f * x * x;
         inner_slope += 3 * 0.07135482f * x * x;
     }
-    float gate = vl_sigmoid(factor * x);
+    float gate = vl_sigmoid(factor, x);
     result.value = x * gate;
     result.slope = gate + result.value * (1 - gate) * inner_slope;
     return result;

@@ -4,23 +4,23 @@
 
 #include "kernels/cuda/elements.cuh"
 
-/* Calls `use(i, activated)` for each element. The kind is looked at once, outside the loop. */
-template <bool FAST, typename Use>
-static inline __device__ void each_activated(vl_activation kind, const chunk<FAST> &x, Use use)
+/* Calls `body` with the kind as a constant, so that its loops have no branches. */
+template <typename Body> static inline __device__ void with_constant(vl_activation kind, Body body)
 {
-    auto apply = [&](vl_activation constant) {
-#pragma unroll
-        for (int i = 0; i < CHUNK; i++)
-            use(i, vl_activation_at(constant, x[i]));
-    };
     if (kind == VL_QUICK_GELU)
-        apply(VL_QUICK_GELU);
+        body(VL_QUICK_GELU);
     else if (kind == VL_GELU_TANH)
-        apply(VL_GELU_TANH);
+        body(VL_GELU_TANH);
     else if (kind == VL_GELU)
-        apply(VL_GELU);
+        body(VL_GELU);
     else
-        apply(VL_SILU);
+        body(VL_SILU);
+}
+
+/* An empty place in a tensor that was left out. */
+static inline __device__ place if_present(const vl_tensor &x, place at)
+{
+    return {at.row, at.column, x.data ? at.count : 0};
 }
 
 template <bool FAST>
@@ -28,8 +28,10 @@ static inline __device__ void write_activation(vl_activation kind, const vl_tens
                                                const chunk<FAST> &x, peak &written)
 {
     float values[CHUNK];
-    each_activated(kind, x, [&](int i, vl_activated y) { values[i] = y.value; });
-    written.see(values);
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++)
+        values[i] = vl_activation_at(kind, x[i]).value;
+    written.see<FAST>(values, at);
     store<FAST>(out, at, values);
 }
 
@@ -40,15 +42,16 @@ static inline __device__ void write_activation_gradient(vl_activation kind, cons
                                                         const chunk<FAST> &gradient, peak *peaks)
 {
     float of_x[CHUNK], values[CHUNK];
-    each_activated(kind, x, [&](int i, vl_activated y) {
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        vl_activated y = vl_activation_at(kind, x[i]);
         of_x[i] = gradient[i] * y.slope;
         values[i] = y.value;
-    });
-    peaks[0].see(of_x);
-    peaks[1].see(values);
+    }
+    peaks[0].see<FAST>(of_x, at);
+    peaks[1].see<FAST>(values, at);
     store<FAST>(x_gradient, at, of_x);
-    if (out.data)
-        store<FAST>(out, at, values);
+    store<FAST>(out, if_present(out, at), values);
 }
 
 template <bool FAST>
@@ -59,7 +62,7 @@ static inline __device__ void write_swiglu(const vl_tensor &out, place at, const
 #pragma unroll
     for (int i = 0; i < CHUNK; i++)
         values[i] = vl_activation_at(VL_SILU, gate[i]).value * up[i];
-    written.see(values);
+    written.see<FAST>(values, at);
     store<FAST>(out, at, values);
 }
 
@@ -83,11 +86,10 @@ static inline __device__ void write_swiglu_gradient(const vl_tensor &gate_up, co
         of_gate[i] = gradient[i] * up[i] * silu.slope;
         of_up[i] = gradient[i] * silu.value;
     }
-    peaks[0].see(of_gate);
-    peaks[0].see(of_up);
-    peaks[1].see(values);
+    peaks[0].see<FAST>(of_gate, at);
+    peaks[0].see<FAST>(of_up, at);
+    peaks[1].see<FAST>(values, at);
     store<FAST>(gate_up, at, of_gate);
     store<FAST>(gate_up, up_place(gate_up, at), of_up);
-    if (out.data)
-        store<FAST>(out, at, values);
+    store<FAST>(out, if_present(out, at), values);
 }

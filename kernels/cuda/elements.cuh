@@ -90,12 +90,25 @@ template <bool FAST> static inline __device__ chunk<FAST> load(const vl_tensor &
     return result;
 }
 
+/* Nothing, if the count is 0. Without a branch, the compiler can interleave the work on several chunks. */
+static inline __device__ void store_bits(const vl_tensor &x, place at, uint4 bits)
+{
+    asm volatile("{\n"
+                 ".reg .pred inside;\n"
+                 "setp.gt.s32 inside, %5, 0;\n"
+                 "@inside st.global.v4.b32 [%0], {%1, %2, %3, %4};\n"
+                 "}" ::"l"(address<uint16_t>(x, at)),
+                 "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(at.count)
+                 : "memory");
+}
+
 template <bool FAST>
 static inline __device__ void store(const vl_tensor &x, place at, const float (&v)[CHUNK])
 {
     if (FAST || (x.dtype == VL_BF16 && whole(address<uint16_t>(x, at), at))) {
-        *reinterpret_cast<uint4 *>(address<uint16_t>(x, at)) = make_uint4(
-            bf16_pair(v[0], v[1]), bf16_pair(v[2], v[3]), bf16_pair(v[4], v[5]), bf16_pair(v[6], v[7]));
+        store_bits(x, at,
+                   make_uint4(bf16_pair(v[0], v[1]), bf16_pair(v[2], v[3]), bf16_pair(v[4], v[5]),
+                              bf16_pair(v[6], v[7])));
     } else if (x.dtype == VL_F32 && whole(address<float>(x, at), at)) {
         float4 *fours = reinterpret_cast<float4 *>(address<float>(x, at));
         fours[0] = make_float4(v[0], v[1], v[2], v[3]);
@@ -194,11 +207,13 @@ template <typename T, typename Combine> static inline __device__ T block_reduce(
 struct peak {
     float largest = 0;
 
-    __device__ void see(const float (&values)[CHUNK], int count = CHUNK)
+    template <bool FAST> __device__ void see(const float (&values)[CHUNK], place at)
     {
+        float of_chunk = 0;
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
-            largest = fmaxf(largest, i < count ? fabsf(values[i]) : 0);
+            of_chunk = fmaxf(of_chunk, FAST || i < at.count ? fabsf(values[i]) : 0);
+        largest = fmaxf(largest, of_chunk * float(at.count > 0)); /* a product makes no branch */
     }
 
     /* All threads of the block call it. */

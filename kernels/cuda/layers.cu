@@ -109,7 +109,9 @@ struct activation {
 
     template <bool FAST> __device__ void run(place at, peak *peaks) const
     {
-        write_activation(kind, out, at, load<FAST>(x, at), peaks[0]);
+        chunk<FAST> inputs = load<FAST>(x, at);
+        with_constant(kind,
+                      [&](vl_activation constant) { write_activation(constant, out, at, inputs, peaks[0]); });
     }
 };
 
@@ -125,7 +127,10 @@ struct activation_backward {
 
     template <bool FAST> __device__ void run(place at, peak *peaks) const
     {
-        write_activation_gradient(kind, gradient, {}, at, load<FAST>(x, at), load<FAST>(gradient, at), peaks);
+        chunk<FAST> inputs = load<FAST>(x, at), gradients = load<FAST>(gradient, at);
+        with_constant(kind, [&](vl_activation constant) {
+            write_activation_gradient(constant, gradient, {}, at, inputs, gradients, peaks);
+        });
     }
 };
 

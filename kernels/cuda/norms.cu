@@ -138,7 +138,7 @@ template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_ker
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
             x[h][i] = x[h][i] * inverse * weight[i] + bias[i];
-        written.see(x[h]);
+        written.see<FAST>(x[h], mine.in_row(h));
         store<FAST>(pass.out, mine.in_row(h), x[h]);
     }
     written.report(pass.out.largest);
@@ -192,7 +192,7 @@ __device__ void backward_group(const backward_pass &pass, const seat &mine, para
         for (int i = 0; i < CHUNK; i++)
             values[i] = inverse * (out[h][i] * weight[h][i] - shift - (x[h][i] - mean) * inverse * stretch) +
                         skip[h][i];
-        written.see(values, FAST ? CHUNK : mine.in_row(h).count);
+        written.see<FAST>(values, mine.in_row(h));
         store<FAST>(pass.gradients.x, mine.in_row(h), values);
     }
 }

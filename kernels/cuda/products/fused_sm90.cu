@@ -10,73 +10,70 @@ namespace
 {
 
 struct activation {
-    static constexpr int INPUTS = 0;
+    static constexpr int ROWS = 2, INPUTS = 0;
     float *largest[2];
     vl_activation kind;
     bool gated;
     vl_tensor kept, activated, inputs[1];
 
-    __device__ void keep(const result &x) const
+    __device__ void finish(const result (&chunks)[2 * ROWS], peak *peaks) const
     {
-        if (kept.data && x.at.count)
-            *reinterpret_cast<uint4 *>(address<uint16_t>(kept, x.at)) = x.values.bits;
-    }
-
-    __device__ void finish(const result &left, const result &right, peak *peaks) const
-    {
-        keep(left);
-        keep(right);
+        if (kept.data)
+#pragma unroll
+            for (const result &x : chunks)
+                store_bits(kept, x.at, x.values.bits);
         if (gated)
-            return write_swiglu(activated, left.at, left.values, right.values, peaks[0]);
-        write_activation(kind, activated, left.at, left.values, peaks[0]);
-        if (right.at.count)
-            write_activation(kind, activated, right.at, right.values, peaks[0]);
+#pragma unroll
+            for (int c = 0; c < 2 * ROWS; c += 2)
+                write_swiglu(activated, chunks[c].at, chunks[c].values, chunks[c + 1].values, peaks[0]);
+        else
+            with_constant(kind, [&](vl_activation constant) {
+#pragma unroll
+                for (const result &x : chunks)
+                    write_activation(constant, activated, x.at, x.values, peaks[0]);
+            });
     }
 };
 
 /* The inputs are the activation's: x alone, or the gate and the other half. */
 struct activation_backward {
-    static constexpr int INPUTS = 2;
+    static constexpr int ROWS = 1, INPUTS = 2;
     float *largest[2];
     vl_activation kind;
     vl_tensor gradient, activated, inputs[INPUTS];
 
-    __device__ void pass_back(const result &x, peak *peaks) const
+    __device__ void finish(const result (&chunks)[2 * ROWS], peak *peaks) const
     {
         if (inputs[1].data)
-            write_swiglu_gradient(gradient, activated, x.at, x.inputs[0], x.inputs[1], x.values, peaks);
+#pragma unroll
+            for (const result &x : chunks)
+                write_swiglu_gradient(gradient, activated, x.at, x.inputs[0], x.inputs[1], x.values, peaks);
         else
-            write_activation_gradient(kind, gradient, activated, x.at, x.inputs[0], x.values, peaks);
-    }
-
-    __device__ void finish(const result &left, const result &right, peak *peaks) const
-    {
-        pass_back(left, peaks);
-        if (right.at.count)
-            pass_back(right, peaks);
+            with_constant(kind, [&](vl_activation constant) {
+#pragma unroll
+                for (const result &x : chunks)
+                    write_activation_gradient(constant, gradient, activated, x.at, x.inputs[0], x.values,
+                                              peaks);
+            });
     }
 };
 
 struct accumulation {
-    static constexpr int INPUTS = 1;
+    static constexpr int ROWS = 1, INPUTS = 1;
     float *largest[2];
     vl_accumulator sum;
     vl_tensor inputs[INPUTS];
 
-    __device__ void add(const result &x) const
+    __device__ void finish(const result (&chunks)[2 * ROWS], peak *) const
     {
-        float values[CHUNK];
 #pragma unroll
-        for (int i = 0; i < CHUNK; i++)
-            values[i] = x.values[i];
-        accumulate(sum, x.at, x.inputs[0], values);
-    }
-
-    __device__ void finish(const result &left, const result &right, peak *) const
-    {
-        add(left);
-        if (right.at.count)
-            add(right);
+        for (const result &x : chunks) {
+            float values[CHUNK];
+#pragma unroll
+            for (int i = 0; i < CHUNK; i++)
+                values[i] = x.values[i];
+            accumulate(sum, x.at, x.inputs[0], values);
+        }
     }
 };
 

@@ -50,10 +50,12 @@ struct result {
 template <int WIDTH, bool TURNED>
 using operand_tile = std::conditional_t<TURNED, hopper::tile<PANEL, WIDTH>, hopper::tile<WIDTH, PANEL>>;
 
+using half_side = hopper::tile<TILE_ROWS, PANEL>;
+
 template <typename Operands> struct storage {
     operand_tile<TILE_ROWS, Operands::TURNED_A> a[STAGES];
     operand_tile<TILE_COLUMNS, Operands::TURNED_B> b[STAGES];
-    hopper::tile<TILE_ROWS, PANEL> sides[2]; /* half of each */
+    half_side sides[2];
     hopper::ring<STAGES> steps;
     hopper::ring<1> halves;
 };
@@ -284,63 +286,90 @@ template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epi
             asm volatile("prefetch.global.L2 [%0];" ::"l"(address<uint16_t>(epilogue.inputs[i], at)));
 }
 
-template <typename Epilogue> __device__ result with_inputs(const Epilogue &epilogue, place at)
-{
-    result x = {at};
-#pragma unroll
-    for (int i = 0; i < Epilogue::INPUTS; i++)
-        if (at.count && epilogue.inputs[i].data)
-            x.inputs[i] = load<true>(epilogue.inputs[i], at);
-    return x;
-}
+/* A finishing thread's part of a half: eight lanes take a row of each side. */
+struct share {
+    static constexpr int LANES = PANEL / CHUNK, ROW_STEP = FINISHING_WARPS * WARP / LANES;
+    int top, first_row, rows, piece, columns[2];
+    bool has_right;
 
-/* Eight lanes take a row of each side. So few warps cannot hide memory's latency, so the epilogue's inputs
- * are asked into L2 while the half is awaited, and into registers a row ahead. */
-template <typename Operands, typename Epilogue>
-__device__ void finish_half(storage<Operands> &shared, const job &work, const Epilogue &epilogue, corner at,
-                            uint32_t half, int warp, peak *peaks)
-{
-    constexpr int LANES = PANEL / CHUNK, ROW_STEP = FINISHING_WARPS * WARP / LANES;
-    const vl_tensor &out = work.product.out;
-    int piece = lane() % LANES, first = (warp * WARP + lane()) / LANES;
-    int column = at.column + half % 2 * PANEL + piece * CHUNK;
-    int rows = column < work.left_columns ? min(TILE_ROWS, int(out.rows) - at.row) : 0;
-    auto place_of = [&](int row, int side) {
-        int of_side = column + side * work.side_spacing;
-        return place{at.row + row, of_side, row < rows && of_side < int(out.columns) ? CHUNK : 0};
-    };
-#pragma unroll 1
-    for (int row = first; Epilogue::INPUTS > 0 && row < rows; row += ROW_STEP) {
-        prefetch_inputs(epilogue, place_of(row, 0));
-        prefetch_inputs(epilogue, place_of(row, 1));
+    __device__ share(const job &work, corner at, int half)
+        : top(at.row), first_row(threadIdx.x / LANES), piece(threadIdx.x % LANES)
+    {
+        columns[0] = at.column + half * PANEL + piece * CHUNK;
+        columns[1] = columns[0] + work.side_spacing;
+        rows = columns[0] < work.left_columns ? min(TILE_ROWS, int(work.product.out.rows) - top) : 0;
+        has_right = columns[1] < int(work.product.out.columns);
     }
-    result left = with_inputs(epilogue, place_of(first, 0)),
-           right = with_inputs(epilogue, place_of(first, 1));
-    shared.halves.await_full(half);
+
+    __device__ place at(int row, int side) const
+    {
+        return {top + row, columns[side], row < rows && (side == 0 || has_right) ? CHUNK : 0};
+    }
+};
+
+/* The chunks of some rows, each row's left before its right. */
+template <typename Epilogue> struct batch {
+    static constexpr int SIZE = 2 * Epilogue::ROWS;
+    result chunks[SIZE] = {};
+
+    __device__ batch(const Epilogue &epilogue, const share &mine, int row)
+    {
+#pragma unroll
+        for (int c = 0; c < SIZE; c++) {
+            place at = chunks[c].at = mine.at(row + c / 2 * share::ROW_STEP, c % 2);
+#pragma unroll
+            for (int i = 0; i < Epilogue::INPUTS; i++)
+                chunks[c].inputs[i] =
+                    at.count && epilogue.inputs[i].data ? load<true>(epilogue.inputs[i], at) : chunk<true>{};
+        }
+    }
+
+    __device__ void read_values(const half_side (&sides)[2], const share &mine, int row)
+    {
+#pragma unroll
+        for (int c = 0; c < SIZE; c++) {
+            unsigned line = unsigned(row + c / 2 * share::ROW_STEP) % TILE_ROWS;
+            const uint4 *pieces = reinterpret_cast<const uint4 *>(&sides[c % 2]) + line * share::LANES;
+            chunks[c].values.bits = pieces[mine.piece ^ line % share::LANES];
+        }
+    }
+};
+
+/* So few warps cannot hide memory's latency. The epilogue's inputs are asked into L2 while the half is
+ * awaited, and each batch is read while the one before it is finished. */
+template <typename Operands, typename Epilogue>
+__device__ void finish_half(storage<Operands> &shared, const Epilogue &epilogue, const share &mine,
+                            uint32_t half, peak *peaks)
+{
+    constexpr int BATCH_STEP = Epilogue::ROWS * share::ROW_STEP;
 #pragma unroll 1
-    for (int row = first; row < rows; row += ROW_STEP) {
-        int index = row * LANES + (piece ^ row % LANES);
-        left.values.bits = reinterpret_cast<const uint4 *>(&shared.sides[0])[index];
-        right.values.bits = reinterpret_cast<const uint4 *>(&shared.sides[1])[index];
-        result next_left = with_inputs(epilogue, place_of(row + ROW_STEP, 0));
-        result next_right = with_inputs(epilogue, place_of(row + ROW_STEP, 1));
-        epilogue.finish(left, right, peaks);
-        left = next_left;
-        right = next_right;
+    for (int row = mine.first_row; Epilogue::INPUTS > 0 && row < mine.rows; row += share::ROW_STEP) {
+        prefetch_inputs(epilogue, mine.at(row, 0));
+        prefetch_inputs(epilogue, mine.at(row, 1));
+    }
+    batch<Epilogue> now(epilogue, mine, mine.first_row);
+    shared.halves.await_full(half);
+    now.read_values(shared.sides, mine, mine.first_row);
+#pragma unroll 1
+    for (int row = mine.first_row; row < mine.rows; row += BATCH_STEP) {
+        batch<Epilogue> next(epilogue, mine, row + BATCH_STEP);
+        next.read_values(shared.sides, mine, row + BATCH_STEP);
+        epilogue.finish(now.chunks, peaks);
+        now = next;
     }
     __syncwarp();
     shared.halves.release(half);
 }
 
 template <typename Operands, typename Epilogue>
-__device__ void finish_tiles(storage<Operands> &shared, const job &work, const Epilogue &epilogue, int warp)
+__device__ void finish_tiles(storage<Operands> &shared, const job &work, const Epilogue &epilogue)
 {
     peak peaks[2];
     uint32_t half = 0;
     each_tile(work, [&](corner at) {
 #pragma unroll 1
         for (int i = 0; i < 2; i++)
-            finish_half(shared, work, epilogue, at, half++, warp, peaks);
+            finish_half(shared, epilogue, share(work, at, i), half++, peaks);
     });
     peaks[0].report_by_warp(epilogue.largest[0]);
     peaks[1].report_by_warp(epilogue.largest[1]);
@@ -366,7 +395,7 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     } else {
         hopper::give_up_registers<120>();
         if (warp < FINISHING_WARPS)
-            finish_tiles(shared, work, epilogue, warp);
+            finish_tiles(shared, work, epilogue);
         else if (lane() == 0)
             load_steps(shared, work);
     }
@@ -391,7 +420,7 @@ inline bool map_operand(CUtensorMap *map, const vl_tensor &x)
  *
  *     float *largest[2];          where its peaks go, or NULL
  *     vl_tensor inputs[INPUTS];   what it reads, of the result's shape; each is optional
- *     void finish(result left, result right, peak *);
+ *     void finish(const result (&)[2 * ROWS], peak *);
  *
  * If `paired`, the right chunk lies half the result's width after the left. */
 template <typename Operands, typename Epilogue>
