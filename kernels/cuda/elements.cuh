@@ -53,9 +53,10 @@ static inline __device__ float element(const vl_tensor &x, int64_t row, int64_t 
                              : __uint_as_float(uint32_t(static_cast<const uint16_t *>(x.data)[at]) << 16);
 }
 
+/* One wide multiplication: only a single row can be longer than 32 bits count. */
 template <typename T> static inline __device__ T *address(const vl_tensor &x, place at)
 {
-    return static_cast<T *>(x.data) + (at.row * x.stride + at.column);
+    return static_cast<T *>(x.data) + (uint64_t(uint32_t(at.row)) * uint32_t(x.stride) + at.column);
 }
 
 static inline __device__ bool whole(const void *first, place at)

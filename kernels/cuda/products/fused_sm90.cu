@@ -4,19 +4,19 @@
 #include "kernels/cuda/activations.cuh"
 #include "kernels/cuda/products/pipeline.cuh"
 
-using pipeline::operands, pipeline::result;
+using pipeline::BATCH, pipeline::operands, pipeline::result;
 
 namespace
 {
 
 struct activation {
-    static constexpr int ROWS = 2, INPUTS = 0;
+    static constexpr int INPUTS = 0;
     float *largest[2];
     vl_activation kind;
     bool gated;
     vl_tensor kept, activated, inputs[1];
 
-    __device__ void finish(const result (&chunks)[2 * ROWS], peak *peaks) const
+    __device__ void finish(const result (&chunks)[BATCH], peak *peaks) const
     {
         if (kept.data)
 #pragma unroll
@@ -24,7 +24,7 @@ struct activation {
                 store_bits(kept, x.at, x.values.bits);
         if (gated)
 #pragma unroll
-            for (int c = 0; c < 2 * ROWS; c += 2)
+            for (int c = 0; c < BATCH; c += 2)
                 write_swiglu(activated, chunks[c].at, chunks[c].values, chunks[c + 1].values, peaks[0]);
         else
             with_constant(kind, [&](vl_activation constant) {
@@ -37,12 +37,12 @@ struct activation {
 
 /* The inputs are the activation's: x alone, or the gate and the other half. */
 struct activation_backward {
-    static constexpr int ROWS = 1, INPUTS = 2;
+    static constexpr int INPUTS = 2;
     float *largest[2];
     vl_activation kind;
     vl_tensor gradient, activated, inputs[INPUTS];
 
-    __device__ void finish(const result (&chunks)[2 * ROWS], peak *peaks) const
+    __device__ void finish(const result (&chunks)[BATCH], peak *peaks) const
     {
         if (inputs[1].data)
 #pragma unroll
@@ -59,12 +59,12 @@ struct activation_backward {
 };
 
 struct accumulation {
-    static constexpr int ROWS = 1, INPUTS = 1;
+    static constexpr int INPUTS = 1;
     float *largest[2];
     vl_accumulator sum;
     vl_tensor inputs[INPUTS];
 
-    __device__ void finish(const result (&chunks)[2 * ROWS], peak *) const
+    __device__ void finish(const result (&chunks)[BATCH], peak *) const
     {
 #pragma unroll
         for (const result &x : chunks) {
@@ -93,6 +93,10 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *prod
                                      vl_tensor inner, vl_tensor activated)
 {
     bool gated = vl_is_gated(inner, product->out);
+    /* Reading slows this kernel, so it gains only where it saves enough passes; docs/kernels.md has the
+     * times. */
+    if (!activated.data && (!gated || vl_is_fp8(product->a.dtype)))
+        return false;
     int64_t width = product->out.columns;
     vl_tensor gradient = gated ? inner : product->out,
               up = gated ? vl_columns(inner, width, width) : vl_tensor{};

@@ -14,9 +14,9 @@ namespace
 constexpr size_t LIBRARY_BYTES = 32 * VL_MIB, SCALE_SPACING = 256;
 static_assert(VL_CUDA_SCRATCH_BYTES + LIBRARY_BYTES + 2 * SCALE_SPACING <= VL_CUDA_WORKSPACE_BYTES);
 
-constexpr int SLOTS = 4096, CANDIDATES = 8, CALLS_BEFORE_CONTEST = 32;
+constexpr int SLOTS = 4096, CANDIDATES = 4, CALLS_BEFORE_CONTEST = 32;
 constexpr int ROUNDS = 5; /* the first loads the kernels, and does not count */
-constexpr double LARGE_FLOPS = 2e10, LARGE_ELEMENTS = 4e6, WINNING_MARGIN = 0.98;
+constexpr double LEAST_CONTEST_FLOPS = 2e10, WINNING_MARGIN = 0.98;
 
 struct shape {
     int64_t rows, columns, depth, traits;
@@ -202,15 +202,6 @@ void forget_choices(vl_cuda_products *products)
     products->used = 0;
 }
 
-/* The heuristics are least sure of thin products, such as an adapter's, which memory bounds. */
-int candidates_wanted(const vl_product *product, double flops)
-{
-    auto elements = [](vl_tensor x) { return double(x.rows * x.columns); };
-    if (flops >= LARGE_FLOPS)
-        return CANDIDATES / 2;
-    return elements(product->a) + elements(product->b) + elements(product->out) >= LARGE_ELEMENTS ? CANDIDATES : 1;
-}
-
 choice &choice_for(call &c, double flops)
 {
     vl_cuda_products *products = c.products;
@@ -226,7 +217,7 @@ choice &choice_for(call &c, double flops)
         entry.key = key;
         entry.used = true;
         entry.count = find_candidates(c, entry.candidates,
-                                      deterministic ? 1 : candidates_wanted(c.product, flops));
+                                      deterministic || flops < LEAST_CONTEST_FLOPS ? 1 : CANDIDATES);
         entry.settled = entry.count < 2;
         products->used++;
     }

@@ -1,4 +1,4 @@
-/* A product on Hopper whose epilogue runs under the next tile's multiplication, and so costs no time.
+/* A product on Hopper whose epilogue runs under the next tile's multiplication.
  *
  * A block stays on each multiprocessor and makes tiles of 128 x 256. Two blocks, one above the other, form a
  * cluster, and each loads half of B for both. Within a block, one thread loads, eight warps multiply, and
@@ -40,6 +40,9 @@ struct job {
      */
     int tile_spacing, side_spacing, left_columns;
 };
+
+/* An epilogue gets the chunks of two rows at once, each row's left before its right. */
+constexpr int BATCH = 4;
 
 /* A chunk of the product, with those of the epilogue's inputs. Its count is 0 outside the result. */
 struct result {
@@ -303,59 +306,62 @@ struct share {
 
     __device__ place at(int row, int side) const
     {
-        return {top + row, columns[side], row < rows && (side == 0 || has_right) ? CHUNK : 0};
+        return {unsigned(top + row), unsigned(columns[side]),
+                row < rows && (side == 0 || has_right) ? CHUNK : 0};
     }
 };
 
-/* The chunks of some rows, each row's left before its right. */
-template <typename Epilogue> struct batch {
-    static constexpr int SIZE = 2 * Epilogue::ROWS;
-    result chunks[SIZE] = {};
+/* What the epilogue reads for one batch. */
+struct batch_inputs {
+    chunk<true> chunks[BATCH][2] = {};
 
-    __device__ batch(const Epilogue &epilogue, const share &mine, int row)
+    template <typename Epilogue> __device__ batch_inputs(const Epilogue &epilogue, const share &mine, int row)
     {
 #pragma unroll
-        for (int c = 0; c < SIZE; c++) {
-            place at = chunks[c].at = mine.at(row + c / 2 * share::ROW_STEP, c % 2);
+        for (int c = 0; c < BATCH; c++) {
+            place at = mine.at(row + c / 2 * share::ROW_STEP, c % 2);
 #pragma unroll
             for (int i = 0; i < Epilogue::INPUTS; i++)
-                chunks[c].inputs[i] =
-                    at.count && epilogue.inputs[i].data ? load<true>(epilogue.inputs[i], at) : chunk<true>{};
-        }
-    }
-
-    __device__ void read_values(const half_side (&sides)[2], const share &mine, int row)
-    {
-#pragma unroll
-        for (int c = 0; c < SIZE; c++) {
-            unsigned line = unsigned(row + c / 2 * share::ROW_STEP) % TILE_ROWS;
-            const uint4 *pieces = reinterpret_cast<const uint4 *>(&sides[c % 2]) + line * share::LANES;
-            chunks[c].values.bits = pieces[mine.piece ^ line % share::LANES];
+                if (at.count && epilogue.inputs[i].data)
+                    chunks[c][i] = load<true>(epilogue.inputs[i], at);
         }
     }
 };
 
+__device__ inline void read_batch(result (&batch)[BATCH], const half_side (&sides)[2],
+                                  const batch_inputs &inputs, const share &mine, int first_row)
+{
+#pragma unroll
+    for (int c = 0; c < BATCH; c++) {
+        int row = first_row + c / 2 * share::ROW_STEP;
+        unsigned line = unsigned(row) % TILE_ROWS;
+        const uint4 *pieces = reinterpret_cast<const uint4 *>(&sides[c % 2]) + line * share::LANES;
+        batch[c] = {mine.at(row, c % 2),
+                    {pieces[mine.piece ^ line % share::LANES]},
+                    {inputs.chunks[c][0], inputs.chunks[c][1]}};
+    }
+}
+
 /* So few warps cannot hide memory's latency. The epilogue's inputs are asked into L2 while the half is
- * awaited, and each batch is read while the one before it is finished. */
+ * awaited, and into registers a batch ahead. */
 template <typename Operands, typename Epilogue>
 __device__ void finish_half(storage<Operands> &shared, const Epilogue &epilogue, const share &mine,
                             uint32_t half, peak *peaks)
 {
-    constexpr int BATCH_STEP = Epilogue::ROWS * share::ROW_STEP;
+    constexpr int BATCH_STEP = BATCH / 2 * share::ROW_STEP;
 #pragma unroll 1
     for (int row = mine.first_row; Epilogue::INPUTS > 0 && row < mine.rows; row += share::ROW_STEP) {
         prefetch_inputs(epilogue, mine.at(row, 0));
         prefetch_inputs(epilogue, mine.at(row, 1));
     }
-    batch<Epilogue> now(epilogue, mine, mine.first_row);
+    batch_inputs inputs(epilogue, mine, mine.first_row);
     shared.halves.await_full(half);
-    now.read_values(shared.sides, mine, mine.first_row);
 #pragma unroll 1
     for (int row = mine.first_row; row < mine.rows; row += BATCH_STEP) {
-        batch<Epilogue> next(epilogue, mine, row + BATCH_STEP);
-        next.read_values(shared.sides, mine, row + BATCH_STEP);
-        epilogue.finish(now.chunks, peaks);
-        now = next;
+        result batch[BATCH];
+        read_batch(batch, shared.sides, inputs, mine, row);
+        inputs = batch_inputs(epilogue, mine, row + BATCH_STEP);
+        epilogue.finish(batch, peaks);
     }
     __syncwarp();
     shared.halves.release(half);
@@ -390,10 +396,10 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
 
     int warp = hopper::uniform(threadIdx.x / WARP);
     if (warp > FINISHING_WARPS) {
-        hopper::claim_registers<192>();
+        hopper::claim_registers<184>();
         multiply_tiles(shared, work, warp - FINISHING_WARPS - 1);
     } else {
-        hopper::give_up_registers<120>();
+        hopper::give_up_registers<136>();
         if (warp < FINISHING_WARPS)
             finish_tiles(shared, work, epilogue);
         else if (lane() == 0)
@@ -420,7 +426,7 @@ inline bool map_operand(CUtensorMap *map, const vl_tensor &x)
  *
  *     float *largest[2];          where its peaks go, or NULL
  *     vl_tensor inputs[INPUTS];   what it reads, of the result's shape; each is optional
- *     void finish(const result (&)[2 * ROWS], peak *);
+ *     void finish(const result (&)[BATCH], peak *);
  *
  * If `paired`, the right chunk lies half the result's width after the left. */
 template <typename Operands, typename Epilogue>

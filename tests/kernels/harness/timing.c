@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 /* Enough for the CUDA table to have chosen a product's algorithm. */
-enum { WARM_CALLS = 80, MOST_CALLS = 1000 };
+enum { WARM_CALLS = 64, MOST_CALLS = 1000 };
 
 static void start_timing(trial *t)
 {
