@@ -13,6 +13,7 @@ static void patch_row(const void *context, int64_t row)
     const vl_patching *patching = pass->patching;
     vl_patch_corner corner = vl_patch_corner_of(patching, (int)row);
     float *out = vl_cpu_row(pass->out, row), *end = out + pass->out.columns;
+    VL_ASSERT(out);
     for (int channel = 0; channel < 3; channel++)
         for (int time = 0; time < patching->temporal_patch_size; time++)
             for (int y = 0; y < patching->patch_size; y++) {

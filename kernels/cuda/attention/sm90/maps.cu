@@ -1,27 +1,14 @@
 #include "kernels/cuda/attention/sm90/tiles.cuh"
 
-#include <cudaTypedefs.h>
+#include "kernels/cuda/tensor_map.cuh"
 
 namespace attention::sm90
 {
 
-/* Through the runtime, so that the program starts on a host that has no driver to link against. */
-static PFN_cuTensorMapEncodeTiled_v12000 find_encoder()
-{
-    void *function = nullptr;
-    cudaDriverEntryPointQueryResult found;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, &found);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault, &found);
-#endif
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
 CUtensorMap map_heads(const vl_kernels *k, const vl_tensor &x, int heads, int head_size, int rows,
                       int columns)
 {
-    static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
+    auto encode = vl_cuda_map_encoder();
     const cuuint64_t row_bytes = x.stride * sizeof(bf16), unbounded = 0x7fff0000;
     const cuuint64_t backward_row_bytes = (1ull << 35) - row_bytes; /* FAR times this is -FAR rows */
     const cuuint64_t sizes[] = {(cuuint64_t)head_size, (cuuint64_t)heads, FAR, unbounded, unbounded};
