@@ -4,7 +4,7 @@
 #include "train/model/families/tower.h"
 #include "train/model/layers/block.h"
 #include "train/model/layers/rotary.h"
-#include "train/model/layers/table.h"
+#include "train/model/matrices/table.h"
 
 typedef struct {
     const vl_decoder_config *config;

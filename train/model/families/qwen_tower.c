@@ -4,7 +4,7 @@
 #include "train/model/families/qwen_grid.h"
 #include "train/model/families/tower.h"
 #include "train/model/layers/block.h"
-#include "train/model/layers/table.h"
+#include "train/model/matrices/table.h"
 
 typedef struct {
     vl_norm_kind norm;

@@ -1,8 +1,8 @@
 /* attended = attention(rotary(qkv(norm(x)))): the first half of a block, up to its output projection. */
 #pragma once
 
-#include "train/model/layers/linear.h"
 #include "train/model/layers/norm.h"
+#include "train/model/matrices/linear.h"
 #include "train/model/run/stage.h"
 
 typedef struct {

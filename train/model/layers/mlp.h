@@ -1,8 +1,8 @@
 /* y = down(activate(up(norm(x)))): the second half of a block, and all of a merger. */
 #pragma once
 
-#include "train/model/layers/linear.h"
 #include "train/model/layers/norm.h"
+#include "train/model/matrices/linear.h"
 
 typedef struct {
     const char *norm_name, *up_names[2], *down_name; /* two up names, gate and up, make it SwiGLU */

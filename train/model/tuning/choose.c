@@ -1,8 +1,8 @@
 #include "train/model/tuning/choose.h"
 
 #include "shared/base/log.h"
-#include "train/model/layers/linear.h"
-#include "train/model/layers/table.h"
+#include "train/model/matrices/linear.h"
+#include "train/model/matrices/table.h"
 #include "train/model/tuning/pattern.h"
 #include "train/model/tuning/targets.h"
 

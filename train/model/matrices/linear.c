@@ -1,4 +1,4 @@
-#include "train/model/layers/linear.h"
+#include "train/model/matrices/linear.h"
 
 enum { FP8_MULTIPLE = 16 };
 

@@ -1,7 +1,7 @@
 /* An embedding table, which may have an adapter: row i is then W[i] + scale * A^T[i] * B^T. */
 #pragma once
 
-#include "train/model/layers/adapter.h"
+#include "train/model/matrices/adapter.h"
 
 typedef struct vl_table {
     vl_parameter *weight;

@@ -1,4 +1,4 @@
-#include "train/model/layers/table.h"
+#include "train/model/matrices/table.h"
 
 void vl_table_declare(vl_table *table, vl_inventory *inventory, const char *name, int64_t rows, int64_t width)
 {

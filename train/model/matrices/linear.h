@@ -1,7 +1,7 @@
 /* y = x * W^T + bias: the one way to a weight matrix, be it frozen, trained, adapted or quantised. */
 #pragma once
 
-#include "train/model/layers/adapter.h"
+#include "train/model/matrices/adapter.h"
 
 /* Several modules that read the same input share one matrix, and their outputs lie side by side. */
 typedef struct {

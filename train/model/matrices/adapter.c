@@ -1,4 +1,4 @@
-#include "train/model/layers/adapter.h"
+#include "train/model/matrices/adapter.h"
 
 #include <math.h>
 
