@@ -90,15 +90,21 @@ def test_threshold_and_direction(tmp_path, overfitted):
 def test_class_metrics_equal_scikit_learns(tmp_path):
     from sklearn import metrics
 
-    names = ["a", "b", "c", "d"]
-    truth = [names[n] for n in (0, 0, 0, 0, 0, 1, 1, 1, 2, 2, 0, 1)]
-    records = [{"prompt": f"{n * 7919} is", "label": label} for n, label in enumerate(truth)]
-    data = write_records(tmp_path / "a.jsonl", records)
-    flags = {"task": "classify", "labels": names, "data_path": data}
-    job = Job(tmp_path / "out", **flags, eval_path=data, max_steps=6, metric_for_best_model="f1").run()
-    lines = train("predict", model_name_or_path=job.folder, **flags).stdout.splitlines()
+    def records(name, prompts, labels):
+        pairs = zip(prompts, labels, strict=True)
+        return write_records(
+            tmp_path / name, [{"prompt": 9 * prompt, "label": label} for prompt, label in pairs]
+        )
+
+    # The model learns to name the prompt's letter. Class d is present but never predicted, and e is neither.
+    truth = list("aaabbbccadbb")
+    held_out = records("eval.jsonl", "aaaaabbccccb", truth)
+    flags = {"task": "classify", "labels": list("abcde")}
+    job = Job(tmp_path / "out", **flags, data_path=records("train.jsonl", "abc", "abc"), eval_path=held_out)
+    job.run(max_steps=30, eval_steps=10, metric_for_best_model="f1")
+    lines = train("predict", model_name_or_path=job.folder, data_path=held_out, **flags).stdout.splitlines()
     predicted = [json.loads(line)["prediction"] for line in lines]
-    assert len(set(predicted)) > 1 and predicted != truth
+    assert set(predicted) == set("abc")
     found = job.logged()[-1]
     assert found["eval_accuracy"] == pytest.approx(metrics.accuracy_score(truth, predicted))
     for average, ending in (("weighted", ""), ("macro", "_macro")):
