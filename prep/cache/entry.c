@@ -118,16 +118,21 @@ static vl_status take(vl_entry_place *place, void *bytes, size_t size, vl_error 
     return VL_OK;
 }
 
-/* `*bytes` is the caller's, whatever happens. */
-static vl_status take_checked(vl_entry_place *place, uint64_t size, uint64_t checksum, void **bytes,
+static vl_status take_checked(vl_entry_place *place, void *bytes, size_t size, uint64_t checksum,
                               vl_error *err)
+{
+    VL_TRY(take(place, bytes, size, err));
+    return XXH3_64bits(bytes, size) == checksum ? VL_OK : damaged(err);
+}
+
+/* The same into new memory, which is the caller's whatever happens. */
+static vl_status take_copy(vl_entry_place *place, void **bytes, uint64_t size, uint64_t checksum,
+                           vl_error *err)
 {
     if (place->size < 0 || size > (uint64_t)place->size)
         return damaged(err);
-    if (!*bytes)
-        *bytes = vl_allocate_raw(size, 1);
-    VL_TRY(take(place, *bytes, size, err));
-    return XXH3_64bits(*bytes, size) == checksum ? VL_OK : damaged(err);
+    *bytes = vl_allocate_raw(size, 1);
+    return take_checked(place, *bytes, size, checksum, err);
 }
 
 static Vl__CachedSample *unpack(const void *compressed, size_t size)
@@ -162,12 +167,11 @@ static bool expand(const Vl__Piece *piece, const void *stored, vl_image frame)
 static vl_status read_piece(vl_entry_place *place, const Vl__Piece *piece, vl_image frame, vl_error *err)
 {
     if (piece->codec == VL__CODEC__CODEC_RAW) {
-        void *pixels = frame.pixels;
         bool fits = piece->size == vl_extent_bytes(frame.size);
-        return fits ? take_checked(place, piece->size, piece->checksum, &pixels, err) : damaged(err);
+        return fits ? take_checked(place, frame.pixels, piece->size, piece->checksum, err) : damaged(err);
     }
     void *stored = NULL;
-    vl_status status = take_checked(place, piece->size, piece->checksum, &stored, err);
+    vl_status status = take_copy(place, &stored, piece->size, piece->checksum, err);
     if (status == VL_OK && !expand(piece, stored, frame))
         status = damaged(err);
     free(stored);
@@ -197,7 +201,7 @@ vl_status vl_entry_read(vl_entry_place place, int64_t record, vl_sample *sample,
     void *compressed = NULL;
     vl_status status = take(&place, &head, sizeof head, err);
     if (status == VL_OK)
-        status = take_checked(&place, head.size, head.checksum, &compressed, err);
+        status = take_copy(&place, &compressed, head.size, head.checksum, err);
     if (status == VL_OK) {
         Vl__CachedSample *proto = unpack(compressed, head.size);
         status = read_sample(&place, proto, sample, err);

@@ -184,6 +184,11 @@ def test_a_bad_record_is_cached_as_bad_until_it_is_repaired(processes, data, tmp
     assert not samples_of(processes.feed(lmdb=flags["lmdb"]).all(steps=1))[0]["fault"]
 
 
+def test_an_augmentation_is_not_frozen(data, tmp_path):
+    assert "would freeze one draw" in prep("cache", lmdb=tmp_path, random_flip=True, **data, status=2).stderr
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_small_disk_is_refused_before_the_work(data, tmp_path):
     mount = [
         "unshare",
