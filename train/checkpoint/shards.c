@@ -221,10 +221,10 @@ vl_status vl_shards_read_chunk(void *context, const vl_chunk *chunk, void *value
     return VL_OK;
 }
 
-vl_status vl_shards_read_piece(void *shards, const vl_parameter *parameter, const vl_piece *piece,
+vl_status vl_shards_read_piece(void *context, const vl_parameter *parameter, const vl_piece *piece,
                                int64_t first, int64_t count, float *values, vl_error *err)
 {
-    return vl_shards_read_chunk(shards, &(vl_chunk){parameter, piece, VL_MASTER, {first, count}}, values,
+    return vl_shards_read_chunk(context, &(vl_chunk){parameter, piece, VL_MASTER, {first, count}}, values,
                                 VL_F32, err);
 }
 

@@ -22,9 +22,9 @@ void vl_shards_close(vl_shards *shards); /* NULL is fine */
 
 /* A vl_chunk_source and a vl_piece_source, with the shards as their context. Weights come from the masters.
  */
-vl_status vl_shards_read_chunk(void *shards, const vl_chunk *chunk, void *values, vl_dtype dtype,
+vl_status vl_shards_read_chunk(void *context, const vl_chunk *chunk, void *values, vl_dtype dtype,
                                vl_error *err);
-vl_status vl_shards_read_piece(void *shards, const vl_parameter *parameter, const vl_piece *piece,
+vl_status vl_shards_read_piece(void *context, const vl_parameter *parameter, const vl_piece *piece,
                                int64_t first, int64_t count, float *values, vl_error *err);
 
 /* Fails unless the shards have exactly the trained pieces of `parameters`, in their sizes. */
