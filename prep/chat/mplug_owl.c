@@ -81,13 +81,12 @@ static vl_status write_dialogue(const vl_writing *writing, vl_sequence *sequence
         count--; /* it would give the class away */
     if (!count)
         return vl_fail(err, VL_BAD_DATA, "the record has no prompt");
+    VL_TRY(vl_template_check_no_tools(writing, err));
 
     vl_sequence_token(sequence, writing->framing[BEGIN]);
     if (turns[0].role != VL_SYSTEM)
         vl_sequence_words(sequence, OPENING);
     for (size_t i = 0; i < count; i++) {
-        if (conversation->tools.count || turns[i].role == VL_TOOL || turns[i].calls.count)
-            return vl_fail(err, VL_BAD_DATA, "the mplug-owl template has no form for tools");
         if (turns[i].role == VL_USER)
             write_heading(sequence, "\nHuman: ");
         if (turns[i].role == VL_SYSTEM && i)

@@ -157,10 +157,9 @@ static void write_tool_result(const vl_writing *writing, vl_sequence *sequence, 
         vl_qwen_end_turn(writing, sequence);
 }
 
-static void write_open_prompt(const vl_writing *writing, vl_sequence *sequence)
+void vl_qwen_open_prompt(const vl_writing *writing, vl_sequence *sequence)
 {
-    enum { TURN_END_TOKENS = 2 };
-    int32_t tail_start = vl_sequence_break(sequence) - TURN_END_TOKENS;
+    int32_t tail_start = vl_sequence_break(sequence) - VL_QWEN_TURN_END_TOKENS;
     vl_qwen_begin_turn(writing, sequence, "assistant");
     sequence->prompt_tokens = vl_sequence_break(sequence);
     sequence->kept_tail = sequence->prompt_tokens - tail_start;
@@ -191,7 +190,7 @@ static vl_status write_chat(const vl_writing *writing, vl_sequence *sequence, vl
         }
     }
     if (classify || (writing->options->answers_optional && turns[count - 1].role != VL_ASSISTANT))
-        write_open_prompt(writing, sequence);
+        vl_qwen_open_prompt(writing, sequence);
     return VL_OK;
 }
 

@@ -20,6 +20,9 @@ enum {
 
 void vl_qwen_begin_turn(const vl_writing *writing, vl_sequence *sequence, const char *role);
 void vl_qwen_end_turn(const vl_writing *writing, vl_sequence *sequence);
+enum { VL_QWEN_TURN_END_TOKENS = 2 };
+/* Ends the sequence where an answer would start. */
+void vl_qwen_open_prompt(const vl_writing *writing, vl_sequence *sequence);
 
 /* The tokens that a medium of this shape fills, with Qwen2-VL's or Qwen2.5-VL's step in time. */
 vl_token_grid vl_qwen_grid(const vl_writing *writing, int32_t source, const vl_medium *shape);

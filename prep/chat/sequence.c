@@ -92,6 +92,21 @@ void vl_sequence_grid(vl_sequence *sequence, int32_t id, vl_token_grid grid)
     vl_sequence_media_tokens(sequence, id, (int64_t)grid.size.time * grid.size.rows * grid.size.columns);
 }
 
+static void remove_tokens(vl_sequence *sequence, int32_t first, int32_t end)
+{
+    size_t tail = sequence->ids.count - (size_t)end;
+    memmove(sequence->ids.items + first, sequence->ids.items + end, tail * sizeof(int32_t));
+    memmove(sequence->roles.data + first, sequence->roles.data + end, tail);
+    sequence->ids.count = (size_t)first + tail;
+    vl_buffer_truncate(&sequence->roles, sequence->ids.count);
+}
+
+void vl_sequence_remove(vl_sequence *sequence, int32_t first, int32_t end)
+{
+    VL_ASSERT(!sequence->media.count && first <= end && end <= vl_sequence_break(sequence));
+    remove_tokens(sequence, first, end);
+}
+
 vl_status vl_sequence_finish(vl_sequence *sequence, vl_error *err)
 {
     vl_sequence_break(sequence);
@@ -125,10 +140,7 @@ void vl_sequence_truncate(vl_sequence *sequence, int32_t limit)
     while (sequence->grids.count && sequence->grids.items[sequence->grids.count - 1].first_token >= cut)
         sequence->grids.count--;
 
-    memmove(sequence->ids.items + cut, sequence->ids.items + count - tail, (size_t)tail * sizeof(int32_t));
-    memmove(sequence->roles.data + cut, sequence->roles.data + count - tail, (size_t)tail);
-    sequence->ids.count = (size_t)cut + (size_t)tail;
-    vl_buffer_truncate(&sequence->roles, sequence->ids.count);
+    remove_tokens(sequence, cut, count - tail);
     sequence->lost_labels = labels - vl_sequence_labels(sequence);
     sequence->prompt_tokens = VL_MIN(sequence->prompt_tokens, cut + tail);
 }

@@ -60,6 +60,9 @@ void vl_sequence_end_medium(vl_sequence *sequence);
 void vl_sequence_media_tokens(vl_sequence *sequence, int32_t id, int64_t count);
 void vl_sequence_grid(vl_sequence *sequence, int32_t id, vl_token_grid grid); /* sets its `first_token` */
 
+/* Takes out the tokens from `first` up to `end`. No medium may have been written yet. */
+void vl_sequence_remove(vl_sequence *sequence, int32_t first, int32_t end);
+
 /* Makes the last break, and returns the first failure. */
 vl_status vl_sequence_finish(vl_sequence *sequence, vl_error *err);
 

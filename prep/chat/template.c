@@ -3,10 +3,8 @@
 #include "prep/records/choice.h"
 
 static const void *const templates[] = {
-    &vl_qwen2_template,
-    &vl_qwen3_template,
-    &vl_qwen3_bare_video_template,
-    &vl_mplug_owl_template,
+    &vl_qwen2_template,  &vl_qwen3_template,          &vl_qwen3_bare_video_template, &vl_mplug_owl_template,
+    &vl_aguvis_template, &vl_aguvis_answers_template, &vl_streaming_vlm_template,
 };
 
 static const char *const family_templates[VL_FAMILIES] = {
@@ -23,4 +21,23 @@ vl_status vl_template_find(const char *name, vl_family_id family, const vl_templ
                      &chosen, err));
     *out = templates[chosen];
     return VL_OK;
+}
+
+vl_status vl_template_check_no_tools(const vl_writing *writing, vl_error *err)
+{
+    const vl_conversation *conversation = writing->conversation;
+    bool has_tools = conversation->tools.count > 0;
+    for (size_t i = 0; i < conversation->turns.count; i++)
+        has_tools |= conversation->turns.items[i].role == VL_TOOL || conversation->turns.items[i].calls.count;
+    if (has_tools)
+        return vl_fail(err, VL_BAD_DATA, "the %s template has no form for tools", writing->template->name);
+    return VL_OK;
+}
+
+vl_status vl_template_check_plain(const vl_writing *writing, vl_error *err)
+{
+    if (writing->options->task == VL_TASK_CLASSIFY)
+        return vl_fail(err, VL_USAGE, "the %s template has no form for --task classify",
+                       writing->template->name);
+    return vl_template_check_no_tools(writing, err);
 }

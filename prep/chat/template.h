@@ -44,7 +44,11 @@ struct vl_template {
 };
 
 extern const vl_template vl_qwen2_template, vl_qwen3_template, vl_qwen3_bare_video_template,
-    vl_mplug_owl_template;
+    vl_mplug_owl_template, vl_aguvis_template, vl_aguvis_answers_template, vl_streaming_vlm_template;
+
+/* These two refuse what a template has no form for: tools, and also classification. */
+vl_status vl_template_check_no_tools(const vl_writing *writing, vl_error *err);
+vl_status vl_template_check_plain(const vl_writing *writing, vl_error *err);
 
 /* The one that `name` names, or the family's own if that is NULL. */
 vl_status vl_template_find(const char *name, vl_family_id family, const vl_template **out, vl_error *err);

@@ -2,13 +2,14 @@
 
 #include "prep/image/source.h"
 #include "prep/records/choice.h"
-#include "shared/data/patterns.h"
+#include "prep/records/remote.h"
+#include "shared/base/files.h"
 
 #include <stdlib.h>
 
 static const void *const readers[] = {
-    &vl_chat_reader,
-    &vl_mplug_owl_reader,
+    &vl_chat_reader,          &vl_mplug_owl_reader, &vl_aguvis_reader,
+    &vl_streaming_vlm_reader, &vl_olmocr_reader,    &vl_qwen_vl_finetune_reader,
 };
 
 vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err)
@@ -19,11 +20,11 @@ vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err)
     return VL_OK;
 }
 
-static vl_status add_matches(const char *pattern, const char *media_folder, vl_split split, double weight,
-                             vl_data_files *files, vl_error *err)
+static vl_status add_matches(const vl_data_options *options, const char *pattern, const char *media_folder,
+                             vl_split split, double weight, vl_data_files *files, vl_error *err)
 {
     vl_strings paths = {0};
-    vl_status status = vl_pattern_expand(pattern, &paths, err);
+    vl_status status = vl_data_paths(options, pattern, &paths, err);
     for (size_t i = 0; i < paths.count; i++)
         vl_data_files_add(files, paths.items[i], media_folder, split)->selection.weight = weight;
     vl_strings_free(&paths);
@@ -51,16 +52,17 @@ vl_status vl_list_named_files(const vl_data_options *options, vl_data_files *fil
         double weight = 1;
         if (weights->count)
             VL_TRY(read_weight(weights->items[i], &weight, err));
-        VL_TRY(add_matches(options->data_path.items[i], options->image_folder, VL_TRAIN_SPLIT, weight, files,
-                           err));
+        VL_TRY(add_matches(options, options->data_path.items[i], options->image_folder, VL_TRAIN_SPLIT,
+                           weight, files, err));
     }
     const char *eval_folder = options->eval_image_folder ? options->eval_image_folder : options->image_folder;
     for (size_t i = 0; i < options->eval_path.count; i++)
-        VL_TRY(add_matches(options->eval_path.items[i], eval_folder, VL_EVAL_SPLIT, 1, files, err));
+        VL_TRY(add_matches(options, options->eval_path.items[i], eval_folder, VL_EVAL_SPLIT, 1, files, err));
     return VL_OK;
 }
 
 char *vl_reader_locate(const vl_reader *reader, const vl_data_file *file, const char *reference)
 {
-    return reader->locate ? reader->locate(file, reference) : vl_source_locate(file->media_folder, reference);
+    bool stands = reader->tries_paths_as_given && vl_is_file(reference);
+    return vl_source_locate(stands ? "." : file->media_folder, reference);
 }

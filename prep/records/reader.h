@@ -26,11 +26,12 @@ typedef struct {
     void (*close)(void *state);
     /* Whether the text at `span` is a record at all. */
     bool (*is_record)(const vl_reading *reading, vl_span span);
-    /* In place of vl_source_locate() from the file's media folder. */
-    char *(*locate)(const vl_data_file *file, const char *reference);
+    /* A relative path that exists from the working folder goes before the one in the media folder. */
+    bool tries_paths_as_given;
 } vl_reader;
 
-extern const vl_reader vl_chat_reader, vl_mplug_owl_reader;
+extern const vl_reader vl_chat_reader, vl_mplug_owl_reader, vl_aguvis_reader, vl_streaming_vlm_reader,
+    vl_olmocr_reader, vl_qwen_vl_finetune_reader;
 
 vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err);
 

@@ -56,7 +56,10 @@ static vl_status choose_from_file(const vl_workshop *workshop, const vl_video_ru
     const char *location = origin->locations.items[0];
     VL_TRY(vl_timelines_get(workshop->timelines, key, location, sizing->reading.allow_http, &origin->timeline,
                             err));
-    VL_TRY(naming(location, sizing->rule->choose_clip(&origin->timeline, rule, &fitted->clip, err), err));
+    vl_status status = rule->is_paced
+                           ? vl_clip_choose_paced(&origin->timeline, rule, &fitted->clip, err)
+                           : sizing->rule->choose_clip(&origin->timeline, rule, &fitted->clip, err);
+    VL_TRY(naming(location, status, err));
     fitted->source = origin->timeline.size;
     fitted->seconds = vl_allocate((size_t)fitted->clip.count, sizeof *fitted->seconds);
     for (int32_t i = 0; i < fitted->clip.count; i++)

@@ -51,6 +51,7 @@ typedef struct {
     double total_pixels;               /* of a clip, frame_factor frames counting once [16,384 tokens] */
     vl_extent resized;                 /* a frame size to round, in place of the three pixel limits */
     double start_seconds, end_seconds; /* [the whole video] */
+    bool is_paced;                     /* asks for vl_clip_choose_paced() */
 } vl_video_rule;
 
 /* What to decode. A recipe with a rule of its own may fill this itself. */

@@ -4,7 +4,9 @@
 
 // clang-format off
 static const vl_option rows[] = {
-    {"config", VL_TEXT, FIELD(config), .help = "A YAML or JSON file of options; flags override it"},
+    {"config", VL_TEXT, FIELD(config), .aliases = "c", .help = "A YAML or JSON file of options; flags override it, and ${key} stands for another key's value"},
+    {"recipe", VL_TEXT, FIELD(recipe), .help = "Take another project's flags and data: aguvis, streaming-vlm, qwen-vl-finetune, qwen-vl-cls, olmocr or mplug-owl"},
+    {"print_config", VL_SWITCH, FIELD(print_config), "false", .help = "Print the merged configuration, and the flags that it comes to, and stop"},
     {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
     {"html", VL_TEXT, FIELD(html), .help = "The page to write; that of show has the images as the model sees them"},
     {"seconds", VL_FLOAT, FIELD(seconds), "5", .help = "How long to measure"},

@@ -4,7 +4,8 @@
 #include "shared/options/option.h"
 
 typedef struct {
-    char *config;
+    char *config, *recipe;
+    bool print_config;
     int64_t record;
     char *html;
     double seconds;

@@ -16,9 +16,14 @@ typedef struct {
     bool allow_http;
     char *data_format, *template, *pixel_rule;
 
+    vl_strings results_path, eval_results_path, source_sizes, eval_source_sizes;
+    bool short_page_prompt;
+    int64_t initial_fps_frames, streaming_fps_frames, text_sink, text_sliding_window;
+
     vl_task task;
     vl_strings labels;
     int64_t num_labels;
+    char *default_prompt;
     bool answers_optional;
     vl_strings additional_special_tokens;
 

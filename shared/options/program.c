@@ -56,6 +56,19 @@ static vl_status check_options(const vl_program *program, const vl_command *comm
     return VL_OK;
 }
 
+static void print_config(const vl_settings *settings)
+{
+    vl_strings flags = {0};
+    vl_settings_to_flags(settings, VL_ALL_OPTIONS, &flags);
+    printf("%s\n# This comes to these flags:\n", settings->merged);
+    for (size_t i = 0; i < flags.count; i++) {
+        for (char *line_end; (line_end = strchr(flags.items[i], '\n'));)
+            *line_end = ' ';
+        printf("#   %s\n", flags.items[i]);
+    }
+    vl_strings_free(&flags);
+}
+
 static vl_status run(const vl_program *program, const vl_command *command, int count, char **words,
                      vl_error *err)
 {
@@ -65,10 +78,12 @@ static vl_status run(const vl_program *program, const vl_command *command, int c
     vl_status status = vl_settings_parse(&settings, count - operands, words + operands, err);
     if (status == VL_OK && operands)
         status = vl_settings_set(&settings, command->operand, words[0], err);
-    if (status == VL_OK)
+    if (status == VL_OK && settings.command.print_config) {
+        print_config(&settings);
+    } else if (status == VL_OK) {
         status = check_options(program, command, &settings, err);
-    if (status == VL_OK)
-        status = command->run(&settings, err);
+        status = status == VL_OK ? command->run(&settings, err) : status;
+    }
     vl_settings_free(&settings);
     return status;
 }

@@ -3,7 +3,9 @@
 #include "shared/base/log.h"
 #include "shared/options/reading/assignments.h"
 #include "shared/options/reading/catalog.h"
+#include "shared/options/reading/merged.h"
 #include "shared/options/reading/value.h"
+#include "shared/options/recipes/recipe.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +33,8 @@ void vl_settings_free(vl_settings *settings)
     for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++)
         vl_value_free(entry.row, vl_catalog_field(settings, entry));
     vl_strings_free(&settings->given);
+    vl_strings_free(&settings->chosen);
+    free(settings->merged);
     *settings = (vl_settings){0};
 }
 
@@ -39,23 +43,41 @@ bool vl_settings_given(const vl_settings *settings, const char *name)
     return vl_strings_find(&settings->given, name) >= 0;
 }
 
-static void mark_given(vl_settings *settings, const vl_option *row)
+bool vl_settings_chosen(const vl_settings *settings, const char *name)
+{
+    return vl_strings_find(&settings->chosen, name) >= 0;
+}
+
+static void mark_given(vl_settings *settings, const vl_option *row, bool by_user)
 {
     if (!vl_settings_given(settings, row->name))
         vl_strings_add(&settings->given, row->name);
+    if (by_user && !vl_settings_chosen(settings, row->name))
+        vl_strings_add(&settings->chosen, row->name);
 }
 
-vl_status vl_settings_set(vl_settings *settings, const char *name, const char *value, vl_error *err)
+static vl_status set_named(vl_settings *settings, const char *name, const char *value, bool by_user,
+                           vl_error *err)
 {
     vl_catalog_entry entry = vl_catalog_find(name);
     VL_ASSERT(entry.row);
     if (set_word(settings, entry, value, err) != VL_OK)
         return vl_error_locate(err, "--%s", name);
-    mark_given(settings, entry.row);
+    mark_given(settings, entry.row, by_user);
     return VL_OK;
 }
 
-static vl_status apply(vl_settings *settings, const vl_assignment *assignment, vl_error *err)
+vl_status vl_settings_set(vl_settings *settings, const char *name, const char *value, vl_error *err)
+{
+    return set_named(settings, name, value, true, err);
+}
+
+vl_status vl_settings_presume(vl_settings *settings, const char *name, const char *value, vl_error *err)
+{
+    return vl_settings_chosen(settings, name) ? VL_OK : set_named(settings, name, value, false, err);
+}
+
+vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignment, vl_error *err)
 {
     const char *name = assignment->name;
     vl_catalog_entry entry = vl_catalog_find(name);
@@ -72,30 +94,45 @@ static vl_status apply(vl_settings *settings, const vl_assignment *assignment, v
     if (entry.row->type == VL_UNUSED)
         vl_log("note: %s has no effect here%s%s", assignment->place, entry.row->help ? ". " : "",
                entry.row->help ? entry.row->help : "");
-    mark_given(settings, entry.row);
+    mark_given(settings, entry.row, true);
     return VL_OK;
 }
 
 static vl_status apply_all(vl_settings *settings, const vl_assignments *list, vl_error *err)
 {
     for (size_t i = 0; i < list->count; i++)
-        VL_TRY(apply(settings, &list->items[i], err));
+        VL_TRY(vl_settings_apply(settings, &list->items[i], err));
     return VL_OK;
+}
+
+/* The file's assignments, and then the flags'. */
+static vl_status read_written(vl_assignments *written, int count, char *const *arguments, vl_error *err)
+{
+    vl_assignments flags = {0};
+    vl_status status = vl_assignments_from_flags(&flags, count, arguments, err);
+    const vl_assignment *config = vl_assignments_last(&flags, "config");
+    config = config ? config : vl_assignments_last(&flags, "c");
+    if (status == VL_OK && config && config->words.count == 1)
+        status = vl_assignments_from_file(written, config->words.items[0], err);
+    size_t from_file = written->count;
+    for (size_t i = 0; i < flags.count; i++)
+        VL_PUSH(written, flags.items[i]);
+    free(flags.items);
+    return status == VL_OK ? vl_merged_resolve(written, from_file, err) : status;
 }
 
 vl_status vl_settings_parse(vl_settings *settings, int count, char *const *arguments, vl_error *err)
 {
-    vl_assignments flags = {0}, file = {0};
-    vl_status status = vl_assignments_from_flags(&flags, count, arguments, err);
-    const vl_assignment *config = vl_assignments_last(&flags, "config");
-    if (status == VL_OK && config && config->words.count == 1)
-        status = vl_assignments_from_file(&file, config->words.items[0], err);
+    vl_assignments written = {0};
+    vl_status status = read_written(&written, count, arguments, err);
+    const vl_assignment *recipe = vl_assignments_last(&written, "recipe");
     if (status == VL_OK)
-        status = apply_all(settings, &file, err);
-    if (status == VL_OK)
-        status = apply_all(settings, &flags, err);
-    vl_assignments_free(&file);
-    vl_assignments_free(&flags);
+        status = recipe && recipe->words.count == 1
+                     ? vl_recipe_apply(recipe->words.items[0], &written, settings, err)
+                     : apply_all(settings, &written, err);
+    free(settings->merged);
+    settings->merged = vl_merged_yaml(&written);
+    vl_assignments_free(&written);
     return status;
 }
 

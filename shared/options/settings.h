@@ -5,6 +5,7 @@
 #include "shared/options/command.h"
 #include "shared/options/data.h"
 #include "shared/options/model.h"
+#include "shared/options/reading/assignments.h"
 #include "shared/options/service.h"
 #include "shared/options/training.h"
 #include "shared/options/tuning.h"
@@ -27,7 +28,9 @@ typedef struct {
     vl_tuning_options tuning;
     vl_training_options training;
     vl_command_options command;
-    vl_strings given; /* the names of what was set */
+    vl_strings given;  /* the names of what was set */
+    vl_strings chosen; /* those of them that are not a recipe's defaults */
+    char *merged;      /* the file and the flags as they were written: YAML, without secrets */
 } vl_settings;
 
 void vl_settings_init(vl_settings *settings); /* to the defaults */
@@ -37,7 +40,12 @@ void vl_settings_free(vl_settings *settings);
 vl_status vl_settings_parse(vl_settings *settings, int count, char *const *arguments, vl_error *err);
 /* Sets one option, as the flag with that value would. */
 vl_status vl_settings_set(vl_settings *settings, const char *name, const char *value, vl_error *err);
-bool vl_settings_given(const vl_settings *settings, const char *name); /* by the user or a recipe */
+bool vl_settings_given(const vl_settings *settings, const char *name);  /* by the user or a recipe */
+bool vl_settings_chosen(const vl_settings *settings, const char *name); /* by the user */
+
+/* These two are for recipes. The first sets an option unless the user has. */
+vl_status vl_settings_presume(vl_settings *settings, const char *name, const char *value, vl_error *err);
+vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignment, vl_error *err);
 
 /* Appends flags that would set the given options of `groups` again, for a child process. */
 void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, vl_strings *flags);

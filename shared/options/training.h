@@ -29,7 +29,7 @@ typedef struct {
     int64_t per_device_train_batch_size, per_device_eval_batch_size, gradient_accumulation_steps;
     double num_train_epochs;
     int64_t max_steps;
-    int loss_reduction; /* vl_loss_reduction */
+    int loss_reduction, eval_loss_reduction; /* vl_loss_reduction */
     bool average_tokens_across_devices, dataloader_drop_last, group_by_length, shuffle;
     vl_sampling_strategy train_sampling_strategy;
 
@@ -70,6 +70,8 @@ typedef struct {
     bool save_only_model, save_final_model, allow_changes;
     char *resume_from_checkpoint;
     char *upload_to;
+    bool resume_by_run_name, save_config, save_chat_template, trim_embeddings;
+    char *final_model_folder, *end_token;
 } vl_training_options;
 
 extern const vl_option_group vl_training_group;

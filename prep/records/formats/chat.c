@@ -10,6 +10,7 @@
 typedef struct {
     vl_conversation *conversation;
     vl_media_queue images, videos;
+    const char *default_prompt; /* or NULL */
 } chat;
 
 static const struct {
@@ -153,6 +154,9 @@ static vl_status read_prompt(chat *reader, json_t *prompt, vl_error *err)
     while (reader->videos.marks < reader->videos.count)
         VL_TRY(vl_media_queue_take(&reader->videos, NULL, reader->conversation, err));
     add_plain_text(reader, prompt);
+    if (!prompt && reader->default_prompt)
+        vl_conversation_add_text(reader->conversation, reader->default_prompt,
+                                 strlen(reader->default_prompt));
     return VL_OK;
 }
 
@@ -176,7 +180,8 @@ static vl_status read_chat(const vl_reading *reading, vl_conversation *conversat
         return vl_fail(err, VL_BAD_DATA, "the record has no \"messages\" or \"conversations\"%s",
                        conversation->label ? " (to learn its \"label\", pass --task classify)" : "");
 
-    chat reader = {conversation, vl_media_queue_of(record, false), vl_media_queue_of(record, true)};
+    chat reader = {conversation, vl_media_queue_of(record, false), vl_media_queue_of(record, true),
+                   reading->options->default_prompt};
     read_system_key(&reader, vl_member(record, "system"), json_array_get(messages, 0));
     VL_TRY(vl_tools_read(vl_member(record, "tools"), &conversation->tools, err));
     VL_TRY(messages ? read_messages(&reader, messages, err)

@@ -10,8 +10,11 @@ static void adjust(vl_sizing *sizing)
 static vl_status fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                            vl_extent *size, vl_error *err)
 {
-    (void)wishes, (void)source, (void)err;
+    (void)source;
     *size = (vl_extent){sizing->config->tower.image_size, sizing->config->tower.image_size};
+    if (wishes->resized.height && !vl_extent_equal(wishes->resized, *size))
+        return vl_fail(err, VL_USAGE, "the size %dx%d is asked for, but the model takes only %dx%d",
+                       wishes->resized.width, wishes->resized.height, size->width, size->height);
     return VL_OK;
 }
 

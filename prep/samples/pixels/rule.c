@@ -7,9 +7,8 @@
 enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768 };
 
 static const void *const rules[] = {
-    &vl_qwen2_pixels,
-    &vl_qwen3_pixels,
-    &vl_mplug_owl_pixels,
+    &vl_qwen2_pixels,       &vl_qwen3_pixels,  &vl_mplug_owl_pixels, &vl_qwen_vl_utils_pixels,
+    &vl_qwen_vl_cls_pixels, &vl_aguvis_pixels, &vl_olmocr_pixels,
 };
 
 static const char *const family_rules[VL_FAMILIES] = {

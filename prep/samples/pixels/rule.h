@@ -38,9 +38,11 @@ struct vl_pixel_rule {
     /* Replaces the size of a clip, or of a list, with `frames` different frames. May be NULL. */
     vl_status (*refit_clip)(const vl_sizing *sizing, const vl_video_rule *rule, vl_extent source,
                             int32_t frames, vl_extent *size, vl_error *err);
+    const void *details; /* for its functions */
 };
 
-extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels;
+extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels, vl_qwen_vl_utils_pixels,
+    vl_qwen_vl_cls_pixels, vl_aguvis_pixels, vl_olmocr_pixels;
 
 /* Qwen's own steps, for rules that change only some. */
 vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,

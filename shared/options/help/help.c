@@ -8,7 +8,8 @@ enum { TEXT_COLUMN = 36, LINE_WIDTH = 110 };
 bool vl_command_uses(const vl_command *command, vl_catalog_entry entry)
 {
     const char *name = entry.row->name;
-    return (entry.home->bit & command->groups) || strcmp(name, "config") == 0 ||
+    return (entry.home->bit & command->groups) ||
+           vl_alternative_index("config|recipe|print_config", name) >= 0 ||
            vl_alternative_index(command->options, name) >= 0 ||
            vl_alternative_index(command->required, name) >= 0 ||
            vl_alternative_index(command->operand, name) >= 0;

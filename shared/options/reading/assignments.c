@@ -2,6 +2,7 @@
 
 #include "shared/base/yaml.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +25,8 @@ vl_status vl_assignments_from_flags(vl_assignments *list, int count, char *const
             open = add(list, vl_duplicate(word + 2, size - 2), vl_duplicate(word, size));
             if (word[size])
                 vl_strings_add(&open->words, word + size + 1);
+        } else if (word[0] == '-' && islower((unsigned char)word[1]) && !word[2]) {
+            open = add(list, vl_copy_text(word + 1), vl_copy_text(word));
         } else if (open) {
             vl_strings_add(&open->words, word);
         } else {

@@ -1,0 +1,68 @@
+#include "prep/records/remote.h"
+
+#include "shared/base/files.h"
+#include "shared/base/log.h"
+#include "shared/data/patterns.h"
+#include "shared/net/rclone.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* rclone's rule that takes the same names. */
+static char *filter_rule(const char *pattern)
+{
+    vl_buffer rule = {0};
+    vl_buffer_append_text(&rule, "+ /");
+    for (const char *at = pattern; *at; at++) {
+        if (*at != '*')
+            vl_buffer_printf(&rule, "%s%c", strchr("?[]{}\\", *at) ? "\\" : "", *at);
+        else if (at[1] != '*')
+            vl_buffer_append_text(&rule, "**");
+    }
+    return rule.data;
+}
+
+static char *local_folder(const vl_data_options *options, const char *remote)
+{
+    char *root =
+        options->index_dir ? vl_path_join(options->index_dir, "data") : vl_user_cache_folder("vltune/data");
+    char *folder = vl_format("%s%s/%016" PRIx64, *root == '/' ? "" : "./", /* to rclone, "a:b" is a remote */
+                             root, (uint64_t)XXH3_64bits(remote, strlen(remote)));
+    free(root);
+    return folder;
+}
+
+static vl_status download(const char *remote, const char *rule, const char *folder, vl_strings *names,
+                          vl_error *err)
+{
+    VL_TRY(vl_remote_list(remote, rule + strlen("+ "), names, err));
+    if (!names->count)
+        return VL_OK;
+    vl_log("Copying %zu file%s from %s to %s", names->count, names->count == 1 ? "" : "s", remote, folder);
+    return vl_remote_copy(remote, folder, (const char *[]){rule, "- *", NULL}, err);
+}
+
+vl_status vl_data_paths(const vl_data_options *options, const char *pattern, vl_strings *paths, vl_error *err)
+{
+    if (!vl_is_s3_address(pattern))
+        return vl_pattern_expand(pattern, paths, err);
+    const char *bucket = pattern + strlen("s3://"), *slash = memrchr(bucket, '/', strcspn(bucket, "*"));
+    if (!slash || slash == bucket)
+        return vl_fail(err, VL_USAGE, "%s: expected s3://bucket/pattern", pattern);
+
+    char *remote = vl_duplicate(pattern, (size_t)(slash - pattern)), *rule = filter_rule(slash + 1);
+    char *folder = local_folder(options, remote);
+    vl_strings names = {0};
+    vl_status status = download(remote, rule, folder, &names, err);
+    if (status == VL_OK && !names.count)
+        status = vl_fail(err, VL_BAD_DATA, "%s: no file matches", pattern);
+    for (size_t i = 0; i < names.count; i++)
+        vl_strings_take(paths, vl_format("%s/%s", folder, names.items[i]));
+    vl_strings_free(&names);
+    free(folder);
+    free(rule);
+    free(remote);
+    return status;
+}

@@ -1,0 +1,40 @@
+/* A recipe lets another project's launch line work here. It only sets options, so all that it does can also
+ * be had by flags. To add one, write its file here and list it in recipe.c. */
+#pragma once
+
+#include "shared/options/reading/assignments.h"
+#include "shared/options/settings.h"
+
+/* A table of these ends with a row of NULLs. */
+typedef struct {
+    const char *from, *to;
+} vl_pair;
+
+/* Names have '_' for '-'. Only `name` and `defaults` are required. */
+typedef struct {
+    const char *name;
+    const vl_pair *defaults;  /* option, value */
+    const vl_pair *variables; /* environment variable, option; files and flags override these */
+    const vl_pair *aliases;   /* the project's flag, option */
+    const vl_pair *exports;   /* the project's flag, the environment variable that it sets */
+    const char *unused;       /* "a|b": flags that have no meaning here, and get a note */
+    bool tolerates_unknown;   /* flags, as the project's own parser does; they join the note */
+    const char *own;          /* "a|b": flags that `derive` reads */
+    /* Runs last, for what no table can say. `written` is all that the user wrote. */
+    vl_status (*derive)(vl_settings *settings, const vl_assignments *written, vl_error *err);
+} vl_recipe;
+
+extern const vl_recipe vl_aguvis_recipe, vl_streaming_vlm_recipe, vl_qwen_vl_finetune_recipe,
+    vl_qwen_vl_cls_recipe, vl_olmocr_recipe, vl_mplug_owl_recipe;
+
+/* Applies what the user wrote under the recipe called `name`. */
+vl_status vl_recipe_apply(const char *name, const vl_assignments *written, vl_settings *settings,
+                          vl_error *err);
+
+/* Sets an option to what follows from other flags, unless the user set it too. */
+vl_status vl_recipe_derive(vl_settings *settings, const char *name, vl_error *err, const char *format, ...)
+    VL_PRINTF(4);
+
+/* Reads the last value of one of the recipe's own flags as a `type`; without one, `field` stays. */
+vl_status vl_recipe_read(const vl_assignments *written, const char *name, vl_option_type type, void *field,
+                         vl_error *err);

@@ -1,0 +1,64 @@
+/* StreamingVLM: github.com/mit-han-lab/streaming-vlm, train.py. */
+#include "shared/options/recipes/recipe.h"
+
+#include <stdlib.h>
+
+static const vl_pair defaults[] = {
+    {"data_format", "streaming-vlm"},
+    {"template", "streaming-vlm"},
+    {"max_frames", "480"},
+    {"video_min_pixels", "78400"},
+    {"video_total_pixels", "90316800"},
+    {"model_max_length", "262144"},
+    {"on_bad_record", "skip"},
+    {"freeze_vision_tower", "true"},
+    {"freeze_merger", "true"},
+    {"eval_loss_reduction", "samples"},
+    {"save_chat_template", "true"},
+    {"resume_by_run_name", "true"},
+    {0},
+};
+
+static const vl_pair variables[] = {
+    {"DATASET_PATH", "image_folder"},           {"QWENVL_FPS", "fps"},
+    {"FPS_MAX_FRAMES", "max_frames"},           {"VIDEO_MIN_PIXELS", "video_min_pixels"},
+    {"VIDEO_MAX_PIXELS", "video_total_pixels"}, {0},
+};
+
+static const vl_pair aliases[] = {
+    {"pretrained_model_name_or_path", "model_name_or_path"},
+    {"train_annotation_paths", "data_path"},
+    {"eval_annotation_paths", "eval_path"},
+    {0},
+};
+
+/* Evaluation that is asked for without data of its own runs on the training data. */
+static vl_status derive_evaluation(vl_settings *settings, vl_error *err)
+{
+    const vl_data_options *data = &settings->data;
+    if (!vl_settings_chosen(settings, "eval_strategy") || settings->training.eval_strategy == VL_NEVER ||
+        data->val_size > 0 || !data->data_path.count)
+        return VL_OK;
+    char *paths = vl_list_literal(&data->data_path);
+    vl_status status = vl_settings_presume(settings, "eval_path", paths, err);
+    free(paths);
+    return status;
+}
+
+static vl_status derive(vl_settings *settings, const vl_assignments *written, vl_error *err)
+{
+    bool fused_loss = false;
+    VL_TRY(vl_recipe_read(written, "use_liger_kernel", VL_SWITCH, &fused_loss, err));
+    VL_TRY(vl_settings_presume(settings, "loss_reduction", fused_loss ? "rank" : "samples", err));
+    return derive_evaluation(settings, err);
+}
+
+const vl_recipe vl_streaming_vlm_recipe = {
+    .name = "streaming-vlm",
+    .defaults = defaults,
+    .variables = variables,
+    .aliases = aliases,
+    .unused = "freeze_modules|with_context|save_on_each_node",
+    .own = "use_liger_kernel",
+    .derive = derive,
+};
