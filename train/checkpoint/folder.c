@@ -2,9 +2,11 @@
 
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "train/checkpoint/record.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -155,6 +157,48 @@ static vl_status set_aside(const char *path, vl_error *err)
         if (unused)
             return status;
     }
+}
+
+static bool is_namesake(const char *name, const char *run_name)
+{
+    return vl_starts_with(name, run_name) &&
+           fnmatch("_[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9]_[0-9][0-9][0-9][0-9][0-9][0-9]",
+                   name + strlen(run_name), 0) == 0;
+}
+
+static vl_status last_checkpoint(const char *folder, char **path, vl_error *err)
+{
+    vl_step_list steps = {0};
+    vl_status status = vl_checkpoint_list(folder, &steps, err);
+    for (size_t i = 0; i < steps.count && !*path; i++) {
+        char *checkpoint = vl_checkpoint_path(folder, steps.items[i]);
+        *path = vl_record_exists(checkpoint) ? vl_copy_text(checkpoint) : NULL;
+        free(checkpoint);
+    }
+    free(steps.items);
+    return status;
+}
+
+vl_status vl_checkpoint_of_namesake(const char *folder, const char *run_name, char **path, vl_error *err)
+{
+    char *own = vl_copy_text(folder);
+    for (size_t size = strlen(own); size > 1 && own[size - 1] == '/'; size--)
+        own[size - 1] = '\0';
+    char *parent = vl_path_folder(own);
+    vl_strings names = {0};
+    vl_status status = vl_is_folder(parent) ? vl_folder_list(parent, &names, err) : VL_OK;
+    *path = NULL;
+    for (size_t i = names.count; i-- > 0 && status == VL_OK && !*path;) {
+        char *other = vl_path_join(parent, names.items[i]);
+        if (is_namesake(names.items[i], run_name) && strcmp(names.items[i], vl_path_name(own)) != 0 &&
+            vl_is_folder(other))
+            status = last_checkpoint(other, path, err);
+        free(other);
+    }
+    vl_strings_free(&names);
+    free(parent);
+    free(own);
+    return status;
 }
 
 vl_status vl_checkpoint_publish(const char *partial, const char *folder, int64_t step, vl_error *err)

@@ -19,6 +19,10 @@ typedef struct {
 char *vl_checkpoint_path(const char *folder, int64_t step);
 vl_status vl_checkpoint_list(const char *folder, vl_step_list *steps, vl_error *err); /* newest first */
 
+/* The last checkpoint in the newest folder beside `folder` that is named RUN_NAME_YYYYmmdd_HHMMSS and has
+ * one. The path is the caller's, and NULL if there is none. */
+vl_status vl_checkpoint_of_namesake(const char *folder, const char *run_name, char **path, vl_error *err);
+
 /* Renames a synced folder into place. What has that name already is kept under another. */
 vl_status vl_checkpoint_publish(const char *partial, const char *folder, int64_t step, vl_error *err);
 

@@ -228,26 +228,26 @@ static vl_status read_from_store(void *saver, const vl_parameter *parameter, con
     return vl_store_read(((const vl_saver *)saver)->store, &run, values, err);
 }
 
-static vl_status export_on_rank_0(vl_saver *saver, const char *checkpoint, vl_error *err)
+static vl_status export_on_rank_0(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err)
 {
     vl_export export = saver->export;
     export.source = read_from_store;
     export.context = saver;
     vl_status status = VL_OK;
     if (saver->store->rank == 0)
-        status = checkpoint ? export_from_shards(saver, checkpoint, saver->output_dir, err)
-                            : vl_export_write(&export, saver->output_dir, err);
+        status = checkpoint ? export_from_shards(saver, checkpoint, folder, err)
+                            : vl_export_write(&export, folder, err);
     return vl_ranks_agree(saver->ranks, status, err);
 }
 
 /* Sharded masters reach rank 0 through the folder, which needs neither memory nor the network. */
-vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, vl_error *err)
+vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err)
 {
     VL_TRY(vl_saver_finish(saver, err));
     if (saver->store->plan.stage == 0)
-        return export_on_rank_0(saver, NULL, err);
+        return export_on_rank_0(saver, NULL, folder, err);
     if (checkpoint)
-        return export_on_rank_0(saver, checkpoint, err);
+        return export_on_rank_0(saver, checkpoint, folder, err);
     vl_status status = make_partial(saver, 0, err);
     if (status == VL_OK) {
         status =
@@ -255,7 +255,7 @@ vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, vl_error *err
         status = vl_ranks_agree(saver->ranks, status, err);
     }
     if (status == VL_OK)
-        status = export_on_rank_0(saver, saver->partial, err);
+        status = export_on_rank_0(saver, saver->partial, folder, err);
     clean_up(saver);
     return status;
 }

@@ -32,4 +32,4 @@ vl_status vl_saver_advance(vl_saver *saver, vl_error *err); /* once in each step
 vl_status vl_saver_finish(vl_saver *saver, vl_error *err);
 
 /* Writes the final model from the store. `checkpoint` may name one of these ranks with the same masters. */
-vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, vl_error *err);
+vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err);

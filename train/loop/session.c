@@ -40,7 +40,8 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
     if (summary) {
         int32_t added = (int32_t)summary->added_tokens.count;
         if (added)
-            vl_model_config_add_tokens(&session->config, summary->vocabulary - added, added, false);
+            vl_model_config_add_tokens(&session->config, summary->vocabulary - added, added,
+                                       session->settings->training.trim_embeddings);
         VL_TRY(vl_task_adopt(&session->config, tuning, summary, err));
         VL_TRY(vl_task_class_weights(tuning, summary, &session->class_weights, err));
     }
@@ -238,7 +239,7 @@ vl_route vl_session_route(const vl_session *session, vl_split split)
         .micro_batch = (int32_t)micro_batch,
         .accumulation = (int32_t)accumulation,
         .ranks = session->size,
-        .reduction = options->loss_reduction,
+        .reduction = options->eval_loss_reduction,
         .class_weight_count = session->class_weights ? (int32_t)session->summary->classes.count : 0,
         .class_weights = session->class_weights,
         .limits = session->plan.model.limits,

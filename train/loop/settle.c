@@ -1,7 +1,9 @@
 #include "train/loop/settle.h"
 
+#include "shared/base/files.h"
 #include "shared/base/json.h"
 #include "shared/base/log.h"
+#include "train/checkpoint/folder.h"
 #include "train/model/tuning/task.h"
 #include "train/weights/adapter.h"
 
@@ -134,6 +136,8 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
     settle_metric(settings);
+    if (!vl_settings_given(settings, "eval_loss_reduction"))
+        options->eval_loss_reduction = options->loss_reduction;
     if (options->eval_steps > 0 && !vl_settings_given(settings, "eval_strategy"))
         options->eval_strategy = VL_BY_STEPS;
     if (options->eval_steps == 0)
@@ -152,6 +156,21 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
     return VL_OK;
 }
 
+/* --final_model_folder becomes a whole path. */
+static vl_status settle_folders(vl_training_options *options, vl_error *err)
+{
+    if (!options->output_dir)
+        return VL_OK;
+    char *name = options->final_model_folder;
+    options->final_model_folder =
+        name ? vl_path_join(options->output_dir, name) : vl_copy_text(options->output_dir);
+    free(name);
+    if (!options->resume_by_run_name || !options->run_name || options->resume_from_checkpoint)
+        return VL_OK;
+    return vl_checkpoint_of_namesake(options->output_dir, options->run_name, &options->resume_from_checkpoint,
+                                     err);
+}
+
 vl_status vl_training_settle(vl_settings *settings, vl_error *err)
 {
     VL_TRY(vl_adapter_settle(settings, err));
@@ -159,5 +178,6 @@ vl_status vl_training_settle(vl_settings *settings, vl_error *err)
     settle_rates(settings);
     VL_TRY(settle_order(settings, err));
     VL_TRY(settle_running(settings, err));
+    VL_TRY(settle_folders(&settings->training, err));
     return settle_reports(settings, err);
 }

@@ -138,7 +138,7 @@ static void append_merge_line(vl_buffer *out, const vl_settings *settings, const
     vl_buffer_append_text(out, "  vltune-train merge --model_name_or_path ");
     append_word(out, settings->model.model_name_or_path);
     vl_buffer_append_text(out, " --adapter ");
-    append_word(out, settings->training.output_dir);
+    append_word(out, settings->training.final_model_folder);
     vl_buffer_append_text(out, " --output_dir merged");
 }
 
@@ -146,13 +146,13 @@ static void append_serve_line(vl_buffer *out, const vl_settings *settings, const
 {
     bool adapted = settings->tuning.lora_enable;
     vl_buffer_append_text(out, "To serve it as it was trained:\n  vllm serve ");
-    append_word(out, adapted ? settings->model.model_name_or_path : settings->training.output_dir);
+    append_word(out, adapted ? settings->model.model_name_or_path : settings->training.final_model_folder);
     if (adapted) {
         int64_t rank = 8;
         while (rank < settings->tuning.lora_rank)
             rank *= 2;
         vl_buffer_printf(out, " --enable-lora --max-lora-rank %lld --lora-modules tuned=", (long long)rank);
-        append_word(out, settings->training.output_dir);
+        append_word(out, settings->training.final_model_folder);
     }
     vl_buffer_printf(out, " --mm-processor-kwargs '{\"min_pixels\": %lld, \"max_pixels\": %lld}'",
                      (long long)summary->image_pixels.min, (long long)summary->image_pixels.max);

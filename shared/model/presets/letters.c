@@ -15,18 +15,26 @@ static const char word_pattern[] =
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|"
     "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 
-static const char default_system_turn[] =
-    "{% if messages[0].role != 'system' %}"
-    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}";
+#define DEFAULT_SYSTEM_TURN                 \
+    "{% if messages[0].role != 'system' %}" \
+    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
 
-static const char turns[] = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
-                            "{% if turn.content is string %}{{ turn.content }}"
-                            "{% else %}{% for part in turn.content %}"
-                            "{% if part.type == 'text' %}{{ part.text }}"
-                            "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
-                            "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
-                            "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-                            "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+#define TURNS                                                                    \
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"                    \
+    "{% if turn.content is string %}{{ turn.content }}"                          \
+    "{% else %}{% for part in turn.content %}"                                   \
+    "{% if part.type == 'text' %}{{ part.text }}"                                \
+    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>" \
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"           \
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"                            \
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
+const char *vl_family_chat_template(vl_family_id family)
+{
+    if (family == VL_MPLUG_OWL)
+        return NULL;
+    return family == VL_QWEN3_VL ? TURNS : DEFAULT_SYSTEM_TURN TURNS;
+}
 
 /* Runs 0 to 26 are a space and each letter. Every later one is an earlier one and a letter. */
 static size_t spell_run(int32_t number, char text[LONGEST_RUN])
@@ -91,14 +99,13 @@ static vl_status write_json(const char *folder, const char *name, json_t *conten
 
 static vl_status write_qwen(const vl_model_config *config, const char *folder, vl_error *err)
 {
-    const char *system = config->family == VL_QWEN3_VL ? "" : default_system_turn;
+    const char *template = vl_family_chat_template(config->family);
     VL_TRY(write_json(folder, "tokenizer.json", byte_level_file(config), err));
-    VL_TRY(
-        write_json(folder, "chat_template.json", json_pack("{s:s+}", "chat_template", system, turns), err));
+    VL_TRY(write_json(folder, "chat_template.json", json_pack("{s:s}", "chat_template", template), err));
     return write_json(folder, "tokenizer_config.json",
-                      json_pack("{s:s, s:s, s:s, s:n, s:s+}", "tokenizer_class", "Qwen2Tokenizer",
-                                "eos_token", "<|im_end|>", "pad_token", "<|endoftext|>", "unk_token",
-                                "chat_template", system, turns),
+                      json_pack("{s:s, s:s, s:s, s:n, s:s}", "tokenizer_class", "Qwen2Tokenizer", "eos_token",
+                                "<|im_end|>", "pad_token", "<|endoftext|>", "unk_token", "chat_template",
+                                template),
                       err);
 }
 

@@ -2,6 +2,8 @@
 
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/model/adapted.h"
+#include "shared/text/tokenizer.h"
 #include "train/report/metrics.h"
 
 #include <math.h>
@@ -74,10 +76,26 @@ static bool trains_anything(const vl_parameters *parameters)
     return false;
 }
 
+static vl_status check_end_token(const vl_session *session, vl_error *err)
+{
+    const char *token = session->settings->training.end_token;
+    if (!token || vl_strings_find(&session->summary->added_tokens, token) >= 0)
+        return VL_OK;
+    vl_tokenizer *tokenizer;
+    VL_TRY(vl_tokenizer_open(vl_text_folder(session->model_folder, session->settings->model.adapter),
+                             &tokenizer, err));
+    bool known = vl_tokenizer_find(tokenizer, token) >= 0;
+    vl_tokenizer_close(tokenizer);
+    return known ? VL_OK
+                 : vl_fail(err, VL_USAGE, "--end_token: %s is not one token; see --additional_special_tokens",
+                           token);
+}
+
 vl_status vl_check_run(const vl_run *run, vl_error *err)
 {
     const vl_session *session = &run->session;
-    if (is_same_folder(session->model_folder, run->options->output_dir))
+    if (is_same_folder(session->model_folder, run->options->output_dir) ||
+        is_same_folder(session->model_folder, run->options->final_model_folder))
         return vl_fail(err, VL_USAGE,
                        "--output_dir is the model's own folder, which training would overwrite");
     if (!trains_anything(session->parameters))
@@ -87,6 +105,7 @@ vl_status vl_check_run(const vl_run *run, vl_error *err)
     if (!run->record.epoch_samples)
         return vl_fail(err, VL_USAGE, "--dataloader_drop_last leaves nothing of the %lld samples",
                        (long long)session->summary->splits[VL_TRAIN_SPLIT].samples);
+    VL_TRY(check_end_token(session, err));
     return check_evaluation(run, err);
 }
 

@@ -50,9 +50,10 @@ static vl_status take_floor(arguments *given, double highest_rate, vl_schedule *
 
 static vl_status take_stages(arguments *given, vl_schedule *s, vl_error *err)
 {
-    s->decay_steps = take_number(given, "num_decay_steps", NAN);
-    s->stable_steps =
-        take_number(given, "num_stable_steps", s->total_steps - s->warmup_steps - s->decay_steps);
+    double after_warmup = s->total_steps - s->warmup_steps,
+           stable = take_number(given, "num_stable_steps", NAN);
+    s->decay_steps = take_number(given, "num_decay_steps", after_warmup - stable);
+    s->stable_steps = isnan(stable) ? after_warmup - s->decay_steps : stable;
     s->warmup_curve = take_curve(given, "warmup_type", VL_LINEAR_CURVE);
     s->decay_curve = take_curve(given, "decay_type", VL_COSINE_CURVE);
     s->last_share = take_number(given, "min_lr_ratio", 0);

@@ -2,6 +2,9 @@
 
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/model/adapted.h"
+#include "shared/model/presets/letters.h"
+#include "shared/text/tokenizer.h"
 #include "train/loop/commands.h"
 #include "train/loop/settle.h"
 #include "train/loop/training/checks.h"
@@ -9,6 +12,7 @@
 #include "train/report/messages.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static void size_epoch(vl_run *run)
 {
@@ -29,6 +33,7 @@ static void start_feed(vl_run *run)
     const vl_training_options *options = run->options;
     vl_route route = vl_session_route(&run->session, VL_TRAIN_SPLIT);
     route.first.ordering = orderings[options->train_sampling_strategy];
+    route.first.reduction = options->loss_reduction;
     route.first.epoch = run->record.epoch;
     route.first.first_sample = run->record.samples;
     route.first.micro_batch = (int32_t)options->per_device_train_batch_size;
@@ -50,6 +55,7 @@ static vl_export describe_export(const vl_session *session)
                      .video_min_pixels = summary->has_videos ? summary->video_pixels.min : 0,
                      .video_max_pixels = summary->has_videos ? summary->video_pixels.max : 0,
                      .added_tokens = &summary->added_tokens,
+                     .end_token = session->settings->training.end_token,
                      .labels = summary->classes.count ? &summary->classes : NULL,
                      .head_dropout = tuning->mlp_head_dropout},
         .adapter = {.base_model = session->settings->model.model_name_or_path,
@@ -62,13 +68,36 @@ static vl_export describe_export(const vl_session *session)
     };
 }
 
+static vl_status choose_chat_template(vl_run *run, vl_error *err)
+{
+    const vl_session *session = &run->session;
+    if (!run->options->save_chat_template)
+        return VL_OK;
+    char *own = NULL;
+    VL_TRY(vl_chat_template_read(vl_text_folder(session->model_folder, session->settings->model.adapter),
+                                 &own, err));
+    if (!own || !strstr(own, "<|im_start|>"))
+        run->export.settings.chat_template = vl_family_chat_template(session->config.family);
+    free(own);
+    return VL_OK;
+}
+
 static vl_status plan(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     VL_TRY(vl_run_plan_memory(run, err));
     VL_TRY(vl_schedule_make(run->options, run->record.total_steps, &run->schedule, err));
     run->export = describe_export(session);
+    VL_TRY(choose_chat_template(run, err));
     return session->rank == 0 ? vl_check_disk(run, err) : VL_OK;
+}
+
+static vl_status save_config(const vl_settings *settings, vl_error *err)
+{
+    char *path = vl_path_join(settings->training.output_dir, "config.yaml");
+    vl_status status = vl_file_write(path, settings->merged, strlen(settings->merged), err);
+    free(path);
+    return status;
 }
 
 static vl_status open_outputs(vl_run *run, vl_error *err)
@@ -79,6 +108,8 @@ static vl_status open_outputs(vl_run *run, vl_error *err)
                                  session->store, &run->export);
     VL_TRY(vl_optimizer_create(session->store, &run->optimizer, err));
     if (session->rank == 0) {
+        if (options->save_config)
+            VL_TRY(save_config(session->settings, err));
         VL_TRY(vl_journal_open(options, &run->record, &run->journal, err));
         run->wandb = vl_wandb_start(options);
     }
@@ -158,7 +189,8 @@ static vl_status export_model(vl_run *run, vl_error *err)
     else if (run->saved_step == record->step && record->step > run->first_step)
         checkpoint = vl_checkpoint_path(options->output_dir, record->step);
     if (status == VL_OK)
-        status = vl_session_agree(&run->session, vl_saver_export(run->saver, checkpoint, err), err);
+        status = vl_session_agree(
+            &run->session, vl_saver_export(run->saver, checkpoint, options->final_model_folder, err), err);
     free(checkpoint);
     return status;
 }
@@ -178,7 +210,7 @@ static void report_end(const vl_run *run)
     if (!record->finished)
         return;
     vl_log("The %s is in %s", session->settings->tuning.lora_enable ? "adapter" : "model",
-           run->options->output_dir);
+           run->options->final_model_folder);
     vl_report_serving(session->settings, session->summary, &session->config,
                       vl_export_obstacle(&run->export));
 }
@@ -205,7 +237,7 @@ static vl_status start_to_end(vl_run *run, vl_settings *settings, vl_error *err)
     VL_TRY(vl_run_find_place(run, err));
     if (run->record.finished) {
         if (session->rank == 0)
-            vl_log("This run is already finished; its model is in %s", run->options->output_dir);
+            vl_log("This run is already finished; its model is in %s", run->options->final_model_folder);
         return VL_OK;
     }
     VL_TRY(prepare(run, err));
