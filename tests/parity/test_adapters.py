@@ -58,6 +58,14 @@ def test_gradients_of_an_adapter_from_peft(case, data, tmp_path):
         assert_close(our_step(folder, data, tmp_path / str(degree), **flags)[1], ours[1], tolerance=2e-5)
 
 
+def test_a_layer_that_is_both_unfrozen_and_adapted(data, tmp_path):
+    folder, adapter = checkpoint(), tmp_path / "adapter"
+    model = reference.with_adapter(reference.load(folder), adapter, target_modules=PROJECTIONS)
+    reference.train_only(model, lambda name: "lora_" in name or "layers.1." in name or "merger" in name)
+    ours = our_step(folder, data, tmp_path / "out", adapter=adapter, unfreeze_topk_llm=1, freeze_merger=False)
+    assert_same_step(ours, model, reference.dump(folder, data, tmp_path / "dump"))
+
+
 def modules(prefix, count, names):
     return {f"model.{prefix}.{i}.{name}" for i in range(count) for name in names}
 

@@ -147,3 +147,8 @@ def test_refusals(flags, message, data, tmp_path):
     assert (
         message in train(model_name_or_path=checkpoint(), data_path=data, output_dir=tmp_path, **flags).stderr
     )
+
+
+def test_predict_refuses_a_model_without_a_head(data):
+    done = train("predict", model_name_or_path=checkpoint(), data_path=data, task="classify", status=2)
+    assert "has no classification head" in done.stderr

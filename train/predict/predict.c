@@ -207,13 +207,26 @@ static vl_status prepare_to_write(predictor *self, vl_error *err)
     return VL_OK;
 }
 
+/* The session gives a model without a head a random one, which only training has a use for. */
+static vl_status check_head(const vl_session *session, vl_error *err)
+{
+    vl_model_config stored;
+    VL_TRY(vl_adapted_config_read(session->model_folder, session->settings->model.adapter, &stored, err));
+    if (!stored.classifier.labels)
+        return vl_fail(err, VL_USAGE,
+                       "%s has no classification head; train one first, or leave out --task classify",
+                       session->settings->model.model_name_or_path);
+    return VL_OK;
+}
+
 static vl_status predict(vl_session *session, vl_error *err)
 {
     if (session->size > 1)
         return vl_session_agree(
             session, vl_fail(err, VL_USAGE, "predict runs as one process; start it without a launcher"), err);
     predictor self = {session, .skipped = json_array()};
-    vl_status status = session->config.classifier.labels ? VL_OK : prepare_to_write(&self, err);
+    vl_status status =
+        session->config.classifier.labels ? check_head(session, err) : prepare_to_write(&self, err);
     if (status == VL_OK)
         status = predict_all(&self, err);
     vl_tokenizer_close(self.tokenizer);
