@@ -1,4 +1,4 @@
-"""What the gradient check leaves out, on the GPU against the CPU, with the tiny presets and without PyTorch."""
+"""What the gradient check leaves out, on the GPU against the CPU, on tiny presets and without PyTorch."""
 
 import json
 import os
@@ -31,7 +31,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_follows_the_cpu(case, tmp_path):
-    """The two draw the same masks. A wrong term moves a gradient by its own size, and bf16 by a few percent."""
+    """The two draw the same masks. A wrong term moves a gradient by its own size; bf16, by a few percent."""
     family, flags = CASES[case]
     data = (class_data if "task" in flags else chat_data)(tmp_path, count=8)
     flags = dict(flags, model_name_or_path=tiny_model(family), data_path=data, max_steps=2, logging_steps=1)

@@ -8,7 +8,8 @@ from support.reference import PROJECTIONS, assert_close, assert_same_step, our_s
 
 pytestmark = pytest.mark.reference
 
-# bitsandbytes rounds FP4 at 0.583333 on a GPU, as we do, but at 0.5833333 on a CPU. Its weights avoid the gap.
+# bitsandbytes rounds FP4 at 0.583333 on a GPU, as we do, but at 0.5833333 on a CPU.
+# No weight of this model lies between the two.
 FAMILY = "qwen2.5-vl"
 
 
