@@ -202,7 +202,6 @@ vl_status vl_saver_finish(vl_saver *saver, vl_error *err)
 
 vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err)
 {
-    double started = vl_seconds();
     vl_status status = vl_saver_finish(saver, err);
     saver->request = request;
     if (status == VL_OK)
@@ -216,7 +215,7 @@ vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err
                         ? vl_shard_write(saver->store, &saver->chunks, chunks_wanted(saver), NULL,
                                          saver->partial, &saver->err)
                         : vl_snapshot_take(saver->snapshot, chunks_wanted(saver), &saver->err);
-    saver->stalled_seconds = vl_seconds() - started;
+    saver->stalled_seconds = vl_seconds() - request.asked_at;
     start_phase(saver, saver->store->plan.ranks > 1 ? WRITING : PUBLISHING);
     return VL_OK;
 }

@@ -24,6 +24,7 @@ typedef struct {
     int64_t step, best_step;
     json_t *record;               /* the saver takes it over; only rank 0 needs one */
     bool model, masters, moments; /* what the checkpoint holds */
+    double asked_at;              /* vl_seconds() when training stopped for it */
 } vl_save_request;
 
 /* Waits for the last checkpoint first. Returns once the store may change again. */

@@ -120,6 +120,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
 {
     vl_session *session = &run->session;
     vl_run_record *record = &run->record;
+    request.asked_at = vl_seconds();
     /* The record names the best checkpoint only if that is there. */
     VL_TRY(check_saver(run, vl_saver_finish(run->saver, err), err));
     record->resumable = request.moments;
