@@ -29,6 +29,9 @@ typedef struct {
     vl_tensor out;                   /* given */
     vl_tensor queries, keys, values; /* overwritten */
     void *scratch;                   /* vl_attention_scratch_bytes(), from a multiple of 16 */
+    /* Optional, if spans cover every row and have their keys in their queries' rows: the gradients of both
+     * are then turned back, as by rotary(). */
+    vl_tensor angles;
 } vl_attention_gradients;
 
 /* Enough for any back end, so that memory can be planned without a device. */

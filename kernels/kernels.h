@@ -172,6 +172,12 @@ struct vl_kernels {
      * `out` and `inner` does not get the gradient. */
     void (*product_activate_backward)(const vl_kernels *k, const vl_product *product, vl_activation kind,
                                       vl_tensor inner, vl_tensor activated);
+    /* A product, then rotary() on the first `columns` of its result: the queries and the keys. */
+    void (*product_rotary)(const vl_kernels *k, const vl_product *product, vl_tensor angles, int64_t columns);
+    /* A product, and accumulate_product(sum, product->a, x, 1). For a layer with few inputs, such as an
+     * adapter's second, these are the two gradients, and `a` is read once for both. */
+    void (*product_and_gradient)(const vl_kernels *k, const vl_product *product, vl_accumulator sum,
+                                 vl_tensor x);
 
     /* Frozen weights. The tensor has the rows and columns of the quantised one, and is float32 or bf16. */
     void (*quantise)(const vl_kernels *k, const vl_quantised *out, vl_tensor weights);

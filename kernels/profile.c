@@ -125,6 +125,22 @@ static void product_activate_backward(const vl_kernels *k, const vl_product *p, 
     end(k);
 }
 
+static void product_rotary(const vl_kernels *k, const vl_product *p, vl_tensor angles, int64_t columns)
+{
+    const vl_kernels *inner = begin_product(k, "product_rotary", p, false);
+    inner->product_rotary(inner, p, angles, columns);
+    end(k);
+}
+
+static void product_and_gradient(const vl_kernels *k, const vl_product *p, vl_accumulator sum, vl_tensor x)
+{
+    double flops = 2 * (double)(p->a.rows * p->a.columns) * (double)(p->out.columns + x.columns);
+    const vl_kernels *inner =
+        begin(k, flops, 0, "product_and_gradient %" PRId64 " -> %" PRId64, p->a.columns, p->out.columns);
+    inner->product_and_gradient(inner, p, sum, x);
+    end(k);
+}
+
 /* The backward pass counts as 2.5 forward ones, as is the custom for attention. */
 static const vl_kernels *begin_attention(const vl_kernels *k, const vl_attention *a, bool backward)
 {
@@ -347,6 +363,8 @@ vl_kernels *vl_profile_kernels(vl_kernels *inner)
     k->accumulate_product = accumulate_product;
     k->product_activate = product_activate;
     k->product_activate_backward = product_activate_backward;
+    k->product_rotary = product_rotary;
+    k->product_and_gradient = product_and_gradient;
     k->attention = attention;
     k->attention_backward = attention_backward;
     k->norm = norm;

@@ -74,6 +74,32 @@ static inline void vl_product_then_activate_backward(const vl_kernels *k, const 
         k->activate(k, kind, activated, inner);
 }
 
+/* product_rotary(), as two operations. */
+static inline void vl_product_then_rotary(const vl_kernels *k, const vl_product *product, vl_tensor angles,
+                                          int64_t columns)
+{
+    k->product(k, product);
+    k->rotary(k, vl_columns(product->out, 0, columns), angles, false);
+}
+
+/* product_and_gradient(), as two operations. */
+static inline void vl_product_then_gradient(const vl_kernels *k, const vl_product *product,
+                                            vl_accumulator sum, vl_tensor x)
+{
+    VL_ASSERT(!product->transpose_a && !vl_is_fp8(product->a.dtype));
+    k->product(k, product);
+    k->accumulate_product(k, sum, product->a, x, 1);
+}
+
+/* The end of attention_backward(), as operations of its own. */
+static inline void vl_turn_gradients_back(const vl_kernels *k, const vl_attention_gradients *gradients)
+{
+    if (!gradients->angles.data)
+        return;
+    k->rotary(k, gradients->queries, gradients->angles, true);
+    k->rotary(k, gradients->keys, gradients->angles, true);
+}
+
 /* Whichever result of to_fp8() is there, for the dtype and the `largest` that they share. */
 static inline vl_tensor vl_fp8_target(vl_tensor out, vl_tensor transposed, vl_tensor x)
 {

@@ -1,6 +1,7 @@
 /* Attention in float32, a tile of scores at a time, so that its memory does not grow with a span.
  * One task makes each sum, in a fixed order, so the thread count does not change the result. */
 #include "kernels/cpu/state.h"
+#include "kernels/shapes.h"
 
 #include <math.h>
 #include <string.h>
@@ -234,4 +235,5 @@ void vl_cpu_attention_backward(const vl_kernels *k, const vl_attention *attentio
     job work = {attention, gradients};
     vl_pool_run(vl_cpu_pool(k), (int64_t)attention->span_count * attention->key_heads, backward_key_head,
                 &work);
+    vl_turn_gradients_back(k, gradients);
 }

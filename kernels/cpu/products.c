@@ -119,4 +119,6 @@ void vl_cpu_add_products(vl_kernels *k)
     k->accumulate_product = accumulate_product;
     k->product_activate = product_activate;
     k->product_activate_backward = vl_product_then_activate_backward;
+    k->product_rotary = vl_product_then_rotary;
+    k->product_and_gradient = vl_product_then_gradient;
 }

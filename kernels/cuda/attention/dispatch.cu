@@ -1,5 +1,6 @@
 /* Chooses the fastest attention kernels that can take a call. docs/attention.md has the rules. */
 #include "kernels/cuda/attention/schedule.cuh"
+#include "kernels/shapes.h"
 
 #include <algorithm>
 #include <initializer_list>
@@ -81,4 +82,5 @@ void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attenti
         sm80::run_backward(k, a, g);
     else if (chosen == path::plain)
         plain::run_backward(k, a, g);
+    vl_turn_gradients_back(k, gradients);
 }

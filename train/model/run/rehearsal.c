@@ -27,6 +27,19 @@ static void count_accumulate_product(const vl_kernels *k, vl_accumulator sum, vl
     count_product(k, &(vl_product){sum.tensor, a, b, .transpose_a = true});
 }
 
+static void count_product_rotary(const vl_kernels *k, const vl_product *product, vl_tensor angles,
+                                 int64_t columns)
+{
+    count_product(k, product);
+}
+
+static void count_product_and_gradient(const vl_kernels *k, const vl_product *product, vl_accumulator sum,
+                                       vl_tensor x)
+{
+    count_product(k, product);
+    count_accumulate_product(k, sum, product->a, x, 1);
+}
+
 static void count_attention(const vl_kernels *k, const vl_attention *attention)
 {
     vl_rehearsal *rehearsal = k->state;
@@ -112,6 +125,8 @@ void vl_rehearsal_start(vl_rehearsal *rehearsal, vl_dtype dtype)
         .product = count_product,
         .product_activate = count_product_activate,
         .product_activate_backward = count_product_activate_backward,
+        .product_rotary = count_product_rotary,
+        .product_and_gradient = count_product_and_gradient,
         .accumulate_product = count_accumulate_product,
         .attention = count_attention,
         .attention_backward = count_attention_backward,
