@@ -2,6 +2,7 @@
 #include "prep/image/fit.h"
 #include "prep/video/video.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -160,28 +161,40 @@ vl_status vl_clip_choose(const vl_timeline *timeline, const vl_video_rule *rule,
     return VL_OK;
 }
 
+/* At a whole frame rate every target falls on the end of a frame, so rounding decides which is taken. Times
+ * are therefore float32, as in decord, and the targets are worked out as NumPy 2's arange() does for them. */
+static float frame_end(const vl_timeline *timeline, int64_t frame)
+{
+    return (float)vl_timeline_seconds(timeline, frame + 1);
+}
+
 /* The first frame that ends at `seconds` or later; past the end, frame_count. */
 static int64_t frame_ending_by(const vl_timeline *timeline, double seconds)
 {
-    return VL_MAX(count_before(timeline, seconds - TIME_SLACK_SECONDS) - 1, 0);
+    int64_t frame = VL_MAX(count_before(timeline, seconds * (1 - 2 * (double)FLT_EPSILON)) - 1, 0);
+    while (frame < timeline->frame_count && frame_end(timeline, frame) < seconds)
+        frame++;
+    return frame;
 }
 
 vl_status vl_clip_choose_paced(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                                vl_error *err)
 {
     *clip = (vl_clip){.fps = or_default(rule->fps, DEFAULT_FPS)};
-    int64_t first = frame_ending_by(timeline, rule->start_seconds);
-    int64_t last = frame_on_screen(timeline, or_default(rule->end_seconds, INFINITY)) - 1;
+    int64_t first = frame_ending_by(timeline, (float)rule->start_seconds);
+    int64_t last =
+        frame_ending_by(timeline, nextafterf((float)or_default(rule->end_seconds, INFINITY), INFINITY)) - 1;
     if (first > last)
         return fail_empty(timeline, rule, err);
-    double start = vl_timeline_seconds(timeline, first + 1), end = vl_timeline_seconds(timeline, last + 1);
+    float start = frame_end(timeline, first), stop = frame_end(timeline, last) + (float)TIME_SLACK_SECONDS;
+    float step = (float)(1 / clip->fps), second = start + step;
     double most = fmin(or_default(rule->max_frames, DEFAULT_MAX_FRAMES), VL_VIDEO_MAX_FRAMES);
-    int32_t paced = (int32_t)fmin(floor((end - start + TIME_SLACK_SECONDS) * clip->fps) + 1, most);
+    int32_t paced = (int32_t)fmin(fmaxf(ceilf((stop - start) / step), 1), most);
     clip->count = (int32_t)vl_round_up(paced, rule->frame_factor);
     VL_TRY(vl_clip_fit(rule, timeline->size, clip->count, &clip->size, err));
     clip->frames = vl_allocate((size_t)clip->count, sizeof *clip->frames);
     for (int32_t i = 0; i < clip->count; i++) {
-        int64_t frame = frame_ending_by(timeline, start + VL_MIN(i, paced - 1) / clip->fps);
+        int64_t frame = frame_ending_by(timeline, start + VL_MIN(i, paced - 1) * ((double)second - start));
         clip->frames[i] = VL_MIN(frame, last);
     }
     return VL_OK;

@@ -262,15 +262,19 @@ def test_the_default_keeps_to_16384_tokens(media, long_video):
     assert 16_000 < tokens(fps=30) <= 16_384 < tokens(fps=30, max_frames=768)
 
 
-def test_paced_choice(media, long_video):
-    ends = np.arange(1, 1002) * 1001 / 30000
-    for start, end, most in [(10, 12, 480), (0, 0.1, 480), (3.3, 30, 7), (31, 99, 480)]:
-        kept = np.flatnonzero((ends >= start) & (ends <= end))
-        targets = np.arange(ends[kept[0]], ends[kept[-1]] + 1e-6, 0.5)[:most]
-        expected = np.searchsorted(ends, targets - 1e-9).tolist()
-        rule = {"video_start": start, "video_end": end, "max_frames": most}
-        clip = media.get("video", long_video, paced=True, choose_only=True, **rule)
-        assert clip["frames"] == expected + expected[-1:] * (len(expected) % 2)
+def test_paced_choice(media, long_video, tmp_path):
+    """At 30 frames a second, every target ties with the end of a frame."""
+    whole = write_video(tmp_path / "whole.mp4", 1001, rate=30)
+    ranges = [(10, 12, 480), (0, 0.1, 480), (3.3, 30, 7), (31, 99, 480), (0.13, 24.14, 480), (7.7, 32.7, 480)]
+    for video, seconds in [(long_video, 1001 / 30000), (whole, 1 / 30)]:
+        ends = (np.arange(1, 1002) * seconds).astype(np.float32)
+        for start, end, most in ranges:
+            kept = np.flatnonzero((ends >= start) & (ends <= end))
+            targets = np.arange(ends[kept[0]], ends[kept[-1]] + 1e-6, 0.5)[:most]
+            expected = np.minimum(np.searchsorted(ends, targets), kept[-1]).tolist()
+            rule = {"video_start": start, "video_end": end, "max_frames": most}
+            clip = media.get("video", video, paced=True, choose_only=True, **rule)
+            assert clip["frames"] == expected + expected[-1:] * (len(expected) % 2)
 
 
 def test_refusals(media, long_video, tmp_path):
