@@ -253,8 +253,9 @@ static vl_status make_sample(const vl_dataset *dataset, int64_t record, vl_draw 
     VL_TRY(compare_with_index(dataset, record, draft, err));
     uint64_t key =
         vl_random(vl_random(~draw.seed, (uint64_t)draw.epoch), (uint64_t)record); /* not the shuffle's */
-    VL_TRY(vl_draft_finish(&workshop->processor, draft, draw.split == VL_TRAIN_SPLIT ? &key : NULL, sample,
-                           err));
+    bool trains =
+        draw.split == VL_TRAIN_SPLIT && vl_records_file(&workshop->records, record)->split == VL_TRAIN_SPLIT;
+    VL_TRY(vl_draft_finish(&workshop->processor, draft, trains ? &key : NULL, sample, err));
     sample->target = target_of(dataset, record, draft->conversation.label);
     return VL_OK;
 }

@@ -103,9 +103,7 @@ vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *s
     for (size_t i = 0; i < own.count; i++) {
         const vl_field *field = &own.items[i];
         const char *value = vl_fingerprint_get(&summary->fingerprint, field->name);
-        /* A host may have overridden any default of a recipe, but must not serve another recipe's data. */
-        if (!(strcmp(field->name, "data_format") == 0 ? vl_settings_given : vl_settings_chosen)(settings,
-                                                                                                field->name))
+        if (!vl_settings_chosen(settings, field->name)) /* a host may have overridden a recipe's default */
             continue;
         vl_fingerprint_set(&given, field->name, "%s", field->value);
         if (value)

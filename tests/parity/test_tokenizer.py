@@ -1,7 +1,5 @@
 """The tokenizers give the ids of the `tokenizers` and `sentencepiece` libraries."""
 
-import base64
-import importlib.metadata
 import io
 import json
 import random
@@ -11,7 +9,7 @@ import unicodedata
 import pytest
 import sentencepiece
 import tokenizers
-from support.checkpoints import CORPUS, SPECIAL_TOKENS, bare_tokenizer
+from support.checkpoints import CORPUS, SPECIAL_TOKENS, bare_tokenizer, real_vocabulary
 from support.programs import ROOT, tool
 
 SCRIPTS = [
@@ -93,27 +91,6 @@ def assert_same_ids(folder, reference, texts, **options):
         ids = reference.encode(text).ids
         assert answer["ids"] == ids, repr(text)
         assert answer["text"] == reference.decode(ids, skip_special_tokens=False)
-
-
-def real_vocabulary():
-    """Qwen's ranks as tokenizer.json has them: a merge for every way to cut a token into two others."""
-    path = importlib.metadata.distribution("qwen-agent").locate_file("qwen_agent/utils/qwen.tiktoken")
-    kept = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    moved = {byte: 0x100 + place for place, byte in enumerate(sorted(set(range(256)) - set(kept)))}
-    ranks = {}
-    for token, rank in map(str.split, path.read_text().splitlines()):
-        ranks[base64.b64decode(token).decode("latin-1").translate(moved)] = int(rank)
-    merges = []
-    for token in ranks:
-        cuts = [
-            (token[:at], token[at:])
-            for at in range(1, len(token))
-            if token[:at] in ranks and token[at:] in ranks
-        ]
-        merges += sorted(cuts, key=lambda pair: (ranks[pair[0]], ranks[pair[1]]))
-    tokenizer = bare_tokenizer(tokenizers.models.BPE(ranks, merges))
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    return tokenizer
 
 
 @pytest.mark.reference

@@ -4,7 +4,9 @@ No size is round and no norm or bias is trivial, so that a swapped axis or a for
 """
 
 import atexit
+import base64
 import functools
+import importlib.metadata
 import json
 import shutil
 import tempfile
@@ -61,6 +63,30 @@ def bare_tokenizer(model):
         [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+@functools.cache
+def real_vocabulary():
+    """Qwen's ranks as tokenizer.json has them: a merge for every way to cut a token into two others."""
+    import tokenizers
+
+    path = importlib.metadata.distribution("qwen-agent").locate_file("qwen_agent/utils/qwen.tiktoken")
+    kept = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    moved = {byte: 0x100 + place for place, byte in enumerate(sorted(set(range(256)) - set(kept)))}
+    ranks = {}
+    for token, rank in map(str.split, path.read_text().splitlines()):
+        ranks[base64.b64decode(token).decode("latin-1").translate(moved)] = int(rank)
+    merges = []
+    for token in ranks:
+        cuts = [
+            (token[:at], token[at:])
+            for at in range(1, len(token))
+            if token[:at] in ranks and token[at:] in ranks
+        ]
+        merges += sorted(cuts, key=lambda pair: (ranks[pair[0]], ranks[pair[1]]))
+    tokenizer = bare_tokenizer(tokenizers.models.BPE(ranks, merges))
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
     return tokenizer
 
 

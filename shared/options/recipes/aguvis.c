@@ -1,8 +1,8 @@
 /* Aguvis: github.com/xlang-ai/aguvis, train.py. */
 #include "shared/options/recipes/recipe.h"
 
+// clang-format off
 static const vl_pair defaults[] = {
-    {"data_format", "aguvis"},
     {"template", "aguvis"},
     {"pixel_rule", "aguvis"},
     {"image_folder", "."},
@@ -25,6 +25,7 @@ static const vl_pair aliases[] = {
     {"freeze_visual_encoder", "freeze_vision_tower"},
     {0},
 };
+// clang-format on
 
 /* Either of the two flags groups the samples. */
 static vl_status derive(vl_settings *settings, const vl_assignments *written, vl_error *err)
@@ -36,6 +37,7 @@ static vl_status derive(vl_settings *settings, const vl_assignments *written, vl
 
 const vl_recipe vl_aguvis_recipe = {
     .name = "aguvis",
+    .data_format = "aguvis",
     .defaults = defaults,
     .aliases = aliases,
     .unused = "verbose_logging|early_mix_text|attn_implementation",

@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+// clang-format off
 static const vl_pair defaults[] = {
-    {"data_format", "mplug-owl"},
     {"image_folder", "."},
     {"ignore_exif", "true"},
     {"drop_alpha", "true"},
@@ -52,6 +52,7 @@ static const vl_pair aliases[] = {
     {"freeze_gpt", "freeze_llm"},
     {0},
 };
+// clang-format on
 
 /* The file of --mm-config */
 
@@ -169,6 +170,7 @@ static vl_status derive(vl_settings *settings, const vl_assignments *written, vl
 
 const vl_recipe vl_mplug_owl_recipe = {
     .name = "mplug-owl",
+    .data_format = "mplug-owl",
     .defaults = defaults,
     .aliases = aliases,
     .tolerates_unknown = true,

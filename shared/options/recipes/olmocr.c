@@ -8,8 +8,8 @@
 #include <string.h>
 #include <xxhash.h>
 
+// clang-format off
 static const vl_pair defaults[] = {
-    {"data_format", "olmocr"},
     {"pixel_rule", "olmocr"},
     {"ignore_exif", "true"},
     {"drop_alpha", "true"},
@@ -69,6 +69,7 @@ static const vl_pair exports[] = {
     {"wandb.wandb_api_key", "WANDB_API_KEY"},
     {0},
 };
+// clang-format on
 
 static const char unused[] =
     "model.arch|model.dtype|model.use_flash_attn|model.trust_remote_code|model.low_cpu_mem_usage|"
@@ -215,6 +216,7 @@ static vl_status derive(vl_settings *settings, const vl_assignments *written, vl
 
 const vl_recipe vl_olmocr_recipe = {
     .name = "olmocr",
+    .data_format = "olmocr",
     .defaults = defaults,
     .aliases = aliases,
     .exports = exports,

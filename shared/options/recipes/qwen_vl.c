@@ -1,9 +1,9 @@
 /* Qwen2-VL-Finetune: github.com/2U1/Qwen2-VL-Finetune, train_sft.py and train_cls.py. */
 #include "shared/options/recipes/recipe.h"
 
+// clang-format off
 static const vl_pair defaults[] = {
     {"model_name_or_path", "Qwen/Qwen2-VL-7B-Instruct"},
-    {"data_format", "qwen-vl-finetune"},
     {"pixel_rule", "qwen-vl-utils"},
     {"min_pixels", "3136"},
     {"max_pixels", "12845056"},
@@ -26,6 +26,7 @@ static const vl_pair aliases[] = {
     {"model_id", "model_name_or_path"},
     {0},
 };
+// clang-format on
 
 static const char unused[] = "disable_flash_attn2|max_seq_length|lora_weight_path|lazy_preprocess|use_liger";
 
@@ -43,6 +44,7 @@ static vl_status derive_classification(vl_settings *settings, const vl_assignmen
 
 const vl_recipe vl_qwen_vl_finetune_recipe = {
     .name = "qwen-vl-finetune",
+    .data_format = "qwen-vl-finetune",
     .defaults = defaults,
     .aliases = aliases,
     .unused = unused,
@@ -50,6 +52,7 @@ const vl_recipe vl_qwen_vl_finetune_recipe = {
 
 const vl_recipe vl_qwen_vl_cls_recipe = {
     .name = "qwen-vl-cls",
+    .data_format = "qwen-vl-finetune",
     .defaults = defaults,
     .aliases = aliases,
     .unused = unused,

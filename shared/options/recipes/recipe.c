@@ -37,6 +37,7 @@ static const char *look_up(const vl_pair *table, const char *name)
 
 static vl_status start_from(const vl_recipe *recipe, vl_settings *settings, vl_error *err)
 {
+    VL_TRY(vl_settings_set(settings, "data_format", recipe->data_format, err));
     for (const vl_pair *row = recipe->defaults; row->from; row++)
         VL_TRY(vl_settings_presume(settings, row->from, row->to, err));
     for (const vl_pair *row = recipe->variables; row && row->from; row++) {

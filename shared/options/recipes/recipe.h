@@ -10,9 +10,10 @@ typedef struct {
     const char *from, *to;
 } vl_pair;
 
-/* Names have '_' for '-'. Only `name` and `defaults` are required. */
+/* Names have '_' for '-'. Only the first three fields are required. */
 typedef struct {
     const char *name;
+    const char *data_format;  /* unlike the defaults, a prep host or a cache must have it too */
     const vl_pair *defaults;  /* option, value */
     const vl_pair *variables; /* environment variable, option; files and flags override these */
     const vl_pair *aliases;   /* the project's flag, option */

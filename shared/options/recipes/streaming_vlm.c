@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
+// clang-format off
 static const vl_pair defaults[] = {
-    {"data_format", "streaming-vlm"},
     {"template", "streaming-vlm"},
     {"max_frames", "480"},
     {"video_min_pixels", "78400"},
@@ -20,9 +20,12 @@ static const vl_pair defaults[] = {
 };
 
 static const vl_pair variables[] = {
-    {"DATASET_PATH", "image_folder"},           {"QWENVL_FPS", "fps"},
-    {"FPS_MAX_FRAMES", "max_frames"},           {"VIDEO_MIN_PIXELS", "video_min_pixels"},
-    {"VIDEO_MAX_PIXELS", "video_total_pixels"}, {0},
+    {"DATASET_PATH", "image_folder"},
+    {"QWENVL_FPS", "fps"},
+    {"FPS_MAX_FRAMES", "max_frames"},
+    {"VIDEO_MIN_PIXELS", "video_min_pixels"},
+    {"VIDEO_MAX_PIXELS", "video_total_pixels"},
+    {0},
 };
 
 static const vl_pair aliases[] = {
@@ -31,6 +34,7 @@ static const vl_pair aliases[] = {
     {"eval_annotation_paths", "eval_path"},
     {0},
 };
+// clang-format on
 
 /* Evaluation that is asked for without data of its own runs on the training data. */
 static vl_status derive_evaluation(vl_settings *settings, vl_error *err)
@@ -55,6 +59,7 @@ static vl_status derive(vl_settings *settings, const vl_assignments *written, vl
 
 const vl_recipe vl_streaming_vlm_recipe = {
     .name = "streaming-vlm",
+    .data_format = "streaming-vlm",
     .defaults = defaults,
     .variables = variables,
     .aliases = aliases,
