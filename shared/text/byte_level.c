@@ -135,9 +135,8 @@ static vl_status read_merges(const json_t *list, vl_vocabulary *vocabulary, vl_e
         else
             status = vl_fail(err, VL_BAD_DATA, "merge %zu does not join two tokens into a third", i);
     }
-    vl_vocabulary_index_merges(vocabulary);
     vl_buffer_free(&bytes);
-    return status;
+    return status == VL_OK ? vl_vocabulary_index_merges(vocabulary, err) : status;
 }
 
 /* PCRE2's \s also takes U+180E, which Unicode and the tokenizers library do not call white space. */

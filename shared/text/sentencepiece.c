@@ -134,7 +134,7 @@ static vl_status read_piece(reading *state, message piece, vl_error *err)
 }
 
 /* Any two neighbours that spell a piece may merge, and the piece's score says when. */
-static void derive_merges(reading *state)
+static vl_status derive_merges(reading *state, vl_error *err)
 {
     vl_vocabulary *vocabulary = state->vocabulary;
     vl_vocabulary_index(vocabulary, &state->normal);
@@ -150,7 +150,7 @@ static void derive_merges(reading *state)
                 VL_PUSH(&vocabulary->merges, merge);
         }
     }
-    vl_vocabulary_index_merges(vocabulary);
+    return vl_vocabulary_index_merges(vocabulary, err);
 }
 
 static vl_status read_model(reading *state, const message model, vl_error *err)
@@ -174,8 +174,7 @@ static vl_status read_model(reading *state, const message model, vl_error *err)
     for (int byte = 0; byte < 256; byte++)
         if (state->self->byte_ids[byte] < 0)
             return vl_fail(err, VL_BAD_DATA, "there is no piece for the byte 0x%02x", byte);
-    derive_merges(state);
-    return VL_OK;
+    return derive_merges(state, err);
 }
 
 vl_status vl_sentencepiece_open(const vl_buffer *file, vl_vocabulary *vocabulary, vl_tokens *special,

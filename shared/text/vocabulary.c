@@ -7,6 +7,7 @@
 #include <xxhash.h>
 
 enum { SHORT_WORD = 64 }; /* needs no allocation */
+static const uint32_t INDEX_MASK = (1 << 24) - 1;
 
 static vl_hash_index make_index(size_t count)
 {
@@ -24,16 +25,41 @@ void vl_vocabulary_spell(vl_vocabulary *vocabulary, int32_t id, const char *byte
     vl_buffer_append(&vocabulary->bytes, bytes, size);
 }
 
-/* The token's slot, or the empty one where it belongs. */
-static uint32_t *token_slot(const vl_vocabulary *vocabulary, const char *bytes, size_t size)
+/* Most probes find another key. Its tag says so, which saves reading it from memory far away. */
+typedef struct {
+    uint32_t *slot; /* the key's, or the empty one where it belongs */
+    uint32_t tag;
+} probe;
+
+static uint32_t tag_of(uint64_t hash)
+{
+    return (uint32_t)(hash >> 32) & ~INDEX_MASK;
+}
+
+static int32_t index_in(probe found)
+{
+    return (int32_t)(*found.slot & INDEX_MASK) - 1;
+}
+
+static void fill(probe found, size_t index)
+{
+    *found.slot = found.tag | ((uint32_t)index + 1);
+}
+
+static probe probe_token(const vl_vocabulary *vocabulary, const char *bytes, size_t size)
 {
     const vl_hash_index *index = &vocabulary->by_bytes;
-    for (size_t at = XXH3_64bits(bytes, size);; at++) {
-        uint32_t *slot = &index->slots[at & index->mask];
+    uint64_t hash = XXH3_64bits(bytes, size);
+    for (uint64_t at = hash;; at++) {
+        probe found = {&index->slots[at & index->mask], tag_of(hash)};
+        if (!*found.slot)
+            return found;
+        if ((*found.slot & ~INDEX_MASK) != found.tag)
+            continue;
         size_t other_size;
-        const char *other = vl_vocabulary_bytes(vocabulary, (int32_t)*slot - 1, &other_size);
-        if (!*slot || (other_size == size && memcmp(other, bytes, size) == 0))
-            return slot;
+        const char *other = vl_vocabulary_bytes(vocabulary, index_in(found), &other_size);
+        if (other_size == size && memcmp(other, bytes, size) == 0)
+            return found;
     }
 }
 
@@ -44,35 +70,42 @@ void vl_vocabulary_index(vl_vocabulary *vocabulary, const vl_tokens *ids)
         size_t size;
         const char *bytes = vl_vocabulary_bytes(vocabulary, ids->items[i], &size);
         if (size)
-            *token_slot(vocabulary, bytes, size) = (uint32_t)ids->items[i] + 1;
+            fill(probe_token(vocabulary, bytes, size), (size_t)ids->items[i]);
     }
 }
 
 int32_t vl_vocabulary_find(const vl_vocabulary *vocabulary, const char *bytes, size_t size)
 {
-    return (int32_t)*token_slot(vocabulary, bytes, size) - 1;
+    return index_in(probe_token(vocabulary, bytes, size));
 }
 
-static uint32_t *pair_slot(const vl_vocabulary *vocabulary, int32_t left, int32_t right)
+static probe probe_pair(const vl_vocabulary *vocabulary, int32_t left, int32_t right)
 {
     const vl_hash_index *index = &vocabulary->by_pair;
-    for (size_t at = vl_random((uint32_t)left, (uint32_t)right);; at++) {
-        uint32_t *slot = &index->slots[at & index->mask];
-        if (!*slot)
-            return slot;
-        const vl_merge *merge = &vocabulary->merges.items[*slot - 1];
+    uint64_t hash = vl_random((uint32_t)left, (uint32_t)right);
+    for (uint64_t at = hash;; at++) {
+        probe found = {&index->slots[at & index->mask], tag_of(hash)};
+        if (!*found.slot)
+            return found;
+        if ((*found.slot & ~INDEX_MASK) != found.tag)
+            continue;
+        const vl_merge *merge = &vocabulary->merges.items[index_in(found)];
         if (merge->left == left && merge->right == right)
-            return slot;
+            return found;
     }
 }
 
-void vl_vocabulary_index_merges(vl_vocabulary *vocabulary)
+vl_status vl_vocabulary_index_merges(vl_vocabulary *vocabulary, vl_error *err)
 {
+    if (vocabulary->merges.count > INDEX_MASK)
+        return vl_fail(err, VL_BAD_DATA, "%zu merges is over the limit of %u", vocabulary->merges.count,
+                       INDEX_MASK);
     vocabulary->by_pair = make_index(vocabulary->merges.count);
     for (size_t i = 0; i < vocabulary->merges.count; i++) {
         const vl_merge *merge = &vocabulary->merges.items[i];
-        *pair_slot(vocabulary, merge->left, merge->right) = (uint32_t)i + 1;
+        fill(probe_pair(vocabulary, merge->left, merge->right), i);
     }
+    return VL_OK;
 }
 
 /* A word is a linked list over its ids, and a heap of the merges that were once possible in it. */
@@ -102,10 +135,10 @@ static void offer_merge(word *self, size_t at)
 {
     if (at >= self->count || self->links[at].next >= self->count)
         return;
-    uint32_t found = *pair_slot(self->vocabulary, self->ids[at], self->ids[self->links[at].next]);
-    if (!found)
+    int32_t found = index_in(probe_pair(self->vocabulary, self->ids[at], self->ids[self->links[at].next]));
+    if (found < 0)
         return;
-    candidate offer = {self->vocabulary->merges.items[found - 1], at};
+    candidate offer = {self->vocabulary->merges.items[found], at};
     size_t place = self->waiting++;
     for (; place > 0 && goes_first(&offer, &self->heap[(place - 1) / 2]); place = (place - 1) / 2)
         self->heap[place] = self->heap[(place - 1) / 2];

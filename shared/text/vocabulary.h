@@ -14,7 +14,7 @@ typedef struct {
     float rank; /* the lowest merges first, and the leftmost among equals */
 } vl_merge;
 
-/* Open addressing. A slot holds an index plus one. */
+/* Open addressing. A slot holds an index plus one, below some bits of its key's hash. */
 typedef struct {
     uint32_t *slots;
     size_t mask;
@@ -41,7 +41,7 @@ void vl_vocabulary_index(vl_vocabulary *vocabulary, const vl_tokens *ids);
 int32_t vl_vocabulary_find(const vl_vocabulary *vocabulary, const char *bytes, size_t size); /* or -1 */
 
 /* Call it once `merges` is complete. Of two merges of one pair, the later counts. */
-void vl_vocabulary_index_merges(vl_vocabulary *vocabulary);
+vl_status vl_vocabulary_index_merges(vl_vocabulary *vocabulary, vl_error *err);
 /* Merges `ids` in place, and returns how many are left. A negative id merges with nothing. */
 size_t vl_vocabulary_merge(const vl_vocabulary *vocabulary, int32_t *ids, size_t count);
 
