@@ -264,7 +264,7 @@ vl_status vl_dataset_inspect(vl_dataset *dataset, int64_t record, vl_draw draw, 
                              vl_sample *sample, vl_error *err)
 {
     int64_t records = dataset->index.summary.records;
-    *draft = (vl_draft){0};
+    *draft = (vl_draft){.will_be_finished = true};
     *sample = (vl_sample){.record = record};
     if (record < 0 || record >= records)
         return vl_fail(err, VL_USAGE, "there is no record %" PRId64 "; they are numbered from 0 to %" PRId64,

@@ -67,7 +67,6 @@ static void remove_alpha(uint8_t *pixels, size_t count, bool drop)
 static vl_status decode_raster(vl_bytes file, const identity *found, const vl_image_options *options,
                                vl_raster *raster, vl_error *err)
 {
-    *raster = (vl_raster){0};
     vl_status status = found->format->decode(file, &found->header, raster, err);
     if (status == VL_OK && raster->is_cut_off && !options->allow_cut_off)
         status = vl_fail(err, VL_BAD_DATA, "the image is cut off: its data ends before its last pixel");
@@ -83,29 +82,72 @@ static vl_status name_failure(vl_status status, const char *name, vl_error *err)
     return status;
 }
 
-vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
-                          vl_image *image, vl_error *err)
+vl_status vl_image_measure(const void *bytes, size_t size, const char *name, const vl_image_options *options,
+                           vl_extent *extent, vl_error *err)
 {
-    vl_bytes file = {bytes, size};
     identity found;
-    vl_raster raster;
-    VL_TRY(name_failure(identify(file, options, &found, err), name, err));
-    VL_TRY(name_failure(decode_raster(file, &found, options, &raster, err), name, err));
-    if (raster.is_cut_off)
-        vl_warn("%s: the image is cut off; its missing part is filled in", name);
-    if (raster.has_alpha)
-        remove_alpha(raster.pixels, vl_extent_bytes(found.header.size) / 3, options->drop_alpha);
-    *image = (vl_image){found.header.size, raster.pixels};
-    vl_image_orient(image, found.header.orientation);
+    VL_TRY(name_failure(identify((vl_bytes){bytes, size}, options, &found, err), name, err));
+    *extent = vl_orient_extent(found.header.size, found.header.orientation);
     return VL_OK;
 }
 
-vl_status vl_image_read(const char *location, const vl_image_options *options, vl_image *image, vl_error *err)
+/* `raster` may bring a resizer. If the format fed it, the image gets no pixels. */
+static vl_status decode_upright(vl_bytes file, const identity *found, const char *name,
+                                const vl_image_options *options, vl_raster raster, vl_image *image,
+                                vl_error *err)
+{
+    VL_TRY(name_failure(decode_raster(file, found, options, &raster, err), name, err));
+    if (raster.is_cut_off)
+        vl_warn("%s: the image is cut off; its missing part is filled in", name);
+    if (raster.has_alpha)
+        remove_alpha(raster.pixels, vl_extent_bytes(found->header.size) / 3, options->drop_alpha);
+    *image = (vl_image){found->header.size, raster.pixels};
+    vl_image_orient(image, found->header.orientation);
+    return VL_OK;
+}
+
+/* Spares the trip through memory, and for a camera's photo the fresh pages too. */
+static vl_status resize_while_decoding(vl_bytes file, const identity *found, const char *name,
+                                       const vl_image_options *options, vl_extent wanted, vl_image *image,
+                                       vl_error *err)
+{
+    uint8_t *pixels = vl_pixels_allocate(vl_extent_bytes(wanted));
+    vl_resizer *resizer = vl_resizer_create(found->header.size, wanted, VL_FILTER_BICUBIC, vl_simd_best());
+    vl_resizer_start(resizer, pixels);
+    vl_status status =
+        decode_upright(file, found, name, options, (vl_raster){.resizer = resizer}, image, err);
+    vl_resizer_destroy(resizer);
+    if (status == VL_OK && !image->pixels)
+        *image = (vl_image){wanted, pixels};
+    else
+        free(pixels);
+    return status;
+}
+
+vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
+                          const vl_extent *wanted, vl_image *image, vl_error *err)
+{
+    vl_bytes file = {bytes, size};
+    identity found;
+    VL_TRY(name_failure(identify(file, options, &found, err), name, err));
+    if (wanted && found.format->feeds_resizer && found.header.orientation == VL_ORIENT_KEEP &&
+        !vl_extent_equal(*wanted, found.header.size))
+        VL_TRY(resize_while_decoding(file, &found, name, options, *wanted, image, err));
+    else
+        VL_TRY(decode_upright(file, &found, name, options, (vl_raster){0}, image, err));
+    if (wanted)
+        vl_image_resize(image, *wanted, VL_FILTER_BICUBIC);
+    return VL_OK;
+}
+
+vl_status vl_image_read(const char *location, const vl_image_options *options, const vl_extent *wanted,
+                        vl_image *image, vl_error *err)
 {
     vl_buffer file = {0};
     vl_status status = vl_source_read(location, options->allow_http, &file, err);
     if (status == VL_OK)
-        status = vl_image_decode(file.data, file.size, vl_source_name(location).text, options, image, err);
+        status =
+            vl_image_decode(file.data, file.size, vl_source_name(location).text, options, wanted, image, err);
     vl_buffer_free(&file);
     return status;
 }
@@ -136,7 +178,7 @@ static vl_status probe_whole(vl_bytes file, const vl_image_options *options, ide
     if (!found->format->shows_end ||
         found->format->shows_end((vl_bytes){file.data + offset, file.size - offset}))
         return VL_OK;
-    vl_raster raster; /* only decoding tells whether more than the end mark is lost */
+    vl_raster raster = {0}; /* only decoding tells whether more than the end mark is lost */
     VL_TRY(decode_raster(file, found, options, &raster, err));
     free(raster.pixels);
     return VL_OK;

@@ -38,11 +38,15 @@ static inline bool vl_extent_equal(vl_extent a, vl_extent b)
  * `location` is as in source.h, and errors name it. */
 vl_status vl_image_probe(const char *location, const vl_image_options *options, vl_extent *size,
                          vl_error *err);
-vl_status vl_image_read(const char *location, const vl_image_options *options, vl_image *image,
-                        vl_error *err);
-/* The same from memory; `name` is for messages. */
+/* If `wanted` is not NULL, the image is resized to it with the bicubic filter, which is quicker than
+ * afterwards. */
+vl_status vl_image_read(const char *location, const vl_image_options *options, const vl_extent *wanted,
+                        vl_image *image, vl_error *err);
+/* The same two from memory; `name` is for messages. The first looks at the header alone. */
+vl_status vl_image_measure(const void *bytes, size_t size, const char *name, const vl_image_options *options,
+                           vl_extent *extent, vl_error *err);
 vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
-                          vl_image *image, vl_error *err);
+                          const vl_extent *wanted, vl_image *image, vl_error *err);
 
 /* These two replace the buffer's content. The JPEG keeps colour at full resolution; quality is 1 to 100. */
 vl_status vl_image_encode_jpeg(const vl_image *image, int quality, vl_buffer *out, vl_error *err);

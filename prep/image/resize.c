@@ -7,6 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* libjpeg-turbo writes past the cache to a row that is aligned, so input rows start this much later. */
+enum { INPUT_SKEW_BYTES = 8 };
+
 struct vl_resizer {
     vl_extent from, to;
     bool is_float, down_first;
@@ -18,6 +21,9 @@ struct vl_resizer {
     vl_band ring; /* what `across` made: row y lies at y % ring_rows */
     int32_t ring_rows;
     const uint8_t **window; /* the rows under the taps of one output row */
+    vl_band inlet;          /* what `down` reads if it goes first: row y lies at y % rows.count */
+    uint8_t *output;
+    int32_t taken, made; /* rows of the input and of the output */
 };
 
 vl_simd vl_simd_best(void)
@@ -46,10 +52,11 @@ static void adopt_passes(vl_resizer *self, const vl_passes *passes)
         self->across = passes->across;
 }
 
-static vl_band create_band(int32_t rows, int64_t pixels, size_t channel_bytes)
+static vl_band create_band(int32_t rows, int64_t pixels, size_t channel_bytes, size_t skew)
 {
-    size_t stride = (size_t)vl_round_up(pixels * 3 * (int64_t)channel_bytes, 64) + VL_BAND_SLACK_BYTES;
-    return (vl_band){vl_allocate((size_t)rows, stride), stride};
+    size_t stride =
+        (size_t)vl_round_up(pixels * 3 * (int64_t)channel_bytes, VL_CACHE_LINE_BYTES) + VL_BAND_SLACK_BYTES;
+    return (vl_band){(uint8_t *)vl_allocate_aligned((size_t)rows * stride + skew) + skew, stride};
 }
 
 /* Bytes are rounded between the passes, so their order shows. This is the choice of Pillow 13. */
@@ -69,10 +76,11 @@ vl_resizer *vl_resizer_create(vl_extent from, vl_extent to, vl_filter filter, vl
     self->down_first = self->is_float || goes_down_first(from, to);
     self->columns = vl_taps_create(from.width, to.width, filter);
     self->rows = vl_taps_create(from.height, to.height, filter);
-    self->input =
-        create_band(VL_BAND_ROWS, from.width + self->columns.stride, self->is_float ? sizeof(float) : 1);
+    self->input = create_band(VL_BAND_ROWS, from.width + self->columns.stride,
+                              self->is_float ? sizeof(float) : 1, INPUT_SKEW_BYTES);
+    self->inlet = create_band(self->down_first ? self->rows.count : 0, from.width, 1, INPUT_SKEW_BYTES);
     self->ring_rows = VL_BAND_ROWS + (self->down_first ? 0 : self->rows.stride);
-    self->ring = create_band(self->ring_rows, to.width, 1);
+    self->ring = create_band(self->ring_rows, to.width, 1, 0);
     self->window = vl_allocate((size_t)self->rows.stride, sizeof *self->window);
     adopt_passes(self, &vl_plain_passes);
 #ifdef __x86_64__
@@ -95,49 +103,80 @@ static uint8_t *band_row(vl_band band, int32_t row)
     return band.rows + (size_t)row * band.stride;
 }
 
-static void run_down_first(vl_resizer *self, const uint8_t *from, size_t stride, uint8_t *to)
+/* Whether the rows taken so far are enough for the next output row. If so, points the window at them. */
+static bool find_window(vl_resizer *self, vl_band rows, int32_t count)
+{
+    if (self->made == self->to.height || row_under_tap(self, self->made, self->rows.count) >= self->taken)
+        return false;
+    for (int32_t tap = 0; tap < self->rows.stride; tap++)
+        self->window[tap] = band_row(rows, row_under_tap(self, self->made, tap) % count);
+    return true;
+}
+
+static void take_down_first(vl_resizer *self, vl_band rows, int32_t count)
 {
     size_t from_bytes = (size_t)self->from.width * 3, to_bytes = (size_t)self->to.width * 3;
-    for (int32_t top = 0; top < self->to.height; top += VL_BAND_ROWS) {
-        int32_t count = VL_MIN(VL_BAND_ROWS, self->to.height - top);
-        for (int32_t row = 0; row < count; row++) {
-            for (int32_t tap = 0; tap < self->rows.stride; tap++)
-                self->window[tap] = from + (size_t)row_under_tap(self, top + row, tap) * stride;
-            self->down(&self->rows, top + row, self->window, from_bytes, band_row(self->input, row));
-        }
+    while (find_window(self, rows, count)) {
+        int32_t y = self->made++, top = y - y % VL_BAND_ROWS;
+        self->down(&self->rows, y, self->window, from_bytes, band_row(self->input, y - top));
+        if (self->made % VL_BAND_ROWS && self->made < self->to.height)
+            continue;
         self->across(&self->columns, self->plan, self->input, self->ring);
-        for (int32_t row = 0; row < count; row++)
-            memcpy(to + (size_t)(top + row) * to_bytes, band_row(self->ring, row), to_bytes);
+        for (int32_t row = top; row <= y; row++)
+            memcpy(self->output + (size_t)row * to_bytes, band_row(self->ring, row - top), to_bytes);
     }
 }
 
-static void run_across_first(vl_resizer *self, const uint8_t *from, size_t stride, uint8_t *to)
+static void take_across_first(vl_resizer *self)
 {
-    size_t from_bytes = (size_t)self->from.width * 3, to_bytes = (size_t)self->to.width * 3;
-    int32_t made = 0;
-    for (int32_t y = 0; y < self->to.height; y++) {
-        for (; made <= row_under_tap(self, y, self->rows.count); made += VL_BAND_ROWS) {
-            for (int32_t row = 0; row < VL_MIN(VL_BAND_ROWS, self->from.height - made); row++)
-                memcpy(band_row(self->input, row), from + (size_t)(made + row) * stride, from_bytes);
-            vl_band place = {band_row(self->ring, made % self->ring_rows), self->ring.stride};
-            self->across(&self->columns, self->plan, self->input, place);
-        }
-        for (int32_t tap = 0; tap < self->rows.stride; tap++)
-            self->window[tap] = band_row(self->ring, row_under_tap(self, y, tap) % self->ring_rows);
-        self->down(&self->rows, y, self->window, to_bytes, to + (size_t)y * to_bytes);
-    }
+    if (self->taken % VL_BAND_ROWS && self->taken < self->from.height)
+        return;
+    int32_t top = (self->taken - 1) / VL_BAND_ROWS * VL_BAND_ROWS;
+    vl_band place = {band_row(self->ring, top % self->ring_rows), self->ring.stride};
+    self->across(&self->columns, self->plan, self->input, place);
+    size_t to_bytes = (size_t)self->to.width * 3;
+    for (; find_window(self, self->ring, self->ring_rows); self->made++)
+        self->down(&self->rows, self->made, self->window, to_bytes,
+                   self->output + (size_t)self->made * to_bytes);
+}
+
+void vl_resizer_start(vl_resizer *resizer, uint8_t *to)
+{
+    resizer->output = to;
+    resizer->taken = resizer->made = 0;
+}
+
+uint8_t *vl_resizer_room(vl_resizer *resizer)
+{
+    return resizer->down_first ? band_row(resizer->inlet, resizer->taken % resizer->rows.count)
+                               : band_row(resizer->input, resizer->taken % VL_BAND_ROWS);
+}
+
+void vl_resizer_take(vl_resizer *resizer)
+{
+    resizer->taken++;
+    if (resizer->down_first)
+        take_down_first(resizer, resizer->inlet, resizer->rows.count);
+    else
+        take_across_first(resizer);
 }
 
 void vl_resizer_run(vl_resizer *resizer, const uint8_t *from, size_t stride, uint8_t *to)
 {
-    size_t row_bytes = (size_t)resizer->to.width * 3;
-    if (vl_extent_equal(resizer->from, resizer->to))
-        for (size_t y = 0; y < (size_t)resizer->to.height; y++)
+    size_t row_bytes = (size_t)resizer->from.width * 3, height = (size_t)resizer->from.height;
+    vl_resizer_start(resizer, to);
+    if (vl_extent_equal(resizer->from, resizer->to)) {
+        for (size_t y = 0; y < height; y++)
             memcpy(to + y * row_bytes, from + y * stride, row_bytes);
-    else if (resizer->down_first)
-        run_down_first(resizer, from, stride, to);
-    else
-        run_across_first(resizer, from, stride, to);
+    } else if (resizer->down_first) {
+        resizer->taken = resizer->from.height; /* `down` reads the rows where they are */
+        take_down_first(resizer, (vl_band){(uint8_t *)from, stride}, resizer->taken);
+    } else {
+        for (size_t y = 0; y < height; y++) {
+            memcpy(vl_resizer_room(resizer), from + y * stride, row_bytes);
+            vl_resizer_take(resizer);
+        }
+    }
 }
 
 void vl_resizer_destroy(vl_resizer *resizer)
@@ -147,7 +186,8 @@ void vl_resizer_destroy(vl_resizer *resizer)
     vl_taps_free(&resizer->columns);
     vl_taps_free(&resizer->rows);
     free(resizer->plan);
-    free(resizer->input.rows);
+    free(resizer->input.rows - INPUT_SKEW_BYTES);
+    free(resizer->inlet.rows - INPUT_SKEW_BYTES);
     free(resizer->ring.rows);
     free(resizer->window);
     free(resizer);

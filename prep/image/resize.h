@@ -28,4 +28,9 @@ vl_simd vl_simd_best(void); /* of this CPU */
 vl_resizer *vl_resizer_create(vl_extent from, vl_extent to, vl_filter filter, vl_simd simd);
 /* Rows of `from` lie `stride` bytes apart; those of `to` have no padding. */
 void vl_resizer_run(vl_resizer *resizer, const uint8_t *from, size_t stride, uint8_t *to);
+/* The same for a picture that is never whole in memory. After the start, write each of its rows in turn into
+ * the room, and have it taken. */
+void vl_resizer_start(vl_resizer *resizer, uint8_t *to);
+uint8_t *vl_resizer_room(vl_resizer *resizer);
+void vl_resizer_take(vl_resizer *resizer);
 void vl_resizer_destroy(vl_resizer *resizer);

@@ -16,11 +16,21 @@ static vl_status naming(const char *location, vl_status status, vl_error *err)
     return status == VL_OK ? VL_OK : vl_error_locate(err, "%s", vl_source_name(location).text);
 }
 
+static vl_status measure_image(const vl_image_options *options, bool keep_file, vl_medium_origin *origin,
+                               vl_extent *size, vl_error *err)
+{
+    const char *location = origin->locations.items[0];
+    if (!keep_file)
+        return vl_image_probe(location, options, size, err);
+    VL_TRY(vl_source_read(location, options->allow_http, &origin->file, err));
+    return vl_image_measure(origin->file.data, origin->file.size, vl_source_name(location).text, options,
+                            size, err);
+}
+
 static vl_status fit_image(const vl_sizing *sizing, const vl_media_request *request, const char *location,
                            vl_fitted_medium *fitted, vl_error *err)
 {
     vl_extent size;
-    VL_TRY(vl_image_probe(location, &sizing->reading, &fitted->source, err));
     vl_video_rule wishes = request->wishes;
     if (!wishes.resized.height)
         wishes.resized = (vl_extent){(int32_t)sizing->options->image_resized_height,
@@ -126,8 +136,10 @@ static vl_status fit_media(const vl_workshop *workshop, const vl_data_file *file
             VL_TRY(fit_video(workshop, file, request, &draft->origins[i], &draft->media[i], err));
             fill_last_patch(&draft->media[i]);
         } else {
-            VL_TRY(
-                fit_image(&workshop->processor.sizing, request, locations->items[0], &draft->media[i], err));
+            const vl_sizing *sizing = &workshop->processor.sizing;
+            VL_TRY(measure_image(&sizing->reading, draft->will_be_finished, &draft->origins[i],
+                                 &draft->media[i].source, err));
+            VL_TRY(fit_image(sizing, request, locations->items[0], &draft->media[i], err));
         }
     }
     return VL_OK;
@@ -212,6 +224,7 @@ void vl_draft_free(vl_draft *draft)
         free(draft->media[i].seconds);
         vl_strings_free(&draft->origins[i].locations);
         vl_timeline_free(&draft->origins[i].timeline);
+        vl_buffer_free(&draft->origins[i].file);
     }
     free(draft->media);
     free(draft->origins);

@@ -11,6 +11,7 @@
 typedef struct {
     vl_strings locations;
     vl_timeline timeline; /* of a video file */
+    vl_buffer file;       /* of a picture, in a draft that will be finished */
 } vl_medium_origin;
 
 /* Start from {0}, and read the record into `conversation`. */
@@ -19,6 +20,7 @@ typedef struct {
     vl_fitted_medium *media; /* these two: one for each of the conversation's media */
     vl_medium_origin *origins;
     vl_sequence sequence;
+    bool will_be_finished; /* set it before writing, so that each picture's file is read only once */
     bool was_truncated;
     vl_skip_kind refusal; /* of which kind the error is, if writing gave VL_BAD_DATA */
 } vl_draft;

@@ -1,18 +1,23 @@
 /* From a draft to a sample: the pixels. */
+#include "prep/image/source.h"
 #include "prep/samples/draft.h"
 #include "shared/base/random.h"
 
 #include <stdlib.h>
 
-static vl_status decode_image(const vl_sizing *sizing, const char *location, const vl_fitted_medium *fitted,
-                              const uint64_t *key, uint8_t **pixels, vl_error *err)
+static vl_status decode_image(const vl_sizing *sizing, const vl_medium_origin *origin,
+                              const vl_fitted_medium *fitted, const uint64_t *key, uint8_t **pixels,
+                              vl_error *err)
 {
     vl_image image;
-    VL_TRY(vl_image_read(location, &sizing->reading, &image, err));
     vl_extent size = {fitted->shape.height, fitted->shape.width};
-    if (key && sizing->is_random)
+    bool is_random = key && sizing->is_random, is_plain = !is_random && !sizing->rule->shape_image;
+    VL_TRY(vl_image_decode(origin->file.data, origin->file.size,
+                           vl_source_name(origin->locations.items[0]).text, &sizing->reading,
+                           is_plain ? &size : NULL, &image, err));
+    if (is_random)
         vl_image_augment(&image, &sizing->augmenting, size, *key);
-    else
+    else if (!is_plain)
         sizing->rule->shape_image(sizing, &image, size);
     VL_ASSERT(vl_extent_equal(image.size, size));
     *pixels = image.pixels;
@@ -31,7 +36,7 @@ static vl_status decode(const vl_sizing *sizing, const vl_draft *draft, int32_t 
         return vl_video_decode(origin->locations.items[0], sizing->reading.allow_http, &origin->timeline,
                                &fitted->clip, pixels, err);
     uint64_t own_key = key ? vl_random(*key, (uint64_t)source) : 0;
-    return decode_image(sizing, origin->locations.items[0], fitted, key ? &own_key : NULL, pixels, err);
+    return decode_image(sizing, origin, fitted, key ? &own_key : NULL, pixels, err);
 }
 
 /* A clip that the template cut into pieces is decoded once for all of them. */
@@ -63,6 +68,7 @@ static vl_status fill_media(const vl_sizing *sizing, const vl_draft *draft, cons
 vl_status vl_draft_finish(const vl_processor *processor, const vl_draft *draft, const uint64_t *key,
                           vl_sample *sample, vl_error *err)
 {
+    VL_ASSERT(draft->will_be_finished);
     const vl_sequence *sequence = &draft->sequence;
     vl_sample decoded = {.media_count = (int32_t)sequence->media.count,
                          .media = vl_allocate(sequence->media.count, sizeof(vl_medium))};

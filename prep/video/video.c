@@ -124,12 +124,12 @@ vl_status vl_frame_list_decode(const vl_strings *locations, const vl_image_optio
     uint8_t *frames = vl_pixels_allocate((size_t)clip->count * size);
     for (int32_t i = 0; i < clip->count; i++) {
         vl_image image;
-        vl_status status = vl_image_read(locations->items[clip->frames[i]], options, &image, err);
+        vl_status status =
+            vl_image_read(locations->items[clip->frames[i]], options, &clip->size, &image, err);
         if (status != VL_OK) {
             free(frames);
             return status;
         }
-        vl_image_resize(&image, clip->size, VL_FILTER_BICUBIC);
         memcpy(frames + (size_t)i * size, image.pixels, size);
         free(image.pixels);
     }

@@ -26,6 +26,12 @@ void *vl_allocate_raw(size_t count, size_t size)
     return vl_reallocate(NULL, count, size);
 }
 
+void *vl_allocate_aligned(size_t size)
+{
+    size_t whole = (size / VL_CACHE_LINE_BYTES + 1) * VL_CACHE_LINE_BYTES;
+    return memset(checked(aligned_alloc(VL_CACHE_LINE_BYTES, whole), 1, whole), 0, whole);
+}
+
 void *vl_reallocate(void *items, size_t count, size_t size)
 {
     return checked(reallocarray(items, VL_MAX(count, 1), VL_MAX(size, 1)), count, size);

@@ -356,4 +356,4 @@ def test_real_photos(media):
     for path in paths:
         whole = as_pillow_shows(path)
         size = media.get("fit", size=whole.shape[:2], factor=28, min_pixels=200704, max_pixels=937664)["size"]
-        assert_array_equal(media.image(path, size=size), Image.fromarray(whole).resize(size[::-1]))
+        assert_array_equal(media.image(path, read_size=size), Image.fromarray(whole).resize(size[::-1]))

@@ -58,6 +58,15 @@ def test_every_path_gives_pillows_bytes(media, tmp_path, ours, theirs):
         assert_array_equal(result, Image.fromarray(pixels).resize(size[::-1], theirs), f"{source} to {size}")
 
 
+def test_resizing_while_decoding_gives_pillows_bytes(media, tmp_path):
+    kinds = [{}, {"progressive": True}, {"mode": "L"}, {"mode": "CMYK"}, {"subsampling": "4:4:4"}]
+    for number, (source, size) in enumerate([*size_pairs(150), ((64, 64), (64, 64))]):
+        path = saved(tmp_path / "a.jpg", harsh(*source), **kinds[number % len(kinds)])
+        with Image.open(path) as image:
+            expected = image.convert("RGB").resize(size[::-1])
+        assert_array_equal(media.image(path, read_size=size), expected, f"{source} to {size}")
+
+
 def test_crop(media, tmp_path):
     pixels = harsh(90, 120)
     path = saved(tmp_path / "a.png", pixels)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prep/image/orient.h"
+#include "prep/image/resize.h"
 
 #include <string.h>
 
@@ -20,6 +21,8 @@ typedef struct {
     uint8_t *pixels; /* of the header's size; the caller frees them, also after a failure */
     bool has_alpha;  /* RGBA in place of RGB */
     bool is_cut_off; /* the data ended early, and the rest is filler */
+    /* May be given to `decode`, started. A format that sends its rows there leaves `pixels` NULL. */
+    vl_resizer *resizer;
 } vl_raster;
 
 typedef struct {
@@ -29,6 +32,7 @@ typedef struct {
      * read in full for its header. */
     bool (*shows_end)(vl_bytes end);
     vl_status (*decode)(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err);
+    bool feeds_resizer;
     bool always_upright; /* Pillow applies this format's orientation unasked */
 } vl_image_format;
 

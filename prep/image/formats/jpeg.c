@@ -120,10 +120,21 @@ static void cmyk_to_rgb(uint8_t *pixels, size_t count)
     }
 }
 
+static void resize_rows(struct jpeg_decompress_struct *codec, vl_resizer *resizer)
+{
+    while (codec->output_scanline < codec->output_height)
+        if (jpeg_read_scanlines(codec, &(JSAMPROW){vl_resizer_room(resizer)}, 1))
+            vl_resizer_take(resizer);
+}
+
 static void read_pixels(struct jpeg_decompress_struct *codec, vl_raster *raster)
 {
     codec->out_color_space = codec->num_components == 4 ? JCS_CMYK : JCS_RGB;
     jpeg_start_decompress(codec);
+    if (raster->resizer && codec->out_color_space == JCS_RGB) {
+        resize_rows(codec, raster->resizer);
+        return;
+    }
     size_t stride = (size_t)codec->output_width * (size_t)codec->output_components;
     raster->pixels = vl_pixels_allocate(codec->output_height * stride);
     while (codec->output_scanline < codec->output_height) {
@@ -168,7 +179,7 @@ static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster 
     return status;
 }
 
-const vl_image_format vl_jpeg_format = {matches, read_header, shows_end, decode};
+const vl_image_format vl_jpeg_format = {matches, read_header, shows_end, decode, .feeds_resizer = true};
 
 static boolean extend_output(j_compress_ptr codec)
 {

@@ -64,7 +64,7 @@ AVX2 static void across(const vl_taps *taps, const void *plan, vl_band from, vl_
         const vl_tap_pair *pair = own.pairs + x * (size_t)own.stride / 2;
         const uint8_t *inputs = from.rows + (size_t)own.first[x] * 3;
         sums upper = start_sums(), lower = start_sums();
-        for (int32_t tap = 0; tap < own.count; tap += 2, pair++, inputs += 6) {
+        for (int32_t tap = 0; tap < own.counts[x]; tap += 2, pair++, inputs += 6) {
             upper =
                 add_pair(upper, _mm256_shuffle_epi8(load_two_rows(inputs, from.stride), by_channel), pair);
             lower = add_pair(
@@ -102,9 +102,10 @@ AVX2 static void down(const vl_taps *taps, int32_t output, const uint8_t *const 
         return;
     }
     const vl_tap_pair *pairs = taps->pairs + (size_t)output * (size_t)taps->stride / 2;
+    int32_t count = taps->counts[output];
     for (size_t i = 0; i < size; i += STEP) {
         size_t at = VL_MIN(i, size - STEP);
-        _mm256_storeu_si256((__m256i *)(to + at), down_step(pairs, taps->count, rows, at));
+        _mm256_storeu_si256((__m256i *)(to + at), down_step(pairs, count, rows, at));
     }
 }
 

@@ -40,35 +40,49 @@ AVX512 static inline __m512i pack(digits a, digits b, digits c, digits d)
                                _mm512_packs_epi32(finish(c), finish(d)));
 }
 
-/* The plan is a run of these for every LANES output bytes: first where each lane's four inputs lie, counted
- * from the first lane's pixel, and then three with the digits of each four taps. */
+/* The plan has a step for every LANES output bytes. After its head come three vectors with the digits of each
+ * four taps. */
 typedef struct {
     uint8_t lanes[LANES][4];
 } plan_vector;
 
-static size_t plan_vectors_per_step(const vl_taps *taps)
+typedef struct {
+    plan_vector places;                   /* of each lane's four inputs, counted from `offset` */
+    _Alignas(VECTOR_BYTES) size_t offset; /* of the first lane's pixel */
+    int32_t count;                        /* no lane has more taps */
+    _Alignas(VECTOR_BYTES) plan_vector weights[];
+} plan_step;
+
+static size_t step_bytes(const vl_taps *taps)
 {
-    return 1 + 3 * (size_t)taps->stride / 4;
+    return sizeof(plan_step) + 3 * (size_t)taps->stride / 4 * sizeof(plan_vector);
+}
+
+static plan_step *find_step(const vl_taps *taps, const void *plan, size_t number)
+{
+    return (plan_step *)((char *)plan + number * step_bytes(taps));
 }
 
 /* Gives NULL beyond a reduction of about 3.4 times, where a step's inputs no longer fit one vector. */
 static void *plan_across(const vl_taps *taps)
 {
     size_t size = (size_t)taps->outputs * 3, quads = (size_t)taps->stride / 4;
-    plan_vector *plan = vl_allocate((size / LANES + 1) * plan_vectors_per_step(taps), sizeof *plan);
+    void *plan = vl_allocate_aligned((size / LANES + 1) * step_bytes(taps));
     for (size_t i = 0; i < size; i++) {
-        plan_vector *step = plan + i / LANES * plan_vectors_per_step(taps);
+        plan_step *step = find_step(taps, plan, i / LANES);
         size_t lane = i % LANES;
-        size_t offset = (size_t)(taps->first[i / 3] - taps->first[(i - lane) / 3]) * 3 + i % 3;
+        step->offset = (size_t)taps->first[(i - lane) / 3] * 3;
+        step->count = VL_MAX(step->count, taps->counts[i / 3]);
+        size_t offset = (size_t)taps->first[i / 3] * 3 + i % 3 - step->offset;
         if (offset + 9 >= VECTOR_BYTES) {
             free(plan);
             return NULL;
         }
         for (size_t tap = 0; tap < 4; tap++)
-            step->lanes[lane][tap] = (uint8_t)(offset + tap * 3);
+            step->places.lanes[lane][tap] = (uint8_t)(offset + tap * 3);
         for (size_t quad = 0; quad < quads; quad++)
             for (size_t digit = 0; digit < 3; digit++)
-                memcpy(step[1 + quad * 3 + digit].lanes[lane],
+                memcpy(step->weights[quad * 3 + digit].lanes[lane],
                        taps->quads[i / 3 * quads + quad].digits[digit], 4);
     }
     return plan;
@@ -83,12 +97,13 @@ AVX512 static void across(const vl_taps *taps, const void *plan, vl_band from, v
 {
     const vl_taps own = *taps; /* stores of bytes could alias the caller's */
     const __m512i by_row = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    const plan_vector *next = plan;
     for (size_t i = 0; i < (size_t)own.outputs * 3; i += LANES) {
-        const uint8_t *inputs = from.rows + (size_t)own.first[i / 3] * 3;
-        __m512i places = _mm512_loadu_si512(next++);
+        const plan_step *step = find_step(&own, plan, i / LANES);
+        const plan_vector *next = step->weights;
+        const uint8_t *inputs = from.rows + step->offset;
+        __m512i places = _mm512_loadu_si512(&step->places);
         digits a = start_sums(), b = a, c = a, d = a;
-        for (int32_t tap = 0; tap < own.stride; tap += 4, next += 3, inputs += 12) {
+        for (int32_t tap = 0; tap < step->count; tap += 4, next += 3, inputs += 12) {
             digits weights = {_mm512_loadu_si512(next), _mm512_loadu_si512(next + 1),
                               _mm512_loadu_si512(next + 2)};
             a = add_quad(a, pick(inputs, places), weights);
@@ -111,30 +126,37 @@ AVX512 static inline __m512i spread(const int8_t *four)
     return _mm512_set1_epi32(all);
 }
 
+AVX512 __attribute__((always_inline)) static inline __m512i down_step(const vl_tap_quad *quad, int32_t count,
+                                                                      const uint8_t *const *rows, size_t at)
+{
+    digits a = start_sums(), b = a, c = a, d = a;
+    for (int32_t tap = 0; tap < count; tap += 4, quad++) {
+        digits weights = {spread(quad->digits[0]), spread(quad->digits[1]), spread(quad->digits[2])};
+        __m512i row0 = _mm512_loadu_si512(rows[tap] + at), row1 = _mm512_loadu_si512(rows[tap + 1] + at);
+        __m512i row2 = _mm512_loadu_si512(rows[tap + 2] + at), row3 = _mm512_loadu_si512(rows[tap + 3] + at);
+        __m512i upper_left = _mm512_unpacklo_epi8(row0, row1), upper_right = _mm512_unpackhi_epi8(row0, row1);
+        __m512i lower_left = _mm512_unpacklo_epi8(row2, row3), lower_right = _mm512_unpackhi_epi8(row2, row3);
+        a = add_quad(a, _mm512_unpacklo_epi16(upper_left, lower_left), weights);
+        b = add_quad(b, _mm512_unpackhi_epi16(upper_left, lower_left), weights);
+        c = add_quad(c, _mm512_unpacklo_epi16(upper_right, lower_right), weights);
+        d = add_quad(d, _mm512_unpackhi_epi16(upper_right, lower_right), weights);
+    }
+    return pack(a, b, c, d);
+}
+
+/* The last step overlaps the one before it, so that nothing past a row is touched. */
 AVX512 static void down(const vl_taps *taps, int32_t output, const uint8_t *const *rows, size_t size,
                         uint8_t *to)
 {
+    if (size < VECTOR_BYTES) {
+        vl_avx2_passes.down(taps, output, rows, size, to);
+        return;
+    }
     const vl_tap_quad *quads = taps->quads + (size_t)output * (size_t)taps->stride / 4;
+    int32_t count = taps->counts[output];
     for (size_t i = 0; i < size; i += VECTOR_BYTES) {
-        __mmask64 inside = size - i >= VECTOR_BYTES ? ~0ull : (1ull << (size - i)) - 1;
-        digits a = start_sums(), b = a, c = a, d = a;
-        const vl_tap_quad *quad = quads;
-        for (int32_t tap = 0; tap < taps->stride; tap += 4, quad++) {
-            digits weights = {spread(quad->digits[0]), spread(quad->digits[1]), spread(quad->digits[2])};
-            __m512i row0 = _mm512_maskz_loadu_epi8(inside, rows[tap] + i);
-            __m512i row1 = _mm512_maskz_loadu_epi8(inside, rows[tap + 1] + i);
-            __m512i row2 = _mm512_maskz_loadu_epi8(inside, rows[tap + 2] + i);
-            __m512i row3 = _mm512_maskz_loadu_epi8(inside, rows[tap + 3] + i);
-            __m512i upper_left = _mm512_unpacklo_epi8(row0, row1),
-                    upper_right = _mm512_unpackhi_epi8(row0, row1);
-            __m512i lower_left = _mm512_unpacklo_epi8(row2, row3),
-                    lower_right = _mm512_unpackhi_epi8(row2, row3);
-            a = add_quad(a, _mm512_unpacklo_epi16(upper_left, lower_left), weights);
-            b = add_quad(b, _mm512_unpackhi_epi16(upper_left, lower_left), weights);
-            c = add_quad(c, _mm512_unpacklo_epi16(upper_right, lower_right), weights);
-            d = add_quad(d, _mm512_unpackhi_epi16(upper_right, lower_right), weights);
-        }
-        _mm512_mask_storeu_epi8(to + i, inside, pack(a, b, c, d));
+        size_t at = VL_MIN(i, size - VECTOR_BYTES);
+        _mm512_storeu_si512(to + at, down_step(quads, count, rows, at));
     }
 }
 

@@ -75,6 +75,7 @@ static void store_fixed(vl_taps *taps, size_t at, double real)
 static void allocate_weights(vl_taps *taps, vl_filter filter)
 {
     size_t count = (size_t)taps->outputs * (size_t)taps->stride;
+    taps->counts = vl_allocate((size_t)taps->outputs, sizeof *taps->counts);
     taps->first = vl_allocate((size_t)taps->outputs, sizeof *taps->first);
     if (filter == VL_FILTER_BICUBIC_FLOAT) {
         taps->reals = vl_allocate(count, sizeof *taps->reals);
@@ -102,6 +103,7 @@ vl_taps vl_taps_create(int32_t inputs, int32_t outputs, vl_filter filter)
         window span = find_window(&along, output);
         weigh(&along, span, weights);
         taps.first[output] = span.first;
+        taps.counts[output] = span.count;
         for (int32_t i = 0; i < span.count; i++) {
             size_t at = (size_t)output * (size_t)taps.stride + (size_t)i;
             if (filter == VL_FILTER_BICUBIC_FLOAT)
@@ -117,6 +119,7 @@ vl_taps vl_taps_create(int32_t inputs, int32_t outputs, vl_filter filter)
 void vl_taps_free(vl_taps *taps)
 {
     free(taps->first);
+    free(taps->counts);
     free(taps->reals);
     free(taps->weights);
     free(taps->pairs);

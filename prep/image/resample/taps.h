@@ -20,7 +20,8 @@ typedef struct {
     int32_t outputs, count;
     int32_t stride; /* taps per output in the arrays below: `count`, rounded up to 4 */
     int32_t *first;
-    float *reals; /* VL_FILTER_BICUBIC_FLOAT has these, and the other filters have the three below */
+    int32_t *counts; /* by output: the weights after so many are 0 */
+    float *reals;    /* VL_FILTER_BICUBIC_FLOAT has these, and the other filters have the three below */
     int32_t *weights;
     vl_tap_pair *pairs;
     vl_tap_quad *quads;

@@ -23,5 +23,4 @@ const vl_pixel_rule vl_mplug_owl_pixels = {
     .has_one_size = true,
     .adjust = adjust,
     .fit_image = fit_image,
-    .shape_image = vl_qwen_shape_image,
 };

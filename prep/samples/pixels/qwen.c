@@ -23,16 +23,9 @@ vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes
     return vl_fit(&rule, wishes->resized.height ? wishes->resized : source, size, err);
 }
 
-void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size)
-{
-    (void)sizing;
-    vl_image_resize(image, size, VL_FILTER_BICUBIC);
-}
-
 const vl_pixel_rule vl_qwen2_pixels = {
     .name = "qwen2-vl",
     .fit_image = vl_qwen_fit_image,
-    .shape_image = vl_qwen_shape_image,
     .choose_clip = vl_clip_choose,
 };
 
@@ -101,7 +94,6 @@ const vl_pixel_rule vl_qwen3_pixels = {
     .name = "qwen3-vl",
     .adjust = adjust_qwen3,
     .fit_image = vl_qwen_fit_image,
-    .shape_image = vl_qwen_shape_image,
     .choose_clip = choose_qwen3_clip,
     .refit_clip = refit_qwen3_clip,
 };

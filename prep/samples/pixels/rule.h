@@ -30,7 +30,7 @@ struct vl_pixel_rule {
     /* `wishes` are the record's own. */
     vl_status (*fit_image)(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                            vl_extent *size, vl_error *err);
-    /* Brings the image to that size. */
+    /* Brings the image to that size. NULL for one bicubic resize. */
     void (*shape_image)(const vl_sizing *sizing, vl_image *image, vl_extent size);
     /* `rule` holds the record's wishes on top of the flags. NULL if the model takes no video. */
     vl_status (*choose_clip)(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
@@ -44,10 +44,9 @@ struct vl_pixel_rule {
 extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels, vl_qwen_vl_utils_pixels,
     vl_qwen_vl_cls_pixels, vl_aguvis_pixels, vl_olmocr_pixels;
 
-/* Qwen's own steps, for rules that change only some. */
+/* Qwen's own step, for rules that change only others. */
 vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                             vl_extent *size, vl_error *err);
-void vl_qwen_shape_image(const vl_sizing *sizing, vl_image *image, vl_extent size);
 
 /* `options` and `config` must outlive the result. */
 vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config *config, vl_sizing *sizing,

@@ -124,7 +124,8 @@ static vl_status read_image(call *self, const char *location)
     vl_image_options options = image_options(self);
     vl_image image;
     double start = cpu_seconds();
-    VL_TRY(vl_image_read(location, &options, &image, &self->err));
+    vl_extent wanted = extent(self, "read_size");
+    VL_TRY(vl_image_read(location, &options, wanted.height ? &wanted : NULL, &image, &self->err));
     give_time(self, "decode_seconds", start);
     start = cpu_seconds();
     change(self, &image);
