@@ -29,7 +29,7 @@ typedef struct {
 } vl_piece;
 
 /* One matrix on the device. Its pieces, such as Q, K and V, share a product. What no piece covers is
- * padding, which is zero and stays so. */
+ * padding, which is zero and stays so, unless the matrix is wholly frozen and its layer writes there. */
 typedef struct {
     vl_part part;
     vl_parameter_kind kind;

@@ -204,7 +204,7 @@ static vl_tensor layer_forward(vl_runner *run, vl_abstractor *abstractor, abstra
 {
     vl_visit visit = vl_enter(run, layer->layer, VL_FORWARD);
     vl_life life = vl_kept_until(run, VL_KEEP_INPUT);
-    int64_t rows = x.rows, width = x.columns, hidden_width = vl_linear_inputs(&layer->down);
+    int64_t rows = x.rows, width = x.columns, hidden_width = layer->down.inputs;
     vl_tensor y = run->keeping == VL_KEEP_NOTHING ? x : vl_take(run, rows, width, VL_KEPT);
     vl_tensor q = layer->saved.q = vl_take(run, rows, width, life);
     vl_tensor middle = vl_take(run, rows, width, life);
@@ -231,7 +231,7 @@ static void layer_backward(vl_runner *run, vl_abstractor *abstractor, abstractor
     if (!vl_has_backward(run, layer->layer))
         return;
     vl_visit visit = vl_enter(run, layer->layer, VL_BACKWARD);
-    vl_tensor d_hidden = vl_take(run, gradient.rows, vl_linear_inputs(&layer->down), VL_SCRATCH);
+    vl_tensor d_hidden = vl_take(run, gradient.rows, layer->down.inputs, VL_SCRATCH);
     vl_tensor d_branch = vl_take(run, gradient.rows, gradient.columns, VL_SCRATCH);
 
     run->row_keys = abstractor->query_keys.device;

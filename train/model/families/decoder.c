@@ -16,9 +16,9 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
                       .key_heads = config->key_value_heads,
                       .head_size = config->head_size,
                       .norm = norm,
-                      .bias = config->qkv_bias},
-        .out_name = ".self_attn.o_proj",
-        .out_bias = config->output_bias,
+                      .bias = config->qkv_bias,
+                      .out_name = ".self_attn.o_proj",
+                      .out_bias = config->output_bias},
         .mlp = {.norm_name = ".post_attention_layernorm",
                 .up_names = {".mlp.gate_proj", ".mlp.up_proj"},
                 .down_name = ".mlp.down_proj",
@@ -134,7 +134,7 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
     vl_leave(run, visit);
 
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor dx = vl_take(run, batch->size.tokens, d_outputs.columns, VL_SCRATCH);
+    vl_tensor dx = vl_block_take_gradient(run, &decoder->blocks[layers - 1], batch->size.tokens);
     features_backward(run, decoder, gradients, layers, d_outputs, batch->feature_outputs);
     for (int i = layers - 1; i >= 0; i--) {
         vl_block_backward(run, &decoder->blocks[i], dx, i == layers - 1 ? d_outputs : dx);

@@ -67,7 +67,7 @@ static vl_tensor embed_forward(owl_tower *tower, vl_runner *run, const vl_batch 
     vl_life life = vl_kept_until(run, VL_KEEP_INPUT);
     vl_tensor x = take_rows(tower, run, VL_KEPT), sum = take_rows(tower, run, life);
     vl_tensor patches = tower->saved_patches =
-        vl_take(run, batch->size.patches, vl_linear_inputs(&tower->patch_embedding), life);
+        vl_take(run, batch->size.patches, tower->patch_embedding.inputs, life);
     vl_tensor embedded = vl_take(run, patches.rows, x.columns, VL_SCRATCH);
 
     vl_batch_patches(batch, run, tower->config, patches);
@@ -137,9 +137,9 @@ vl_tower *vl_owl_tower_declare(vl_inventory *inventory, const vl_model_config *c
                       .head_size = sizes->head_size,
                       .norm = norm,
                       .bias = true,
-                      .interleaved = true},
-        .out_name = ".self_attn.dense",
-        .out_bias = true,
+                      .interleaved = true,
+                      .out_name = ".self_attn.dense",
+                      .out_bias = true},
         .mlp = {.norm_name = ".post_attention_layernorm",
                 .up_names = {".mlp.fc1"},
                 .down_name = ".mlp.fc2",

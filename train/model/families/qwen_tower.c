@@ -69,7 +69,7 @@ static vl_tensor embed_forward(qwen_tower *tower, vl_runner *run, const vl_batch
     vl_visit visit = vl_enter(run, tower->embedding, VL_FORWARD);
     vl_life life =
         vl_linear_needs_input(&tower->patch_embedding) ? vl_kept_until(run, VL_KEEP_INPUT) : VL_SCRATCH;
-    vl_tensor patches = vl_take(run, tower->rows, vl_linear_inputs(&tower->patch_embedding), life);
+    vl_tensor patches = vl_take(run, tower->rows, tower->patch_embedding.inputs, life);
     vl_tensor x = vl_take(run, tower->rows, tower->config->tower.width, VL_KEPT);
     if (tower->config->tower.window_size) {
         vl_tensor unsorted = vl_take(run, patches.rows, patches.columns, VL_SCRATCH);
@@ -102,7 +102,7 @@ static void merge_forward(qwen_tower *tower, vl_runner *run, merger *merging, vl
     vl_visit visit = vl_enter(run, merging->layer, VL_FORWARD);
     int next = merging->block + 1;
     bool overwritten = next < tower->config->tower.layers && !vl_has_backward(run, tower->blocks[next].layer);
-    merging->saved_x = vl_reshape(x, vl_linear_inputs(&merging->mlp.up));
+    merging->saved_x = vl_reshape(x, merging->mlp.up.inputs);
     if (overwritten && vl_has_backward(run, merging->layer)) {
         vl_tensor shared = merging->saved_x;
         merging->saved_x = vl_take(run, shared.rows, shared.columns, VL_KEPT);
@@ -175,9 +175,9 @@ static void declare_blocks(qwen_tower *tower, vl_inventory *inventory, const tow
                       .key_heads = config->heads,
                       .head_size = config->head_size,
                       .norm = {family->norm, config->norm_epsilon},
-                      .bias = true},
-        .out_name = ".attn.proj",
-        .out_bias = true,
+                      .bias = true,
+                      .out_name = ".attn.proj",
+                      .out_bias = true},
         .mlp = {.norm_name = ".norm2",
                 .up_names = {family->up_names[0], family->up_names[1]},
                 .down_name = family->down_name,

@@ -56,12 +56,12 @@ void vl_classifier_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl
     vl_visit visit = vl_enter(run, head->layer, run->training ? VL_BACKWARD : VL_FORWARD);
     vl_tensor inner = VL_NONE, hidden = x;
     if (head->bridge.weight) {
-        inner = vl_take(run, x.rows, vl_linear_outputs(&head->bridge), vl_kept_until(run, VL_KEEP_INPUT));
+        inner = vl_take(run, x.rows, head->bridge.outputs, vl_kept_until(run, VL_KEEP_INPUT));
         hidden = vl_take(run, x.rows, inner.columns, VL_SCRATCH);
         vl_linear_activate(run, &head->bridge, inner, x, VL_GELU, hidden);
         hidden = drop(run, head, batch, hidden);
     }
-    vl_tensor logits = vl_take(run, x.rows, vl_linear_outputs(&head->score), VL_SCRATCH);
+    vl_tensor logits = vl_take(run, x.rows, head->score.outputs, VL_SCRATCH);
     vl_tensor scores = vl_columns(logits, 0, head->classes);
     vl_linear_forward(run, &head->score, logits, hidden, VL_NONE);
     vl_copy(run, vl_matrix(results.scores, VL_F32, x.rows, head->classes), scores);

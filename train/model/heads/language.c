@@ -29,7 +29,7 @@ void vl_language_head_loss(vl_runner *run, vl_head *head, const vl_batch *batch,
     do { /* once even without rows, so that the gradients are written */
         int64_t rows = VL_MIN(chunk_rows, x.rows - first);
         vl_mark mark = vl_mark_arena(run);
-        vl_tensor logits = vl_take(run, rows, vl_linear_outputs(&head->score), VL_SCRATCH);
+        vl_tensor logits = vl_take(run, rows, head->score.outputs, VL_SCRATCH);
         run->row_keys = (const uint64_t *)batch->outputs.keys.device + first;
         vl_linear_forward(run, &head->score, logits, vl_rows(x, first, rows), VL_NONE);
         vl_head_cross_entropy(run, head, batch, logits, first, results.losses);
@@ -44,7 +44,7 @@ void vl_language_head_loss(vl_runner *run, vl_head *head, const vl_batch *batch,
 void vl_language_head_logits(vl_runner *run, vl_head *head, vl_tensor logits, vl_tensor x)
 {
     vl_visit visit = vl_enter(run, head->layer, VL_FORWARD);
-    vl_tensor padded = vl_take(run, x.rows, vl_linear_outputs(&head->score), VL_SCRATCH);
+    vl_tensor padded = vl_take(run, x.rows, head->score.outputs, VL_SCRATCH);
     vl_linear_forward(run, &head->score, padded, x, VL_NONE);
     vl_copy(run, logits, vl_columns(padded, 0, head->classes));
     vl_leave(run, visit);

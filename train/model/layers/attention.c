@@ -15,6 +15,8 @@ void vl_self_attention_declare(vl_self_attention *self, vl_inventory *inventory,
                                           {names[1] ? queries : queries + 2 * keys, keys, keys},
                                           design->width,
                                           design->bias});
+    vl_linear_declare(&self->out, inventory,
+                      &(vl_linear_design){{design->out_name}, {design->width}, queries, design->out_bias});
     if (design->head_norm_names[0]) {
         vl_norm_declare(&self->query_norm, inventory, design->head_norm_names[0], design->head_size,
                         design->norm);
@@ -102,8 +104,7 @@ static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor norme
 {
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENTION);
-    vl_tensor qkv =
-        vl_take(run, normed.rows, vl_linear_outputs(&self->qkv), design->interleaved ? VL_SCRATCH : life);
+    vl_tensor qkv = vl_take(run, normed.rows, self->qkv.outputs, design->interleaved ? VL_SCRATCH : life);
     vl_linear_forward(run, &self->qkv, qkv, normed, VL_NONE);
 
     vl_heads heads = split(design, qkv);
@@ -145,7 +146,7 @@ static vl_tensor take_attended(vl_runner *run, vl_self_attention *self, int64_t 
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENDED);
     self->saved.log_sums = life == VL_KEPT ? vl_take_as(run, VL_F32, design->heads, rows, life).data : NULL;
-    return vl_take(run, rows, (int64_t)design->heads * design->head_size, life);
+    return vl_linear_take(run, &self->out, rows, self->out.inputs, life);
 }
 
 vl_tensor vl_self_attention_forward(vl_runner *run, vl_self_attention *self,
@@ -184,7 +185,9 @@ void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const v
 {
     const vl_attention_design *design = &self->design;
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor d_qkv = vl_take(run, d_attended.rows, vl_linear_outputs(&self->qkv), VL_SCRATCH);
+    int64_t rows = d_attended.rows, width = self->qkv.outputs;
+    vl_tensor d_qkv = design->interleaved ? vl_take(run, rows, width, VL_SCRATCH)
+                                          : vl_linear_take(run, &self->qkv, rows, width, VL_SCRATCH);
     vl_heads gradients = design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split(design, d_qkv);
     vl_attention attention = describe(self, context, self->saved.heads, self->saved.attended);
     vl_attention_backward(run, &attention, gradients, d_attended);

@@ -6,13 +6,13 @@
 #include "train/model/run/stage.h"
 
 typedef struct {
-    const char *norm_name;
+    const char *norm_name, *out_name;
     const char *qkv_names[3];       /* or one, if the file has them fused */
     const char *head_norm_names[2]; /* of the queries and the keys, if each head is normalised */
     int64_t width;
     int heads, key_heads, head_size;
     vl_norm_design norm;
-    bool bias;
+    bool bias, out_bias;
     bool interleaved; /* the fused outputs go head by head: its query, its key, its value */
 } vl_attention_design;
 
@@ -32,7 +32,7 @@ typedef struct {
 typedef struct {
     vl_attention_design design;
     vl_norm_layer norm, query_norm, key_norm;
-    vl_linear qkv;
+    vl_linear qkv, out; /* the block applies `out`, to the rows that it wants */
     struct {
         vl_tensor normed, attended; /* each is none unless it was kept */
         vl_heads heads;

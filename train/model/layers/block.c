@@ -11,11 +11,6 @@ void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_part part, co
     block->layer = vl_inventory_add_layer(inventory, part, NULL, "%s.%d", prefix, index);
     block->layer->from_top = count - index;
     vl_self_attention_declare(&block->attention, inventory, attention);
-    vl_linear_declare(&block->out, inventory,
-                      &(vl_linear_design){{design->out_name},
-                                          {attention->width},
-                                          (int64_t)attention->heads * attention->head_size,
-                                          design->out_bias});
     vl_mlp_declare(&block->mlp, inventory, &mlp);
 }
 
@@ -43,7 +38,7 @@ vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_conte
     run->row_keys = context->row_keys;
     vl_tensor attended = vl_self_attention_forward(run, &block->attention, &context->attention, x);
     attended = select_rows(run, selection, attended);
-    vl_linear_forward(run, &block->out, middle, attended, select_rows(run, selection, x));
+    vl_linear_forward(run, &block->attention.out, middle, attended, select_rows(run, selection, x));
     vl_mlp_forward(run, &block->mlp, y, middle, middle);
 
     block->saved.context = *context;
@@ -51,6 +46,12 @@ vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_conte
     block->saved.middle = keeps_middle ? middle : VL_NONE;
     vl_leave(run, visit);
     return y;
+}
+
+vl_tensor vl_block_take_gradient(vl_runner *run, const vl_block *block, int64_t rows)
+{
+    const vl_linear *reader = block->mlp.down.adapter.a ? &block->mlp.down : &block->attention.out;
+    return vl_with_largest(run, vl_linear_take(run, reader, rows, reader->outputs, VL_SCRATCH), VL_SCRATCH);
 }
 
 void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor dy)
@@ -67,12 +68,12 @@ void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor 
     attended = select_rows(run, selection, attended);
     if (!middle.data) {
         middle = vl_take(run, dy.rows, dy.columns, VL_SCRATCH);
-        vl_linear_forward(run, &block->out, middle, attended, select_rows(run, selection, x));
+        vl_linear_forward(run, &block->attention.out, middle, attended, select_rows(run, selection, x));
     }
 
     vl_mlp_backward(run, &block->mlp, dy, dy, middle, dy);
     vl_tensor d_attended = vl_take(run, attended.rows, attended.columns, VL_SCRATCH);
-    vl_linear_backward(run, &block->out, d_attended, dy, attended);
+    vl_linear_backward(run, &block->attention.out, d_attended, dy, attended);
     if (selection) {
         vl_tensor d_selected = d_attended;
         d_attended = vl_take(run, x.rows, attended.columns, VL_SCRATCH);

@@ -11,8 +11,7 @@
 /* The MLP's norm and outer widths are the attention's, and need not be set. */
 typedef struct {
     vl_attention_design attention;
-    const char *out_name;
-    bool out_bias;
+
     vl_mlp_design mlp;
 } vl_block_design;
 
@@ -33,7 +32,7 @@ typedef struct {
 typedef struct {
     vl_layer *layer;
     vl_self_attention attention;
-    vl_linear out;
+
     vl_mlp mlp;
     struct {
         vl_block_context context;
@@ -47,6 +46,10 @@ void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_part part, co
 
 /* x must be kept, and so is the result. A block without a backward pass works in place. */
 vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_context *context, vl_tensor x);
+
+/* Scratch for the gradient that passes down a stack whose top is `block`. Only norms may be the last to write
+ * it. */
+vl_tensor vl_block_take_gradient(vl_runner *run, const vl_block *block, int64_t rows);
 
 /* Overwrites dy. Without a selection, dx is dy. Does nothing if the block has no backward pass. */
 void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor dy);

@@ -35,7 +35,7 @@ void vl_mlp_forward(vl_runner *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_te
     vl_tensor normed = normalise(run, mlp, x);
     vl_tensor hidden = vl_linear_take_input(run, &mlp->down, x.rows);
     bool in_place = !is_gated(mlp) && life == VL_SCRATCH;
-    vl_tensor inner = in_place ? hidden : vl_take(run, x.rows, vl_linear_outputs(&mlp->up), life);
+    vl_tensor inner = in_place ? hidden : vl_linear_take(run, &mlp->up, x.rows, mlp->up.outputs, life);
     vl_linear_activate(run, &mlp->up, inner, normed, mlp->activation, hidden);
     vl_linear_forward(run, &mlp->down, y, hidden, addend);
 
@@ -52,7 +52,7 @@ void vl_mlp_backward(vl_runner *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl
     if (!inner.data || (!normed.data && vl_linear_needs_input(&mlp->up)))
         normed = normalise(run, mlp, x);
     if (!inner.data) {
-        inner = vl_take(run, x.rows, vl_linear_outputs(&mlp->up), VL_SCRATCH);
+        inner = vl_linear_take(run, &mlp->up, x.rows, mlp->up.outputs, VL_SCRATCH);
         vl_linear_forward(run, &mlp->up, inner, normed, VL_NONE);
     }
 

@@ -49,15 +49,14 @@ static void drop(const vl_runner *run, const vl_adapter *adapter, int piece, vl_
     run->k->dropout(run->k, &dropout, out, x);
 }
 
-vl_tensor vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_life life)
+void vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor low, vl_tensor x)
 {
     const vl_kernels *k = run->k;
     vl_tensor a = vl_weights_in(run, adapter->a);
-    vl_tensor low = vl_take(run, x.rows, a.rows, life);
     float scale = adapter->design.scale;
     if (!vl_adapter_drops(run, adapter)) {
         k->product(k, &(vl_product){low, x, a, .transpose_b = true, .scale = scale});
-        return low;
+        return;
     }
     vl_mark mark = vl_mark_arena(run);
     vl_tensor dropped = vl_take(run, x.rows, x.columns, VL_SCRATCH);
@@ -67,32 +66,34 @@ vl_tensor vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor x,
                                     .transpose_b = true, .scale = scale});
     }
     vl_drop_scratch(run, mark);
-    return low;
 }
 
-vl_tensor vl_adapter_joined_b(vl_runner *run, const vl_adapter *adapter, int64_t outputs)
+void vl_adapter_write_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor joined)
 {
-    if (adapter->pieces[0].b->rows == outputs)
-        return vl_weights_in(run, adapter->pieces[0].b);
-    vl_tensor joined = vl_take(run, outputs, adapter->a->rows, VL_SCRATCH);
-    run->k->zero(run->k, joined);
     for (int i = 0; i < adapter->count; i++) {
         const vl_adapted_piece *piece = &adapter->pieces[i];
         vl_copy(run, low_of(adapter, i, vl_rows(joined, piece->first_output, piece->b->rows)),
                 vl_weights_in(run, piece->b));
     }
-    return joined;
 }
 
-vl_tensor vl_adapter_low_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dy)
+vl_tensor vl_adapter_joined_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor room)
 {
-    vl_tensor gradient = vl_take(run, dy.rows, adapter->a->rows, VL_SCRATCH);
+    if (adapter->pieces[0].b->rows == room.rows)
+        return vl_weights_in(run, adapter->pieces[0].b);
+    run->k->zero(run->k, room);
+    vl_adapter_write_b(run, adapter, room);
+    return room;
+}
+
+void vl_adapter_low_gradient(const vl_runner *run, const vl_adapter *adapter, vl_tensor gradient,
+                             vl_tensor dy)
+{
     for (int i = 0; i < adapter->count; i++) {
         const vl_adapted_piece *piece = &adapter->pieces[i];
         run->k->product(run->k, &(vl_product){low_of(adapter, i, gradient), outputs_of(piece, dy),
                                               vl_weights_in(run, piece->b), .scale = adapter->design.scale});
     }
-    return gradient;
 }
 
 void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,

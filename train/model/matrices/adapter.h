@@ -35,12 +35,16 @@ static inline bool vl_adapter_drops(const vl_runner *run, const vl_adapter *adap
     return run->training && adapter->design.dropout > 0;
 }
 
-vl_tensor vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_life life);
-/* The Bs as one block-diagonal matrix of `outputs` rows, in scratch. */
-vl_tensor vl_adapter_joined_b(vl_runner *run, const vl_adapter *adapter, int64_t outputs);
+void vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor low, vl_tensor x);
 
-/* The gradient of dropout(x) * A^T, in scratch. */
-vl_tensor vl_adapter_low_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dy);
+/* Writes the Bs as the blocks of one block-diagonal matrix, which must be zero between them. */
+void vl_adapter_write_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor joined);
+/* That matrix: made in `room`, unless one B is all of it. */
+vl_tensor vl_adapter_joined_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor room);
+
+/* The gradient of dropout(x) * A^T. */
+void vl_adapter_low_gradient(const vl_runner *run, const vl_adapter *adapter, vl_tensor gradient,
+                             vl_tensor dy);
 /* With dropout, writes the adapter's share of dx. Without, that is low_gradient * A, which the caller adds.
  */
 void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,

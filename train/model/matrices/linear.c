@@ -15,8 +15,9 @@ void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_line
     for (; count < VL_MAX_PIECES && design->names[count]; count++)
         rows += padded(design->outputs[count], design->pad_outputs);
     linear->in_block = layer->from_top > 0;
-    linear->weight =
-        vl_layer_add_parameter(layer, VL_MATRIX, rows, padded(design->inputs, design->pad_inputs));
+    linear->inputs = padded(design->inputs, design->pad_inputs);
+    linear->outputs = rows;
+    linear->weight = vl_layer_add_parameter(layer, VL_MATRIX, rows, linear->inputs);
     if (design->bias)
         linear->bias = vl_layer_add_parameter(layer, VL_BIAS, 1, rows);
 
@@ -40,7 +41,8 @@ void vl_linear_declare_tied(vl_linear *linear, vl_inventory *inventory, const ch
                             vl_parameter *weight)
 {
     vl_module *module = vl_inventory_add_module(inventory, name);
-    module->weight = linear->weight = weight;
+    *linear = (vl_linear){weight, .inputs = weight->columns, .outputs = weight->rows};
+    module->weight = weight;
     module->linear = linear;
 }
 
@@ -60,17 +62,67 @@ void vl_linear_declare_patches(vl_linear *linear, vl_inventory *inventory, const
     piece->shape[piece->axes++] = side;
 }
 
+static int64_t gap(const vl_linear *linear)
+{
+    return linear->in_block && linear->adapter.a ? vl_round_up(linear->adapter.a->rows, VL_PADDED_WIDTH) : 0;
+}
+
+static bool has_margin(const vl_linear *linear)
+{
+    return linear->weight->rows > linear->outputs;
+}
+
+void vl_linear_settle(vl_linear *linear)
+{
+    if (gap(linear) == 0 || vl_is_trained(linear->weight) || linear->weight->quantised)
+        return;
+    linear->weight->rows = linear->outputs + linear->adapter.a->rows;
+    linear->weight->columns = linear->inputs + gap(linear);
+}
+
 static bool uses_fp8(const vl_runner *run, const vl_linear *linear)
 {
-    return run->fp8 && linear->in_block && linear->weight->rows % FP8_MULTIPLE == 0 &&
-           linear->weight->columns % FP8_MULTIPLE == 0;
+    return run->fp8 && linear->in_block && linear->inputs % FP8_MULTIPLE == 0 &&
+           linear->outputs % FP8_MULTIPLE == 0;
+}
+
+/* Whether the forward pass keeps x as W's gradient will read it. */
+static bool keeps_turned_x(const vl_runner *run, const vl_linear *linear)
+{
+    return uses_fp8(run, linear) && vl_is_trained(linear->weight) && run->keeping == VL_KEEP_ALL;
+}
+
+vl_tensor vl_linear_take(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns, vl_life life)
+{
+    return vl_columns(vl_take(run, rows, columns + (run->fp8 ? 0 : gap(linear)), life), 0, columns);
 }
 
 vl_tensor vl_linear_take_input(vl_runner *run, const vl_linear *linear, int64_t rows)
 {
-    vl_life life = vl_linear_needs_input(linear) ? vl_kept_until(run, VL_KEEP_ALL) : VL_SCRATCH;
-    vl_tensor x = vl_take(run, rows, vl_linear_inputs(linear), life);
+    bool needed = (vl_is_trained(linear->weight) && !keeps_turned_x(run, linear)) || linear->adapter.a;
+    vl_life life = needed ? vl_kept_until(run, VL_KEEP_ALL) : VL_SCRATCH;
+    vl_tensor x = vl_linear_take(run, linear, rows, linear->inputs, life);
     return uses_fp8(run, linear) ? vl_with_largest(run, x, life) : x;
+}
+
+static bool lends_gap(const vl_linear *linear, vl_tensor x)
+{
+    return x.stride - x.columns >= linear->adapter.a->rows;
+}
+
+/* Memory for the adapter's `low` of x, or its gradient of dy: in their gap, or else in scratch. */
+static vl_tensor take_thin(vl_runner *run, const vl_linear *linear, vl_tensor x)
+{
+    int64_t rank = linear->adapter.a->rows;
+    return lends_gap(linear, x) ? vl_columns(x, x.columns, rank) : vl_take(run, x.rows, rank, VL_SCRATCH);
+}
+
+/* The stored W with so many rows and columns of its margin. */
+static vl_tensor stored(const vl_runner *run, const vl_linear *linear, int64_t more_rows,
+                        int64_t more_columns)
+{
+    return vl_columns(vl_rows(vl_weights_in(run, linear->weight), 0, linear->outputs + more_rows), 0,
+                      linear->inputs + more_columns);
 }
 
 /* Writes W to `out`, in the kernels' dtype. */
@@ -78,7 +130,7 @@ static void write_matrix(const vl_runner *run, const vl_linear *linear, vl_tenso
 {
     const vl_parameter *weight = linear->weight;
     if (!weight->quantised) {
-        vl_copy(run, out, vl_weights_in(run, weight));
+        vl_copy(run, out, stored(run, linear, 0, 0));
         return;
     }
     int64_t elements = 0;
@@ -97,99 +149,151 @@ static void write_matrix(const vl_runner *run, const vl_linear *linear, vl_tenso
 static vl_tensor matrix(vl_runner *run, const vl_linear *linear)
 {
     if (!linear->weight->quantised)
-        return vl_weights_in(run, linear->weight);
+        return stored(run, linear, 0, 0);
     vl_tensor weights = vl_take(run, linear->weight->rows, linear->weight->columns, VL_SCRATCH);
     write_matrix(run, linear, weights);
     return weights;
+}
+
+/* Room for x in FP8, as it is or transposed. */
+static vl_tensor take_fp8(vl_runner *run, vl_tensor x, vl_dtype dtype, bool turned, vl_life life)
+{
+    if (turned)
+        return vl_take_as(run, dtype, x.columns, vl_round_up(x.rows, FP8_MULTIPLE), life);
+    return vl_take_as(run, dtype, x.rows, x.columns, life);
 }
 
 typedef struct {
     vl_tensor plain, turned;
 } fp8_copies;
 
-/* Rounds x to FP8 in scratch: as it is, transposed, or both. */
-static fp8_copies round_to_fp8(vl_runner *run, vl_tensor x, vl_dtype dtype, bool plain, bool turned)
+/* Rounds x into those of the copies that have room. `life` is that of the scale that they share. */
+static fp8_copies round_to_fp8(vl_runner *run, fp8_copies copies, vl_tensor x, vl_life life)
 {
-    fp8_copies copies = {0};
-    if (!plain && !turned)
+    if (!copies.plain.data && !copies.turned.data)
         return copies;
-    if (plain)
-        copies.plain = vl_take_as(run, dtype, x.rows, x.columns, VL_SCRATCH);
-    if (turned)
-        copies.turned = vl_take_as(run, dtype, x.columns, vl_round_up(x.rows, FP8_MULTIPLE), VL_SCRATCH);
-    copies.plain.largest = copies.turned.largest = vl_take_bytes(run, sizeof(float), VL_SCRATCH);
+    copies.plain.largest = copies.turned.largest = vl_take_bytes(run, sizeof(float), life);
     run->k->to_fp8(run->k, copies.plain, copies.turned, x);
     return copies;
 }
 
-/* Whether copying the narrow operand and W moves fewer bytes than writing and reading the result once more.
- */
-static bool folding_pays(const vl_product *product)
+/* Only the forward pass measures W. */
+static vl_tensor fp8_matrix(vl_runner *run, vl_linear *linear, vl_direction direction)
 {
-    int64_t rows = product->out.rows, narrow = product->a.columns, wide = product->out.columns;
-    return rows * narrow + narrow * wide < rows * wide * 3 / 4;
+    vl_tensor weights = matrix(run, linear);
+    vl_tensor room = take_fp8(run, weights, VL_F8_E4M3, direction == VL_BACKWARD, VL_SCRATCH);
+    if (direction == VL_BACKWARD) {
+        weights.largest = linear->saved.largest_weight;
+        return round_to_fp8(run, (fp8_copies){.turned = room}, weights, VL_SCRATCH).turned;
+    }
+    room = round_to_fp8(run, (fp8_copies){room}, weights, vl_kept_until(run, VL_KEEP_INPUT)).plain;
+    linear->saved.largest_weight = room.largest;
+    return room;
 }
 
-/* Makes the product [a, thin_a] * [W, thin_b], which never reads its result. */
-static void fold(vl_runner *run, const vl_linear *linear, vl_product *product, vl_tensor thin_a,
-                 vl_tensor thin_b)
+/* Whether the copies that folding needs move fewer bytes than writing and reading the result once more. */
+static bool folding_pays(const vl_linear *linear, const vl_product *product)
 {
-    int64_t terms = product->a.columns, rank = thin_a.columns, results = product->out.columns;
-    int64_t stride = vl_round_up(terms + rank, VL_PADDED_WIDTH);
-    vl_tensor a = vl_columns(vl_take(run, thin_a.rows, stride, VL_SCRATCH), 0, terms + rank);
-    vl_copy(run, vl_columns(a, 0, terms), product->a);
-    vl_copy(run, vl_columns(a, terms, rank), thin_a);
-    product->a = a;
-    if (product->transpose_b) {
-        product->b = vl_columns(vl_take(run, results, stride, VL_SCRATCH), 0, terms + rank);
-        write_matrix(run, linear, vl_columns(product->b, 0, terms));
-        vl_copy(run, vl_columns(product->b, terms, rank), thin_b);
+    int64_t rows = product->out.rows, terms = product->a.columns, results = product->out.columns;
+    int64_t copied =
+        (lends_gap(linear, product->a) ? 0 : rows * terms) + (has_margin(linear) ? 0 : terms * results);
+    return copied < rows * results * 3 / 4;
+}
+
+/* [x, thin], where `thin` came from take_thin(). */
+static vl_tensor join(vl_runner *run, const vl_linear *linear, vl_tensor x, vl_tensor thin)
+{
+    int64_t columns = x.columns + thin.columns;
+    if (lends_gap(linear, x))
+        return vl_columns(x, 0, columns);
+    vl_tensor joined = vl_take(run, x.rows, vl_round_up(columns, VL_PADDED_WIDTH), VL_SCRATCH);
+    vl_copy(run, vl_columns(joined, 0, x.columns), x);
+    vl_copy(run, vl_columns(joined, x.columns, thin.columns), thin);
+    return vl_columns(joined, 0, columns);
+}
+
+/* [W, B] going forward, and [W; A] going backward. */
+static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_direction direction)
+{
+    const vl_adapter *adapter = &linear->adapter;
+    int64_t inputs = linear->inputs, outputs = linear->outputs;
+    int64_t more_rows = direction == VL_BACKWARD ? adapter->a->rows : 0,
+            more_columns = adapter->a->rows - more_rows;
+    vl_tensor joined;
+    if (has_margin(linear)) {
+        joined = stored(run, linear, more_rows, more_columns);
     } else {
-        product->b = vl_take(run, terms + rank, results, VL_SCRATCH);
-        write_matrix(run, linear, vl_rows(product->b, 0, terms));
-        vl_copy(run, vl_rows(product->b, terms, rank), thin_b);
+        joined = vl_take(run, outputs + more_rows, vl_round_up(inputs + more_columns, VL_PADDED_WIDTH),
+                         VL_SCRATCH);
+        write_matrix(run, linear, vl_columns(vl_rows(joined, 0, outputs), 0, inputs));
+        joined = vl_columns(joined, 0, inputs + more_columns);
+        run->k->zero(run->k, vl_columns(joined, inputs, more_columns));
     }
+    if (direction == VL_BACKWARD)
+        vl_copy(run, vl_rows(joined, outputs, more_rows), vl_weights_in(run, adapter->a));
+    else
+        vl_adapter_write_b(run, adapter, vl_columns(joined, inputs, more_columns));
+    return joined;
 }
 
-/* Completes a product whose `b` is to be W, so that it also adds thin_a * thin_b if those are given. Their
- * product is folded in, or else made first and added in the large one's epilogue. */
-static void complete(vl_runner *run, const vl_linear *linear, vl_product *product, vl_tensor thin_a,
-                     vl_tensor thin_b)
+/* Completes a product whose `b` is to be W, so that it also adds the adapter's share if `thin` is given. That
+ * is folded in, or else made first and added in the large product's epilogue. */
+static void complete(vl_runner *run, vl_linear *linear, vl_product *product, vl_tensor thin,
+                     vl_direction direction)
 {
-    bool fp8 = uses_fp8(run, linear);
-    if (thin_a.data && !fp8 && folding_pays(product)) {
-        fold(run, linear, product, thin_a, thin_b);
-        return;
-    }
-    if (thin_a.data) {
-        run->k->product(run->k,
-                        &(vl_product){product->out, thin_a, thin_b, .transpose_b = product->transpose_b,
-                                      .addend = product->addend});
+    bool fp8 = uses_fp8(run, linear), forward = direction == VL_FORWARD;
+    product->transpose_b = forward || fp8;
+    if (thin.data) {
+        /* Taken in either case, so that a pack that is too small to fold never takes more than one that does.
+         */
+        vl_tensor b = vl_take(run, linear->outputs, thin.columns, VL_SCRATCH);
+        if (!fp8 && folding_pays(linear, product)) {
+            product->a = join(run, linear, product->a, thin);
+            product->b = join_matrix(run, linear, direction);
+            return;
+        }
+        b = forward ? vl_adapter_joined_b(run, &linear->adapter, b) : vl_weights_in(run, linear->adapter.a);
+        run->k->product(
+            run->k, &(vl_product){product->out, thin, b, .transpose_b = forward, .addend = product->addend});
         product->addend = product->out;
     }
-    product->b = matrix(run, linear);
-    if (fp8) {
-        fp8_copies copies =
-            round_to_fp8(run, product->b, VL_F8_E4M3, product->transpose_b, !product->transpose_b);
-        product->b = product->transpose_b ? copies.plain : copies.turned;
-        product->transpose_b = true;
-    }
+    product->b = fp8 ? fp8_matrix(run, linear, direction) : matrix(run, linear);
+}
+
+static vl_tensor make_low(vl_runner *run, const vl_linear *linear, vl_tensor x)
+{
+    vl_tensor low = take_thin(run, linear, x);
+    vl_adapter_low(run, &linear->adapter, low, x);
+    return low;
+}
+
+static vl_tensor keep_low(vl_runner *run, const vl_linear *linear, vl_tensor x, vl_tensor low)
+{
+    if (!low.data || vl_kept_until(run, VL_KEEP_ATTENDED) != VL_KEPT)
+        return VL_NONE;
+    if (lends_gap(linear, x) && vl_if_kept(run, x).data)
+        return low;
+    vl_tensor kept = vl_take(run, low.rows, low.columns, VL_KEPT);
+    vl_copy(run, kept, low);
+    return kept;
 }
 
 static vl_product forward_product(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x,
                                   vl_tensor addend)
 {
-    vl_product product = {y, x, .transpose_b = true, .bias = vl_weights_in(run, linear->bias),
-                          .addend = addend};
-    vl_tensor low = VL_NONE, b = VL_NONE;
-    if (linear->adapter.a) {
-        low = vl_adapter_low(run, &linear->adapter, x, vl_kept_until(run, VL_KEEP_ATTENDED));
-        b = vl_adapter_joined_b(run, &linear->adapter, y.columns);
-        linear->saved_low = vl_if_kept(run, low);
+    vl_product product = {y, x, .bias = vl_weights_in(run, linear->bias), .addend = addend};
+    vl_tensor low = linear->adapter.a ? make_low(run, linear, x) : VL_NONE;
+    linear->saved.low = keep_low(run, linear, x, low);
+    fp8_copies copies = {0};
+    if (uses_fp8(run, linear)) {
+        copies.plain = take_fp8(run, x, VL_F8_E4M3, false, VL_SCRATCH);
+        if (keeps_turned_x(run, linear))
+            copies.turned = take_fp8(run, x, VL_F8_E4M3, true, VL_KEPT);
+        copies = round_to_fp8(run, copies, x, vl_kept_until(run, VL_KEEP_ALL));
+        product.a = copies.plain;
     }
-    if (uses_fp8(run, linear))
-        product.a = round_to_fp8(run, x, VL_F8_E4M3, true, false).plain;
-    complete(run, linear, &product, low, b);
+    linear->saved.turned_x = copies.turned;
+    complete(run, linear, &product, low, VL_FORWARD);
     return product;
 }
 
@@ -219,16 +323,21 @@ typedef struct {
 static incoming receive(vl_runner *run, const vl_linear *linear, vl_tensor dy, bool for_input)
 {
     incoming gradient = {dy};
-    if (uses_fp8(run, linear))
-        gradient.rounded = round_to_fp8(run, dy, VL_F8_E5M2, for_input, vl_is_trained(linear->weight));
-    if (linear->adapter.a)
-        gradient.low_gradient = vl_adapter_low_gradient(run, &linear->adapter, dy);
+    if (uses_fp8(run, linear)) {
+        fp8_copies room = {for_input ? take_fp8(run, dy, VL_F8_E5M2, false, VL_SCRATCH) : VL_NONE};
+        if (vl_is_trained(linear->weight))
+            room.turned = take_fp8(run, dy, VL_F8_E5M2, true, VL_SCRATCH);
+        gradient.rounded = round_to_fp8(run, room, dy, VL_SCRATCH);
+    }
+    if (linear->adapter.a) {
+        gradient.low_gradient = take_thin(run, linear, dy);
+        vl_adapter_low_gradient(run, &linear->adapter, gradient.low_gradient, dy);
+    }
     return gradient;
 }
 
 /* The product that gives dx. */
-static vl_product backward_product(vl_runner *run, const vl_linear *linear, vl_tensor dx,
-                                   const incoming *gradient)
+static vl_product backward_product(vl_runner *run, vl_linear *linear, vl_tensor dx, const incoming *gradient)
 {
     const vl_adapter *adapter = &linear->adapter;
     vl_product product = {dx, uses_fp8(run, linear) ? gradient->rounded.plain : gradient->dy};
@@ -237,8 +346,16 @@ static vl_product backward_product(vl_runner *run, const vl_linear *linear, vl_t
         vl_adapter_dropped_gradient(run, adapter, dx, gradient->low_gradient);
         product.addend = dx;
     }
-    complete(run, linear, &product, drops ? VL_NONE : gradient->low_gradient, vl_weights_in(run, adapter->a));
+    complete(run, linear, &product, drops ? VL_NONE : gradient->low_gradient, VL_BACKWARD);
     return product;
+}
+
+static vl_tensor turned_x(vl_runner *run, const vl_linear *linear, vl_tensor x)
+{
+    if (linear->saved.turned_x.data)
+        return linear->saved.turned_x;
+    fp8_copies room = {.turned = take_fp8(run, x, VL_F8_E4M3, true, VL_SCRATCH)};
+    return round_to_fp8(run, room, x, VL_SCRATCH).turned;
 }
 
 static void backward_weights(vl_runner *run, const vl_linear *linear, const incoming *gradient, vl_tensor x)
@@ -246,20 +363,18 @@ static void backward_weights(vl_runner *run, const vl_linear *linear, const inco
     const vl_kernels *k = run->k;
     vl_accumulator dw = vl_gradient_in(run, linear->weight);
     if (dw.tensor.data && uses_fp8(run, linear))
-        k->accumulate_product(k, dw, gradient->rounded.turned,
-                              round_to_fp8(run, x, VL_F8_E4M3, false, true).turned, 1);
+        k->accumulate_product(k, dw, gradient->rounded.turned, turned_x(run, linear, x), 1);
     else if (dw.tensor.data)
         k->accumulate_product(k, dw, gradient->dy, x, 1);
     if (vl_is_trained(linear->bias))
         k->sum_rows(k, vl_gradient_in(run, linear->bias), gradient->dy);
     if (linear->adapter.a) {
-        vl_tensor low =
-            linear->saved_low.data ? linear->saved_low : vl_adapter_low(run, &linear->adapter, x, VL_SCRATCH);
+        vl_tensor low = linear->saved.low.data ? linear->saved.low : make_low(run, linear, x);
         vl_adapter_backward_weights(run, &linear->adapter, x, low, gradient->low_gradient, gradient->dy);
     }
 }
 
-void vl_linear_backward(vl_runner *run, const vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x)
+void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x)
 {
     vl_mark mark = vl_mark_arena(run);
     incoming gradient = receive(run, linear, dy, dx.data != NULL);
@@ -273,10 +388,10 @@ void vl_linear_backward(vl_runner *run, const vl_linear *linear, vl_tensor dx, v
     vl_drop_scratch(run, mark);
 }
 
-vl_tensor vl_linear_backward_activated(vl_runner *run, const vl_linear *linear, vl_activation kind,
-                                       vl_tensor dy, vl_tensor inner, vl_tensor x)
+vl_tensor vl_linear_backward_activated(vl_runner *run, vl_linear *linear, vl_activation kind, vl_tensor dy,
+                                       vl_tensor inner, vl_tensor x)
 {
-    vl_tensor dx = vl_take(run, dy.rows, vl_linear_inputs(linear), VL_SCRATCH), again = VL_NONE;
+    vl_tensor dx = vl_take(run, dy.rows, linear->inputs, VL_SCRATCH), again = VL_NONE;
     /* inner's gradient takes the place of the one that is as wide, and x may be made again in the other. */
     bool gated = inner.columns > dx.columns;
     vl_tensor *d_inner = gated ? &inner : &dx;

@@ -1,4 +1,9 @@
-/* y = x * W^T + bias: the one way to a weight matrix, be it frozen, trained, adapted or quantised. */
+/* y = x * W^T + bias: the one way to a weight matrix, be it frozen, trained, adapted or quantised.
+ *
+ * An adapter adds low * B^T. That is cheapest folded into the one product [x, low] * [W, B]^T, and its
+ * backward pass into [dy, low_gradient] * [W; A]. So an adapted W has a margin for B and A, and an x or a dy
+ * whose rows have a gap between them lends it. Without those, the operands are copied, or the two products
+ * stay apart. */
 #pragma once
 
 #include "train/model/matrices/adapter.h"
@@ -15,9 +20,14 @@ typedef struct {
 
 typedef struct vl_linear {
     vl_parameter *weight, *bias;
+    int64_t inputs, outputs; /* with the padding, and without the margin */
     vl_adapter adapter;
-    bool in_block;       /* one of the large products, which may run in FP8 */
-    vl_tensor saved_low; /* the adapter's, if it was kept */
+    bool in_block; /* one of the large products, which may run in FP8 or have a margin */
+    /* Each is none unless the forward pass kept it. */
+    struct {
+        vl_tensor low, turned_x; /* the adapter's; x in FP8 */
+        float *largest_weight;
+    } saved;
 } vl_linear;
 
 void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_linear_design *design);
@@ -29,24 +39,20 @@ void vl_linear_declare_tied(vl_linear *linear, vl_inventory *inventory, const ch
 void vl_linear_declare_patches(vl_linear *linear, vl_inventory *inventory, const char *name, int64_t outputs,
                                int64_t time, int64_t side, bool bias);
 
-/* With the padding. */
-static inline int64_t vl_linear_inputs(const vl_linear *linear)
-{
-    return linear->weight->columns;
-}
+/* Gives W its margin, if it can use one. For when adapters, freezing and quantisation are settled. */
+void vl_linear_settle(vl_linear *linear);
 
-static inline int64_t vl_linear_outputs(const vl_linear *linear)
-{
-    return linear->weight->rows;
-}
-
-/* Whether the backward pass reads x. */
+/* Whether the backward pass reads x. In a block, that is known once the forward pass has run. */
 static inline bool vl_linear_needs_input(const vl_linear *linear)
 {
-    return vl_is_trained(linear->weight) || linear->adapter.a;
+    return (vl_is_trained(linear->weight) && !linear->saved.turned_x.data) || linear->adapter.a;
 }
 
-/* Memory for an x that a norm or an activation will write. It is kept only if it is needed, and not to be
+/* Memory for an x or a dy, with the gap that the layer can use. */
+vl_tensor vl_linear_take(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,
+                         vl_life life);
+
+/* The same for an x that a norm or an activation will write. It is kept only if it is needed, and not to be
  * made again. */
 vl_tensor vl_linear_take_input(vl_runner *run, const vl_linear *linear, int64_t rows);
 
@@ -59,9 +65,9 @@ void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tenso
                         vl_tensor activated);
 
 /* Overwrites dx, which is optional, and adds to the gradients of all that is trained. */
-void vl_linear_backward(vl_runner *run, const vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
+void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
 
 /* The same where x was activate(inner), or swiglu(inner) if it is half as wide; an x that is none is made
  * again. Overwrites `inner`, and returns its gradient, which lasts until the caller drops its scratch. */
-vl_tensor vl_linear_backward_activated(vl_runner *run, const vl_linear *linear, vl_activation kind,
-                                       vl_tensor dy, vl_tensor inner, vl_tensor x);
+vl_tensor vl_linear_backward_activated(vl_runner *run, vl_linear *linear, vl_activation kind, vl_tensor dy,
+                                       vl_tensor inner, vl_tensor x);

@@ -177,6 +177,9 @@ vl_status vl_choose_trained(vl_inventory *inventory, const vl_tuning_options *tu
         VL_TRY(add_adapters(inventory, tuning, err));
     if (tuning->bits == 4 || tuning->bits == 8)
         VL_TRY(quantise(inventory, tuning, err));
+    for (size_t i = 0; i < inventory->modules.count; i++)
+        if (inventory->modules.items[i].linear)
+            vl_linear_settle(inventory->modules.items[i].linear);
     trace_gradients(inventory);
     return VL_OK;
 }
