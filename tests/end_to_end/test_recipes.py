@@ -79,6 +79,7 @@ def test_streaming_vlm_resumes_by_run_name(tmp_path):
         "gradient_accumulation_steps": 3,
         "learning_rate": 1e-3,
         "report_to": "none",
+        "video_min_pixels": 3136,
         "run_name": "pw512",
     }
     first, other, last = (
