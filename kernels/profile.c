@@ -352,6 +352,18 @@ static void destroy(vl_kernels *k)
     free(p);
 }
 
+static vl_status allocate(const vl_kernels *k, vl_memory kind, int64_t bytes, void **out, vl_error *err)
+{
+    const vl_kernels *inner = ((const profile *)k)->inner;
+    return inner->allocate(inner, kind, bytes, out, err);
+}
+
+static void release(const vl_kernels *k, vl_memory kind, void *memory)
+{
+    const vl_kernels *inner = ((const profile *)k)->inner;
+    inner->release(inner, kind, memory);
+}
+
 vl_kernels *vl_profile_kernels(vl_kernels *inner)
 {
     profile *p = vl_allocate(1, sizeof *p);
@@ -359,6 +371,8 @@ vl_kernels *vl_profile_kernels(vl_kernels *inner)
     vl_kernels *k = &p->table;
     *k = *inner;
     k->destroy = destroy;
+    k->allocate = allocate;
+    k->release = release;
     k->product = product;
     k->accumulate_product = accumulate_product;
     k->product_activate = product_activate;

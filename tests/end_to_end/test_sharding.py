@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
 from support.programs import needs_gpu, run, train
-from support.runs import Job, assert_close, assert_identical, shared_data, tiny_model
+from support.runs import Job, assert_close, assert_identical, random_model, read_weights, shared_data
 
 # 13 samples make steps of 6, 6 and 1. AdamW turns rounding noise into whole steps where a gradient is near
 # its epsilon, so that is raised; 1e-6 is then a thousandth of one step.
@@ -139,7 +139,7 @@ def test_dry_run_takes_the_lowest_stage_that_fits():
 
     plans = [plan(memory_limit_gib=limit) for limit in (400, 110, 75, 60)]
     assert [p["zero_stage"] for p in plans] == [0, 1, 2, 3]
-    assert {(p["state_precision"], p["recomputation"]) for p in plans} == {("fp32", 0)}
+    assert all(p["state_precision"] == "fp32" and p["recomputation"] <= 1 for p in plans)
 
 
 def as_own_host(rank):
@@ -151,9 +151,11 @@ def as_own_host(rank):
 @needs_gpu
 @pytest.mark.gpu
 def test_two_nccl_ranks_on_one_gpu(tmp_path):
+    model = random_model(tmp_path / "model")
     flags = {"device": "cuda", "full_determinism": True, "memory_limit_gib": 8, "save_strategy": "steps"}
+    flags["model_name_or_path"] = model
     expected = job_of(tmp_path / "alone", "full", **flags).run()
-    start, moved = load_file(tiny_model() / "model.safetensors"), expected.weights()
+    start, moved = read_weights(model), expected.weights()
 
     def change(weights):
         return np.concatenate([(weights[name] - start[name]).ravel() for name in sorted(start)])
@@ -167,19 +169,15 @@ def test_two_nccl_ranks_on_one_gpu(tmp_path):
         assert distance < 0.05, stage
 
 
-@needs_gpu
-@pytest.mark.gpu
-def test_gpu_memory_falls_as_planned(tmp_path):
-    """The two share one card, so the peak that either sees is that of both."""
-    model = tmp_path / "model"
-    train("init", device=None, preset="qwen2-vl-2b", decoder_layers=8, tower_layers=2, output_dir=model)
-    flags = {"model_name_or_path": model, "device": "cuda", "max_steps": 1, "save_final_model": False}
-    planned = []
-    for stage in (0, 1):
-        job = job_of(
-            tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, pack_tokens=512, eval_path=None
-        )
-        state = job.run_ranks(2, env=as_own_host, memory_limit_gib=30).state()
-        planned.append(state["planned_memory_bytes"])
-        assert state["peak_memory_bytes"] == pytest.approx(2 * planned[-1], rel=0.05)
-    assert planned[0] > planned[1]
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+def test_memory_of_a_rank_falls_as_planned(tmp_path, device):
+    model = random_model(tmp_path / "model", decoder_layers=12)
+    flags = {"model_name_or_path": model, "device": device, "max_steps": 1, "save_final_model": False}
+    taken = []
+    for stage in (0, 1, 3):
+        job = job_of(tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, eval_path=None)
+        state = job.run_ranks(2, env=as_own_host, memory_limit_gib=8).state()
+        taken.append(state["allocated_memory_bytes"])
+        assert state["peak_memory_bytes"] >= taken[-1] or device == "cpu"
+        assert taken[-1] == pytest.approx(state["planned_memory_bytes"], rel=1e-3)
+    assert taken[0] > taken[1] > taken[2]

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
 from support.programs import needs_gpu, train
-from support.runs import Job, assert_close, assert_identical, read_weights, tiny_model
+from support.runs import Job, assert_close, assert_identical, random_model, read_weights, tiny_model
 
 GIB = 1 << 30
 
@@ -127,12 +127,13 @@ def plan(status=0, **flags):
 
 
 def test_plan_gives_up_speed_in_order():
-    roomy, small, tight, least = (plan(preset="qwen2-vl-2b", memory_limit_gib=n) for n in (140, 40, 31, 16.3))
+    roomy, small, tight, least = (plan(preset="qwen2-vl-2b", memory_limit_gib=n) for n in (140, 45, 31, 16.3))
     assert roomy["pack_tokens"] == 12288 and roomy["total_bytes"] < 55 * GIB
     assert small["pack_tokens"] < 12288 and small["recomputation"] == 0
     assert tight["recomputation"] > 0 and tight["state_precision"] == "fp32"
     assert least["state_precision"] == "bf16" and least["total_bytes"] <= 16.3 * GIB
-    assert plan(preset="qwen2-vl-7b", memory_limit_gib=78)["state_precision"] == "bf16"
+    large = plan(preset="qwen2-vl-7b", memory_limit_gib=78)
+    assert (large["state_precision"], large["recomputation"], large["pack_tokens"]) == ("bf16", 1, 6144)
 
 
 def test_what_a_refusal_names_does_fit():
@@ -202,6 +203,7 @@ def test_plan_is_within_3_percent_of_the_peak(tmp_path, device):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_gpu_resumes_bit_for_bit_with_full_determinism(tmp_path, precision):
     flags = {"device": "cuda", "full_determinism": True, "state_precision": precision, "max_steps": 4}
+    flags["model_name_or_path"] = random_model(tmp_path / "model")
     expected = Job(tmp_path / "a", **flags, pack_tokens=150, save_steps=2).run()
     job = Job(tmp_path / "b", **flags, pack_tokens=150, offload_optimizer=True)
     assert_identical(job.run(75, max_run_minutes=1e-9).run().weights(), expected.weights())

@@ -26,6 +26,12 @@ def tiny_model(tied=True):
     return checkpoint("qwen2.5-vl", tied=tied)
 
 
+def random_model(folder, **flags):
+    """A tiny model that takes no PyTorch to write."""
+    run(TRAIN, "init", preset="qwen2.5-vl-tiny", output_dir=folder, **flags)
+    return Path(folder)
+
+
 @functools.cache
 def shared_data(task="sft", count=13, name="train"):
     """Made once; copy it before changing it."""

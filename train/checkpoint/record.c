@@ -129,7 +129,8 @@ json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, c
     json_object_set_new(json, "train_loss", vl_json_number(record->loss.sum / (double)record->loss.steps));
     json_object_set_new(json, "train_runtime", vl_json_number(record->seconds));
     json_object_set_new(json, "planned_memory_bytes", json_integer(record->planned_bytes));
-    json_object_set_new(json, "peak_memory_bytes", json_integer(record->peak_bytes));
+    json_object_set_new(json, "peak_memory_bytes", json_integer(record->usage.peak));
+    json_object_set_new(json, "allocated_memory_bytes", json_integer(record->usage.allocated));
     add_best(json, record, output_dir);
     json_object_set_new(json, "log_history", json_deep_copy(record->history));
     json_object_set_new(json, "vltune", own_keys(record));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/data/fingerprint.h"
+#include "train/report/usage.h"
 #include "train/state/plan.h"
 
 #define VL_RECORD_FILE "trainer_state.json"
@@ -35,7 +36,8 @@ typedef struct {
     /* The memory plan's choices. */
     int64_t ranks, stage, recomputation;
     int64_t pack_samples, pack_tokens, pack_labels, pack_patches;
-    int64_t planned_bytes, peak_bytes;
+    int64_t planned_bytes;
+    vl_memory_usage usage;
     bool bf16_state;
 
     bool resumable; /* the optimizer's state lies beside it */

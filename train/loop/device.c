@@ -1,13 +1,10 @@
 #include "train/loop/device.h"
 
-#include "kernels/profile.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 /* For the kernels that the driver loads on first use, and for NCCL's later connections. */
 enum { GPU_RESERVE_BYTES = 640 * VL_MIB };
@@ -68,7 +65,7 @@ vl_status vl_device_finish(vl_device_opening *opening, vl_kernels **out, vl_erro
     pthread_join(opening->thread, NULL);
     vl_status status = opening->status;
     if (status == VL_OK)
-        *out = opening->settings->training.profile ? vl_profile_kernels(opening->k) : opening->k;
+        *out = opening->k;
     else
         *err = opening->err;
     free(opening);
@@ -90,19 +87,4 @@ int64_t vl_host_free_bytes(const vl_kernels *k, const vl_launch *launch)
     int64_t bytes = host->free_bytes(host);
     host->destroy(host);
     return bytes / ranks_on_node(launch);
-}
-
-/* getrusage() would count what the parent had before the exec. */
-int64_t vl_host_peak_bytes(void)
-{
-    const char *key = "VmHWM:";
-    FILE *file = fopen("/proc/self/status", "re");
-    if (!file)
-        return 0;
-    int64_t kib = 0;
-    for (char line[256]; fgets(line, sizeof line, file);)
-        if (vl_starts_with(line, key))
-            kib = strtoll(line + strlen(key), NULL, 10);
-    fclose(file);
-    return kib * VL_KIB;
 }

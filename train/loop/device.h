@@ -15,4 +15,3 @@ vl_status vl_device_finish(vl_device_opening *opening, vl_kernels **out, vl_erro
 int64_t vl_device_budget(const vl_kernels *k, const vl_launch *launch);
 /* This rank's share of the host's free memory. */
 int64_t vl_host_free_bytes(const vl_kernels *k, const vl_launch *launch);
-int64_t vl_host_peak_bytes(void); /* of this process; 0 if unknown */

@@ -1,5 +1,6 @@
 #include "train/loop/session.h"
 
+#include "kernels/profile.h"
 #include "shared/base/log.h"
 #include "shared/model/folder.h"
 #include "train/loop/device.h"
@@ -82,6 +83,9 @@ static vl_status open_model_and_device(vl_session *session, vl_error *err)
     vl_status device_status = vl_device_finish(opening, &session->k, status == VL_OK ? err : &unreported);
     VL_TRY(status);
     VL_TRY(device_status);
+    session->counting = session->k = vl_counting_kernels(session->k);
+    if (session->settings->training.profile)
+        session->k = vl_profile_kernels(session->k);
     if (session->settings->training.fp8 && !session->k->has_fp8)
         return vl_fail(err, VL_USAGE, "--fp8: the %s has no FP8 products", session->k->name);
     return VL_OK;
@@ -249,12 +253,9 @@ vl_route vl_session_route(const vl_session *session, vl_split split)
                       .config = &session->config};
 }
 
-int64_t vl_session_peak_bytes(const vl_session *session)
+vl_memory_usage vl_session_usage(const vl_session *session)
 {
-    /* No step allocates, so what is taken now is the most. */
-    if (session->k->is_gpu)
-        return session->free_at_start - session->k->free_bytes(session->k) + VL_CUDA_WORKSPACE_BYTES;
-    return vl_host_peak_bytes();
+    return vl_measure_usage(session->counting, session->free_at_start);
 }
 
 void vl_session_close(vl_session *session)

@@ -8,6 +8,7 @@
 
 #include "shared/data/summary.h"
 #include "train/feed/feed.h"
+#include "train/report/usage.h"
 #include "train/state/plan.h"
 #include "train/state/store.h"
 #include "train/weights/load.h"
@@ -25,6 +26,7 @@ typedef struct {
     vl_model *model;
     vl_loader *loader;
     vl_kernels *k;
+    const vl_kernels *counting; /* `k`, or the table inside its profiler */
     vl_collectives *collectives;
     /* From vl_session_load() on. */
     vl_memory_plan plan;
@@ -58,8 +60,7 @@ vl_status vl_session_load(vl_session *session, const vl_plan_request *request, v
 /* One pass through a split in its order, by this rank, with the plan's limits. */
 vl_route vl_session_route(const vl_session *session, vl_split split);
 
-/* The most device memory that the run has taken, without the CUDA context; on the CPU, the process's. */
-int64_t vl_session_peak_bytes(const vl_session *session);
+vl_memory_usage vl_session_usage(const vl_session *session);
 
 /* vl_ranks_agree(). After a failure, return it to vl_session_report() without another exchange. */
 vl_status vl_session_agree(vl_session *session, vl_status status, vl_error *err);

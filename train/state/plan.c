@@ -3,13 +3,14 @@
 #include "shared/base/log.h"
 
 /* Tokens in a pack. Past `enough` the products run no faster, so more is taken only if a whole step then
- * fits in one pass. Below `few` they slow down by more than sharding or recomputation costs. */
+ * fits in one pass. Below `good` they slow down by more than the first degree of recomputation costs, which
+ * repeats no product, and below `few` by more than sharding or any other degree does. */
 typedef struct {
-    int64_t few, enough, most;
+    int64_t few, good, enough, most;
 } pack_sizes;
 
-static const pack_sizes GPU_PACKS = {3072, 12288, 16384};
-static const pack_sizes CPU_PACKS = {512, 2048, 2048};
+static const pack_sizes GPU_PACKS = {3072, 6144, 12288, 16384};
+static const pack_sizes CPU_PACKS = {512, 512, 2048, 2048};
 
 enum { MOST_RANKS_ADVISED = 1024, FEWEST_TOKENS_ADVISED = 256 };
 
@@ -108,6 +109,23 @@ static bool fit_recomputation(const planner *p, int64_t fewest, vl_memory_plan *
     return false;
 }
 
+/* Takes the first degree of recomputation if that makes small packs half as large again, and so fewer. */
+static void trade_for_larger_packs(const planner *p, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    int64_t tokens = plan->model.limits.tokens;
+    if (!request->training || request->recomputation >= 0 || plan->model.recomputation > 0 ||
+        tokens >= (request->gpu ? GPU_PACKS : CPU_PACKS).good)
+        return;
+    vl_memory_plan other = *plan;
+    other.model.recomputation = 1;
+    if (!fit_packs(p, 0, &other))
+        return;
+    int64_t larger = other.model.limits.tokens, in_step = request->step_samples * request->mean_tokens;
+    if (2 * larger >= 3 * tokens && vl_divide_up(in_step, larger) < vl_divide_up(in_step, tokens))
+        *plan = other;
+}
+
 /* If nothing fits, `plan` is left as the smallest one. */
 static bool search(const planner *p, vl_memory_plan *plan)
 {
@@ -124,8 +142,10 @@ static bool search(const planner *p, vl_memory_plan *plan)
     int64_t few = (request->gpu ? GPU_PACKS : CPU_PACKS).few;
     for (int lowered = request->only_bf16_state; lowered <= !request->only_float32_state; lowered++) {
         plan->state.state_dtype = lowered ? VL_BF16 : VL_F32;
-        if (fit_recomputation(p, few, plan) || fit_recomputation(p, 0, plan))
+        if (fit_recomputation(p, few, plan) || fit_recomputation(p, 0, plan)) {
+            trade_for_larger_packs(p, plan);
             return true;
+        }
     }
     return false;
 }

@@ -124,7 +124,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     /* The record names the best checkpoint only if that is there. */
     VL_TRY(check_saver(run, vl_saver_finish(run->saver, err), err));
     record->resumable = request.moments;
-    record->peak_bytes = vl_session_peak_bytes(session);
+    record->usage = vl_session_usage(session);
     request.step = record->step;
     request.best_step = wants_best(run) ? record->best_step : 0;
     if (session->rank == 0)

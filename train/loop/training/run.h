@@ -8,7 +8,7 @@
 #include "train/loop/passes.h"
 #include "train/loop/training/schedule.h"
 #include "train/remote/wandb.h"
-#include "train/report/journal.h"
+#include "train/report/log/journal.h"
 #include "train/report/meter.h"
 #include "train/state/optimizer.h"
 

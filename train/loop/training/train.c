@@ -155,7 +155,7 @@ static vl_status write_record(vl_run *run, vl_error *err)
     if (run->session.rank != 0)
         return VL_OK;
     run->record.resumable = false;
-    run->record.peak_bytes = vl_session_peak_bytes(&run->session);
+    run->record.usage = vl_session_usage(&run->session);
     json_t *json = vl_record_to_json(&run->record, run->options->output_dir, run->options->run_name);
     vl_status status = vl_record_write(json, run->options->output_dir, err);
     json_decref(json);
@@ -203,7 +203,9 @@ static void report_end(const vl_run *run)
         vl_log("Profile of step %lld:\n%s", (long long)record->step, run->profile.data);
     vl_log("Trained %lld steps on %lld tokens in %s; the peak of %s memory was %s", (long long)record->step,
            (long long)record->tokens, vl_duration(record->seconds).text, session->k->is_gpu ? "GPU" : "host",
-           vl_size((double)record->peak_bytes).text);
+           vl_size((double)record->usage.peak).text);
+    if (record->usage.shared)
+        vl_log("note: another process shares the GPU, so that peak leaves out what the driver took");
     int64_t skipped = session->summary->skipped_count + (int64_t)json_array_size(record->skipped);
     if (skipped)
         vl_log("Skipped %lld record%s; skipped.jsonl lists why", (long long)skipped, skipped == 1 ? "" : "s");

@@ -1,4 +1,4 @@
-#include "train/report/tensorboard.h"
+#include "train/report/log/tensorboard.h"
 
 #include <string.h>
 #include <time.h>

@@ -1,8 +1,8 @@
-#include "train/report/journal.h"
+#include "train/report/log/journal.h"
 
 #include "shared/base/files.h"
 #include "shared/base/log.h"
-#include "train/report/tensorboard.h"
+#include "train/report/log/tensorboard.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
