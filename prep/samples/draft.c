@@ -182,6 +182,16 @@ static vl_status check_answer(const vl_data_options *options, const vl_draft *dr
     return VL_OK;
 }
 
+static vl_status check_ids(const vl_processor *processor, const vl_tokens *ids, vl_error *err)
+{
+    for (size_t i = 0; i < ids->count; i++)
+        if (ids->items[i] >= processor->embedded_tokens)
+            return vl_fail(err, VL_BAD_DATA,
+                           "the tokenizer gives the id %d, but config.json's vocab_size is %d", ids->items[i],
+                           processor->embedded_tokens);
+    return VL_OK;
+}
+
 vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *draft, vl_error *err)
 {
     const vl_processor *processor = &workshop->processor;
@@ -198,6 +208,7 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
         (vl_honoured){.except = processor->framing, .except_count = processor->framing_count};
     VL_TRY(processor->template->write(&writing, &draft->sequence, err));
     VL_TRY(vl_sequence_finish(&draft->sequence, err));
+    VL_TRY(check_ids(processor, &draft->sequence.ids, err));
     VL_TRY(check_answer(processor->options, draft, err));
     return limit_length(processor->options, draft, err);
 }

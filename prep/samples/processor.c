@@ -19,7 +19,12 @@ static vl_status add_tokens(vl_processor *processor, vl_summary *summary, vl_err
         if (vl_tokenizer_add(processor->tokenizer, token) == next)
             vl_strings_add(&summary->added_tokens, token);
     }
-    summary->vocabulary = vl_tokenizer_size(processor->tokenizer);
+    summary->vocabulary = processor->embedded_tokens = vl_tokenizer_size(processor->tokenizer);
+    /* The trainer grows the tables for added tokens, and only then. */
+    if (!summary->added_tokens.count && processor->config.decoder.vocabulary < summary->vocabulary) {
+        processor->embedded_tokens = processor->config.decoder.vocabulary;
+        vl_fingerprint_set(&summary->fingerprint, "vocab_size", "%d", processor->embedded_tokens);
+    }
     return VL_OK;
 }
 

@@ -9,6 +9,7 @@ typedef struct {
     const vl_data_options *options;
     vl_model_config config;
     vl_tokenizer *tokenizer;
+    int32_t embedded_tokens; /* how many of the tokenizer's the model has a row for */
     const vl_template *template;
     int32_t framing[VL_MAX_FRAMING_TOKENS];
     size_t framing_count;

@@ -305,15 +305,16 @@ static void add_end_tokens(vl_fields fields, vl_model_config *config)
 static void read_tokens(vl_fields root, vl_fields text, vl_model_config *config)
 {
     vl_token_ids *tokens = &config->tokens;
-    *tokens = (vl_token_ids){-1, -1, -1, -1, -1, -1};
+    *tokens = (vl_token_ids){-1, -1, -1, -1, -1};
     if (config->family == VL_MPLUG_OWL) {
         tokens->begin = read_token(text, "bos_token_id", 1, config);
     } else {
         tokens->image = read_token(root, "image_token_id", 151655, config);
-        tokens->video = read_token(root, "video_token_id", 151656, config);
-        tokens->vision_start = read_token(root, "vision_start_token_id", 151652, config);
-        tokens->vision_end = read_token(root, "vision_end_token_id", 151653, config);
+        /* transformers writes its default for a small model that was given no video token. */
+        int64_t video = vl_field_integer(root, "video_token_id", 151656, -1, INT32_MAX);
+        tokens->video = video < config->decoder.vocabulary ? (int32_t)video : -1;
     }
+    tokens->padding_row = read_token(text, "pad_token_id", -1, config);
     tokens->padding = read_token(text, "pad_token_id", read_token(root, "pad_token_id", -1, config), config);
     add_end_tokens(text, config);
     add_end_tokens(root, config);

@@ -56,7 +56,8 @@ typedef struct {
 
 /* -1 where the model has none. */
 typedef struct {
-    int32_t image, video, vision_start, vision_end, begin, padding;
+    int32_t image, video, begin, padding;
+    int32_t padding_row; /* the embedding's row that lookups give no gradient, as PyTorch's padding_idx */
     int32_t end_count, ends[VL_MAX_END_TOKENS]; /* what stops generation: config.json's first */
 } vl_token_ids;
 

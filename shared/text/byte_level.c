@@ -13,7 +13,8 @@ struct vl_byte_level {
     const vl_vocabulary *vocabulary;
     bool composes;
     pcre2_code *pattern;
-    int32_t byte_ids[256];
+    int32_t byte_ids[256]; /* -1 for a byte that the vocabulary's own training never met */
+    bool lacks_bytes;
     /* By id: merging this token's bytes is known to give the token. Most words are such, and skip the work.
      */
     atomic_bool *whole;
@@ -95,9 +96,10 @@ static vl_status read_tokens(vl_byte_level *self, json_t *table, vl_vocabulary *
         }
     }
     vl_vocabulary_index(vocabulary, &ids);
-    for (int byte = 0; byte < 256 && status == VL_OK; byte++)
-        if ((self->byte_ids[byte] = vl_vocabulary_find(vocabulary, &(char){(char)byte}, 1)) < 0)
-            status = vl_fail(err, VL_BAD_DATA, "the vocabulary has no token for the byte 0x%02x", byte);
+    for (int byte = 0; byte < 256; byte++) {
+        self->byte_ids[byte] = vl_vocabulary_find(vocabulary, &(char){(char)byte}, 1);
+        self->lacks_bytes |= self->byte_ids[byte] < 0;
+    }
     vl_buffer_free(&bytes);
     free(ids.items);
     return status;
@@ -161,18 +163,31 @@ static void append_exact_pattern(vl_buffer *out, const char *pattern)
     }
 }
 
-static vl_status read_pattern(vl_byte_level *self, const json_t *cutter, vl_buffer *rules, vl_error *err)
+/* The pattern that cuts text into words: a Split's, or ByteLevel's own. NULL for any other pre_tokenizer. */
+static const char *find_pattern(const json_t *cutter)
 {
     const json_t *steps = json_object_get(cutter, "pretokenizers");
-    const json_t *split = json_array_get(steps, 0), *bytes = json_array_get(steps, 1);
-    const char *pattern = json_string_value(json_object_get(json_object_get(split, "pattern"), "Regex"));
-    if (json_array_size(steps) != 2 || !pattern || !pattern[0] || !has_text(split, "behavior", "Isolated") ||
-        !is_unset(json_object_get(split, "invert")) || !has_text(bytes, "type", "ByteLevel") ||
-        !json_is_false(json_object_get(bytes, "use_regex")) ||
-        !json_is_false(json_object_get(bytes, "add_prefix_space")))
+    size_t count = steps ? json_array_size(steps) : 1;
+    const json_t *split = json_array_get(steps, 0),
+                 *bytes = steps ? json_array_get(steps, count - 1) : cutter;
+    if (!has_text(bytes, "type", "ByteLevel") || !json_is_false(json_object_get(bytes, "add_prefix_space")))
+        return NULL;
+    bool has_own = !json_is_false(json_object_get(bytes, "use_regex"));
+    if (count == 1 && has_own)
+        return "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
+    if (count != 2 || has_own || !has_text(split, "behavior", "Isolated") ||
+        !is_unset(json_object_get(split, "invert")))
+        return NULL;
+    return json_string_value(json_object_get(json_object_get(split, "pattern"), "Regex"));
+}
+
+static vl_status read_pattern(vl_byte_level *self, const json_t *cutter, vl_buffer *rules, vl_error *err)
+{
+    const char *pattern = find_pattern(cutter);
+    if (!pattern || !pattern[0])
         return vl_fail(err, VL_BAD_DATA,
-                       "the pre_tokenizer is not supported: it must be an isolating Split "
-                       "by a Regex, then ByteLevel without its own regex or prefix space");
+                       "the pre_tokenizer is not supported: it must be ByteLevel without a prefix space, "
+                       "with either its own regex or an isolating Split by a Regex before it");
     vl_buffer_printf(rules, "byte-level %d %s", self->composes, pattern);
 
     vl_buffer exact = {0};
@@ -266,6 +281,12 @@ static void encode_word(const vl_byte_level *self, const char *text, size_t size
 vl_status vl_byte_level_encode(const vl_byte_level *self, const char *text, size_t size, vl_tokens *tokens,
                                vl_error *err)
 {
+    /* The tokenizers library would drop such a byte without a word. */
+    for (size_t at = 0; self->lacks_bytes && at < size; at++)
+        if (self->byte_ids[(uint8_t)text[at]] < 0)
+            return vl_fail(err, VL_BAD_DATA, "tokenizer.json has no token for the byte 0x%02x",
+                           (uint8_t)text[at]);
+
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
     VL_ASSERT(match);
     const size_t *word = pcre2_get_ovector_pointer(match);

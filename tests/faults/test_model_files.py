@@ -8,8 +8,8 @@ import struct
 import subprocess
 
 import pytest
-from support.data import chat_data
-from support.programs import TRAIN, command, train
+from support.data import chat, chat_data, write_records
+from support.programs import TRAIN, command, prep, train
 
 WEIGHTS = "model.safetensors"
 TENSOR = "model.layers.1.mlp.up_proj.weight"
@@ -98,10 +98,6 @@ CASES = {
         edit("tokenizer.json", lambda c: c["model"]["merges"].append("a 中")),
         "tokenizer.json: merge 736",
     ),
-    "lost byte": (
-        edit("tokenizer.json", lambda c: c["model"]["vocab"].pop("A")),
-        "no token for the byte 0x41",
-    ),
     "unigram": (edit("tokenizer.json", lambda c: c["model"].update(type="Unigram")), "it must be BPE"),
     "no weights": (remove(WEIGHTS), "there is no model.safetensors"),
     "pickle": (lambda model: (model / WEIGHTS).rename(model / "pytorch_model.bin"), "vltune-convert-pickle"),
@@ -137,6 +133,35 @@ def test_the_error_names_the_file_and_the_cause(case, intact, tmp_path):
     assert len(errors) == 1, said
     assert all(phrase in errors[0] for phrase in [str(model), *phrases]), said
     assert not list(tmp_path.glob("out/**/*.safetensors*"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (
+            edit("tokenizer.json", lambda c: c["model"]["vocab"].pop("~")),
+            "tokenizer.json has no token for the byte 0x7e",
+        ),
+        (
+            edit("tokenizer.json", lambda c: c["added_tokens"].append({"id": 1024, "content": "~~"})),
+            "the id 1024, but config.json's vocab_size is 1024",
+        ),
+    ],
+)
+def test_text_that_the_model_cannot_take_is_found_before_step_1(damage, cause, intact, tmp_path):
+    model = shutil.copytree(intact[0], tmp_path / "model")
+    damage(model)
+    data = write_records(tmp_path / "a.jsonl", [chat("Hi", "Ho"), chat("Hi", "~~")])
+    said = train(model_name_or_path=model, data_path=data, output_dir=tmp_path / "out", status=1).stderr
+    assert "a.jsonl:2" in said and cause in said
+    assert not (tmp_path / "out").exists()
+
+
+def test_unused_token_ids_may_lie_outside_a_small_vocabulary(intact, tmp_path):
+    """transformers writes these defaults whatever the vocabulary."""
+    model = shutil.copytree(intact[0], tmp_path / "model")
+    config(video_token_id=151656, vision_end_token_id=151653, bos_token_id=151643, eos_token_id=151645)(model)
+    assert "error" not in prep("check", model_name_or_path=model, data_path=intact[1]).stderr
 
 
 def test_init_replaces_only_random_weights(intact, tmp_path):

@@ -131,6 +131,21 @@ def test_added_tokens_match_as_in_the_library(tmp_path, small):
     assert_same_ids(tmp_path, small, texts + mixed_texts(60))
 
 
+def test_byte_level_with_its_own_pattern(tmp_path):
+    """As the library's ByteLevelBPETokenizer trains it."""
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(mixed_texts(30), 900, special_tokens=SPECIAL_TOKENS, show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(tmp_path, tokenizer, mixed_texts(60))
+
+
+def test_a_vocabulary_without_every_byte(tmp_path):
+    tokenizer = bare_tokenizer(tokenizers.models.BPE())
+    tokenizer.train_from_iterator([CORPUS], tokenizers.trainers.BpeTrainer(show_progress=False))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(tmp_path, tokenizer, [CORPUS, CORPUS[::-1]])
+
+
 @pytest.mark.timeout(60)
 def test_a_long_pile_of_accents_is_no_stall(tmp_path, small):
     assert_same_ids(tmp_path, small, ["a" + "\u0301\u0323\u0302" * 50000])

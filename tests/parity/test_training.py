@@ -96,6 +96,12 @@ def test_features_that_join_after_the_last_layer(data, samples, tmp_path):
     assert_same_step(our_step(folder, data, tmp_path / "out"), reference.load(folder), samples("qwen3-vl"))
 
 
+def test_the_padding_row_learns_only_through_the_head(data, samples, tmp_path):
+    padding = int(samples("qwen2-vl")[0]["input_ids"][1])
+    folder = checkpoint(tied=True, text={"pad_token_id": padding})
+    assert_same_step(our_step(folder, data, tmp_path / "out"), reference.load(folder), samples("qwen2-vl"))
+
+
 def test_label_smoothing(data, samples, tmp_path):
     ours = our_step(checkpoint(), data, tmp_path / "out", label_smoothing_factor=0.1)
     assert_same_step(ours, reference.load(checkpoint()), samples("qwen2-vl"), label_smoothing=0.1)

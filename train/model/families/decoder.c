@@ -70,9 +70,9 @@ vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64
     return cache;
 }
 
-static vl_lookup token_lookup(const vl_batch *batch)
+static vl_lookup token_lookup(vl_staged ids)
 {
-    return (vl_lookup){1, batch->ids.device, NULL};
+    return (vl_lookup){1, ids.device, NULL};
 }
 
 static void add_features(const vl_runner *run, const vl_features *features, int set, vl_tensor x,
@@ -98,7 +98,7 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
 
     vl_tensor x = vl_take(run, batch->size.tokens, decoder->config->width, VL_KEPT);
     vl_visit visit = vl_enter(run, decoder->embedding, VL_FORWARD);
-    vl_table_forward(run, &decoder->table, vl_into(x), token_lookup(batch));
+    vl_table_forward(run, &decoder->table, vl_into(x), token_lookup(batch->ids));
     vl_leave(run, visit);
 
     for (int i = 0; i < layers; i++) {
@@ -142,7 +142,7 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
     }
     if (decoder->embedding->trained) {
         visit = vl_enter(run, decoder->embedding, VL_BACKWARD);
-        vl_table_backward(run, &decoder->table, dx, token_lookup(batch));
+        vl_table_backward(run, &decoder->table, dx, token_lookup(batch->learning_ids));
         vl_leave(run, visit);
     }
     vl_drop_scratch(run, mark);

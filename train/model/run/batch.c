@@ -137,6 +137,7 @@ void vl_batch_reserve(vl_batch *batch, vl_stage *stage, vl_batch_size size)
     batch->outputs = reserve_rows(stage, size.outputs);
     batch->spans = vl_stage_spans(stage, size.samples);
     batch->ids = vl_stage_take(stage, size.tokens, sizeof(int32_t));
+    batch->learning_ids = vl_stage_take(stage, size.tokens, sizeof(int32_t));
     batch->positions = vl_stage_take(stage, 3 * size.tokens, sizeof(float));
     batch->cache_rows = vl_stage_take(stage, size.tokens, sizeof(int32_t));
     batch->token_outputs = vl_stage_take(stage, size.tokens, sizeof(int32_t));
@@ -207,7 +208,9 @@ static void fill_sample(vl_batch *batch, const vl_batch_source *source, const vl
         int32_t feature = sample->roles[token] == VL_TOKEN_MEDIA ? *at->feature_rows++ : -1;
         int32_t output = is_output(sample, token, source->outputs) ? at->outputs++ : -1;
         uint64_t row_key = vl_random(key, (uint64_t)token);
-        integers(batch->ids)[row] = feature < 0 ? sample->ids[token] : -1;
+        int32_t id = feature < 0 ? sample->ids[token] : -1;
+        integers(batch->ids)[row] = id;
+        integers(batch->learning_ids)[row] = id == source->config->tokens.padding_row ? -1 : id;
         integers(batch->cache_rows)[row] = first_cache_row + token;
         integers(batch->token_outputs)[row] = output;
         integers(batch->tokens.features)[row] = feature;

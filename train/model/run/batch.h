@@ -30,6 +30,7 @@ typedef struct {
     vl_batch_rows tokens, outputs;
     vl_spans spans;
     vl_staged ids;             /* int32 for each token; -1 for a medium's */
+    vl_staged learning_ids;    /* the same, and -1 for the padding row */
     vl_staged positions;       /* float, 3 x tokens */
     vl_staged cache_rows;      /* int32 for each token: where its key and value go */
     vl_staged token_outputs;   /* int32 for each token: which output it is, or -1 */
