@@ -42,14 +42,16 @@ vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size,
     };
 }
 
-void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out)
+void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out,
+                           vl_tensor angles)
 {
     vl_mark mark = vl_mark_arena(run);
     int64_t bytes =
         vl_attention_scratch_bytes(attention->queries.rows, attention->keys.rows, attention->span_count,
                                    attention->heads, attention->key_heads, attention->head_size);
-    vl_attention_gradients all = {d_out, gradients.queries, gradients.keys, gradients.values,
-                                  vl_take_bytes(run, bytes, VL_SCRATCH)};
+    vl_attention_gradients all = {
+        d_out, gradients.queries, gradients.keys, gradients.values, vl_take_bytes(run, bytes, VL_SCRATCH),
+        angles};
     run->k->attention_backward(run->k, attention, &all);
     vl_drop_scratch(run, mark);
 }
@@ -85,14 +87,6 @@ static void sort_heads(const vl_runner *run, vl_heads sorted, vl_tensor qkv, int
     }
 }
 
-/* Queries and keys lie side by side, and turn in one operation. */
-static void turn(const vl_runner *run, vl_heads heads, vl_tensor angles, vl_direction direction)
-{
-    if (angles.data)
-        run->k->rotary(run->k, vl_columns(heads.queries, 0, heads.queries.columns + heads.keys.columns),
-                       angles, direction == VL_BACKWARD);
-}
-
 static vl_tensor normalise(vl_runner *run, vl_self_attention *self, vl_tensor x)
 {
     vl_tensor normed = vl_linear_take_input(run, &self->qkv, x.rows);
@@ -105,20 +99,24 @@ static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor norme
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENTION);
     vl_tensor qkv = vl_take(run, normed.rows, self->qkv.outputs, design->interleaved ? VL_SCRATCH : life);
-    vl_linear_forward(run, &self->qkv, qkv, normed, VL_NONE);
-
     vl_heads heads = split(design, qkv);
+    int64_t turned = heads.queries.columns + heads.keys.columns;
+    if (angles.data && !self->query_norm.weight)
+        vl_linear_turn(run, &self->qkv, qkv, normed, angles, turned);
+    else
+        vl_linear_forward(run, &self->qkv, qkv, normed, VL_NONE);
+
     if (design->interleaved) {
         heads = take_sorted(run, qkv, life);
         sort_heads(run, heads, qkv, design->head_size, VL_FORWARD);
     } else if (self->query_norm.weight) {
-        vl_heads out =
-            split(design, vl_take(run, qkv.rows, heads.queries.columns + heads.keys.columns, life));
+        vl_tensor both = vl_take(run, qkv.rows, turned, life);
+        vl_heads out = split(design, both);
         vl_norm_forward(run, &self->query_norm, out.queries, heads.queries);
         vl_norm_forward(run, &self->key_norm, out.keys, heads.keys);
+        run->k->rotary(run->k, both, angles, false);
         heads = (vl_heads){out.queries, out.keys, heads.values};
     }
-    turn(run, heads, angles, VL_FORWARD);
     return heads;
 }
 
@@ -190,9 +188,8 @@ void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const v
                                           : vl_linear_take(run, &self->qkv, rows, width, VL_SCRATCH);
     vl_heads gradients = design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split(design, d_qkv);
     vl_attention attention = describe(self, context, self->saved.heads, self->saved.attended);
-    vl_attention_backward(run, &attention, gradients, d_attended);
+    vl_attention_backward(run, &attention, gradients, d_attended, context->angles);
 
-    turn(run, gradients, context->angles, VL_BACKWARD);
     if (design->interleaved) {
         sort_heads(run, gradients, d_qkv, design->head_size, VL_BACKWARD);
     } else if (self->query_norm.weight) {

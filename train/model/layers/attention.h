@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     vl_spans spans;
     bool causal;
-    vl_tensor angles;          /* optional: for the rotary */
+    vl_tensor angles;          /* for the rotary: none with interleaved heads, needed with head norms */
     vl_tensor cache;           /* optional: keys beside values, zero where there are none yet */
     const int32_t *cache_rows; /* where the rows' own go */
 } vl_attention_context;
@@ -55,7 +55,8 @@ vl_tensor vl_self_attention_restore(vl_runner *run, vl_self_attention *self,
 void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const vl_attention_context *context,
                                 vl_tensor dx, vl_tensor d_attended);
 
-/* What cross-attention shares with it. The first leaves `log_sums` and dropout to the caller. */
+/* What cross-attention shares with it. The first leaves `log_sums` and dropout to the caller. With `angles`,
+ * the second turns the gradients back. */
 vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size, vl_spans spans);
-void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients,
-                           vl_tensor d_out);
+void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out,
+                           vl_tensor angles);

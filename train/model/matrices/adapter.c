@@ -86,13 +86,15 @@ vl_tensor vl_adapter_joined_b(const vl_runner *run, const vl_adapter *adapter, v
     return room;
 }
 
-void vl_adapter_low_gradient(const vl_runner *run, const vl_adapter *adapter, vl_tensor gradient,
-                             vl_tensor dy)
+void vl_adapter_backward_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor low_gradient,
+                           vl_tensor dy, vl_tensor low)
 {
     for (int i = 0; i < adapter->count; i++) {
         const vl_adapted_piece *piece = &adapter->pieces[i];
-        run->k->product(run->k, &(vl_product){low_of(adapter, i, gradient), outputs_of(piece, dy),
-                                              vl_weights_in(run, piece->b), .scale = adapter->design.scale});
+        vl_product product = {low_of(adapter, i, low_gradient), outputs_of(piece, dy),
+                              vl_weights_in(run, piece->b), .scale = adapter->design.scale};
+        run->k->product_and_gradient(run->k, &product, vl_gradient_in(run, piece->b),
+                                     low_of(adapter, i, low));
     }
 }
 
@@ -109,15 +111,9 @@ void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_t
     vl_drop_scratch(run, mark);
 }
 
-void vl_adapter_backward_weights(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
-                                 vl_tensor low_gradient, vl_tensor dy)
+void vl_adapter_backward_a(vl_runner *run, const vl_adapter *adapter, vl_tensor low_gradient, vl_tensor x)
 {
     const vl_kernels *k = run->k;
-    for (int i = 0; i < adapter->count; i++) {
-        const vl_adapted_piece *piece = &adapter->pieces[i];
-        k->accumulate_product(k, vl_gradient_in(run, piece->b), outputs_of(piece, dy),
-                              low_of(adapter, i, low), 1);
-    }
     vl_accumulator da = vl_gradient_in(run, adapter->a);
     if (!vl_adapter_drops(run, adapter)) {
         k->accumulate_product(k, da, low_gradient, x, 1);

@@ -42,12 +42,11 @@ void vl_adapter_write_b(const vl_runner *run, const vl_adapter *adapter, vl_tens
 /* That matrix: made in `room`, unless one B is all of it. */
 vl_tensor vl_adapter_joined_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor room);
 
-/* The gradient of dropout(x) * A^T. */
-void vl_adapter_low_gradient(const vl_runner *run, const vl_adapter *adapter, vl_tensor gradient,
-                             vl_tensor dy);
+/* Adds to the Bs' gradients, and writes that of dropout(x) * A^T. */
+void vl_adapter_backward_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor low_gradient,
+                           vl_tensor dy, vl_tensor low);
 /* With dropout, writes the adapter's share of dx. Without, that is low_gradient * A, which the caller adds.
  */
 void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_tensor dx,
                                  vl_tensor low_gradient);
-void vl_adapter_backward_weights(vl_runner *run, const vl_adapter *adapter, vl_tensor x, vl_tensor low,
-                                 vl_tensor low_gradient, vl_tensor dy);
+void vl_adapter_backward_a(vl_runner *run, const vl_adapter *adapter, vl_tensor low_gradient, vl_tensor x);

@@ -260,16 +260,10 @@ static void complete(vl_runner *run, vl_linear *linear, vl_product *product, vl_
     product->b = fp8 ? fp8_matrix(run, linear, direction) : matrix(run, linear);
 }
 
-static vl_tensor make_low(vl_runner *run, const vl_linear *linear, vl_tensor x)
-{
-    vl_tensor low = take_thin(run, linear, x);
-    vl_adapter_low(run, &linear->adapter, low, x);
-    return low;
-}
-
+/* At every degree of recomputation: it is thin, and making it again would read all of x. */
 static vl_tensor keep_low(vl_runner *run, const vl_linear *linear, vl_tensor x, vl_tensor low)
 {
-    if (!low.data || vl_kept_until(run, VL_KEEP_ATTENDED) != VL_KEPT)
+    if (run->keeping == VL_KEEP_NOTHING)
         return VL_NONE;
     if (lends_gap(linear, x) && vl_if_kept(run, x).data)
         return low;
@@ -282,8 +276,12 @@ static vl_product forward_product(vl_runner *run, vl_linear *linear, vl_tensor y
                                   vl_tensor addend)
 {
     vl_product product = {y, x, .bias = vl_weights_in(run, linear->bias), .addend = addend};
-    vl_tensor low = linear->adapter.a ? make_low(run, linear, x) : VL_NONE;
-    linear->saved.low = keep_low(run, linear, x, low);
+    vl_tensor low = VL_NONE;
+    if (linear->adapter.a) {
+        low = take_thin(run, linear, x);
+        vl_adapter_low(run, &linear->adapter, low, x);
+        linear->saved.low = keep_low(run, linear, x, low);
+    }
     fp8_copies copies = {0};
     if (uses_fp8(run, linear)) {
         copies.plain = take_fp8(run, x, VL_F8_E4M3, false, VL_SCRATCH);
@@ -314,7 +312,16 @@ void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tenso
     vl_drop_scratch(run, mark);
 }
 
-/* dy in the forms that the backward products read, in scratch. */
+void vl_linear_turn(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor angles,
+                    int64_t columns)
+{
+    vl_mark mark = vl_mark_arena(run);
+    vl_product product = forward_product(run, linear, y, x, VL_NONE);
+    run->k->product_rotary(run->k, &product, angles, columns);
+    vl_drop_scratch(run, mark);
+}
+
+/* dy in the forms that the backward products read, in scratch. Making them also adds to B's gradient. */
 typedef struct {
     vl_tensor dy, low_gradient;
     fp8_copies rounded;
@@ -331,7 +338,7 @@ static incoming receive(vl_runner *run, const vl_linear *linear, vl_tensor dy, b
     }
     if (linear->adapter.a) {
         gradient.low_gradient = take_thin(run, linear, dy);
-        vl_adapter_low_gradient(run, &linear->adapter, gradient.low_gradient, dy);
+        vl_adapter_backward_b(run, &linear->adapter, gradient.low_gradient, dy, linear->saved.low);
     }
     return gradient;
 }
@@ -368,10 +375,8 @@ static void backward_weights(vl_runner *run, const vl_linear *linear, const inco
         k->accumulate_product(k, dw, gradient->dy, x, 1);
     if (vl_is_trained(linear->bias))
         k->sum_rows(k, vl_gradient_in(run, linear->bias), gradient->dy);
-    if (linear->adapter.a) {
-        vl_tensor low = linear->saved.low.data ? linear->saved.low : make_low(run, linear, x);
-        vl_adapter_backward_weights(run, &linear->adapter, x, low, gradient->low_gradient, gradient->dy);
-    }
+    if (linear->adapter.a)
+        vl_adapter_backward_a(run, &linear->adapter, gradient->low_gradient, x);
 }
 
 void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x)

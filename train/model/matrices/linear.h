@@ -25,7 +25,8 @@ typedef struct vl_linear {
     bool in_block; /* one of the large products, which may run in FP8 or have a margin */
     /* Each is none unless the forward pass kept it. */
     struct {
-        vl_tensor low, turned_x; /* the adapter's; x in FP8 */
+        vl_tensor low;      /* the adapter's */
+        vl_tensor turned_x; /* in FP8 */
         float *largest_weight;
     } saved;
 } vl_linear;
@@ -63,6 +64,10 @@ void vl_linear_forward(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor
  * if it is kept. */
 void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_activation kind,
                         vl_tensor activated);
+
+/* y = linear(x), with its first `columns` turned by the rotary. */
+void vl_linear_turn(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor angles,
+                    int64_t columns);
 
 /* Overwrites dx, which is optional, and adds to the gradients of all that is trained. */
 void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tensor dy, vl_tensor x);
