@@ -95,8 +95,9 @@ static vl_status catch_up(vl_uploads *uploads, vl_error *err)
 
 static vl_status upload_folder(const char *from, const char *to, const char *left_out, vl_error *err)
 {
-    VL_TRY(vl_remote_copy(
-        from, to, (const char *[]){"- /" VL_RECORD_FILE, "- .*", "- *.partial/", left_out, NULL}, err));
+    const char *without_record = "- /" VL_RECORD_FILE;
+    VL_TRY(vl_remote_copy(from, to, (const char *[]){without_record, "- .*", "- *.partial/", left_out, NULL},
+                          err));
     char *record = vl_path_join(from, VL_RECORD_FILE), *copy = vl_remote_join(to, VL_RECORD_FILE);
     vl_status status = vl_is_file(record) ? vl_remote_copy_file(record, copy, err) : VL_OK;
     free(copy);

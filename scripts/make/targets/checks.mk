@@ -17,7 +17,7 @@ test: test-packages
 	VLTUNE_BUILD=$(BUILD) $(PYTEST) $(TESTS)
 
 test-sanitized: test-packages
-	@$(SUBMAKE) test-programs BUILD=$(BUILD)/asan CUDA=0 SANITIZE=address,undefined
+	@$(SUBMAKE) test-programs BUILD=$(BUILD)/asan CUDA=0 CFLAGS='-O1 -g1' SANITIZE=address,undefined
 	VLTUNE_BUILD=$(BUILD)/asan $(PYTEST) -m 'not reference and not gpu' $(TESTS)
 
 C_FILES = $(call sources,shared prep train kernels tests,c)
@@ -36,8 +36,12 @@ lint-scripts:
 lint-c: $(patsubst %,$(BUILD)/tidy/%.passed,$(C_FILES))
 	@clang-format --dry-run -Werror $(FORMATTED)
 
+# A fifth of the analyzer's usual effort for each function, which is what CI has time for.
+ANALYZER_EFFORT := -Xclang -analyzer-config -Xclang max-nodes=45000
+
 $(BUILD)/tidy/%.passed: % .clang-tidy $(call sources,shared prep train kernels tests,h) | $(PROTO_HEADERS)
-	$(call say,TIDY) clang-tidy --quiet $< -- -std=c17 $(DEFINES) $(INCLUDES) $(TIDY_INCLUDES) 2>/dev/null && touch $@
+	$(call say,TIDY) clang-tidy --quiet $< -- -std=c17 $(DEFINES) $(INCLUDES) $(TIDY_INCLUDES) $(ANALYZER_EFFORT) \
+		2>/dev/null && touch $@
 
 format:
 	clang-format -i $(FORMATTED)

@@ -10,6 +10,7 @@ THREAD_TESTS := tests/end_to_end/test_feed.py $(patsubst %,tests/faults/test_%.p
 
 .PHONY: test-threads
 test-threads: test-packages
-	@$(SUBMAKE) all $(patsubst %,$(BUILD)/tsan/tests/tools/train/%,pull ranks) BUILD=$(BUILD)/tsan CUDA=0 SANITIZE=thread
+	@$(SUBMAKE) all $(patsubst %,$(BUILD)/tsan/tests/tools/train/%,pull ranks) BUILD=$(BUILD)/tsan CUDA=0 \
+		CFLAGS='-O1 -g1' SANITIZE=thread
 	VLTUNE_BUILD=$(BUILD)/tsan TSAN_OPTIONS='suppressions=$(CURDIR)/tests/support/tsan.supp atexit_sleep_ms=0' \
 		$(PYTEST) -m 'not reference' $(THREAD_TESTS)
