@@ -3,6 +3,7 @@
  */
 #pragma once
 
+#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.cuh"
 
 constexpr int CHUNK = 8, WARP = 32;
@@ -259,6 +260,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
     unsigned across = unsigned((grid.columns + CHUNK - 1) / CHUNK), total = across * unsigned(grid.rows);
     unsigned index = blockIdx.x * (CHUNK_THREADS * CHUNKS_PER_THREAD) + threadIdx.x;
     peak peaks[2];
+    await_earlier_kernels();
 #pragma unroll 1
     for (int turn = 0; turn < CHUNKS_PER_THREAD && index < total; turn++, index += CHUNK_THREADS) {
         place at = {index / across, int64_t(index % across) * CHUNK, CHUNK};
@@ -278,11 +280,8 @@ static void each_chunk(const vl_kernels *k, const char *name, chunk_grid grid, c
     clear_largest(k, grid.largest[1]);
     int64_t total = grid.rows * vl_divide_up(grid.columns, CHUNK);
     VL_ASSERT(total <= INT32_MAX);
-    if (total == 0)
-        return;
     unsigned blocks = unsigned(vl_divide_up(total, CHUNK_THREADS * CHUNKS_PER_THREAD));
-    chunk_kernel<FAST><<<blocks, CHUNK_THREADS, 0, vl_cuda_stream(k)>>>(operation, grid);
-    vl_cuda_check(k, name, cudaGetLastError());
+    launch_early(k, name, chunk_kernel<FAST, Operation>, {blocks, CHUNK_THREADS}, operation, grid);
 }
 
 template <typename Operation>

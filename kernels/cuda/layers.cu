@@ -1,5 +1,6 @@
 /* The light layers between products: patches, rotary positions, activations and dropout. */
 #include "kernels/cuda/activations.cuh"
+#include "kernels/cuda/rotary.cuh"
 
 namespace
 {
@@ -83,14 +84,9 @@ struct rotate {
         chunk<FAST> low = load<FAST>(x, low_at), high = load<FAST>(x, high_at);
         chunk<false> cosines = load<false>(angles, {at.row, first, count});
         chunk<false> sines = load<false>(angles, {at.row, half + first, count});
-        float new_low[CHUNK], new_high[CHUNK];
-#pragma unroll
-        for (int i = 0; i < CHUNK; i++) {
-            new_low[i] = low[i] * cosines[i] - high[i] * (direction * sines[i]);
-            new_high[i] = high[i] * cosines[i] + low[i] * (direction * sines[i]);
-        }
-        store<FAST>(x, low_at, new_low);
-        store<FAST>(x, high_at, new_high);
+        turned_chunks turned(low, high, cosines, sines, direction);
+        store<FAST>(x, low_at, turned.low);
+        store<FAST>(x, high_at, turned.high);
     }
 };
 

@@ -105,6 +105,7 @@ template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_ker
     constexpr int COUNT = HELD_FORWARD<FAST>;
     const vl_norm &norm = pass.norm;
     seat mine(norm, pass.x, blockIdx.x);
+    await_earlier_kernels();
     chunk<FAST> loaded[COUNT];
     float x[COUNT][CHUNK], share = 1.0f / float(norm.weight.columns), squares = 0;
 #pragma unroll(FAST ? COUNT : 1)
@@ -202,6 +203,7 @@ template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) backward_ke
 {
     parameter_sums<FAST> sums = {};
     peak written;
+    await_earlier_kernels();
     for (unsigned turn = blockIdx.x; turn < pass.turns; turn += gridDim.x)
         backward_group(pass, seat(pass.norm, pass.x, turn), sums, written);
     written.report(pass.gradients.x.largest);
@@ -251,9 +253,7 @@ void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_te
     launch shape = plan(k, norm, x, all_fast(out, x, branch, sum), HELD_FORWARD<true>);
     clear_largest(k, out.largest);
     auto kernel = shape.fast ? forward_kernel<true> : forward_kernel<false>;
-    if (shape.turns > 0)
-        kernel<<<shape.turns, shape.block, 0, vl_cuda_stream(k)>>>({*norm, out, x, branch, sum});
-    vl_cuda_check(k, "norm", cudaGetLastError());
+    launch_early(k, "norm", kernel, {shape.turns, shape.block}, forward_pass{*norm, out, x, branch, sum});
 }
 
 void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const vl_norm_gradients *gradients)
@@ -277,9 +277,7 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
         pass.bias_sums = vl_matrix(upper_half + QUARTER, VL_F32, blocks * shape.block.y, width);
 
     clear_largest(k, gradients->x.largest);
-    if (blocks > 0)
-        kernel<<<unsigned(blocks), shape.block, 0, vl_cuda_stream(k)>>>(pass);
-    vl_cuda_check(k, "norm_backward", cudaGetLastError());
+    launch_early(k, "norm_backward", kernel, {unsigned(blocks), shape.block}, pass);
     if (pass.weight_sums.data)
         vl_cuda_sum_rows(k, gradients->weight, pass.weight_sums);
     if (pass.bias_sums.data)

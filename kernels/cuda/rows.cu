@@ -153,6 +153,7 @@ template <bool FAST> __global__ void sum_rows_kernel(const vl_accumulator sums, 
     int64_t column = (int64_t(blockIdx.x) * STRIP_CHUNKS + threadIdx.x) * CHUNK;
     int count = int(VL_MIN(CHUNK, x.columns - column));
     float values[CHUNK] = {};
+    await_earlier_kernels();
 #pragma unroll(FAST ? 4 : 1)
     for (int row = blockIdx.y * STRIP_LANES + threadIdx.y; count > 0 && row < int(x.rows);
          row += gridDim.y * STRIP_LANES) {
@@ -179,8 +180,7 @@ void sum_shares(const vl_kernels *k, vl_accumulator sums, int64_t shares, vl_ten
 {
     dim3 grid(unsigned(vl_divide_up(x.columns, STRIP_CHUNKS * CHUNK)), unsigned(shares));
     auto kernel = all_fast(x) ? sum_rows_kernel<true> : sum_rows_kernel<false>;
-    kernel<<<grid, dim3(STRIP_CHUNKS, STRIP_LANES), 0, vl_cuda_stream(k)>>>(sums, x);
-    vl_cuda_check(k, "sum_rows", cudaGetLastError());
+    launch_early(k, "sum_rows", kernel, {grid, dim3(STRIP_CHUNKS, STRIP_LANES)}, sums, x);
 }
 
 } // namespace

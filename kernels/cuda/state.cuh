@@ -20,13 +20,16 @@ struct vl_cuda {
     int capability;         /* 80, 86, 90, ... */
     int shared_bytes_limit; /* for one block, once a kernel has opted in */
     bool deterministic;
+    bool launches_early; /* see launch.cuh */
     cudaStream_t streams[VL_STREAMS];
-    void *scratch; /* VL_CUDA_SCRATCH_BYTES, which any one operation may use while it runs */
+    void *scratch;   /* VL_CUDA_SCRATCH_BYTES, which any one operation may use while it runs */
+    unsigned *draws; /* counts the items that a kernel's blocks have taken; each kernel leaves it at 0 */
     vl_cuda_products *products;
     int failure_state; /* atomic; see vl_cuda_fail() */
     char failure[256];
 };
 
+/* The workspace is the scratch, then what the library's products use, and ends with `draws`. */
 enum { VL_CUDA_SCRATCH_BYTES = VL_CUDA_WORKSPACE_BYTES / 3 * 2 };
 
 static inline vl_cuda *vl_cuda_state(const vl_kernels *k)

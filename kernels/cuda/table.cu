@@ -245,6 +245,27 @@ static void create_streams(const vl_kernels *k)
                                                    stream == VL_COLLECTIVE_STREAM ? highest : lowest));
 }
 
+static void create_workspace(const vl_kernels *k)
+{
+    vl_cuda *cuda = vl_cuda_state(k);
+    if (!vl_cuda_check(k, "allocating its workspace", cudaMalloc(&cuda->scratch, VL_CUDA_WORKSPACE_BYTES)))
+        return;
+    cuda->draws = static_cast<unsigned *>(cuda->scratch) + VL_CUDA_WORKSPACE_BYTES / sizeof(unsigned) - 1;
+    vl_cuda_check(k, "starting", cudaMemsetAsync(cuda->draws, 0, sizeof(unsigned), vl_cuda_stream(k)));
+}
+
+static __global__ void empty_kernel()
+{
+}
+
+int vl_cuda_code_capability(const vl_kernels *k)
+{
+    cudaFuncAttributes compiled = {};
+    vl_cuda_check(k, "loading its kernels (does CUDA_ARCHS suit this card?)",
+                  cudaFuncGetAttributes(&compiled, empty_kernel));
+    return compiled.ptxVersion;
+}
+
 static void fill_table(vl_kernels *k)
 {
     k->destroy = destroy;
@@ -291,7 +312,8 @@ vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, 
     k->peak_flops = peak_flops(card.name);
     k->state = cuda;
     create_streams(k);
-    vl_cuda_check(k, "allocating its workspace", cudaMalloc(&cuda->scratch, VL_CUDA_SCRATCH_BYTES));
+    create_workspace(k);
+    cuda->launches_early = cuda->capability >= 90 && vl_cuda_code_capability(k) >= 90;
     fill_table(k);
     if (failure(k, err) != VL_OK) {
         destroy(k);

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD };
+enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD, TURNED };
 enum {
     SMALL,
     RAGGED,
@@ -102,6 +102,8 @@ static void make_fused_tensors(trial *t, problem *p, vl_dtype dtype)
     split(a, gradient, &p->g.queries, &p->g.keys, &p->g.values);
     a->out = trial_output(t, "out", dtype, rows, width, OUT_ERROR);
     p->g.out = trial_input(t, dtype, rows, width, 1);
+    if (p->g.angles.data)
+        return;
     trial_objective(t, a->out, p->g.out);
     trial_gradient(t, fused, gradient);
 }
@@ -155,6 +157,8 @@ static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes)
     /* On the GPU, skewed rows go to the plain kernels, which would take minutes over a long pack. */
     if (sizes[PACK] >= MANY)
         trial_limit_layout(t, PADDED);
+    if (sizes[TURNED]) /* any angles serve, but the gradient is then no longer that of the inputs */
+        p.g.angles = trial_input(t, VL_F32, p.query_rows, p.a.head_size, 0.7f);
     if (p.gaps)
         make_tensors_with_gaps(t, &p, k->dtype);
     else
@@ -264,6 +268,10 @@ const kernel_case attention_cases[] = {
     {"attention/128 windows causal", FULL, both_passes, {2, 1, 128, true, WINDOWS}},
     {"attention/128 cache", FULL, both_passes, {4, 2, 128, true, CACHE}},
     {"attention/24 many spans", FULL, both_passes, {2, 1, 24, true, MANY}},
+    {"attention/128 grouped, turned", QUICK, both_passes, {4, 2, 128, true, RAGGED, 0, 0, true}},
+    {"attention/80 turned", FULL, both_passes, {2, 2, 80, false, RAGGED, 0, 0, true}},
+    {"attention/96 grouped, turned", FULL, both_passes, {2, 1, 96, true, RAGGED, 0, 0, true}},
+    {"attention/72 turned", FULL, both_passes, {1, 1, 72, false, RAGGED, 0, 0, true}},
     /* More items than a card has multiprocessors, and more heads than its L2 holds at once. */
     {"attention/80 long", LARGE, both_passes, {8, 8, 80, false, LONG}},
     {"attention/128 long causal grouped", LARGE, both_passes, {6, 2, 128, true, LONG}},
@@ -274,6 +282,7 @@ const kernel_case attention_cases[] = {
     {"attention/tower 8 x 4784, head 64", TIMED, both_passes, {16, 16, 64, false, TOWER}},
     {"attention/windows 598 x 64", TIMED, both_passes, {16, 16, 80, false, PICTURE_WINDOWS}},
     {"attention/decoder 8 x 1536", TIMED, both_passes, {12, 2, 128, true, DECODER}},
+    {"attention/decoder 8 x 1536, turned", TIMED, both_passes, {12, 2, 128, true, DECODER, 0, 0, true}},
     {"attention/decoder 16384", TIMED, both_passes, {28, 4, 128, true, SEQUENCE}},
     {"attention/abstractor 8 x 64 x 321, dropout", TIMED, both_passes, {16, 16, 64, false, ABSTRACTOR, 10}},
     {0},

@@ -1,4 +1,4 @@
-/* Cases for the three kinds of product. Sizes are rows, columns and depth, then flags. */
+/* Cases for the products. Sizes are rows, columns and depth, then flags. */
 #include "tests/kernels/trial.h"
 
 #include <math.h>
@@ -192,12 +192,62 @@ static void activated_backward(trial *t, const vl_kernels *k, const int64_t *siz
         k->product_activate_backward(k, &p, (vl_activation)sizes[4], inner, again);
 }
 
+/* The last sizes are the head's, and the columns that turn. Any angles serve, and the product is rounded
+ * before it turns. */
+static void turned(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    vl_product p = operands(t, k, sizes);
+    vl_tensor angles = trial_input(t, VL_F32, sizes[0], sizes[4], 0.7f);
+    p.out = trial_output(t, "out", k->dtype, sizes[0], sizes[1], 1.4 * BF16_ERROR);
+    if (sizes[3] & ADDEND)
+        p.addend = trial_input(t, k->dtype, sizes[0], sizes[1], 1);
+    while (trial_repeat(t, "", flops_of(sizes), 0))
+        k->product_rotary(k, &p, angles, sizes[5]);
+}
+
+static void two_gradients(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t rows = sizes[0], rank = sizes[1], width = sizes[2], flags = sizes[3];
+    vl_dtype dtype = flags & STOCHASTIC ? VL_BF16 : VL_F32;
+    vl_product p = operands(t, k, sizes);
+    p.out = trial_output(t, "out", k->dtype, rows, rank, BF16_ERROR);
+    vl_tensor x = trial_input(t, k->dtype, rows, rank, 1);
+    vl_accumulator sum = {.empty = !(flags & IN_PLACE), .rounding_key = flags & STOCHASTIC ? 77 : 0};
+    sum.tensor =
+        sum.empty ? trial_output(t, "sum", dtype, width, rank, 0) : trial_input(t, dtype, width, rank, 1);
+    trial_changes(t, "sum", sum.tensor, flags & STOCHASTIC ? BF16_ERROR : FLOAT_ERROR);
+    while (trial_repeat(t, "", 0, bytes_of(p.a)))
+        k->product_and_gradient(k, &p, sum, x);
+}
+
+/* The mean result of the calls in which the CUDA table tries each algorithm. Nothing waits in between, and
+ * the operations around each product overwrite its input and its result: one that started too early would
+ * show. */
+static void every_algorithm(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t rows = sizes[0], columns = sizes[1], calls = k->is_gpu && !trial_is_timed(t) ? CONTEST_CALLS : 1;
+    vl_product p = operands(t, k, sizes);
+    vl_tensor given = p.a, mean = trial_output(t, "the mean", VL_F32, rows, columns, BF16_ERROR);
+    p.a = vl_matrix(trial_scratch(t, rows * given.columns * 4), k->dtype, rows, given.columns);
+    p.out = vl_matrix(trial_scratch(t, rows * columns * 4), k->dtype, rows, columns);
+    if (sizes[3] & ADDEND)
+        p.addend = trial_input(t, k->dtype, rows, columns, 1);
+    while (trial_repeat(t, "", flops_of(sizes), 0))
+        for (int call = 0; call < calls; call++) {
+            k->add(k, (vl_accumulator){p.a, true}, given, 1);
+            k->product(k, &p);
+            k->add(k, (vl_accumulator){mean, call == 0}, p.out, 1 / (float)calls);
+            k->add(k, (vl_accumulator){p.out, true}, p.out, -64);
+            k->add(k, (vl_accumulator){p.a, true}, given, -64);
+        }
+}
+
 /* Long enough for the CUDA table to try its algorithms, on packs of several sizes, and then to choose. */
 static void many_packs(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     vl_product whole = operands(t, k, sizes);
     whole.out = trial_output(t, "out", k->dtype, sizes[0], sizes[1], BF16_ERROR);
-    vl_tensor tops = trial_output(t, "each call's first row", k->dtype, 60, sizes[1], BF16_ERROR);
+    vl_tensor tops = trial_output(t, "each call's first row", k->dtype, CONTEST_CALLS, sizes[1], BF16_ERROR);
     for (int call = 0; call < tops.rows; call++) {
         vl_product p = whole;
         int64_t rows = call == 0 ? sizes[0] : k->is_gpu ? sizes[0] - call : 1;
@@ -231,6 +281,7 @@ const kernel_case product_cases[] = {
     {"product/2B tower", LARGE, product, {1196, 1280, 1280, LINEAR | BIAS | IN_PLACE}},
     {"product/2B adapter", LARGE, product, {1501, 16, 8960, LINEAR | SCALED}},
     {"product/many packs", LARGE, many_packs, {4090, 2048, 1536, LINEAR | BIAS}},
+    {"product/every algorithm", LARGE, every_algorithm, {5001, 1288, 1600, LINEAR | BIAS | ADDEND}},
     {"product/linear layer", QUICK, linear, {45, 38, 27}},
     {"gradient/first", QUICK, gradient, {40, 24, 77}},
     {"gradient/added", QUICK, gradient, {43, 29, 130, IN_PLACE | SCALED}},
@@ -267,7 +318,41 @@ const kernel_case product_cases[] = {
      activated_backward,
      {140, 272, 160, LINEAR | FP8 | E5M2 | GATED | KEEP, VL_SILU}},
     {"activated back/2B decoder", LARGE, activated_backward, {1100, 8960, 1536, GATED | KEEP, VL_SILU}},
+    {"turned/heads of 80", QUICK, turned, {150, 720, 72, LINEAR | BIAS, 80, 480}},
+    {"turned/heads of 128", QUICK, turned, {270, 640, 136, LINEAR | BIAS, 128, 512}},
+    {"turned/heads of 64", FULL, turned, {129, 576, 64, LINEAR | SCALED, 64, 576}},
+    {"turned/heads of 16", FULL, turned, {129, 272, 64, LINEAR | BIAS, 16, 48}},
+    {"turned/heads of 144", FULL, turned, {129, 432, 64, LINEAR | BIAS, 144, 288}},
+    {"turned/heads of 256", FULL, turned, {129, 768, 64, LINEAR, 256, 512}},
+    {"turned/heads of 72", FULL, turned, {129, 432, 64, LINEAR | BIAS, 72, 288}},
+    {"turned/ragged, addend", FULL, turned, {19, 30, 21, LINEAR | ADDEND, 10, 20}},
+    {"turned/2B tower", LARGE, turned, {2392, 3840, 1280, LINEAR | BIAS, 80, 2560}},
+    {"turned/2B decoder", LARGE, turned, {2500, 2048, 1552, LINEAR | BIAS, 128, 1792}},
+    {"thin/rank 16", QUICK, two_gradients, {301, 16, 584, IN_PLACE | SCALED}},
+    {"thin/rank 8, first", QUICK, two_gradients, {45, 8, 40}},
+    {"thin/one row", FULL, two_gradients, {1, 16, 64, IN_PLACE}},
+    {"thin/no rows, first", FULL, two_gradients, {0, 16, 64}},
+    {"thin/stochastic", FULL, two_gradients, {530, 16, 256, IN_PLACE | STOCHASTIC}},
+    {"thin/rank 24", FULL, two_gradients, {70, 24, 72, IN_PLACE}},
+    {"thin/2B gate", LARGE, two_gradients, {4001, 16, 8960, IN_PLACE | SCALED}},
 
+    {"turned/tower", TIMED, turned, {PACK_PATCHES, 3840, 1280, LINEAR | BIAS, 80, 2560}},
+    {"turned/tower, 2 pictures", TIMED, turned, {PACK_PATCHES / 4, 3840, 1280, LINEAR | BIAS, 80, 2560}},
+    {"turned/2B", TIMED, turned, {PACK_TOKENS, 2048, 1536, LINEAR | BIAS, 128, 1792}},
+    {"turned/3B", TIMED, turned, {PACK_TOKENS / 2, 2560, 2048, LINEAR | BIAS, 128, 2304}},
+    {"turned/7B", TIMED, turned, {PACK_TOKENS / 4, 4608, 3584, LINEAR | BIAS, 128, 4096}},
+    {"thin/8960", TIMED, two_gradients, {PACK_TOKENS, 16, 8960, IN_PLACE}},
+    {"thin/1536", TIMED, two_gradients, {PACK_TOKENS, 16, 1536, IN_PLACE}},
+    {"thin/256", TIMED, two_gradients, {PACK_TOKENS, 16, 256, IN_PLACE}},
+    {"product/among short kernels", TIMED, every_algorithm, {PACK_TOKENS / 4, 1536, 1536, LINEAR}},
+    {"product/3B tower out", TIMED, product, {PACK_PATCHES / 2, 1280, 1280, LINEAR | BIAS | IN_PLACE}},
+    {"product/3B out", TIMED, product, {PACK_TOKENS / 2, 2048, 2048, LINEAR | ADDEND}},
+    {"product/3B qkv, back", TIMED, product, {PACK_TOKENS / 2, 2048, 2560}},
+    {"product/7B out", TIMED, product, {PACK_TOKENS / 4, 3584, 3584, LINEAR | ADDEND}},
+    {"product/7B qkv, back", TIMED, product, {PACK_TOKENS / 4, 3584, 4608}},
+    {"product/7B gate and up, back", TIMED, product, {PACK_TOKENS / 4, 3584, 37888}},
+    {"gradient/3B out", TIMED, gradient, {2048, 2048, PACK_TOKENS / 2, IN_PLACE}},
+    {"gradient/3B down", TIMED, gradient, {2048, 11008, PACK_TOKENS / 2, IN_PLACE}},
     {"product/tower qkv", TIMED, product, {PACK_PATCHES, 3840, 1280, LINEAR | BIAS}},
     {"product/tower out", TIMED, product, {PACK_PATCHES, 1280, 1280, LINEAR | BIAS | ADDEND}},
     {"product/tower up", TIMED, product, {PACK_PATCHES, 5120, 1280, LINEAR | BIAS}},

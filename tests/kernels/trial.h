@@ -75,6 +75,7 @@ typedef struct {
 } kernel_case;
 
 enum { PACK_PATCHES = 38272, PACK_TOKENS = 12288 }; /* of 8 samples, each with a 1288 x 728 picture */
+enum { CONTEST_CALLS = 64 }; /* by then, the CUDA table has chosen a product's algorithm */
 
 /* Each list ends with {0}. */
 extern const kernel_case attention_cases[], product_cases[], norm_cases[], layer_cases[], row_cases[],

@@ -76,11 +76,14 @@ void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attenti
     path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out, g.queries, g.keys, g.values, g.out});
     if (vl_cuda_state(k)->deterministic || a.span_count > vl_attention_most_summed_spans(a.queries.rows))
         chosen = std::min(chosen, path::sm80);
+    VL_ASSERT(!g.angles.data || (g.angles.columns == a.head_size && g.angles.rows >= a.queries.rows));
+    bool turned = false;
     if (chosen == path::sm90)
-        sm90::run_backward(k, a, g);
+        turned = sm90::run_backward(k, a, g);
     else if (chosen == path::sm80)
         sm80::run_backward(k, a, g);
     else if (chosen == path::plain)
         plain::run_backward(k, a, g);
-    vl_turn_gradients_back(k, gradients);
+    if (!turned)
+        vl_turn_gradients_back(k, gradients);
 }

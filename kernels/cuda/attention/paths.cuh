@@ -1,7 +1,7 @@
 /* The three sets of attention kernels, among which dispatch.cu chooses. */
 #pragma once
 
-#include "kernels/cuda/state.cuh"
+#include "kernels/cuda/launch.cuh"
 
 #include <type_traits>
 
@@ -23,11 +23,12 @@ void run_forward(const vl_kernels *k, const vl_attention &a);
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace sm80
 
-/* Needs the same, and Hopper. This backward pass alone adds in no fixed order. */
+/* Needs the same, and Hopper. This backward pass alone adds in no fixed order, and it alone may use the
+ * angles: it returns whether it has. */
 namespace sm90
 {
 void run_forward(const vl_kernels *k, const vl_attention &a);
-void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
+bool run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace sm90
 
 /* Calls `launch` with the width that heads are padded to, as a constant: `decltype(width)::value`. */
@@ -47,12 +48,7 @@ template <typename... Parameters, typename... Arguments>
 void launch(const vl_kernels *k, void (*kernel)(Parameters...), int blocks, int threads, int shared_bytes,
             const Arguments &...arguments)
 {
-    if (blocks == 0)
-        return;
-    if (shared_bytes > 0)
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-    kernel<<<blocks, threads, shared_bytes, vl_cuda_stream(k)>>>(arguments...);
-    vl_cuda_check(k, "attention", cudaGetLastError());
+    launch_early(k, "attention", kernel, {unsigned(blocks), unsigned(threads), shared_bytes}, arguments...);
 }
 
 } // namespace attention

@@ -113,6 +113,7 @@ __device__ float log_sum_of(const head_problem &p, int query, int keys)
 
 __global__ void outputs(const vl_attention a, const schedule rows)
 {
+    await_earlier_kernels();
     work w = find_row(rows);
     if (w.row < 0)
         return;
@@ -129,6 +130,7 @@ __global__ void outputs(const vl_attention a, const schedule rows)
 
 __global__ void query_gradients(const vl_attention a, const vl_attention_gradients g, const schedule rows)
 {
+    await_earlier_kernels();
     work w = find_row(rows);
     if (w.row < 0)
         return;
@@ -141,6 +143,7 @@ __global__ void query_gradients(const vl_attention a, const vl_attention_gradien
 
 __global__ void key_gradients(const vl_attention a, const vl_attention_gradients g, const schedule rows)
 {
+    await_earlier_kernels();
     work w = find_row(rows);
     if (w.row < 0)
         return;

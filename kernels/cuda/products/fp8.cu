@@ -70,6 +70,7 @@ struct rounding_pass {
 template <bool FAST>
 __global__ void __launch_bounds__(TILE_CHUNKS *TILE_LANES) rounding_kernel(const rounding_pass pass)
 {
+    await_earlier_kernels();
     const vl_tensor &x = pass.x;
     int64_t column = (int64_t(blockIdx.x) * TILE_CHUNKS + threadIdx.x) * CHUNK;
     int64_t row = (int64_t(blockIdx.y) * TILE_LANES + threadIdx.y) * CHUNK;
@@ -122,18 +123,14 @@ void to_fp8(const vl_kernels *k, vl_tensor out, vl_tensor transposed, vl_tensor 
               unsigned(vl_divide_up(VL_MAX(rows, 1), TILE_LANES * CHUNK)));
     auto kernel = all_fast(x) && codes_fast(out) && codes_fast(transposed) ? rounding_kernel<true>
                                                                            : rounding_kernel<false>;
-    kernel<<<grid, dim3(TILE_CHUNKS, TILE_LANES), 0, vl_cuda_stream(k)>>>(
-        {out, transposed, x, target.dtype, target.largest});
-    vl_cuda_check(k, "to_fp8", cudaGetLastError());
+    launch_early(k, "to_fp8", kernel, {grid, dim3(TILE_CHUNKS, TILE_LANES)},
+                 rounding_pass{out, transposed, x, target.dtype, target.largest});
 }
 
 } // namespace
 
 void vl_cuda_add_fp8(vl_kernels *k)
 {
-    cudaFuncAttributes compiled = {};
-    vl_cuda_check(k, "loading its kernels (does CUDA_ARCHS suit this card?)",
-                  cudaFuncGetAttributes(&compiled, rounding_kernel<true>));
-    k->has_fp8 = compiled.ptxVersion >= FIRST_FP8_CAPABILITY;
+    k->has_fp8 = vl_cuda_code_capability(k) >= FIRST_FP8_CAPABILITY;
     k->to_fp8 = to_fp8;
 }

@@ -10,3 +10,4 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *prod
                                      vl_tensor inner, vl_tensor activated);
 /* For a bf16 sum. The product is rounded to nearest before it is added. */
 bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_product *product);
+bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_product *product, vl_tensor angles, int64_t columns);

@@ -3,13 +3,22 @@
 
 #include "kernels/cuda/activations.cuh"
 #include "kernels/cuda/products/pipeline.cuh"
+#include "kernels/cuda/rotary.cuh"
 
 using pipeline::BATCH, pipeline::operands, pipeline::result;
 
 namespace
 {
 
-struct activation {
+/* For an epilogue whose inputs have the result's shape. */
+struct elementwise {
+    __device__ place in_inputs(place at) const
+    {
+        return at;
+    }
+};
+
+struct activation : elementwise {
     static constexpr int INPUTS = 0;
     float *largest[2];
     vl_activation kind;
@@ -36,7 +45,7 @@ struct activation {
 };
 
 /* The inputs are the activation's: x alone, or the gate and the other half. */
-struct activation_backward {
+struct activation_backward : elementwise {
     static constexpr int INPUTS = 2;
     float *largest[2];
     vl_activation kind;
@@ -58,7 +67,7 @@ struct activation_backward {
     }
 };
 
-struct accumulation {
+struct accumulation : elementwise {
     static constexpr int INPUTS = 1;
     float *largest[2];
     vl_accumulator sum;
@@ -77,16 +86,55 @@ struct accumulation {
     }
 };
 
+/* The left and right chunks are a head's halves. The inputs are the angles, seen as pairs of 16 bits: each
+ * brings four of the left chunk's cosines, or of the right one's sines. */
+struct rotation {
+    static constexpr int INPUTS = 2;
+    float *largest[2];
+    vl_tensor out, inputs[INPUTS];
+    unsigned head_size, turned_columns;
+
+    __device__ place in_inputs(place at) const
+    {
+        return {at.row, 2 * (unsigned(at.column) % head_size), at.column < turned_columns ? at.count : 0};
+    }
+
+    static __device__ chunk<false> angles_of(const result &x)
+    {
+        chunk<false> angles;
+        memcpy(&angles, x.inputs, sizeof angles);
+        return angles;
+    }
+
+    __device__ void finish(const result (&chunks)[BATCH], peak *) const
+    {
+        if (chunks[0].at.column < turned_columns)
+#pragma unroll
+            for (int c = 0; c < BATCH; c += 2) {
+                const result &low = chunks[c], &high = chunks[c + 1];
+                turned_chunks turned(low.values, high.values, angles_of(low), angles_of(high), 1);
+                store<true>(out, low.at, turned.low);
+                store<true>(out, high.at, turned.high);
+            }
+        else
+#pragma unroll
+            for (const result &x : chunks)
+                store_bits(out, x.at, x.values.bits);
+    }
+};
+
 } // namespace
 
 bool vl_cuda_fused_activate(const vl_kernels *k, const vl_product *product, vl_activation kind,
                             vl_tensor activated, bool keep)
 {
     bool gated = vl_is_gated(product->out, activated);
-    activation epilogue = {{activated.largest}, kind, gated, keep ? product->out : vl_tensor{}, activated};
+    activation epilogue = {{},       {activated.largest}, kind, gated, keep ? product->out : vl_tensor{},
+                           activated};
+    int pairing = gated ? int(activated.columns) : 0;
     return !product->addend.data && all_fast(product->out, activated) &&
-           (pipeline::run<operands<VL_BF16, false, false>>(k, *product, gated, epilogue) ||
-            pipeline::run<operands<VL_F8_E4M3, false, false>>(k, *product, gated, epilogue));
+           (pipeline::run<operands<VL_BF16, false, false>>(k, *product, pairing, epilogue) ||
+            pipeline::run<operands<VL_F8_E4M3, false, false>>(k, *product, pairing, epilogue));
 }
 
 bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *product, vl_activation kind,
@@ -101,14 +149,29 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *prod
     vl_tensor gradient = gated ? inner : product->out,
               up = gated ? vl_columns(inner, width, width) : vl_tensor{};
     activation_backward epilogue = {
-        {gradient.largest, activated.largest}, kind, gradient, activated, {inner, up}};
+        {}, {gradient.largest, activated.largest}, kind, gradient, activated, {inner, up}};
     return !product->addend.data && all_fast(product->out, inner, activated) &&
-           (pipeline::run<operands<VL_BF16, false, true>>(k, *product, false, epilogue) ||
-            pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *product, false, epilogue));
+           (pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0, epilogue) ||
+            pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *product, 0, epilogue));
 }
 
 bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_product *product)
 {
-    accumulation epilogue = {{}, sum, {product->addend}};
-    return all_fast(sum.tensor) && pipeline::run<operands<VL_BF16, true, true>>(k, *product, false, epilogue);
+    accumulation epilogue = {{}, {}, sum, {product->addend}};
+    return all_fast(sum.tensor) && pipeline::run<operands<VL_BF16, true, true>>(k, *product, 0, epilogue);
+}
+
+bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_product *product, vl_tensor angles, int64_t columns)
+{
+    vl_tensor out = product->out,
+              bits = {angles.data, VL_BF16, angles.rows, 2 * angles.columns, 2 * angles.stride};
+    int64_t head_size = angles.columns;
+    VL_ASSERT(angles.rows >= out.rows && columns % head_size == 0 && columns <= out.columns);
+    rotation epilogue = {{},
+                         out,
+                         {bits, vl_columns(bits, CHUNK, bits.columns - CHUNK)},
+                         unsigned(head_size),
+                         unsigned(columns)};
+    return !product->addend.data && all_fast(out) && angles_fast(angles) && out.columns % head_size == 0 &&
+           pipeline::run<operands<VL_BF16, false, false>>(k, *product, int(head_size / 2), epilogue);
 }

@@ -12,7 +12,7 @@ namespace
 {
 
 constexpr size_t LIBRARY_BYTES = 32 * VL_MIB, SCALE_SPACING = 256;
-static_assert(VL_CUDA_SCRATCH_BYTES + LIBRARY_BYTES + 2 * SCALE_SPACING <= VL_CUDA_WORKSPACE_BYTES);
+static_assert(VL_CUDA_SCRATCH_BYTES + LIBRARY_BYTES + 2 * SCALE_SPACING < VL_CUDA_WORKSPACE_BYTES);
 
 constexpr int SLOTS = 4096, CANDIDATES = 4, CALLS_BEFORE_CONTEST = 32;
 constexpr int ROUNDS = 5; /* the first loads the kernels, and does not count */
@@ -288,8 +288,7 @@ bool vl_cuda_library_product(const vl_kernels *k, const vl_product *product)
 vl_cuda_products *vl_cuda_create_products(const vl_kernels *k)
 {
     vl_cuda_products *products = static_cast<vl_cuda_products *>(vl_allocate(1, sizeof *products));
-    vl_cuda_check(k, "allocating its workspace",
-                  cudaMalloc(&products->workspace, VL_CUDA_WORKSPACE_BYTES - VL_CUDA_SCRATCH_BYTES));
+    products->workspace = static_cast<char *>(vl_cuda_state(k)->scratch) + VL_CUDA_SCRATCH_BYTES;
     cublasStatus_t status = cublasLtCreate(&products->library);
     if (status != CUBLAS_STATUS_SUCCESS)
         vl_cuda_fail(k, "starting cuBLASLt", cublasLtGetStatusString(status));
@@ -301,6 +300,5 @@ void vl_cuda_destroy_products(vl_cuda_products *products)
     forget_choices(products);
     if (products->library)
         cublasLtDestroy(products->library);
-    cudaFree(products->workspace);
     free(products);
 }

@@ -20,7 +20,7 @@ namespace hopper = attention::sm90;
 using attention::fragment, attention::lane, attention::operand, attention::shared_address;
 
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SIDE = TILE_COLUMNS / 2, CLUSTER = 2, STAGES = 4;
-constexpr int PANEL = 64, PANEL_BYTES = PANEL * 128; /* what one copy brings: 64 lines of 128 bytes */
+constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES; /* what one copy brings */
 constexpr int FINISHING_WARPS = 3, MULTIPLYING_WARPS = 8,
               THREADS = (1 + FINISHING_WARPS + MULTIPLYING_WARPS) * WARP;
 constexpr int BAND = 8; /* clusters go down a band of so many before across, to share their operands in L2 */
@@ -32,13 +32,21 @@ template <vl_dtype A_DTYPE, bool TURNED_A_, bool TURNED_B_> struct operands {
     static constexpr int STEP_DEPTH = DTYPE == VL_BF16 ? 64 : 128;
 };
 
+/* A tile has a left and a right side. They are neighbours, unless the result's columns are paired: then runs
+ * of left and right columns alternate, and a tile's own columns count the left ones alone. */
 struct job {
     CUtensorMap a, b;
+    CUtensorMap b_run, b_chunk; /* smaller copies, for runs that end inside panels */
     vl_product product;
     int steps, down, across; /* steps in a sum; clusters' tiles in the result */
-    /* A tile has a left and a right side, which are neighbours, or else lie in the two halves of the result.
-     */
     int tile_spacing, side_spacing, left_columns;
+    int run_lines;           /* of a copy by `b_run`; 0 if panels serve */
+    uint32_t inverse_of_run; /* times 2^32, rounded up; 0 if there is one run */
+
+    __device__ int in_result(int column, int side) const
+    {
+        return column + (int(__umulhi(column, inverse_of_run)) + side) * side_spacing;
+    }
 };
 
 /* An epilogue gets the chunks of two rows at once, each row's left before its right. */
@@ -103,21 +111,47 @@ __device__ void load_panel(uint32_t to, const CUtensorMap &from, int first, int 
                      : "memory");
 }
 
+/* One side of B, in the largest copies that stay within a run. `in_run` is the place of `first` in its own.
+ */
+__device__ inline void load_runs(uint32_t to, const job &work, int first, int in_run, int depth,
+                                 hopper::barrier &done)
+{
+    int run = work.side_spacing;
+#pragma unroll 1
+    for (int line = 0; line < SIDE;) {
+        bool large = min(run - in_run, SIDE - line) >= work.run_lines;
+        load_panel<false, true>(to + line * LINE_BYTES, large ? work.b_run : work.b_chunk, first + line,
+                                depth, done);
+        int lines = large ? work.run_lines : CHUNK;
+        line += lines;
+        in_run += lines;
+        if (in_run == run) {
+            in_run = 0;
+            first += run;
+        }
+    }
+}
+
 template <typename Operands> __device__ void load_steps(storage<Operands> &shared, const job &work)
 {
     uint32_t count = 0;
     each_tile(work, [&](corner at) {
-        int side = cluster_rank(), column = at.column + side * work.side_spacing;
+        int side = cluster_rank(), in_run = at.column % work.side_spacing;
+        int columns[] = {work.in_result(at.column, side), work.in_result(at.column + PANEL, side)};
+        bool by_runs = !Operands::TURNED_B && work.run_lines > 0;
         for (int step = 0; step < work.steps; step++, count++) {
             hopper::barrier &full = shared.steps.await_empty(count);
             full.arrive_expecting(sizeof shared.a[0] + sizeof shared.b[0]);
             uint32_t a = shared_address(&shared.a[count % STAGES]),
                      b = shared_address(&shared.b[count % STAGES]);
             int depth = step * Operands::STEP_DEPTH;
+            if (by_runs)
+                load_runs(b + 2 * side * PANEL_BYTES, work, columns[0], in_run, depth, full);
 #pragma unroll
             for (int panel = 0; panel < 2; panel++) {
-                load_panel<Operands::TURNED_B, true>(b + (2 * side + panel) * PANEL_BYTES, work.b,
-                                                     column + panel * PANEL, depth, full);
+                if (!by_runs)
+                    load_panel<Operands::TURNED_B, true>(b + (2 * side + panel) * PANEL_BYTES, work.b,
+                                                         columns[panel], depth, full);
                 load_panel<Operands::TURNED_A, false>(a + panel * PANEL_BYTES, work.a, at.row + panel * PANEL,
                                                       depth, full);
             }
@@ -207,7 +241,7 @@ struct tile_bias {
         const vl_tensor &bias = work.product.bias;
 #pragma unroll
         for (int panel = 0; panel < 4; panel++) {
-            int column = at.column + panel / 2 * work.side_spacing + panel % 2 * PANEL + 2 * lane();
+            int column = work.in_result(at.column + panel % 2 * PANEL + 2 * lane(), panel / 2);
             if (bias.data && column < int(bias.columns))
                 pairs[panel] = static_cast<const uint32_t *>(bias.data)[column / 2];
         }
@@ -281,8 +315,9 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
     hand_over();
 }
 
-template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epilogue, place at)
+template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epilogue, place in_result)
 {
+    place at = epilogue.in_inputs(in_result);
 #pragma unroll
     for (int i = 0; i < Epilogue::INPUTS; i++)
         if (at.count && epilogue.inputs[i].data)
@@ -298,9 +333,10 @@ struct share {
     __device__ share(const job &work, corner at, int half)
         : top(at.row), first_row(threadIdx.x / LANES), piece(threadIdx.x % LANES)
     {
-        columns[0] = at.column + half * PANEL + piece * CHUNK;
-        columns[1] = columns[0] + work.side_spacing;
-        rows = columns[0] < work.left_columns ? min(TILE_ROWS, int(work.product.out.rows) - top) : 0;
+        int column = at.column + half * PANEL + piece * CHUNK;
+        columns[0] = work.in_result(column, 0);
+        columns[1] = work.in_result(column, 1);
+        rows = column < work.left_columns ? min(TILE_ROWS, int(work.product.out.rows) - top) : 0;
         has_right = columns[1] < int(work.product.out.columns);
     }
 
@@ -319,7 +355,7 @@ struct batch_inputs {
     {
 #pragma unroll
         for (int c = 0; c < BATCH; c++) {
-            place at = mine.at(row + c / 2 * share::ROW_STEP, c % 2);
+            place at = epilogue.in_inputs(mine.at(row + c / 2 * share::ROW_STEP, c % 2));
 #pragma unroll
             for (int i = 0; i < Epilogue::INPUTS; i++)
                 if (at.count && epilogue.inputs[i].data)
@@ -393,6 +429,7 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
         hopper::publish_shared_writes();
     }
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+    await_earlier_kernels();
 
     int warp = hopper::uniform(threadIdx.x / WARP);
     if (warp > FINISHING_WARPS) {
@@ -407,12 +444,12 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     }
 }
 
-inline bool map_operand(CUtensorMap *map, const vl_tensor &x)
+inline bool map_operand(CUtensorMap *map, const vl_tensor &x, int lines = PANEL)
 {
     cuuint32_t size = cuuint32_t(vl_dtype_size(x.dtype));
     const cuuint64_t sizes[] = {cuuint64_t(x.columns), cuuint64_t(x.rows)},
                      strides[] = {cuuint64_t(x.stride) * size};
-    const cuuint32_t box[] = {PANEL_BYTES / PANEL / size, PANEL}, steps[] = {1, 1};
+    const cuuint32_t box[] = {LINE_BYTES / size, cuuint32_t(lines)}, steps[] = {1, 1};
     auto encode = vl_cuda_map_encoder();
     return encode && (reinterpret_cast<uintptr_t>(x.data) | strides[0]) % 16 == 0 &&
            encode(map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
@@ -421,29 +458,43 @@ inline bool map_operand(CUtensorMap *map, const vl_tensor &x)
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+/* Returns false if the runs are too short for the copy engine, or the result too wide to count them in. */
+inline bool pair_columns(job &work, int run)
+{
+    int columns = int(work.product.out.columns);
+    work.tile_spacing = run ? SIDE : TILE_COLUMNS;
+    work.side_spacing = run ? run : SIDE;
+    work.left_columns = run ? columns / 2 : columns;
+    if (run == 0 || 2 * run == columns)
+        return true;
+    work.inverse_of_run = UINT32_MAX / uint32_t(run) + 1;
+    work.run_lines = run % PANEL ? VL_MIN(run, PANEL) : 0;
+    return run % CHUNK == 0 && int64_t(columns) * run <= INT32_MAX && work.product.transpose_b &&
+           (!work.run_lines || (map_operand(&work.b_run, work.product.b, work.run_lines) &&
+                                map_operand(&work.b_chunk, work.product.b, CHUNK)));
+}
+
 /* Queues the product if it has these operands. It ignores the addend, and leaves `out` to the epilogue, which
  * has:
  *
  *     float *largest[2];          where its peaks go, or NULL
- *     vl_tensor inputs[INPUTS];   what it reads, of the result's shape; each is optional
+ *     vl_tensor inputs[INPUTS];   what it reads; each is optional
+ *     place in_inputs(place);     where it reads them for a chunk of the result
  *     void finish(const result (&)[BATCH], peak *);
  *
- * If `paired`, the right chunk lies half the result's width after the left. */
+ * If `pairing` is not 0, runs of so many columns alternate between left and right. */
 template <typename Operands, typename Epilogue>
-bool run(const vl_kernels *k, const vl_product &product, bool paired, const Epilogue &epilogue)
+bool run(const vl_kernels *k, const vl_product &product, int pairing, const Epilogue &epilogue)
 {
     int64_t depth = vl_product_depth(&product), rows = product.out.rows, columns = product.out.columns;
-    job work = {{}, {}, product};
+    job work = {{}, {}, {}, {}, product};
     if (vl_cuda_state(k)->capability != 90 || product.a.dtype != Operands::DTYPE ||
         product.b.dtype != (Operands::DTYPE == VL_BF16 ? VL_BF16 : VL_F8_E4M3) ||
         product.transpose_a != Operands::TURNED_A || product.transpose_b == Operands::TURNED_B)
         return false;
     if (depth == 0 || rows < TILE_ROWS || columns < TILE_COLUMNS || !all_fast(product.bias) ||
-        !map_operand(&work.a, product.a) || !map_operand(&work.b, product.b))
+        !map_operand(&work.a, product.a) || !map_operand(&work.b, product.b) || !pair_columns(work, pairing))
         return false;
-    work.tile_spacing = paired ? SIDE : TILE_COLUMNS;
-    work.side_spacing = paired ? int(columns / 2) : SIDE;
-    work.left_columns = int(paired ? columns / 2 : columns);
     work.steps = int(vl_divide_up(depth, Operands::STEP_DEPTH));
     work.down = int(vl_divide_up(rows, CLUSTER * TILE_ROWS));
     work.across = int(vl_divide_up(work.left_columns, work.tile_spacing));
@@ -451,10 +502,8 @@ bool run(const vl_kernels *k, const vl_product &product, bool paired, const Epil
     clear_largest(k, epilogue.largest[0]);
     clear_largest(k, epilogue.largest[1]);
     int clusters = VL_MIN(work.down * work.across, vl_cuda_state(k)->processors / CLUSTER);
-    constexpr int BYTES = sizeof(storage<Operands>);
-    cudaFuncSetAttribute(kernel<Operands, Epilogue>, cudaFuncAttributeMaxDynamicSharedMemorySize, BYTES);
-    kernel<Operands><<<clusters * CLUSTER, THREADS, BYTES, vl_cuda_stream(k)>>>(work, epilogue);
-    vl_cuda_check(k, "a fused product", cudaGetLastError());
+    launch_early(k, "a fused product", kernel<Operands, Epilogue>,
+                 {unsigned(clusters * CLUSTER), THREADS, sizeof(storage<Operands>)}, work, epilogue);
     return true;
 }
 

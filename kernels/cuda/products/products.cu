@@ -2,6 +2,7 @@
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/products/fused.cuh"
 #include "kernels/cuda/products/library.cuh"
+#include "kernels/cuda/products/thin.cuh"
 
 namespace
 {
@@ -106,6 +107,18 @@ void product_activate_backward(const vl_kernels *k, const vl_product *product, v
         vl_product_then_activate_backward(k, product, kind, inner, activated);
 }
 
+void product_rotary(const vl_kernels *k, const vl_product *product, vl_tensor angles, int64_t columns)
+{
+    if (!vl_cuda_fused_rotary(k, product, angles, columns))
+        vl_product_then_rotary(k, product, angles, columns);
+}
+
+void product_and_gradient(const vl_kernels *k, const vl_product *product, vl_accumulator sum, vl_tensor x)
+{
+    if (!vl_cuda_thin_gradients(k, product, sum, x))
+        vl_product_then_gradient(k, product, sum, x);
+}
+
 } // namespace
 
 void vl_cuda_add_products(vl_kernels *k)
@@ -115,6 +128,6 @@ void vl_cuda_add_products(vl_kernels *k)
     k->accumulate_product = accumulate_product;
     k->product_activate = product_activate;
     k->product_activate_backward = product_activate_backward;
-    k->product_rotary = vl_product_then_rotary;
-    k->product_and_gradient = vl_product_then_gradient;
+    k->product_rotary = product_rotary;
+    k->product_and_gradient = product_and_gradient;
 }

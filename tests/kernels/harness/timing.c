@@ -5,8 +5,7 @@
 
 #include <stdio.h>
 
-/* Enough for the CUDA table to have chosen a product's algorithm. */
-enum { WARM_CALLS = 64, MOST_CALLS = 1000 };
+enum { MOST_CALLS = 1000 };
 
 static void start_timing(trial *t)
 {
@@ -40,7 +39,7 @@ static bool warm_up(trial *t)
         return false;
     if (t->repeat.calls == 1)
         t->repeat.began = vl_seconds();
-    else if (t->repeat.calls == WARM_CALLS || vl_seconds() - t->repeat.began > 2 * t->timing_seconds)
+    else if (t->repeat.calls == CONTEST_CALLS || vl_seconds() - t->repeat.began > 2 * t->timing_seconds)
         start_timing(t);
     return true;
 }

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
     query_gradients(const vl_attention a, const vl_attention_gradients g, const schedule tiles)
 {
     auto &shared = shared_storage<backward_storage<WIDTH>>();
+    await_earlier_kernels();
     work w = tiles.find(blockIdx.x);
     if (w.row < 0)
         return;
@@ -117,6 +118,7 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
     key_gradients(const vl_attention a, const vl_attention_gradients g, const schedule tiles)
 {
     auto &shared = shared_storage<backward_storage<WIDTH>>();
+    await_earlier_kernels();
     work w = tiles.find(blockIdx.x);
     if (w.row < 0)
         return;

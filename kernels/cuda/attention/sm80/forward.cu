@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(THREADS, STRIPS == 1 && WIDTH <= 80 ? 4 : 2)
     forward(const vl_attention a, const schedule tiles)
 {
     auto &shared = shared_storage<forward_storage<WIDTH, STRIPS>>();
+    await_earlier_kernels();
     work w = tiles.find(blockIdx.x);
     if (w.row < 0)
         return;

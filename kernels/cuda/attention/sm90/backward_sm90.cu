@@ -224,6 +224,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         publish_shared_writes();
     }
     __syncthreads();
+    await_earlier_kernels();
 
     /* Of 512 registers, wgmma can use all but 26 of a role's. */
     int role = uniform(threadIdx.x / GROUP_THREADS);
@@ -243,16 +244,14 @@ __global__ void __launch_bounds__(THREADS, 1)
 }
 
 template <int WIDTH>
-void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
+void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g,
+                     vl_tensor angles)
 {
     using block = backward_block<WIDTH>;
     backward_scratch<WIDTH> scratch(a, g.scratch);
-    char *key_sums = reinterpret_cast<char *>(scratch.keys.tiles);
-    if (a.heads > a.key_heads)
-        vl_cuda_check(k, "attention",
-                      cudaMemsetAsync(key_sums, 0, scratch.end - key_sums, vl_cuda_stream(k)));
-    schedule queries(a, side::queries, SUM_ROWS, a.heads);
-    launch(k, prepare_queries<WIDTH>, queries.items, PREPARING_THREADS, 0, a, g, queries, scratch);
+    schedule queries(a, side::queries, SUM_ROWS, a.heads), keys(a, side::keys, SUM_ROWS, a.key_heads);
+    launch(k, prepare_queries<WIDTH>, VL_MAX(queries.items, keys.items), PREPARING_THREADS, 0, a, g, queries,
+           scratch);
 
     backward_maps maps = {
         block::query_tile::map(k, a, a.queries, a.heads), block::query_tile::map(k, a, g.out, a.heads),
@@ -260,20 +259,22 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
     item_source source(k, schedule(a, side::keys, KEYS, a.heads));
     launch(k, backward<WIDTH>, source.blocks, THREADS, sizeof(block), a, g, maps, source, scratch);
 
-    if (a.heads > a.key_heads) {
-        schedule keys(a, side::keys, SUM_ROWS, a.key_heads);
-        launch(k, round_sums<WIDTH>, keys.items, 4 * WIDTH, 0, a, keys, scratch.keys, g.keys, a.scale);
-        launch(k, round_sums<WIDTH>, keys.items, 4 * WIDTH, 0, a, keys, scratch.values, g.values, 1.0f);
-    }
-    launch(k, round_sums<WIDTH>, queries.items, 4 * WIDTH, 0, a, queries, scratch.queries, g.queries,
-           a.scale);
+    bool keys_summed = a.heads > a.key_heads;
+    roundings<WIDTH> all = {{{queries, scratch.queries, g.queries, angles, a.scale},
+                             {keys, scratch.keys, g.keys, angles, a.scale},
+                             {keys, scratch.values, g.values, {}, 1}}};
+    launch(k, round_sums<WIDTH>, queries.items + (keys_summed ? 2 * keys.items : 0), 2 * WIDTH, 0, a, all);
+    if (angles.data && !keys_summed)
+        k->rotary(k, g.keys, angles, true);
 }
 
 } // namespace
 
-void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
+bool run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
 {
-    with_width(a.head_size, [&](auto width) { launch_backward<decltype(width)::value>(k, a, g); });
+    vl_tensor angles = angles_fast(g.angles) ? g.angles : vl_tensor{};
+    with_width(a.head_size, [&](auto width) { launch_backward<decltype(width)::value>(k, a, g, angles); });
+    return angles.data != nullptr;
 }
 
 } // namespace attention::sm90

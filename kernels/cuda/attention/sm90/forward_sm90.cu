@@ -134,6 +134,7 @@ __global__ void __launch_bounds__(Block::THREADS, 1)
         publish_shared_writes();
     }
     __syncthreads();
+    await_earlier_kernels();
 
     int role = uniform(threadIdx.x / GROUP_THREADS);
     if (role == 0) {

@@ -9,14 +9,19 @@ namespace attention::sm90
 
 struct item_source {
     schedule tiles;
-    int *drawn; /* beyond the first item of each block */
+    unsigned *drawn; /* beyond the first item of each block */
     int blocks;
 
     item_source(const vl_kernels *k, const schedule &tiles)
-        : tiles(tiles), drawn(static_cast<int *>(vl_cuda_state(k)->scratch)),
+        : tiles(tiles), drawn(vl_cuda_state(k)->draws),
           blocks(VL_MIN(tiles.items, vl_cuda_state(k)->processors))
     {
-        vl_cuda_check(k, "attention", cudaMemsetAsync(drawn, 0, sizeof *drawn, vl_cuda_stream(k)));
+    }
+
+    /* One draw follows each item, so the last brings the counter round to 0. */
+    __device__ int next() const
+    {
+        return int(gridDim.x + atomicInc(drawn, unsigned(tiles.items - 1)));
     }
 };
 
@@ -37,7 +42,7 @@ struct item_queue {
             full.arrive_expecting(bytes);
             return full;
         };
-        for (int item = blockIdx.x; item < source.tiles.items; item = gridDim.x + atomicAdd(source.drawn, 1))
+        for (int item = blockIdx.x; item < source.tiles.items; item = source.next())
             if (work w = source.tiles.find(item); w.row >= 0)
                 load(w, [&](int bytes) -> barrier & { return announce(w, bytes); });
         announce(work{{}, 0, 0, -1}, 0);

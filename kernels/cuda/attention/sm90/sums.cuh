@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/attention/sm90/barriers.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/rotary.cuh"
 
 namespace attention::sm90
 {
@@ -99,12 +100,19 @@ __device__ void start_addition(sum_piece *sums, sum_piece *staging, const fragme
 
 constexpr int PREPARING_THREADS = 4 * SUM_ROWS;
 
-/* Writes the queries' statistics, and clears their sums. */
+/* Writes the queries' statistics, and clears all the sums. */
 template <int WIDTH>
 __global__ void __launch_bounds__(PREPARING_THREADS)
     prepare_queries(const vl_attention a, const vl_attention_gradients g, const schedule tiles,
                     const backward_scratch<WIDTH> scratch)
 {
+    await_earlier_kernels();
+    float4 *key_sums = reinterpret_cast<float4 *>(scratch.keys.tiles) + blockIdx.x * PREPARING_THREADS;
+    for (float4 *at = key_sums + threadIdx.x; at < reinterpret_cast<float4 *>(scratch.end);
+         at += gridDim.x * PREPARING_THREADS)
+        *at = {};
+    if (int(blockIdx.x) >= tiles.items)
+        return;
     work w = tiles.find(blockIdx.x);
     if (w.row < 0)
         return;
@@ -121,30 +129,78 @@ __global__ void __launch_bounds__(PREPARING_THREADS)
         sums[i] = {};
 }
 
-/* A thread takes what a quad added to one piece: eight columns of two rows. */
-template <int WIDTH>
-__global__ void __launch_bounds__(4 * WIDTH)
-    round_sums(const vl_attention a, const schedule tiles, const tile_array<sum_tile<WIDTH>> sums,
-               const vl_tensor gradient, float scale)
-{
-    work w = tiles.find(blockIdx.x);
-    if (w.row < 0)
-        return;
-    int piece = threadIdx.x % (WIDTH / 8), quad = threadIdx.x / (WIDTH / 8) % 8, strip = threadIdx.x / WIDTH;
-    const float4 *lanes = &sums.at(w, w.head, w.row).strips[strip][piece].lanes[4 * quad];
-    uint32_t pairs[2][4];
+/* Sums that become a gradient. */
+template <int WIDTH> struct rounding {
+    schedule tiles;
+    tile_array<sum_tile<WIDTH>> sums;
+    vl_tensor gradient, angles; /* the angles are optional */
+    float scale;
+};
+
+/* Of the queries, the keys and the values. */
+template <int WIDTH> struct roundings {
+    rounding<WIDTH> parts[3];
+};
+
+/* What a quad added to one piece: eight columns of two rows. */
+struct quad_sums {
+    chunk<false> rows[2];
+
+    __device__ quad_sums(const sum_piece &piece, int quad, float scale)
+    {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        float4 values = lanes[i];
-        pairs[0][i] = pack(values.x * scale, values.y * scale);
-        pairs[1][i] = pack(values.z * scale, values.w * scale);
+        for (int i = 0; i < 4; i++) {
+            float4 values = piece.lanes[4 * quad + i];
+            rows[0].values[2 * i] = values.x * scale, rows[0].values[2 * i + 1] = values.y * scale;
+            rows[1].values[2 * i] = values.z * scale, rows[1].values[2 * i + 1] = values.w * scale;
+        }
     }
-    head_view to(a, gradient, w.span, sums.of, w.head, w.row + 16 * strip + quad);
+};
+
+/* A thread takes a quad's sums in two pieces, which with angles are those that turn together. */
+template <int WIDTH>
+__device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, const work &w)
+{
+    constexpr int PAIRS = WIDTH / 16;
+    int quad = threadIdx.x / PAIRS % 8, strip = threadIdx.x / (8 * PAIRS);
+    int column = threadIdx.x % PAIRS * CHUNK, distance = (r.angles.data ? a.head_size : WIDTH) / 2;
+    if (column >= distance)
+        return;
+    const sum_piece *pieces = r.sums.at(w, w.head, w.row).strips[strip];
+    quad_sums low(pieces[column / CHUNK], quad, r.scale),
+        high(pieces[(column + distance) / CHUNK], quad, r.scale);
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-        if (8 * half < to.rows && 8 * piece < to.columns)
-            *reinterpret_cast<uint4 *>(to.row(8 * half) + 8 * piece) = {pairs[half][0], pairs[half][1],
-                                                                        pairs[half][2], pairs[half][3]};
+    for (int half = 0; half < 2; half++) {
+        int in_span = w.row + 16 * strip + 8 * half + quad, row = first_row(w.span, r.sums.of) + in_span;
+        if (in_span >= row_count(w.span, r.sums.of))
+            return;
+        auto write = [&](int in_head, const float(&values)[CHUNK]) {
+            store<true>(r.gradient, {row, w.head * a.head_size + in_head, a.head_size - in_head}, values);
+        };
+        if (r.angles.data) {
+            turned_chunks turned(low.rows[half], high.rows[half], load<false>(r.angles, {row, column, CHUNK}),
+                                 load<false>(r.angles, {row, distance + column, CHUNK}), -1);
+            write(column, turned.low);
+            write(column + distance, turned.high);
+        } else {
+            write(column, low.rows[half].values);
+            write(column + distance, high.rows[half].values);
+        }
+    }
+}
+
+/* A block for each item of each part. */
+template <int WIDTH>
+__global__ void __launch_bounds__(2 * WIDTH)
+    round_sums(const __grid_constant__ vl_attention a, const __grid_constant__ roundings<WIDTH> all)
+{
+    await_earlier_kernels();
+    const rounding<WIDTH> *part = all.parts;
+    int item = blockIdx.x;
+    for (; item >= part->tiles.items; part++)
+        item -= part->tiles.items;
+    if (work w = part->tiles.find(item); w.row >= 0)
+        round_tile(a, *part, w);
 }
 
 } // namespace attention::sm90
