@@ -111,6 +111,9 @@ def test_qwen_vl_finetune(tmp_path):
     adapted = {name.split(".")[-3] for name in tensors(out) if "lora_" in name}
     assert adapted == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
     assert not any("visual" in name and "lora_" in name for name in tensors(out))
+    flags = {"recipe": "qwen-vl-finetune", "data_path": "data/train.json", "image_folder": "data/images"}
+    evaluated = run(TRAIN, "eval", model_id=model, adapter=out, cwd=tmp_path, device=DEVICE, **flags)
+    assert math.isfinite(json.loads(evaluated.stdout)["eval_loss"])
     run(TRAIN, "merge", model_name_or_path=model, adapter=out, output_dir=tmp_path / "merged")
     assert any("merger" in name for name in changed(model, tmp_path / "merged"))
 

@@ -117,6 +117,22 @@ def test_aguvis_strategies(tmp_path):
     assert "dataset 2: the sampling_strategy 'last:3'" in refusal(mix("all", "last:3"), **flags)
 
 
+def test_aguvis_groups_by_words_and_listed_images(tmp_path):
+    recipes.aguvis(tmp_path)
+    index = index_of(
+        "data/first.json", recipe="aguvis", image_folder="data/aguvis/images/shots", cwd=tmp_path
+    )
+    assert [size["length"] for size in index["sizes"]] == [1209, 1211, 3609]
+
+
+def test_open_prompts_end_where_the_model_goes_on(tmp_path):
+    flags = {"answers_optional": True, "cwd": tmp_path}
+    path = write_records(tmp_path / "a.json", [{"conversations": [human("Hi")], "text": "Hm.\nHuman: Hi"}])
+    assert shown(path, recipe="aguvis", **flags).endswith("Hi<|im_end|>\n<|im_start|>assistant<|recipient|>")
+    owl = {"recipe": "mplug-owl", "model_name_or_path": tiny_model("mplug-owl")}
+    assert shown(path, **owl, **flags).endswith("Hi\n AI: ")
+
+
 def test_aguvis_labels_and_missing_marks(tmp_path):
     picture(tmp_path / "a.png")
     records = [

@@ -27,17 +27,20 @@ static vl_status scan(const char *text, size_t size, size_t piece, span_list *sp
     return vl_scanner_finish(&scanner, &err);
 }
 
-static void read_record(const char *text, vl_span span, vl_task task)
+static void read_record(const char *text, vl_span span, const vl_reader *reader, vl_task task)
 {
+    vl_data_options options = {.task = task, .template = (char[]){"streaming-vlm"}};
     vl_conversation conversation = {0};
     vl_error err;
     if (vl_record_parse(text + span.offset, span.size, span.line, &conversation.record, &err) == VL_OK)
-        vl_chat_reader.read(&(vl_reading){&(vl_data_options){.task = task}}, &conversation, &err);
+        reader->read(&(vl_reading){&options}, &conversation, &err);
     vl_conversation_free(&conversation);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
+    static const vl_reader *const readers[] = {&vl_chat_reader, &vl_aguvis_reader, &vl_mplug_owl_reader,
+                                               &vl_streaming_vlm_reader, &vl_qwen_vl_finetune_reader};
     const char *text = (const char *)data;
     span_list whole = {0}, pieces = {0};
     vl_status status = scan(text, size, size, &whole);
@@ -45,8 +48,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (size_t i = 0; i < whole.count; i++) {
         VL_ASSERT(memcmp(&whole.items[i], &pieces.items[i], sizeof(vl_span)) == 0);
         VL_ASSERT(whole.items[i].size > 0 && (size_t)whole.items[i].offset + whole.items[i].size <= size);
-        read_record(text, whole.items[i], VL_TASK_SFT);
-        read_record(text, whole.items[i], VL_TASK_CLASSIFY);
+        read_record(text, whole.items[i], &vl_chat_reader, VL_TASK_CLASSIFY);
+        for (size_t k = 0; k < VL_COUNT(readers); k++)
+            read_record(text, whole.items[i], readers[k], VL_TASK_SFT);
     }
 
     /* In any array that jansson accepts, the scanner finds the same number of records. */

@@ -45,6 +45,8 @@ def data_files(folder):
             "video": "v",
         },
         chat([{"type": "image", "image": "a.png"}, {"type": "text", "text": "Who?"}], "Me."),
+        {"image": "a.png", "text": "Hm.\nHuman: <image>\nAI: Me."},
+        [{"content": [{"video": "v", "video_end": 2}]}, {"content": [{"text_stream": [[0, 1, "a"]]}]}],
     ]
     lines = "\r\n".join(map(json.dumps, records))
     yield from [json.dumps(records, indent=1).encode(), lines.encode("utf-8-sig"), lines.encode("utf-16")]

@@ -36,7 +36,7 @@ static void choose_samples(const vl_session *session, vl_plan_request *request)
         return;
     }
     const vl_settings *settings = session->settings;
-    int32_t tokens = vl_settings_given(settings, "model_max_length")
+    int32_t tokens = vl_settings_chosen(settings, "model_max_length")
                          ? (int32_t)settings->data.model_max_length
                          : ASSUMED_TOKENS;
     request->largest = request->typical =

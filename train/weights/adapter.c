@@ -37,7 +37,7 @@ static void refuse_variants(vl_fields file)
 static vl_status adopt_number(vl_settings *settings, const char *name, double given, double value,
                               vl_error *err)
 {
-    if (vl_settings_given(settings, name) && given != value)
+    if (vl_settings_chosen(settings, name) && given != value)
         return vl_fail(err, VL_USAGE, "--%s is %g, but the adapter %s has %g", name, given,
                        settings->model.adapter, value);
     char *text = vl_format("%.17g", value);
@@ -64,10 +64,10 @@ static vl_status adopt_numbers(vl_settings *settings, const json_t *config, vl_e
     VL_TRY(vl_settings_set(settings, "lora_enable", "true", err));
     VL_TRY(adopt_number(settings, "lora_rank", (double)tuning->lora_rank, rank, err));
     VL_TRY(adopt_number(settings, "lora_alpha", tuning->lora_alpha, alpha, err));
-    if (!vl_settings_given(settings, "lora_dropout"))
+    if (!vl_settings_chosen(settings, "lora_dropout"))
         VL_TRY(adopt_number(settings, "lora_dropout", 0, dropout, err));
-    return vl_settings_given(settings, "lora_bias") ? VL_OK
-                                                    : vl_settings_set(settings, "lora_bias", bias, err);
+    return vl_settings_chosen(settings, "lora_bias") ? VL_OK
+                                                     : vl_settings_set(settings, "lora_bias", bias, err);
 }
 
 static bool is_listed(const json_t *modules, const char *module)

@@ -27,7 +27,8 @@ static void trim_around_media(vl_turn *turn)
             part.text++;
             part.size--;
         }
-        if (part.size && i + 1 < turn->parts.count && !parts[i + 1].text && part.text[part.size - 1] == '\n')
+        if (part.text && part.size && i + 1 < turn->parts.count && !parts[i + 1].text &&
+            part.text[part.size - 1] == '\n')
             part.size--;
         if (!part.text || part.size)
             parts[kept++] = part;

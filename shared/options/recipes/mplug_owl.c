@@ -77,7 +77,7 @@ static vl_status only_processor(json_t *file, const char *key, const char *types
 
 static vl_status derive_pixels(vl_settings *settings, json_t *file, vl_error *err)
 {
-    json_t *train, *eval;
+    json_t *train = NULL, *eval = NULL;
     VL_TRY(only_processor(file, "train_processors", "CaptionProcessor|DefaultProcessor", &train, err));
     VL_TRY(only_processor(file, "valid_processors", "DefaultProcessor", &eval, err));
     const char *side = setting(train, "image_size", setting(eval, "image_size", "0"));

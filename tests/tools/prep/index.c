@@ -17,9 +17,11 @@ static void print_index(const vl_index *index)
     vl_buffer_append_text(&out, ", \"sizes\": [");
     for (int64_t i = 0; i < index->summary.records; i++) {
         const vl_record_size *size = &index->sizes[i];
-        vl_buffer_printf(
-            &out, "%s{\"tokens\": %d, \"labels\": %d, \"patches\": %d, \"class\": %d, \"cost\": %.0f}",
-            i ? ", " : "", size->tokens, size->labels, size->patches, size->class_number, size->cost);
+        vl_buffer_printf(&out,
+                         "%s{\"tokens\": %d, \"labels\": %d, \"patches\": %d, \"class\": %d, \"length\": %d, "
+                         "\"cost\": %.0f}",
+                         i ? ", " : "", size->tokens, size->labels, size->patches, size->class_number,
+                         size->length, size->cost);
     }
     printf("%s]}\n", out.data);
     vl_buffer_free(&out);
