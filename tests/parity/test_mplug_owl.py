@@ -3,10 +3,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from support import reference
 from support.data import chat_data
-from support.programs import train
+from support.programs import ROOT, train
 from support.reference import assert_close, assert_same_step, our_step
 
 pytestmark = pytest.mark.reference
@@ -31,6 +32,35 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def samples(folder, data, tmp_path_factory):
     return reference.dump(folder, data, tmp_path_factory.mktemp("dump"))
+
+
+RELEASES = {"first": dict(add_bias_kv=True, intermediate_size=256), "hugging-face": {}}
+
+
+def probe():
+    """Ids, in which zeros stand for two pictures, and those pictures."""
+    import torch
+
+    ids = [1, 300, *[0] * 6, 17, 901, *[0] * 6, 44, 512, 77, 2]
+    return torch.tensor([ids]), torch.arange(2 * 3 * 42 * 42).double().square().sin().float().view(
+        2, 3, 42, 42
+    )
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_reference_gives_the_projects_own_outputs(release, tmp_path):
+    """The fixture has what X-PLUG/mPLUG-Owl's model gave for these weights under transformers 4.28.1,
+    at the commits bd42183 and 0f3068f: every 16th logit, and each gradient's norm in the order of names."""
+    import torch
+
+    model = reference.load(write_checkpoint(tmp_path / "model", **RELEASES[release]))
+    ids, pixels = probe()
+    logits = model(ids, pixels).logits[0]
+    torch.nn.functional.cross_entropy(logits[-5:-1], ids[0, -4:]).backward()
+    norms = [gradient.norm().item() for _, gradient in sorted(reference.gradients(model).items())]
+    expected = np.load(ROOT / "tests/fixtures/mplug-owl-outputs.npz")
+    np.testing.assert_allclose(logits.detach()[:, ::16], expected[f"{release}/logits"], rtol=0, atol=2e-5)
+    np.testing.assert_allclose(norms, expected[f"{release}/gradient_norms"], rtol=1e-4, atol=1e-6)
 
 
 def test_every_gradient(folder, data, samples, tmp_path):

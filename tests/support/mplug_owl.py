@@ -1,4 +1,7 @@
-"""mPLUG-Owl in PyTorch, with the published tensor names, since transformers has no such model."""
+"""mPLUG-Owl in PyTorch, with the published tensor names, since transformers has no such model.
+
+fixtures/mplug-owl-outputs.npz holds it to the outputs of that project's own two releases.
+"""
 
 import json
 from pathlib import Path
@@ -159,9 +162,8 @@ def write_checkpoint(folder, **abstractor):
         hidden_size=72, intermediate_size=107, num_attention_heads=6, num_key_value_heads=6
     )
     config["vision_config"].update(hidden_size=60, intermediate_size=83, num_attention_heads=3, image_size=42)
-    config["visual_abstractor_config"].update(
-        hidden_size=60, encoder_hidden_size=60, intermediate_size=91, num_attention_heads=5, **abstractor
-    )
+    sizes = dict(hidden_size=60, encoder_hidden_size=60, intermediate_size=91, num_attention_heads=5)
+    config["visual_abstractor_config"].update(sizes | abstractor)
     file.write_text(json.dumps(config))
     model = empty_model(folder)
     randomise(model)
