@@ -4,8 +4,10 @@ import dataclasses
 import json
 
 import pytest
-from support.data import chat, write_records
-from support.programs import TRAIN, run
+from support import reference
+from support.checkpoints import checkpoint
+from support.data import SIZES, chat, picture, write_records
+from support.programs import TRAIN, run, train
 from support.runs import Job
 
 pytestmark = pytest.mark.reference
@@ -71,3 +73,46 @@ def test_schedule(tmp_path, name, warmup, arguments):
         tmp_path / "out", **flags, **warmup, lr_scheduler_type=name, lr_scheduler_kwargs=json.dumps(arguments)
     )
     assert job.run().column("learning_rate") == pytest.approx(expected, rel=1e-13, abs=1e-20)
+
+
+@pytest.mark.parametrize(("family", "reduction"), [("qwen2-vl", None), ("qwen2.5-vl", "micro_batch")])
+def test_the_log_is_the_trainers(family, reduction, tmp_path):
+    """With a short step at each epoch's end, and a last epoch that is not whole."""
+    import transformers
+
+    records = [
+        chat("<image>What?", "A cat. " * (1 + i), images=[picture(tmp_path / f"{i}.png", size).name])
+        for i, size in enumerate(SIZES)
+    ]
+    folder, data = checkpoint(family), write_records(tmp_path / "a.jsonl", records)
+    flags = dict(
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=3,
+        num_train_epochs=2.5,
+        train_sampling_strategy="sequential",
+        learning_rate=1e-3,
+        warmup_steps=2,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+    )
+    train(
+        model_name_or_path=folder,
+        data_path=data,
+        output_dir=tmp_path / "out",
+        loss_reduction=reduction,
+        **flags,
+    )
+
+    model = reference.load(folder)
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(tmp_path / "theirs", remove_unused_columns=False, **flags),
+        train_dataset=reference.dump(folder, data, tmp_path / "dump"),
+        data_collator=lambda batch: reference.inputs(model, batch[0]) | {"labels": batch[0]["labels"][None]},
+    )
+    trainer.train()
+    for key in ("loss", "grad_norm", "learning_rate"):
+        expected = [entry[key] for entry in trainer.state.log_history if key in entry]
+        assert len(expected) == 5
+        assert reference.log(tmp_path / "out", key) == pytest.approx(expected, rel=2e-5), key
