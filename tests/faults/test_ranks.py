@@ -108,6 +108,11 @@ def test_strays_cannot_join(start, tmp_path):
         assert [ending(rank) for rank in (start(1, 2, "exchange"), first)] == [(0, "")] * 2
 
 
+def test_nodes_meet_after_unequal_numbers_of_restarts(start):
+    ranks = [start(rank, 2, "exchange", 5, TORCHELASTIC_RESTART_COUNT=str(rank)) for rank in range(2)]
+    assert [ending(rank) for rank in ranks] == [(0, "")] * 2
+
+
 def test_a_missing_rank_is_named(start):
     ranks = [start(rank, 3, "loop", timeout=1) for rank in (0, 1)]
     assert "rank 2 of 3 did not join" in ending(ranks[0])[1]
@@ -168,6 +173,7 @@ def test_nccl_is_called_by_its_contract(start, mock_nccl):
     for rank in [start(rank, 2, "nccl", **mock_nccl) for rank in range(2)]:
         calls, errors = rank.communicate(timeout=20)
         assert (rank.returncode, errors) == (0, "")
+        assert calls.startswith("connect at run time: 0\n")
         assert calls.splitlines()[-6:] == [
             "NCCL 2.28.9",
             "all-reduce 3 of type 9, 0 bytes on",
@@ -188,3 +194,14 @@ def test_after_a_fault_in_nccl_every_rank_aborts(start, mock_nccl, result, expec
         calls, errors = rank.communicate(timeout=20)
         assert (rank.returncode, calls.splitlines()[-1]) == (1, "abort")
         assert expected in errors
+
+
+def test_a_hung_gpu_is_named_though_its_host_is_ahead(start, mock_nccl):
+    for status, errors in map(ending, [start(rank, 2, "hung-gpu", 2, **mock_nccl) for rank in range(2)]):
+        assert status == 1
+        assert "the GPU of rank 1 hangs" in errors
+
+
+def test_a_busy_driver_is_not_taken_for_silence(start, mock_nccl):
+    ranks = [start(rank, 2, "busy-gpu", 2, **mock_nccl) for rank in range(2)]
+    assert [ending(rank) for rank in ranks] == [(0, "")] * 2

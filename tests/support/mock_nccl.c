@@ -57,6 +57,7 @@ int ncclCommInitRankConfig(communicator **comm, int size, unique_id id, int rank
 {
     if (id.bytes[127] != 42 || rank >= size || config->magic != 0xcafebeef || config->blocking != 0)
         abort();
+    printf("connect at run time: %s\n", getenv("NCCL_RUNTIME_CONNECT"));
     *comm = calloc(1, sizeof **comm);
     return begin(*comm);
 }

@@ -73,6 +73,7 @@ vl_status vl_passes_run(vl_session *session, vl_packs *packs, vl_pass pass, int6
                         vl_step_results *results, vl_error *err)
 {
     clear(results);
+    vl_ranks_be_patient(session->ranks, false);
     double waited_before = vl_feed_waited_seconds(session->feed);
     vl_pack pack = {0};
     vl_status status = vl_session_agree(session, vl_packs_next(packs, &pack, NULL, err), err);

@@ -100,11 +100,14 @@ vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *
                          &session->ranks, err));
     session->rank = launch.rank;
     session->size = launch.size;
+    vl_ranks_be_patient(session->ranks, true);
     VL_TRY(vl_session_agree(session, read_config(session, err), err));
     VL_TRY(vl_session_agree(
         session, vl_feed_open(settings, session->ranks, vl_stop_flag(), &session->feed, err), err));
     VL_TRY(vl_session_agree(session, open_model_and_device(session, err), err));
+    vl_ranks_be_patient(session->ranks, false);
     VL_TRY(vl_collectives_open(session->ranks, session->k, &session->collectives, err));
+    vl_ranks_be_patient(session->ranks, true); /* until the first pass */
     session->free_at_start = session->k->free_bytes(session->k);
     if (session->rank == 0) {
         vl_report_model(settings->model.model_name_or_path, &session->config, session->parameters);

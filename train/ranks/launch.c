@@ -9,13 +9,13 @@
 /* The variables of one launcher. It is in use when `size` is set. */
 typedef struct {
     const char *name, *size, *rank, *local_rank, *local_size;
-    const char *job[3];
+    const char *job[2]; /* the same on every node, which torchrun's count of restarts is not */
 } launcher;
 
 // clang-format off
 static const launcher launchers[] = {
     {"torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
-     {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
+     {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
     {"mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE", {"PMIX_NAMESPACE"}},
     {"mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"SLURM_JOB_ID"}},
@@ -93,8 +93,8 @@ static vl_status read_launcher(const launcher *from, vl_launch *launch, vl_error
         VL_TRY(read_number(from, from->local_size, launch->local_rank + 1, launch->size, &launch->local_size,
                            err));
     snprintf(launch->address, sizeof launch->address, "%s", variable("MASTER_ADDR"));
-    snprintf(launch->job, sizeof launch->job, "%s %.70s %.70s %.70s", from->name, variable(from->job[0]),
-             variable(from->job[1]), variable(from->job[2]));
+    snprintf(launch->job, sizeof launch->job, "%s %.70s %.70s", from->name, variable(from->job[0]),
+             variable(from->job[1]));
     return VL_OK;
 }
 

@@ -44,7 +44,13 @@ typedef struct {
     int (*all_gather)(const void *from, void *to, size_t count, int type, void *comm, void *stream);
 } library;
 
-enum { CLOSING_SECONDS = 10, WARM_UP_BYTES = VL_MIB };
+enum { CLOSING_SECONDS = 10, WARM_UP_BYTES = VL_MIB, MOST_MARKS = 1024 };
+
+/* An event just before a collective. It passes when this GPU has done its own part and awaits the others. */
+typedef struct {
+    vl_event *event;
+    int64_t call;
+} mark;
 
 /* The communicator does not block, and `lock` keeps calls apart: only so may the watch's thread abort it. */
 typedef struct {
@@ -56,7 +62,16 @@ typedef struct {
     void *comm;
     bool in_call;     /* the caller then asks for the result itself */
     vl_event *latest; /* behind the last collective */
+    mark marks[MOST_MARKS];
+    size_t marks_made, marks_passed;
 } nccl;
+
+/* NCCL would otherwise connect each algorithm, and take device memory for it, at the first message of a size
+ * that suits it: in a step, when the plan has given the memory away. */
+void vl_nccl_set_defaults(void)
+{
+    setenv("NCCL_RUNTIME_CONNECT", "0", false);
+}
 
 static vl_status load(library *api, int *version, vl_error *err)
 {
@@ -125,11 +140,33 @@ static int settle(nccl *n, int result, double deadline)
     return result;
 }
 
+/* With the lock held. 0 if the device has come to every collective. */
+static int64_t first_unreached(nccl *n)
+{
+    for (; n->marks_passed < n->marks_made; n->marks_passed++) {
+        const mark *oldest = &n->marks[n->marks_passed % MOST_MARKS];
+        if (!n->kernels->event_passed(n->kernels, oldest->event))
+            return oldest->call;
+    }
+    return 0;
+}
+
+static void add_mark(nccl *n, int64_t call)
+{
+    first_unreached(n);
+    if (n->marks_made - n->marks_passed == MOST_MARKS)
+        return;
+    mark *next = &n->marks[n->marks_made++ % MOST_MARKS];
+    *next = (mark){next->event ? next->event : n->kernels->event_create(n->kernels), call};
+    n->kernels->event_record(n->kernels, next->event, VL_COLLECTIVE_STREAM);
+}
+
 static nccl *begin_call(const vl_collectives *c)
 {
     nccl *n = c->state;
-    vl_watch_enter(n->watch);
+    int64_t call = vl_watch_enter(n->watch);
     pthread_mutex_lock(&n->lock);
+    add_mark(n, call);
     n->in_call = true;
     return n;
 }
@@ -173,14 +210,14 @@ static void all_gather(const vl_collectives *c, void *whole, const void *shard, 
     finish_call(n, n->api.all_gather(shard, whole, (size_t)bytes, UINT8, n->comm, n->stream));
 }
 
-/* Never waits for the lock: a call that is stuck inside NCCL must not silence the watch. */
-static vl_status check(void *context, bool *unfinished, vl_error *err)
+/* Never waits for the lock: a call that is stuck inside NCCL may hold it. */
+static vl_status check(void *context, vl_device_progress *progress, vl_error *err)
 {
     nccl *n = context;
     if (pthread_mutex_trylock(&n->lock) != 0)
         return VL_OK;
     int result = n->in_call ? IN_PROGRESS : current_result(n);
-    *unfinished = !n->kernels->event_passed(n->kernels, n->latest);
+    *progress = (vl_device_progress){!n->kernels->event_passed(n->kernels, n->latest), first_unreached(n)};
     vl_status status = result == IN_PROGRESS ? VL_OK : explain(n, result, err);
     pthread_mutex_unlock(&n->lock);
     return status;
@@ -214,6 +251,8 @@ static void destroy(vl_collectives *c)
     if (n->comm)
         close_communicator(n);
     n->kernels->event_destroy(n->kernels, n->latest);
+    for (size_t i = 0; i < MOST_MARKS && n->marks[i].event; i++)
+        n->kernels->event_destroy(n->kernels, n->marks[i].event);
     pthread_mutex_destroy(&n->lock);
     free(n);
     free(c);
@@ -232,7 +271,7 @@ static vl_status connect_ranks(nccl *n, vl_ranks *ranks, unique_id id, vl_error 
     return result == INVALID_USAGE ? vl_error_advise(err, "each rank needs a GPU of its own") : VL_FAILED;
 }
 
-/* NCCL allocates its buffers at the first use of each algorithm, which must come before memory is planned. */
+/* Whatever NCCL still loads or allocates at its first use must come before memory is planned. */
 static vl_status warm_up(const vl_collectives *c, vl_ranks *ranks, vl_error *err)
 {
     const vl_kernels *k = ((const nccl *)c->state)->kernels;

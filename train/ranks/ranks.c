@@ -1,6 +1,7 @@
 #include "train/ranks/ranks.h"
 
 #include "shared/base/files.h"
+#include "train/ranks/nccl.h"
 #include "train/ranks/rendezvous.h"
 #include "train/ranks/watch.h"
 
@@ -35,6 +36,7 @@ vl_status vl_ranks_join(const vl_launch *launch, const char *folder, double time
     for (int rank = 0; rank < launch->size; rank++)
         ranks->links[rank] = (vl_link){{-1, -1}};
     if (launch->size > 1) {
+        vl_nccl_set_defaults();
         char *place = folder ? vl_copy_text(folder) : vl_user_cache_folder("vltune");
         vl_status status =
             vl_rendezvous(launch, place, VL_MIN(timeout_seconds, longest_join_seconds), ranks->links, err);
@@ -72,6 +74,12 @@ const vl_launch *vl_ranks_launch(const vl_ranks *ranks)
 vl_watch *vl_ranks_watch(const vl_ranks *ranks)
 {
     return ranks->watch;
+}
+
+void vl_ranks_be_patient(vl_ranks *ranks, bool patient)
+{
+    if (ranks->watch)
+        vl_watch_be_patient(ranks->watch, patient);
 }
 
 __attribute__((noreturn)) static void give_up(const vl_ranks *ranks, const char *what, int rank)

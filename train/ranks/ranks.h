@@ -20,6 +20,10 @@ void vl_ranks_leave(vl_ranks *ranks);
 
 const vl_launch *vl_ranks_launch(const vl_ranks *ranks); /* its rank, size and local rank */
 
+/* While this rank is patient, it waits ten times as long for a rank that lives. That is for work on files,
+ * where one rank may download or write a whole model while the others wait. */
+void vl_ranks_be_patient(vl_ranks *ranks, bool patient);
+
 void vl_ranks_barrier(vl_ranks *ranks);
 void vl_ranks_broadcast(vl_ranks *ranks, void *bytes, size_t size);              /* from rank 0 */
 void vl_ranks_gather(vl_ranks *ranks, void *all, const void *mine, size_t size); /* to all, in rank order */

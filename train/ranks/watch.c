@@ -11,39 +11,49 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { TICK_MS = 100, SOCKET_SECONDS = 5, ABORT_SECONDS = 10 };
+enum { TICK_MS = 100, SOCKET_SECONDS = 5, ABORT_SECONDS = 10, PATIENCE = 10 };
 static const double longest_silence_seconds = 60, grace_seconds = 2;
 
-typedef enum { ALIVE, STALLED, LEAVING, VERDICT } report_kind;
+typedef enum { ALIVE, LEAVING, VERDICT } report_kind;
+
+/* A host runs ahead of its GPU, so only `reached` tells which rank the others wait for. */
+typedef struct {
+    int64_t calls, reached;
+    double overrun_limit; /* the seconds that it has waited in vain; 0 within the limit */
+} standing;
 
 typedef struct {
-    int64_t calls;
+    standing standing;
     int32_t kind;
     char text[500];
 } report;
 
 typedef struct {
-    int64_t calls;
+    standing standing;
     double heard;
-    bool stalled, left;
+    bool left;
 } peer;
 
 struct vl_watch {
     int rank, size;
     double timeout_seconds, silence_seconds;
-    pthread_t thread;
+    pthread_t thread, device_thread;
     int stop;
     atomic_int_fast64_t calls;
-    atomic_bool waiting;
+    atomic_bool waiting, patient;
+
+    pthread_mutex_t device_lock; /* taken before `lock` */
+    vl_watched_device device;
 
     pthread_mutex_t lock; /* for the next two */
-    vl_watched_device device;
+    vl_device_progress progress;
     vl_error fault;
 
     /* The thread's own. Its clock stands still while the process does, so a suspended job goes on later. */
     struct pollfd *sockets; /* one for each rank, then `stop` */
     peer *peers;            /* this rank's too */
     double clock, moved, faulted, next_report;
+    bool was_patient;
 };
 
 static void tell_all(const vl_watch *watch, const report *message)
@@ -81,7 +91,7 @@ __attribute__((noreturn)) VL_PRINTF(2) static void end_run(vl_watch *watch, cons
     alarm(ABORT_SECONDS); /* ends the process if the abort hangs */
     tell_all(watch, &verdict);
     let_peers_read(watch);
-    pthread_mutex_lock(&watch->lock);
+    pthread_mutex_lock(&watch->device_lock);
     if (watch->device.abort)
         watch->device.abort(watch->device.context);
     _exit(vl_exit_code(VL_FAILED));
@@ -95,20 +105,41 @@ static void hear(vl_watch *watch, int rank)
     message.text[sizeof message.text - 1] = '\0';
     if (message.kind == VERDICT)
         end_run(watch, "%s", message.text);
-    watch->peers[rank] =
-        (peer){message.calls, watch->clock, message.kind == STALLED, message.kind == LEAVING};
+    watch->peers[rank] = (peer){message.standing, watch->clock, message.kind == LEAVING};
     if (message.kind == LEAVING) {
         shutdown(watch->sockets[rank].fd, SHUT_WR);
         watch->sockets[rank].fd = -1;
     }
 }
 
+/* In a thread of its own: the driver may hold a question up for minutes, as when it pins much memory, and the
+ * other ranks would take that for silence. */
+static void *look_at_device(void *argument)
+{
+    vl_watch *watch = argument;
+    vl_device_progress progress = {0};
+    while (poll(&(struct pollfd){watch->stop, POLLIN}, 1, TICK_MS) <= 0) {
+        vl_error fault = {VL_OK};
+        pthread_mutex_lock(&watch->device_lock);
+        if (watch->device.check)
+            watch->device.check(watch->device.context, &progress, &fault);
+        else
+            progress = (vl_device_progress){0};
+        pthread_mutex_unlock(&watch->device_lock);
+
+        pthread_mutex_lock(&watch->lock);
+        watch->progress = progress;
+        if (watch->fault.status == VL_OK)
+            watch->fault = fault;
+        pthread_mutex_unlock(&watch->lock);
+    }
+    return NULL;
+}
+
 static void look_at_self(vl_watch *watch)
 {
-    bool unfinished = false;
     pthread_mutex_lock(&watch->lock);
-    if (watch->device.check && watch->fault.status == VL_OK)
-        watch->device.check(watch->device.context, &unfinished, &watch->fault);
+    vl_device_progress progress = watch->progress;
     vl_error fault = watch->fault;
     pthread_mutex_unlock(&watch->lock);
     if (fault.status == VL_OK)
@@ -118,32 +149,39 @@ static void look_at_self(vl_watch *watch)
 
     peer *self = &watch->peers[watch->rank];
     int64_t calls = atomic_load(&watch->calls);
-    if (calls != self->calls || !(unfinished || atomic_load(&watch->waiting)))
+    bool waits = progress.unfinished || atomic_load(&watch->waiting), patient = atomic_load(&watch->patient);
+    if (!waits || calls != self->standing.calls || patient != watch->was_patient)
         watch->moved = watch->clock;
-    *self = (peer){calls, watch->clock, watch->clock - watch->moved > watch->timeout_seconds, false};
+    watch->was_patient = patient;
+    double limit = watch->timeout_seconds * (patient ? PATIENCE : 1);
+    self->heard = watch->clock;
+    self->standing = (standing){calls, progress.first_unreached ? progress.first_unreached - 1 : calls,
+                                watch->clock - watch->moved > limit ? limit : 0};
 }
 
 static void judge(vl_watch *watch)
 {
-    int last = watch->rank, first = watch->rank;
-    bool stalled = false;
+    int last = watch->rank;
+    standing most = {0};
     for (int rank = 0; rank < watch->size; rank++) {
         const peer *other = &watch->peers[rank];
         if (watch->sockets[rank].fd >= 0 && watch->clock - other->heard > watch->silence_seconds)
             end_run(watch, "rank %d has been silent for %s", rank, vl_duration(watch->silence_seconds).text);
-        last = other->calls < watch->peers[last].calls ? rank : last;
-        first = other->calls > watch->peers[first].calls ? rank : first;
-        stalled |= other->stalled;
+        last = other->standing.reached < watch->peers[last].standing.reached ? rank : last;
+        most.calls = VL_MAX(most.calls, other->standing.calls);
+        most.reached = VL_MAX(most.reached, other->standing.reached);
+        most.overrun_limit = VL_MAX(most.overrun_limit, other->standing.overrun_limit);
     }
     for (int rank = 0; rank < watch->size; rank++)
-        if (watch->peers[rank].left && watch->peers[rank].calls < watch->peers[first].calls)
+        if (watch->peers[rank].left && watch->peers[rank].standing.calls < most.calls)
             end_run(watch, "rank %d left the run early", rank);
-    if (!stalled || (watch->rank != 0 && !watch->peers[0].left))
+    if (most.overrun_limit == 0 || (watch->rank != 0 && !watch->peers[0].left))
         return;
-    vl_phrase limit = vl_duration(watch->timeout_seconds);
-    if (watch->rank == 0 && watch->peers[last].calls < watch->peers[first].calls)
-        end_run(watch, "rank %d hangs: the others have waited for it for %s (--ddp_timeout)", last,
-                limit.text);
+    vl_phrase limit = vl_duration(most.overrun_limit);
+    const standing *behind = &watch->peers[last].standing;
+    if (watch->rank == 0 && behind->reached < most.reached)
+        end_run(watch, "%srank %d hangs: the others have waited for it for %s (--ddp_timeout)",
+                behind->reached < behind->calls ? "the GPU of " : "", last, limit.text);
     end_run(watch, "a collective has not finished within %s (--ddp_timeout): a GPU or the network hangs",
             limit.text);
 }
@@ -162,12 +200,13 @@ static void *keep_watch(void *argument)
                 hear(watch, rank);
         look_at_self(watch);
         if (watch->clock >= watch->next_report) {
-            tell_all(watch, &(report){.calls = self->calls, .kind = self->stalled ? STALLED : ALIVE});
+            tell_all(watch, &(report){self->standing, ALIVE});
             watch->next_report = watch->clock + VL_MIN(watch->silence_seconds / 8, 1);
         }
         judge(watch);
     }
-    tell_all(watch, &(report){.calls = atomic_load(&watch->calls), .kind = LEAVING});
+    int64_t calls = atomic_load(&watch->calls);
+    tell_all(watch, &(report){{calls, calls}, LEAVING});
     let_peers_read(watch);
     return NULL;
 }
@@ -190,7 +229,9 @@ vl_watch *vl_watch_start(const vl_launch *launch, const vl_link *links, double t
     watch->stop = eventfd(0, EFD_CLOEXEC);
     watch->sockets[launch->size] = (struct pollfd){watch->stop, POLLIN};
     pthread_mutex_init(&watch->lock, NULL);
+    pthread_mutex_init(&watch->device_lock, NULL);
     VL_ASSERT(watch->stop >= 0);
+    VL_ASSERT(pthread_create(&watch->device_thread, NULL, look_at_device, watch) == 0);
     VL_ASSERT(pthread_create(&watch->thread, NULL, keep_watch, watch) == 0);
     return watch;
 }
@@ -201,17 +242,19 @@ void vl_watch_stop(vl_watch *watch)
         return;
     eventfd_write(watch->stop, 1);
     pthread_join(watch->thread, NULL);
+    pthread_join(watch->device_thread, NULL);
     close(watch->stop);
+    pthread_mutex_destroy(&watch->device_lock);
     pthread_mutex_destroy(&watch->lock);
     free(watch->sockets);
     free(watch->peers);
     free(watch);
 }
 
-void vl_watch_enter(vl_watch *watch)
+int64_t vl_watch_enter(vl_watch *watch)
 {
-    atomic_fetch_add(&watch->calls, 1);
     atomic_store(&watch->waiting, true);
+    return atomic_fetch_add(&watch->calls, 1) + 1;
 }
 
 void vl_watch_exit(vl_watch *watch)
@@ -219,11 +262,16 @@ void vl_watch_exit(vl_watch *watch)
     atomic_store(&watch->waiting, false);
 }
 
+void vl_watch_be_patient(vl_watch *watch, bool patient)
+{
+    atomic_store(&watch->patient, patient);
+}
+
 void vl_watch_device(vl_watch *watch, const vl_watched_device *device)
 {
-    pthread_mutex_lock(&watch->lock);
+    pthread_mutex_lock(&watch->device_lock);
     watch->device = device ? *device : (vl_watched_device){0};
-    pthread_mutex_unlock(&watch->lock);
+    pthread_mutex_unlock(&watch->device_lock);
 }
 
 void vl_watch_give_up(vl_watch *watch, const char *cause)

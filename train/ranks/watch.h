@@ -7,19 +7,26 @@
 
 typedef struct vl_watch vl_watch;
 
-/* Collectives that run on after their call has returned. The watch's thread calls these. */
+typedef struct {
+    bool unfinished;
+    int64_t first_unreached; /* the earliest call whose collective the device has not come to; 0 if none */
+} vl_device_progress;
+
+/* Collectives that run on after their call has returned. The watch's threads call these. `check` may block,
+ * and leaves `progress` as it is if it cannot tell. */
 typedef struct {
     void *context;
-    vl_status (*check)(void *context, bool *unfinished, vl_error *err);
+    vl_status (*check)(void *context, vl_device_progress *progress, vl_error *err);
     void (*abort)(void *context);
 } vl_watched_device;
 
 vl_watch *vl_watch_start(const vl_launch *launch, const vl_link *links, double timeout_seconds);
 void vl_watch_stop(vl_watch *watch); /* tells the others that this rank left by choice */
 
-/* Around every call that all ranks make together. The count of calls shows who is behind. */
-void vl_watch_enter(vl_watch *watch);
+/* Around every call that all ranks make together. The call's number, from 1, shows who is behind. */
+int64_t vl_watch_enter(vl_watch *watch);
 void vl_watch_exit(vl_watch *watch);
+void vl_watch_be_patient(vl_watch *watch, bool patient);
 
 void vl_watch_device(vl_watch *watch, const vl_watched_device *device); /* copies it; NULL takes it away */
 

@@ -3,6 +3,8 @@
  *   exchange   runs every exchange and collective, and checks each against arithmetic
  *   loop       meets the others again and again; SIGUSR1 makes it hang, and SIGUSR2 leave
  *   nccl       makes one call of each kind to whatever libnccl.so.2 is found, with host memory
+ *   hung-gpu   as nccl, but rank 1's GPU never comes to its collectives, while its host runs ahead
+ *   busy-gpu   as nccl, but the driver answers no question for a while
  *   stray      makes a call that the others do not make
  *   place      prints its place and its GPU among four, without joining */
 #include "shared/base/log.h"
@@ -106,15 +108,43 @@ static vl_status exchange(vl_ranks *ranks, int rank, int size, vl_error *err)
     return status;
 }
 
-static vl_status call_nccl(vl_ranks *ranks, vl_error *err)
+static atomic_bool gpu_hangs, driver_is_busy;
+
+static bool event_passed(const vl_kernels *k, vl_event *event)
+{
+    (void)k, (void)event;
+    while (driver_is_busy)
+        vl_sleep_ms(10);
+    return !gpu_hangs;
+}
+
+static void upset_gpu(vl_ranks *ranks, const vl_collectives *c, const char *how)
+{
+    if (strcmp(how, "busy-gpu") == 0) {
+        driver_is_busy = true;
+        vl_sleep_ms(2500);
+        driver_is_busy = false;
+    } else if (strcmp(how, "hung-gpu") == 0 && vl_ranks_launch(ranks)->rank == 1) {
+        float value = 0;
+        gpu_hangs = true;
+        for (int call = 0; call < 10; call++)
+            c->all_reduce(c, &value, VL_F32, 1);
+        for (;;)
+            vl_sleep_ms(100);
+    }
+}
+
+static vl_status call_nccl(vl_ranks *ranks, const char *how, vl_error *err)
 {
     vl_kernels *k = vl_cpu_kernels(&(vl_kernel_settings){.threads = 1});
     k->is_gpu = true;
+    k->event_passed = event_passed;
     vl_collectives *c;
     vl_status status = vl_collectives_open(ranks, k, &c, err);
     if (status == VL_OK) {
         char values[64];
         puts(c->name);
+        upset_gpu(ranks, c, how);
         c->all_reduce(c, values, VL_BF16, 3);
         c->reduce_scatter(c, values + 8, values, VL_F32, 5);
         c->all_gather(c, values, values + 16, 7);
@@ -149,8 +179,8 @@ static vl_status run(char **words, vl_ranks **ranks, vl_error *err)
     VL_TRY(vl_ranks_join(&launch, words[1], strtod(words[2], NULL), ranks, err));
     if (strcmp(words[3], "exchange") == 0)
         return exchange(*ranks, launch.rank, launch.size, err);
-    if (strcmp(words[3], "nccl") == 0)
-        return call_nccl(*ranks, err);
+    if (strcmp(words[3], "nccl") == 0 || vl_ends_with(words[3], "-gpu"))
+        return call_nccl(*ranks, words[3], err);
     if (strcmp(words[3], "stray") == 0)
         return vl_ranks_agree(*ranks, VL_OK, err);
     loop(*ranks);

@@ -145,12 +145,16 @@ vl_status vl_check_disk(const vl_run *run, vl_error *err)
     double model = (double)vl_export_bytes(&run->export), count = checkpoints_to_come(run);
     double checkpoint = model + state_bytes(run) / (options->save_only_model ? VL_ARRAYS - VL_MASTER : 1);
     double final = options->save_final_model ? model : 0;
+    /* Sharded masters reach rank 0 through the folder, unless the last step's checkpoint has them. */
+    bool saves_last_step = options->save_strategy == VL_BY_STEPS || options->save_strategy == VL_BY_EPOCH;
+    if (options->save_final_model && run->session.plan.state.stage > 0 && !saves_last_step)
+        final += state_bytes(run) / (VL_ARRAYS - VL_MASTER);
     if ((double)free_bytes < final + fmin(count, 1) * checkpoint)
-        return vl_fail(err, VL_FAILED,
-                       "%s has %s free, but the final model takes %s and a checkpoint %s; make room, or pass "
-                       "--save_only_model or --save_strategy no",
-                       options->output_dir, vl_size((double)free_bytes).text, vl_size(model).text,
-                       vl_size(checkpoint).text);
+        return vl_fail(
+            err, VL_FAILED,
+            "%s has %s free, but writing the final model takes %s and a checkpoint %s; make room%s",
+            options->output_dir, vl_size((double)free_bytes).text, vl_size(final).text,
+            vl_size(checkpoint).text, count > 0 ? ", or pass --save_only_model or --save_strategy no" : "");
     if ((double)free_bytes < final + count * checkpoint && !options->save_only_model)
         vl_warn(
             "%s has %s free, too little for %.0f checkpoints of %s; see --save_total_limit and --save_steps",

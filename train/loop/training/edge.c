@@ -121,6 +121,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     vl_session *session = &run->session;
     vl_run_record *record = &run->record;
     request.asked_at = vl_seconds();
+    vl_ranks_be_patient(session->ranks, true);
     /* The record names the best checkpoint only if that is there. */
     VL_TRY(check_saver(run, vl_saver_finish(run->saver, err), err));
     record->resumable = request.moments;
@@ -130,6 +131,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     if (session->rank == 0)
         request.record = vl_record_to_json(record, run->options->output_dir, run->options->run_name);
     VL_TRY(check_saver(run, vl_saver_begin(run->saver, request, err), err));
+    vl_ranks_barrier(session->ranks); /* a pass would not wait as long for a rank that still writes */
     run->saved_step = request.moments ? record->step : run->saved_step;
     run->scheduled_step = record->step;
     run->saved_at = vl_seconds();

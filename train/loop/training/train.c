@@ -244,6 +244,7 @@ static vl_status start_to_end(vl_run *run, vl_settings *settings, vl_error *err)
     }
     VL_TRY(prepare(run, err));
     vl_status status = train(run, err);
+    vl_ranks_be_patient(session->ranks, true);
     if (status == VL_OK)
         return finish(run, err);
     return session->failure_is_shared ? save_before_leaving(run, err) : status;
