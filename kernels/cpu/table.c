@@ -2,6 +2,7 @@
 #include "kernels/cpu/operations.h"
 #include "shared/base/log.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -45,15 +46,46 @@ static int64_t number_in(const char *path, const char *label)
     return number;
 }
 
+static int64_t group_number(const char *mount, const char *group, const char *name, const char *label)
+{
+    char *path = vl_format("/sys/fs/cgroup%s%s/%s", mount, group, name);
+    int64_t number = number_in(path, label);
+    free(path);
+    return number;
+}
+
+/* What the control group and those above it leave. Slurm limits the job, several levels above a task. */
+static int64_t room_in_group(char *group, bool version_1)
+{
+    const char *mount = version_1 ? "/memory" : "";
+    for (int64_t room = INT64_MAX;; *strrchr(group, '/') = '\0') {
+        int64_t limit = group_number(mount, group, version_1 ? "memory.limit_in_bytes" : "memory.max", "");
+        int64_t used = group_number(mount, group, "memory.stat", version_1 ? "total_rss " : "anon ");
+        if (limit >= 0 && used >= 0)
+            room = VL_MIN(room, VL_MAX(limit - used, 0));
+        if (!strchr(group, '/'))
+            return room;
+    }
+}
+
 static int64_t free_bytes(const vl_kernels *k)
 {
     (void)k;
     int64_t available = number_in("/proc/meminfo", "MemAvailable:") * VL_KIB;
     if (available < 0)
         available = sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    int64_t limit = number_in("/sys/fs/cgroup/memory.max", "");
-    int64_t used = number_in("/sys/fs/cgroup/memory.stat", "anon ");
-    return limit < 0 || used < 0 ? available : VL_MIN(available, VL_MAX(limit - used, 0));
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    for (char line[PATH_MAX]; groups && fgets(line, sizeof line, groups);) {
+        line[strcspn(line, "\n")] = '\0';
+        bool version_1 = strstr(line, ":memory:/");
+        if (!version_1 && !vl_starts_with(line, "0::/"))
+            continue;
+        int64_t room = room_in_group(strchr(line, '/'), version_1);
+        available = VL_MIN(available, room);
+    }
+    if (groups)
+        fclose(groups);
+    return available;
 }
 
 static void copy(const vl_kernels *k, vl_stream stream, void *to, const void *from, int64_t bytes)

@@ -6,11 +6,12 @@
 #include "train/checkpoint/shards.h"
 
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 typedef enum { IDLE, WRITING, PUBLISHING } phase;
+
+enum { MODEL_SECONDS_AFTER_STOP = 5 };
 
 struct vl_saver {
     const char *output_dir;
@@ -19,6 +20,7 @@ struct vl_saver {
     vl_ranks *ranks;
     const vl_store *store;
     vl_export export;
+    const atomic_bool *stop;
     vl_chunks chunks; /* the masters come first */
     size_t master_chunks;
     vl_snapshot *snapshot;
@@ -38,10 +40,10 @@ struct vl_saver {
 };
 
 vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_uploads *uploads, vl_ranks *ranks,
-                          const vl_store *store, const vl_export *export)
+                          const vl_store *store, const vl_export *export, const atomic_bool *stop)
 {
     vl_saver *saver = vl_allocate(1, sizeof *saver);
-    *saver = (vl_saver){output_dir, limit, uploads, ranks, store, *export};
+    *saver = (vl_saver){output_dir, limit, uploads, ranks, store, *export, stop};
     vl_shard_add_chunks(store, VL_MASTER, &saver->chunks);
     saver->master_chunks = saver->chunks.count;
     vl_shard_add_chunks(store, VL_FIRST_MOMENT, &saver->chunks);
@@ -105,24 +107,53 @@ static vl_status make_partial(vl_saver *saver, int64_t step, vl_error *err)
     return vl_ranks_agree(saver->ranks, status, err);
 }
 
-static vl_status export_from_shards(const vl_saver *saver, const char *checkpoint, const char *folder,
-                                    vl_error *err)
+typedef struct {
+    vl_shards *shards;
+    const atomic_bool *stop; /* NULL if the model cannot be done without */
+    double running_at;       /* when `stop` was last seen clear */
+} shard_source;
+
+static vl_status read_from_shards(void *context, const vl_parameter *parameter, const vl_piece *piece,
+                                  int64_t first, int64_t count, float *values, vl_error *err)
 {
-    vl_shards *shards = NULL;
-    VL_TRY(vl_shards_open(checkpoint, saver->store->plan.ranks, &shards, err));
+    shard_source *source = context;
+    if (!source->stop || !*source->stop)
+        source->running_at = vl_seconds();
+    if (vl_seconds() - source->running_at > MODEL_SECONDS_AFTER_STOP)
+        return vl_fail(err, VL_STOPPED, "Stopped by a signal");
+    return vl_shards_read_piece(source->shards, parameter, piece, first, count, values, err);
+}
+
+static vl_status export_from_shards(const vl_saver *saver, const char *checkpoint, const char *folder,
+                                    const atomic_bool *stop, vl_error *err)
+{
+    shard_source source = {.stop = stop, .running_at = vl_seconds()};
+    VL_TRY(vl_shards_open(checkpoint, saver->store->plan.ranks, &source.shards, err));
     vl_export export = saver->export;
-    export.source = vl_shards_read_piece;
-    export.context = shards;
+    export.source = read_from_shards;
+    export.context = &source;
     vl_status status = vl_export_write(&export, folder, err);
-    vl_shards_close(shards);
+    vl_shards_close(source.shards);
     return status;
+}
+
+/* A scheduler's kill follows its signal sooner than one rank writes a large model. */
+static vl_status add_model(const vl_saver *saver, vl_error *err)
+{
+    const atomic_bool *stop = saver->request.moments ? saver->stop : NULL;
+    vl_status status = export_from_shards(saver, saver->partial, saver->partial, stop, err);
+    if (status != VL_STOPPED)
+        return status;
+    vl_log("note: to stop in time, the checkpoint of step %lld holds only what a resume needs",
+           (long long)saver->request.step);
+    return VL_OK;
 }
 
 static vl_status publish(const vl_saver *saver, vl_error *err)
 {
     const vl_save_request *request = &saver->request;
     if (request->model)
-        VL_TRY(export_from_shards(saver, saver->partial, saver->partial, err));
+        VL_TRY(add_model(saver, err));
     if (!request->masters) {
         char *state = vl_shards_folder(saver->partial);
         vl_status status = vl_remove_tree(state, err);
@@ -234,7 +265,7 @@ static vl_status export_on_rank_0(vl_saver *saver, const char *checkpoint, const
     export.context = saver;
     vl_status status = VL_OK;
     if (saver->store->rank == 0)
-        status = checkpoint ? export_from_shards(saver, checkpoint, folder, err)
+        status = checkpoint ? export_from_shards(saver, checkpoint, folder, NULL, err)
                             : vl_export_write(&export, folder, err);
     return vl_ranks_agree(saver->ranks, status, err);
 }

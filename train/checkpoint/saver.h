@@ -9,12 +9,15 @@
 #include "train/remote/uploads.h"
 #include "train/weights/export.h"
 
+#include <stdatomic.h>
+
 typedef struct vl_saver vl_saver;
 
 /* The saver sets the export's source. All else must outlive it. `limit` is --save_total_limit, which
- * `uploads` applies if it is not NULL. */
+ * `uploads` applies if it is not NULL. Once `stop` is set, a resumable checkpoint goes without its model if
+ * that would take long. */
 vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_uploads *uploads, vl_ranks *ranks,
-                          const vl_store *store, const vl_export *export);
+                          const vl_store *store, const vl_export *export, const atomic_bool *stop);
 void vl_saver_destroy(vl_saver *saver); /* abandons a checkpoint that is under way; NULL is fine */
 
 int64_t vl_saver_state_bytes(const vl_saver *saver); /* of this rank, in a checkpoint or a snapshot */

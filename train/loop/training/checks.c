@@ -7,6 +7,9 @@
 #include "train/report/metrics.h"
 
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
@@ -107,6 +110,52 @@ vl_status vl_check_run(const vl_run *run, vl_error *err)
                        (long long)session->summary->splits[VL_TRAIN_SPLIT].samples);
     VL_TRY(check_end_token(session, err));
     return check_evaluation(run, err);
+}
+
+static vl_fingerprint describe_rank(const vl_run *run)
+{
+    const vl_fingerprint *settings = &run->record.settings;
+    const vl_memory_plan *plan = &run->session.plan;
+    vl_fingerprint all = {0};
+    for (size_t i = 0; i < settings->count; i++)
+        vl_fingerprint_set(&all, settings->items[i].name, "%s", settings->items[i].value);
+    vl_fingerprint_set(&all, "zero_stage", "%d", plan->state.stage);
+    vl_fingerprint_set(&all, "offload_optimizer", "%s", plan->state.offload ? "true" : "false");
+    vl_fingerprint_set(&all, "pack_tokens", "%d", plan->model.limits.tokens);
+    vl_fingerprint_set(&all, "the first step", "%lld", (long long)run->first_step + 1);
+    return all;
+}
+
+static vl_status receive_from_rank_0(vl_ranks *ranks, const vl_fingerprint *mine, vl_fingerprint *first,
+                                     vl_error *err)
+{
+    json_t *json = vl_fingerprint_to_json(mine);
+    char *text = json_dumps(json, 0);
+    json_decref(json);
+    vl_buffer received = {0};
+    vl_ranks_concatenate(ranks, &received, text, vl_ranks_launch(ranks)->rank == 0 ? strlen(text) : 0);
+    free(text);
+    json = json_loadb(received.data, received.size, 0, NULL);
+    vl_buffer_free(&received);
+    vl_status status = vl_fingerprint_from_json(json, first, err);
+    json_decref(json);
+    return status;
+}
+
+vl_status vl_check_like_rank_0(const vl_run *run, vl_error *err)
+{
+    vl_fingerprint mine = describe_rank(run), first = {0};
+    char here[32];
+    snprintf(here, sizeof here, "on rank %d", run->session.rank);
+    vl_status status = receive_from_rank_0(run->session.ranks, &mine, &first, err);
+    if (status == VL_OK && run->session.rank != 0 &&
+        vl_fingerprint_compare(&first, "on rank 0", &mine, here, err) != VL_OK) {
+        vl_error_locate(err, "all ranks need the same flags and model");
+        status = err->status = VL_USAGE;
+    }
+    vl_fingerprint_free(&first);
+    vl_fingerprint_free(&mine);
+    return status;
 }
 
 static double state_bytes(const vl_run *run)

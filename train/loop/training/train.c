@@ -105,7 +105,7 @@ static vl_status open_outputs(vl_run *run, vl_error *err)
     vl_session *session = &run->session;
     const vl_training_options *options = run->options;
     run->saver = vl_saver_create(options->output_dir, options->save_total_limit, run->uploads, session->ranks,
-                                 session->store, &run->export);
+                                 session->store, &run->export, vl_stop_flag());
     VL_TRY(vl_optimizer_create(session->store, &run->optimizer, err));
     if (session->rank == 0) {
         if (options->save_config)
@@ -122,6 +122,7 @@ static vl_status prepare(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     VL_TRY(vl_session_agree(session, plan(run, err), err));
+    VL_TRY(vl_session_agree(session, vl_check_like_rank_0(run, err), err));
     start_feed(run);
     if (session->rank == 0) {
         vl_report_batch(run->options, session->size);
