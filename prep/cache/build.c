@@ -389,7 +389,7 @@ static vl_status build(builder *b, vl_error *err)
     if (b->index->summary.varies_by_epoch)
         return vl_fail(err, VL_USAGE,
                        "these samples are augmented anew in every epoch, and a cache would freeze one draw; "
-                       "train without --lmdb");
+                       "train without --lmdb, or turn off --random_crop, --random_flip and --rand_augment");
     double patches = 0;
     for (int64_t record = 0; record < b->index->summary.records; record++)
         patches += is_used(b, record) ? b->index->sizes[record].patches : 0;

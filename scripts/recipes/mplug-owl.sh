@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # mPLUG-Owl's LoRA run, with the flags of its first train_it.sh. Run it in that project's folder, after
-#   convert_pickle.py pretrained.pth pretrained --tokenizer tokenizer.model
+#   vltune-convert-pickle pretrained.pth pretrained --tokenizer tokenizer.model
 # Further arguments override these. For several GPUs, set LAUNCHER="torchrun --no-python --nproc_per_node 8".
 set -euo pipefail
 read -ra launcher <<<"${LAUNCHER:-}"
 
-exec "${launcher[@]}" vltune-train --recipe mplug-owl --model_name_or_path pretrained \
+exec "${launcher[@]}" vltune-train --recipe mplug-owl \
     --use-lora --use-learnable-tokens --num-learnable-tokens 64 --init-method-std 0.01 \
     --mm-config configs/instruction_tuning/v0.yaml --seq-length 1024 --max-completion-length 0 \
     --tokenizer-type LLaMATokenizer --vocab-file tokenizer.model --dataloader-type xgpt3 --num-workers 32 \

@@ -43,6 +43,13 @@ vl_status vl_model_folder(const vl_model_options *options, vl_model_files files,
     const char *name = options->model_name_or_path;
     if (!name)
         return vl_fail(err, VL_USAGE, "--model_name_or_path is needed");
+    if (vl_is_file(name) && (vl_ends_with(name, ".pth") || vl_ends_with(name, ".bin")))
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s: these weights are a pickle, which vltune does not read; "
+                       "vltune-convert-pickle turns them into a model folder",
+                       name);
+    if (vl_is_file(name))
+        return vl_fail(err, VL_BAD_DATA, "%s is a file; give the model's folder", name);
     if (!vl_is_folder(name) && vl_is_hub_name(name))
         return fetch(options, files, folder, err);
     if (!vl_is_folder(name))

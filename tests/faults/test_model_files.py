@@ -157,6 +157,15 @@ def test_text_that_the_model_cannot_take_is_found_before_step_1(damage, cause, i
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"), [("a.pth", "vltune-convert-pickle"), (WEIGHTS, "model's folder")]
+)
+def test_a_file_in_place_of_the_folder(name, advice, intact, tmp_path):
+    (tmp_path / name).touch()
+    flags = {"model_name_or_path": name, "data_path": intact[1], "output_dir": "out"}
+    assert advice in train(cwd=tmp_path, status=1, **flags).stderr
+
+
 def test_unused_token_ids_may_lie_outside_a_small_vocabulary(intact, tmp_path):
     """transformers writes these defaults whatever the vocabulary."""
     model = shutil.copytree(intact[0], tmp_path / "model")

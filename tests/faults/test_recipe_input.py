@@ -193,6 +193,16 @@ def test_odd_pages_and_results(tmp_path):
     )
 
 
+def test_mplug_owl_finds_its_weights_without_a_flag(tmp_path):
+    where = {"recipe": "mplug-owl", "cwd": tmp_path}
+    (tmp_path / "pretrained.pth").touch()
+    assert "vltune-convert-pickle pretrained.pth pretrained" in train(**where, status=2).stderr
+    assert flags_of(**where, model_name_or_path="other")["model_name_or_path"] == "other"
+    (tmp_path / "pretrained").mkdir()
+    assert flags_of(**where)["model_name_or_path"] == "pretrained"
+    assert flags_of(**where, pretrained_ckpt="other")["model_name_or_path"] == "other"
+
+
 def test_mplug_owl_headings_and_images(tmp_path):
     picture(tmp_path / "a.png")
     records = [{"image": ["a.png"] * 2, "text": "<image><image>\nHuman: OpenAI: who?\nAI: Us."}]

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.checkpoints import checkpoint
 from support.data import chat, chat_data, write_records
 from support.hosts import Process, Processes, is_running, wait_until
 from support.programs import train
@@ -62,6 +63,20 @@ def test_stopping_across_an_epochs_end_changes_nothing(tmp_path, flags):
     for step in (4, 5):
         assert f"step {step} is saved" in job.run(75, max_run_minutes=AT_ONCE).log
     assert_same_end(job.run(), expected)
+
+
+def test_float32_masters_and_a_heads_dropout_survive(tmp_path):
+    """The saved model has 16 bits, in which steps this small would be lost."""
+    flags = {
+        "task": "classify",
+        "data_path": shared_data("classify"),
+        "mlp_head_dim": 11,
+        "mlp_head_dropout": 0.3,
+    }
+    flags |= {"model_name_or_path": checkpoint("qwen2.5-vl", dtype="float16"), "learning_rate": 1e-5}
+    expected = Job(tmp_path / "unbroken", **{**PLAIN, "max_steps": 6, **flags}).run()
+    assert {tensor.dtype.name for tensor in expected.weights("checkpoint-3").values()} == {"float16"}
+    assert_same_end(cut_back(expected, tmp_path / "broken", 3).run(), expected)
 
 
 def test_kill_in_a_save_while_the_host_stays(tmp_path, unbroken):

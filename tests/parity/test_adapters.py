@@ -84,6 +84,11 @@ TARGETS = [
     ({}, DECODER),
     (dict(vision_lora=True), DECODER | TOWER | MERGER),
     (dict(lora_target_modules="up_proj"), modules("language_model.layers", 2, ["mlp.up_proj"])),
+    (dict(lora_target_modules="visual.blocks.[0-9]+.attn.qkv"), modules("visual.blocks", 3, ["attn.qkv"])),
+    (
+        dict(lora_target_modules="(?!.*visual).*up_proj|.*merger.mlp.0", vision_lora=True),
+        modules("language_model.layers", 2, ["mlp.up_proj"]) | {"model.visual.merger.mlp.0"},
+    ),
     (dict(lora_target_modules="attn.proj"), modules("visual.blocks", 3, ["attn.proj"])),
     (
         dict(lora_target_modules=r".*\.0\.self_attn\.[qv]_proj"),
@@ -119,7 +124,8 @@ def test_an_adapter_on_vision_attention_alone_learns_and_loads_in_peft(data, tmp
     flags |= dict(model_name_or_path=folder, data_path=data, learning_rate=1e-2, lr_scheduler_type="constant")
     flags |= dict(per_device_train_batch_size=5, logging_steps=1, weight_decay=0)
     train(**flags, output_dir=tmp_path / "one", max_steps=1)
-    train(**flags, output_dir=tmp_path / "three", max_steps=3)
+    done = train(**flags, output_dir=tmp_path / "three", max_steps=3)
+    assert "merged before vLLM can serve it, since it adapts the vision tower" in done.stdout + done.stderr
 
     first, last = (
         peft.PeftModel.from_pretrained(reference.load(folder), tmp_path / n) for n in ("one", "three")

@@ -4,6 +4,7 @@ import pytest
 from support import reference
 from support.checkpoints import checkpoint
 from support.data import chat_data
+from support.programs import train
 from support.reference import PROJECTIONS, assert_close, assert_same_step, our_step
 
 pytestmark = pytest.mark.reference
@@ -37,7 +38,8 @@ def dequantised(weight, bits, quant_type="nf4", double_quant=True):
 
 
 def quantise_layers(model, layers, **flags):
-    for name, module in model.model.language_model.layers[:layers].named_modules():
+    decoder = model.model.language_model if hasattr(model, "model") else model.language_model.model
+    for name, module in decoder.layers[:layers].named_modules():
         if name.endswith(tuple(PROJECTIONS)):
             module.weight.data = dequantised(module.weight.data, **flags)
     return model
@@ -56,6 +58,27 @@ def test_qlora(flags, data, samples, tmp_path):
         model,
         samples,
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3-vl", "mplug-owl"])
+def test_qlora_in_other_families(family, data, tmp_path):
+    from support import mplug_owl
+
+    if family == "mplug-owl":
+        folder = mplug_owl.write_checkpoint(tmp_path / "model", attention_probs_dropout_prob=0.0)
+    else:
+        folder = checkpoint(family)
+    model, adapter = quantise_layers(reference.load(folder), None, bits=4), tmp_path / "adapter"
+    model = reference.with_adapter(model, adapter, target_modules=PROJECTIONS)
+    ours = our_step(folder, data, tmp_path / "out", adapter=adapter, bits=4)
+    assert_same_step(ours, model, reference.dump(folder, data, tmp_path / "dump"))
+
+
+def test_merge_says_that_the_adapter_knew_other_weights(data, tmp_path):
+    base = {"model_name_or_path": checkpoint(FAMILY)}
+    train(**base, data_path=data, output_dir=tmp_path / "adapter", lora_enable=True, bits=4, max_steps=1)
+    said = train("merge", **base, adapter=tmp_path / "adapter", output_dir=tmp_path / "merged").stderr
+    assert "into the unquantised weights" in said and "trained on weights quantised to nf4" in said
 
 
 def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):

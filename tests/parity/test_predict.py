@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import reference
 from support.checkpoints import FAMILIES, checkpoint
-from support.data import chat, chat_data, write_records
+from support.data import chat, chat_data, clip, write_records
 from support.programs import train
 
 pytestmark = pytest.mark.reference
@@ -29,8 +29,11 @@ def prompt_of(model, sample):
     """The sample up to its last answer, with what transformers needs to make the positions itself."""
     untrained = (sample["labels"] == -100).nonzero()
     ids = sample["input_ids"][None, : int(untrained[-1]) + 1]
-    media = {name: sample[name] for name in ("pixel_values", "image_grid_thw") if name in sample}
-    return dict(input_ids=ids, mm_token_type_ids=(ids == model.config.image_token_id).int(), **media)
+    media = {
+        name: value for name, value in sample.items() if name.startswith("pixel") or name.endswith("thw")
+    }
+    kinds = (ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id)
+    return dict(input_ids=ids, mm_token_type_ids=kinds.int(), **media)
 
 
 def generated(model, folder, samples, **settings):
@@ -63,6 +66,15 @@ def test_greedy(family, data, tmp_path):
     records = [json.loads(line) for line in data.read_text().splitlines()]
     assert [line["reference"] for line in lines] == [record["messages"][-1]["content"] for record in records]
     assert [line["record"] for line in lines] == list(range(len(records)))
+
+
+def test_greedy_after_a_video_with_timestamps(tmp_path):
+    clip(tmp_path / "a.mp4", frames=30, size=(128, 96))
+    data = write_records(tmp_path / "a.jsonl", [chat("<video>What happens?", "Light.", videos=["a.mp4"])])
+    folder = checkpoint("qwen3-vl")
+    samples = reference.dump(folder, data, tmp_path / "dump")
+    expected = generated(reference.load(folder), folder, samples, max_new_tokens=12)
+    assert answers(predict(folder, data, max_new_tokens=12)) == expected
 
 
 def test_an_adapter_with_the_checkpoints_penalty_and_answers_that_end_apart(data, tmp_path):

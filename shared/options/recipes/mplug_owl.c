@@ -1,4 +1,5 @@
 /* mPLUG-Owl: github.com/X-PLUG/mPLUG-Owl, the first release's train.py, with the later one's flags. */
+#include "shared/base/files.h"
 #include "shared/base/yaml.h"
 #include "shared/options/reading/catalog.h"
 #include "shared/options/recipes/recipe.h"
@@ -156,6 +157,18 @@ static vl_status derive_schedule(vl_settings *settings, const vl_assignments *wr
     return status;
 }
 
+/* The first release has no flag for its weights: it opens pretrained.pth in the working folder. */
+static vl_status derive_model(vl_settings *settings, vl_error *err)
+{
+    if (vl_is_folder("pretrained"))
+        return vl_settings_presume(settings, "model_name_or_path", "pretrained", err);
+    if (!settings->model.model_name_or_path && vl_is_file("pretrained.pth"))
+        return vl_fail(err, VL_USAGE,
+                       "pretrained.pth is a pickle, which vltune does not read; convert it once with "
+                       "`vltune-convert-pickle pretrained.pth pretrained --tokenizer tokenizer.model`");
+    return VL_OK;
+}
+
 static vl_status derive(vl_settings *settings, const vl_assignments *written, vl_error *err)
 {
     const vl_training_options *training = &settings->training;
@@ -165,6 +178,7 @@ static vl_status derive(vl_settings *settings, const vl_assignments *written, vl
     VL_TRY(vl_recipe_derive(settings, "per_device_eval_batch_size", err, "%" PRId64,
                             training->per_device_train_batch_size));
     VL_TRY(derive_schedule(settings, written, err));
+    VL_TRY(derive_model(settings, err));
     return derive_data(settings, written, err);
 }
 

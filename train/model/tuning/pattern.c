@@ -10,6 +10,29 @@ static bool ends_with_words(const char *name, const char *end)
     return vl_ends_with(name, end) && (before == 0 || name[before - 1] == '.');
 }
 
+/* Whether the expression matches all of `name`, or with `from_any_word` all that follows one of its dots. */
+static bool fits(const pcre2_code *code, pcre2_match_data *data, const char *name, bool from_any_word)
+{
+    for (size_t start = 0; name[start] && (start == 0 || from_any_word); start++)
+        if ((start == 0 || name[start - 1] == '.') &&
+            pcre2_match(code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, start, 0, data, NULL) >= 0)
+            return true;
+    return false;
+}
+
+static bool match_all(const vl_inventory *inventory, const pcre2_code *code, bool from_any_word,
+                      bool *matches)
+{
+    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
+    bool any = false;
+    for (size_t i = 0; i < inventory->modules.count; i++) {
+        matches[i] = fits(code, data, inventory->modules.items[i].name, from_any_word);
+        any |= matches[i];
+    }
+    pcre2_match_data_free(data);
+    return any;
+}
+
 vl_status vl_match_modules(const vl_inventory *inventory, const char *flag, const char *pattern,
                            bool *matches, vl_error *err)
 {
@@ -28,11 +51,8 @@ vl_status vl_match_modules(const vl_inventory *inventory, const char *flag, cons
         return vl_fail(err, VL_USAGE, "--%s: '%s' is not a regular expression: %s", flag, pattern,
                        (const char *)message);
     }
-    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
-    for (size_t i = 0; i < inventory->modules.count; i++)
-        matches[i] = pcre2_match(code, (PCRE2_SPTR)inventory->modules.items[i].name, PCRE2_ZERO_TERMINATED, 0,
-                                 0, data, NULL) >= 0;
-    pcre2_match_data_free(data);
+    if (!match_all(inventory, code, false, matches))
+        match_all(inventory, code, true, matches);
     pcre2_code_free(code);
     return VL_OK;
 }

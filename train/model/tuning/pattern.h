@@ -1,5 +1,6 @@
 /* Module names as peft matches them: a plain name is the end of a module's, in whole words, and anything else
- * is a regular expression for all of it. */
+ * is a regular expression for all of it. An expression in which peft would find nothing is tried on the ends
+ * too. */
 #pragma once
 
 #include "train/model/tuning/inventory.h"
