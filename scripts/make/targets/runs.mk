@@ -13,6 +13,7 @@ bench: bench-prep
 bench-prep: test-packages
 	@$(SUBMAKE) test-programs
 	$(VENV)/bin/python scripts/bench/prep.py --build $(BUILD)
+	$(VENV)/bin/python scripts/bench/scale.py --build $(BUILD)
 
 bench-train: test-packages
 	@$(SUBMAKE) all
