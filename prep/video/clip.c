@@ -29,7 +29,8 @@ static vl_fit_rule frame_limits(const vl_video_rule *rule, int32_t count)
     double token = token_pixels(rule), asked = or_default(rule->max_pixels, INFINITY);
     double least = or_default(rule->min_pixels, fmin(FRAME_MIN_TOKENS * token, asked));
     double share = or_default(rule->total_pixels, CLIP_TOKENS * token) / count * rule->frame_factor;
-    double most = fmax(fmin(FRAME_MAX_TOKENS * token, share), floor(least * 1.05));
+    double cap = fmax(FRAME_MAX_TOKENS * token, rule->keeps_cap ? 0 : rule->max_pixels);
+    double most = fmax(fmin(cap, share), floor(least * 1.05));
     return (vl_fit_rule){rule->factor, least, fmin(most, asked), .round_up_thin_sides = true};
 }
 

@@ -47,10 +47,11 @@ typedef struct {
     double fps;                        /* [2] */
     int32_t frames;                    /* an exact count, in place of fps and the next two */
     int32_t min_frames, max_frames;    /* [4, 768] */
-    double min_pixels, max_pixels;     /* of a frame [128 and 768 tokens; the latter is also a cap] */
+    double min_pixels, max_pixels;     /* of a frame [128 and 768 tokens] */
     double total_pixels;               /* of a clip, frame_factor frames counting once [16,384 tokens] */
     vl_extent resized;                 /* a frame size to round, in place of the three pixel limits */
     double start_seconds, end_seconds; /* [the whole video] */
+    bool keeps_cap;                    /* as in qwen-vl-utils, a max_pixels above its default has no effect */
     bool is_paced;                     /* asks for vl_clip_choose_paced() */
 } vl_video_rule;
 

@@ -1,16 +1,14 @@
 """The shapes of records and files that people have, and the tokens and pixels that they become."""
 
 import base64
-import io
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 from support.data import chat, chat_data, clip, picture, write_records
-from support.inspecting import dumped, index_of, on, refusal, shown, tiny_model
+from support.inspecting import dumped, index_of, on, pictures_in, refusal, seen, shown, tiny_model
 
 SYSTEM = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
 IMAGE = "<|vision_start|><|image_pad|>×4<|vision_end|>"
@@ -166,11 +164,6 @@ def test_an_unknown_chat_template_gets_a_warning(tmp_path):
         assert "template is unknown" in warning and "You are a helpful assistant." in warning
 
 
-def pictures_in(page):
-    found = re.findall(r'src="data:image/png;base64,([^"]*)"', page.read_text())
-    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(digits)))) for digits in found]
-
-
 def test_the_page_shows_what_the_model_sees(tmp_path):
     """Upright, on white, resized once as Pillow does it. A box keeps its numbers; its frame is named."""
     pixels = np.random.default_rng(0).integers(0, 256, (1920, 1080, 4), dtype=np.uint8)
@@ -185,8 +178,7 @@ def test_the_page_shows_what_the_model_sees(tmp_path):
     upright = Image.fromarray(pixels).transpose(Image.Transpose.ROTATE_270)
     white = Image.new("RGB", upright.size, "white")
     white.paste(upright, mask=upright.getchannel("A"))
-    [seen] = pictures_in(page)
-    np.testing.assert_array_equal(seen, white.resize((588, 308), Image.Resampling.BICUBIC))
+    np.testing.assert_array_equal(pictures_in(page), [white.resize((588, 308), Image.Resampling.BICUBIC)])
     text = page.read_text()
     assert (
         "1920x1080, seen at 588x308, 231 tokens" in text
@@ -216,9 +208,7 @@ def test_pixel_limits_and_their_source(tmp_path):
 
 
 def frame_numbers(path, record=0, **flags):
-    page = path.with_suffix(".html")
-    on("show", path, record=record, html=page, video_min_pixels=3136, **flags)
-    return [round(frame.mean() / 10) for frame in pictures_in(page)]
+    return [round(frame.mean() / 10) for frame in seen(path, record, video_min_pixels=3136, **flags)]
 
 
 def test_clips(tmp_path):

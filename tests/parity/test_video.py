@@ -23,6 +23,7 @@ H264 = {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0"}
 OPEN_GOP = {"x264-params": H264["x264-params"] + ":keyint=10:open-gop=1"}
 HEVC = {"x265-params": "keyint=10:bframes=3:b-adapt=0:pools=none:log-level=none", "preset": "ultrafast"}
 VPX = {"g": "12", "cpu-used": "8"}
+AV1 = {"g": "16", "preset": "12", "svtav1-params": "lp=1"}
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +73,12 @@ def remux(source, path, shift=0):
         ("a.webm", "libvpx", VPX),
         ("a.webm", "libvpx-vp9", VPX),
         ("a.mp4", "libvpx-vp9", VPX),
-        ("a.mp4", "libsvtav1", {"g": "16", "preset": "12", "svtav1-params": "lp=1"}),
-        ("a.webm", "libsvtav1", {"g": "16", "preset": "12", "svtav1-params": "lp=1"}),
+        ("a.mkv", "libvpx-vp9", VPX),
+        ("a.avi", "libvpx-vp9", VPX),
+        ("a.mkv", "libsvtav1", AV1),
+        ("a.avi", "libsvtav1", AV1),
+        ("a.mp4", "libsvtav1", AV1),
+        ("a.webm", "libsvtav1", AV1),
         ("a.avi", "mpeg4", {"g": "12", "bf": "2"}),
         ("a.mp4", "mpeg4", {"g": "12"}),
         ("a.mpg", "mpeg2video", {"g": "12", "bf": "2"}),

@@ -1,12 +1,17 @@
 """Runs vltune-prep's commands on data, with a tiny model that needs no PyTorch."""
 
 import atexit
+import base64
 import functools
+import io
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
 from safetensors.numpy import load_file
 
 from support.programs import PREP, TRAIN, run, tool
@@ -28,6 +33,18 @@ def on(command, path, **flags):
 def shown(path, record=0, **flags):
     """The tokens that `show` prints, with its marks."""
     return on("show", path, record=record, **flags).stdout.split("\n\n", 1)[1].removesuffix("\n")
+
+
+def pictures_in(page):
+    found = re.findall(r'src="data:image/png;base64,([^"]*)"', page.read_text())
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(digits)))) for digits in found]
+
+
+def seen(path, record=0, **flags):
+    """The pictures and frames of a record, as `show` says the model sees them."""
+    page = path.with_suffix(".html")
+    on("show", path, record=record, html=page, **flags)
+    return pictures_in(page)
 
 
 def dumped(path, **flags):

@@ -80,6 +80,7 @@ vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule 
             (vl_extent){(int32_t)options->video_resized_height, (int32_t)options->video_resized_width};
     rule.factor = vl_medium_side_multiple(sizing->config);
     rule.frame_factor = sizing->config->tower.temporal_patch_size;
+    rule.keeps_cap = sizing->rule->caps_frames;
     rule.fps = first_set(wishes->fps, options->fps);
     rule.frames = (int32_t)first_set(wishes->frames, wishes->fps > 0 ? 0 : (double)options->nframes);
     rule.min_frames = (int32_t)first_set(wishes->min_frames, (double)options->min_frames);
@@ -110,7 +111,8 @@ void vl_sizing_describe(const vl_sizing *sizing, vl_summary *summary)
     summary->varies_by_epoch = sizing->is_random;
 
     int64_t side = vl_medium_side_multiple(sizing->config), frame_cap = FRAME_MAX_TOKENS * side * side;
-    if (sizing->options->video_max_pixels > VL_MAX(frame_cap, sizing->options->video_min_pixels))
+    if (sizing->rule->caps_frames &&
+        sizing->options->video_max_pixels > VL_MAX(frame_cap, sizing->options->video_min_pixels))
         vl_strings_take(&summary->warnings,
                         vl_format("frames stay within %" PRId64 " pixels, as in qwen-vl-utils, "
                                   "unless --video_min_pixels is higher too",

@@ -25,6 +25,7 @@ typedef struct {
 struct vl_pixel_rule {
     const char *name;
     bool has_one_size; /* for a tower that takes no other, and only for such a tower */
+    bool caps_frames;  /* at the default area, as its script does */
     /* Changes what the flags and the checkpoint gave. May be NULL. */
     void (*adjust)(vl_sizing *sizing);
     /* `wishes` are the record's own. */

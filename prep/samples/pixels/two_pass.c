@@ -95,6 +95,7 @@ const vl_pixel_rule vl_qwen_vl_utils_pixels = {
     .fit_image = fit_image,
     .shape_image = shape_image,
     .choose_clip = vl_clip_choose,
+    .caps_frames = true,
     .details = &(const passes){utils_by_flags, VL_FILTER_BICUBIC},
 };
 
@@ -103,6 +104,7 @@ const vl_pixel_rule vl_qwen_vl_cls_pixels = {
     .fit_image = fit_image,
     .shape_image = shape_image,
     .choose_clip = vl_clip_choose,
+    .caps_frames = true,
     .details = &(const passes){utils_by_flags, VL_FILTER_BICUBIC, processor_by_checkpoint},
 };
 
