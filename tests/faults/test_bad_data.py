@@ -2,12 +2,14 @@
 
 import gzip
 import json
+import os
 
 import pytest
 from PIL import Image
-from support.data import chat, picture, write_records
+from support.data import chat, clip, picture, write_records
 from support.inspecting import index_of, on, refusal, tiny_model
-from support.programs import train
+from support.media import needs_ffmpeg
+from support.programs import ROOT, run, train
 
 GOOD = chat("Hi", "Ho")
 
@@ -139,6 +141,27 @@ def test_a_fault_that_only_decoding_finds(folder):
     assert sorted(file.name for file in (folder / "dump").iterdir()) == ["0.safetensors", "skipped.jsonl"]
     skipped = [json.loads(line) for line in (folder / "dump/skipped.jsonl").read_text().splitlines()]
     assert {entry["record"]: entry["place"] for entry in skipped} == {1: f"{path}:2", 2: f"{path}:3"}
+
+
+@pytest.fixture(scope="module")
+def failing_reads(tmp_path_factory):
+    library = tmp_path_factory.mktemp("disk") / "failing_reads.so"
+    run("cc", "-shared", "-fPIC", ROOT / "tests/support/failing_reads.c", "-o", library)
+    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": sanitizer}
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jsonl", pytest.param("a.mp4", marks=needs_ffmpeg)])
+def test_a_failed_read_is_never_a_bad_record(folder, failing_reads, name):
+    record = chat("<video>", "Yes.", video=clip(folder / name).name) if name == "a.mp4" else of_image("a.png")
+    path, marker = write_records(folder / "a.jsonl", [GOOD, record]), folder / f"{name}.fails"
+    flags = dict(on_bad_record="skip", index_dir=folder / "index", env=failing_reads)
+    for _ in ["while indexing", "with the index"]:
+        marker.touch()
+        done = on("check", path, status=1, **flags)
+        assert f"{name}: cannot read: Input/output error" in done.stderr and " bad" not in done.stdout
+        marker.unlink()
+        assert "2 good, 0 bad" in on("check", path, **flags).stdout
 
 
 def test_a_file_that_is_gone_never_blocks_a_resume(folder):
