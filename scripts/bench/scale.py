@@ -25,7 +25,8 @@ from samples import picture
 from workloads import Shape
 
 PROSE = " ".join(pydoc_data.topics.topics.values())  # half a megabyte of English and code
-ROUNDS = 5
+PHOTO = Shape(1008, 784, 0)
+ROUNDS, STEPS, BATCH = 6, 100, 8  # from the cache; the first round only warms up
 
 
 @dataclass
@@ -40,11 +41,17 @@ class Bench:
 
     def prep(self, command: str, data: Path, *flags: str) -> list[str]:
         line = [str(self.build / "bin/vltune-prep"), command, f"--model_name_or_path={self.model}"]
-        return [*line, f"--data_path={data}", f"--index_dir={self.folder}", f"--threads={self.threads}", *flags]
+        return [
+            *line,
+            f"--data_path={data}",
+            f"--index_dir={self.folder}",
+            f"--threads={self.threads}",
+            *flags,
+        ]
 
 
 def write_model(bench: Bench) -> Any:
-    """A checkpoint without weights, with Qwen's real vocabulary as the tests build it. Gives its tokenizer."""
+    """A checkpoint without weights, with Qwen's real vocabulary. Gives its tokenizer."""
     preset = ["--preset=qwen2-vl-2b", "--decoder_layers=1", "--tower_layers=1", f"--output_dir={bench.model}"]
     subprocess.run([bench.build / "bin/vltune-train", "init", *preset], check=True, capture_output=True)
     (bench.model / "model.safetensors").unlink()
@@ -64,7 +71,12 @@ def time_tokenizer(bench: Bench, peer: Any) -> None:
     print("| Text | vltune, MB/s | tokenizers, MB/s | Speed-up |\n|---|---|---|---|")
     for kind, whole in kinds.items():
         texts = [whole[start : start + 1000] for start in range(0, len(whole), 1000)]
-        line = [bench.build / "tests/tools/shared/model_files", "tokenize", "--model_name_or_path", bench.model]
+        line = [
+            bench.build / "tests/tools/shared/model_files",
+            "tokenize",
+            "--model_name_or_path",
+            bench.model,
+        ]
         output = subprocess.check_output(line, input=json.dumps([{"text": text} for text in texts]).encode())
         answers = [json.loads(answer) for answer in output.splitlines()[:-1]]
         start = time.process_time()
@@ -115,25 +127,36 @@ def time_index(bench: Bench, count: int) -> None:
         report_start(f"{count:,} records, {start}", bench.prep("bench", many, "--seconds=0"))
 
 
+def children_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
 def time_cache(bench: Bench) -> None:
     """The reader is the trainer's feed. The cache holds 200 photos of 0.8 megapixels."""
     for number in range(8):
-        picture(Shape(1008, 784, 0), number).save(bench.folder / f"photo-{number}.jpg")
+        picture(PHOTO, number).save(bench.folder / f"photo-{number}.jpg")
     data, cache = bench.folder / "photos.jsonl", f"--lmdb={bench.folder / 'cache'}"
     data.write_text("\n".join(chat(f"photo-{number % 8}.jpg", PROSE[:500]) for number in range(200)))
     subprocess.run(bench.prep("cache", data, cache), check=True, capture_output=True)
     serve = [str(bench.build / "bin/vltune-prep"), "serve", cache, "--bind=tcp://127.0.0.1:*"]
+    started = children_seconds()
     with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as host:
         try:
             assert host.stdout
             pull = [bench.build / "tests/tools/train/pull", "--prep", host.stdout.readline().split()[-1]]
-            orders = "start 0 0 0 1000 8 8\n" + "time 100 0\n" * (1 + ROUNDS)
-            output = subprocess.check_output(pull, input=orders, text=True)
+            orders = f"start 0 0 0 {STEPS * ROUNDS} {BATCH} {BATCH}\n" + f"time {STEPS} 0\n" * ROUNDS
+            output = subprocess.run(pull, input=orders, text=True, check=True, capture_output=True).stdout
         finally:
             host.terminate()
-    rates = [json.loads(line)["bytes_per_second"] / 1e9 for line in output.splitlines() if "bytes_per" in line][1:]
-    print("\n| From the cache over loopback | Median | Least | Most |\n|---|---|---|---|")
-    print(f"| GB/s | {median(rates):.2f} | {min(rates):.2f} | {max(rates):.2f} |")
+    rounds = [json.loads(line) for line in output.splitlines() if "bytes_per_second" in line]
+    rates = [entry["bytes_per_second"] / 1e9 for entry in rounds[1:]]
+    cost = (children_seconds() - started) / (
+        len(rounds) * STEPS * BATCH * PHOTO.width * PHOTO.height * 3 / 1e9
+    )
+    print(
+        "\n| Cache over loopback, median GB/s | Least | Most | CPU-seconds a GB, both sides |\n|---|---|---|---|"
+    )
+    print(f"| {median(rates):.2f} | {min(rates):.2f} | {max(rates):.2f} | {cost:.2f} |")
 
 
 def main() -> None:
@@ -146,6 +169,7 @@ def main() -> None:
     parts = ["tokenizer", "index", "cache"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
+    print(f"Load before the start: {os.getloadavg()[0]:.1f}. Figures by the clock need an idle machine.\n")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
     with tempfile.TemporaryDirectory() as folder:
