@@ -16,7 +16,7 @@ static vl_status open_module(const char *path, vl_error *err)
     void *start = library ? dlsym(library, "vl_video_module_start") : NULL;
     if (!start)
         return vl_fail(err, VL_FAILED,
-                       "video, GIF, BMP and TIFF need the FFmpeg module (%s); install libavformat-dev, "
+                       "video, GIF and BMP need the FFmpeg module (%s); install libavformat-dev, "
                        "libavcodec-dev and libswscale-dev, and build again",
                        dlerror());
     const vl_video_module *module = ((const vl_video_module *(*)(void))start)();

@@ -7,7 +7,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvl
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 
 SHARED_PACKAGES := libzmq libprotobuf-c jansson yaml-0.1 libpcre2-8 libutf8proc libxxhash libcurl libcrypto
-PREP_PACKAGES := lmdb libjpeg libpng libdeflate libwebp libwebpdemux libzstd zlib
+PREP_PACKAGES := lmdb libjpeg libpng libdeflate libwebp libwebpdemux libtiff-4 libzstd zlib
 TRAIN_PACKAGES := openblas
 
 # Packages' headers count as system headers, so that their warnings are not ours.

@@ -1,4 +1,4 @@
-/* The parsers that vltune has of its own for images: EXIF and TIFF tags, and the JPEG and PNG headers. */
+/* The parsers that vltune has of its own for images: EXIF, and the JPEG, PNG, GIF and BMP headers. */
 #include "prep/image/formats/exif.h"
 
 #include <stdlib.h>
@@ -18,14 +18,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     vl_bytes bytes = {data, size};
     vl_orientation orientation = vl_exif_orientation(bytes);
     VL_ASSERT(orientation >= VL_ORIENT_KEEP && orientation <= VL_ORIENT_TURN_LEFT);
-    VL_ASSERT(vl_tiff_tag(bytes, VL_TAG_WIDTH) >= -1);
-    uint8_t *copy = vl_duplicate(data, size);
-    vl_tiff_keep_tags(copy, size, &(uint16_t){VL_TAG_WIDTH}, 1);
-    free(copy);
     read_header(&vl_jpeg_format, bytes);
     read_header(&vl_png_format, bytes);
     read_header(&vl_gif_format, bytes);
     read_header(&vl_bmp_format, bytes);
-    read_header(&vl_tiff_format, bytes);
     return 0;
 }

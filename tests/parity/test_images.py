@@ -16,7 +16,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageFile, ImageOps
 from support.media import FAILED, IO, Media, needs_ffmpeg, noise, saved, scene
-from support.programs import tool
+from support.programs import run, tool
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +78,15 @@ def unfiltered(pixels):
         ("a.webp", 4, None, {}),
         ("a.webp", 4, None, {"lossless": True}),
         ("a.webp", 3, None, {"save_all": True, "append_images": [Image.new("RGB", (53, 37))]}),
+        *[("a.tiff", 4, mode, {}) for mode in ["RGBA", "RGB", "L", "LA", "1"]],
+        ("a.tiff", 3, "P", {}),
+        *[("a.tiff", 3, None, {"compression": kind}) for kind in ["tiff_lzw", "tiff_deflate", "packbits"]],
+        *[("a.tiff", 3, "1", {"compression": kind}) for kind in ["tiff_ccitt", "group3", "group4"]],
+        ("a.tiff", 3, "L", {"tiffinfo": {262: 0}}),
+        ("a.tiff", 3, None, {"compression": "tiff_lzw", "tiffinfo": {317: 2}, "strip_size": 500}),
+        ("a.tiff", 3, None, {"compression": "jpeg"}),
+        ("a.tiff", 3, None, {"big_tiff": True}),
+        ("a.tiff", 4, "RGBX", {}),
     ],
 )
 def test_common_formats(media, tmp_path, name, channels, mode, options):
@@ -93,22 +102,43 @@ def test_common_formats(media, tmp_path, name, channels, mode, options):
         ("a.gif", 3, None, {"save_all": True, "append_images": [Image.new("RGB", (53, 37))]}),
         *[("a.bmp", 3, mode, {}) for mode in ["RGB", "L", "P", "1"]],
         ("a.bmp", 4, None, {}),
-        *[("a.tiff", 4, mode, {}) for mode in ["RGBA", "RGB", "L", "LA", "1"]],
-        ("a.tiff", 3, "P", {}),
-        *[("a.tiff", 3, None, {"compression": kind}) for kind in ["tiff_lzw", "tiff_deflate", "packbits"]],
-        *[("a.tiff", 3, "1", {"compression": kind}) for kind in ["tiff_ccitt", "group3", "group4"]],
-        ("a.tiff", 3, "L", {"tiffinfo": {262: 0}}),
-        ("a.tiff", 3, None, {"compression": "tiff_lzw", "tiffinfo": {317: 2}, "strip_size": 500}),
     ],
 )
 def test_rare_formats(media, tmp_path, name, channels, mode, options):
     check(media, saved(tmp_path / name, scene(37, 53, channels), mode, **options))
 
 
-@needs_ffmpeg
 def test_cmyk_tiff(media, tmp_path):
-    path = saved(tmp_path / "a.tiff", scene(37, 53), "CMYK")
-    assert np.abs(media.image(path).astype(int) - as_pillow_shows(path)).max() <= 1  # FFmpeg rounds down
+    path = tmp_path / "a.tiff"
+    Image.frombytes("CMYK", (53, 37), scene(37, 53, 4).tobytes()).save(path)
+    assert np.abs(media.image(path).astype(int) - as_pillow_shows(path)).max() <= 1  # libtiff rounds down
+
+
+@pytest.mark.skipif(not shutil.which("tiffcp"), reason="no tiffcp, and Pillow writes no tiles")
+@pytest.mark.parametrize(
+    "channels, layout",
+    [
+        (3, "-t -w 32 -l 16"),
+        (4, "-t -w 16 -l 16 -c lzw -B"),
+        (3, "-t -w 32 -l 32 -c jpeg"),
+        (3, "-r 16 -c jpeg"),
+        (4, "-p separate -c zip"),
+    ],
+)
+def test_tiff_layouts(media, tmp_path, channels, layout):
+    run("tiffcp", *layout.split(), saved(tmp_path / "a.tiff", scene(37, 53, channels)), tmp_path / "b.tiff")
+    check(media, tmp_path / "b.tiff")
+
+
+def test_tiff_with_multiplied_alpha_or_16_bits(media, tmp_path):
+    path = saved(tmp_path / "a.tiff", scene(37, 53, 4))
+    extra_samples = struct.pack("<HHI", 338, 3, 1)
+    assert extra_samples + b"\2" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(extra_samples + b"\2", extra_samples + b"\1", 1))
+    check(media, path)
+    grey = noise(9, 11, 2)  # Pillow clips this kind to white
+    Image.frombytes("I;16", (11, 9), grey.tobytes()).save(path)
+    check(media, path, grey[..., 1:].repeat(3, 2))
 
 
 @pytest.mark.parametrize("transform", [0, 2], ids=["CMYK", "YCCK"])
@@ -155,7 +185,7 @@ def test_16_bit_png(media, tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["jpg", "png", "webp", pytest.param("tiff", marks=needs_ffmpeg)])
+@pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tiff"])
 def test_orientations(media, tmp_path, kind):
     for orientation in range(10):
         exif = Image.Exif()
@@ -183,6 +213,8 @@ CUT_KINDS = [
     ("a.jpg", {"restart_marker_rows": 1}),
     ("a.png", {}),
     ("a.webp", {}),
+    ("a.tiff", {}),
+    ("a.tiff", {"compression": "tiff_lzw"}),
     *[pytest.param(f"a.{kind}", {}, marks=needs_ffmpeg) for kind in ["gif", "bmp"]],
 ]
 
@@ -198,27 +230,11 @@ def test_cut_off_files_are_found_by_the_probe(media, tmp_path, name, options):
             assert message.startswith(f"{path}: ") and "cut off" in message
 
 
-@needs_ffmpeg
-@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
-def test_cut_off_tiff(media, tmp_path, compression):
-    path = saved(tmp_path / "a.tiff", noise(64, 64), compression=compression)
-    path.write_bytes(path.read_bytes()[:6000])
-    assert "cut off" in media.refusal("image", path)
-
-
-@needs_ffmpeg
-def test_unusual_tiffs_are_refused(media, tmp_path):
-    path, pixels = tmp_path / "a.tiff", scene(37, 53)
-    assert "JPEG" in media.refusal("probe", saved(path, pixels, compression="jpeg"))
-    assert "YCbCr" in media.refusal("probe", saved(path, pixels, "YCbCr"))
-    planar_tag, tile_tag = struct.pack("<HH", 284, 3), struct.pack("<HH", 322, 3)  # Pillow writes no tiles
-    path.write_bytes(saved(path, pixels).read_bytes().replace(planar_tag, tile_tag, 1))
-    assert "tiles" in media.refusal("probe", path)
+def test_tiffs_of_measurements_are_refused(media, tmp_path):
     for mode in ["F", "I"]:
-        assert "32-bit" in media.refusal("probe", saved(path, pixels, mode))
+        assert "32-bit" in media.refusal("probe", saved(tmp_path / "a.tiff", scene(37, 53), mode))
 
 
-@needs_ffmpeg
 def test_damaged_tiff(media, tmp_path):
     content = saved(tmp_path / "a.tiff", noise(64, 64), compression="tiff_deflate").read_bytes()
     (tmp_path / "a.tiff").write_bytes(content[:8] + bytes(100) + content[108:])
@@ -267,7 +283,7 @@ def test_refusals(media, tmp_path):
             assert message.startswith(f"{tmp_path / name}: ") and cause in message
 
 
-@pytest.mark.parametrize("name, options", [*CUT_KINDS, pytest.param("a.tiff", {}, marks=needs_ffmpeg)])
+@pytest.mark.parametrize("name, options", CUT_KINDS)
 def test_damage_gives_a_picture_or_bad_data(media, tmp_path, name, options):
     path = saved(tmp_path / name, scene(24, 24), **options)
     content, random = path.read_bytes(), np.random.default_rng(1)

@@ -1,6 +1,7 @@
 #include "prep/image/formats/exif.h"
 
 enum { HEADER_BYTES = 8, COUNT_BYTES = 2, ENTRY_BYTES = 12, TYPE_BYTE = 1, TYPE_SHORT = 3, TYPE_LONG = 4 };
+enum { TAG_ORIENTATION = 274 };
 
 bool vl_is_tiff(vl_bytes bytes)
 {
@@ -31,7 +32,8 @@ static size_t find_entries(vl_bytes tiff, size_t *first)
     return VL_MIN(number(tiff, *first - COUNT_BYTES, COUNT_BYTES), (tiff.size - *first) / ENTRY_BYTES);
 }
 
-int64_t vl_tiff_tag(vl_bytes tiff, uint32_t tag)
+/* The value of a tag that holds one integer, or -1. */
+static int64_t find_tag(vl_bytes tiff, uint32_t tag)
 {
     size_t first, count = find_entries(tiff, &first);
     for (size_t entry = first; entry < first + count * ENTRY_BYTES; entry += ENTRY_BYTES)
@@ -40,28 +42,10 @@ int64_t vl_tiff_tag(vl_bytes tiff, uint32_t tag)
     return -1;
 }
 
-void vl_tiff_keep_tags(uint8_t *bytes, size_t size, const uint16_t *tags, size_t tag_count)
-{
-    vl_bytes tiff = {bytes, size};
-    size_t first, count = find_entries(tiff, &first), kept = 0;
-    if (count == 0)
-        return;
-    for (size_t entry = first; entry < first + count * ENTRY_BYTES; entry += ENTRY_BYTES) {
-        bool is_wanted = false;
-        for (size_t i = 0; i < tag_count; i++)
-            is_wanted |= number(tiff, entry, 2) == tags[i];
-        if (is_wanted)
-            memmove(bytes + first + kept++ * ENTRY_BYTES, bytes + entry, ENTRY_BYTES);
-    }
-    size_t low = bytes[0] == 'I' ? 0 : 1;
-    bytes[first - COUNT_BYTES + low] = (uint8_t)kept;
-    bytes[first - 1 - low] = (uint8_t)(kept >> 8);
-}
-
 vl_orientation vl_exif_orientation(vl_bytes exif)
 {
     while (vl_bytes_have(exif, 0, "Exif\0\0", 6))
         exif = (vl_bytes){exif.data + 6, exif.size - 6};
-    int64_t value = vl_tiff_tag(exif, VL_TAG_ORIENTATION);
+    int64_t value = find_tag(exif, TAG_ORIENTATION);
     return value >= VL_ORIENT_KEEP && value <= VL_ORIENT_TURN_LEFT ? (vl_orientation)value : VL_ORIENT_KEEP;
 }

@@ -1,5 +1,5 @@
-/* GIF, BMP and TIFF: the headers are read here, and the FFmpeg module decodes the first picture. */
-#include "prep/image/formats/exif.h"
+/* GIF and BMP: the headers are read here, and the FFmpeg module decodes the first picture. */
+#include "prep/image/formats/format.h"
 #include "prep/video/module.h"
 
 #include <stdlib.h>
@@ -89,51 +89,5 @@ static vl_status decode_bmp(vl_bytes file, const vl_image_header *header, vl_ras
     return VL_OK;
 }
 
-/* FFmpeg gives some of the kinds refused here as a wrong picture, with no error. */
-static vl_status check_tiff_kind(vl_bytes file, vl_error *err)
-{
-    enum { LZW = 5, DEFLATE = 8, PACKBITS = 32773, OLD_DEFLATE = 32946 };
-    enum { PALETTE = 3, CMYK = 5 };
-    enum { UNSIGNED = 1 };
-    int64_t compression = vl_tiff_tag(file, VL_TAG_COMPRESSION),
-            model = vl_tiff_tag(file, VL_TAG_COLOUR_MODEL);
-    const char *kind = NULL;
-    if (compression > LZW && compression != DEFLATE && compression != PACKBITS && compression != OLD_DEFLATE)
-        kind = "JPEG or another unusual compression";
-    else if (model > PALETTE && model != CMYK)
-        kind = "YCbCr or another unusual colour model";
-    else if (vl_tiff_tag(file, VL_TAG_TILE_WIDTH) >= 0)
-        kind = "tiles";
-    else if (vl_tiff_tag(file, VL_TAG_SAMPLE_BITS) > 16 || vl_tiff_tag(file, VL_TAG_SAMPLE_FORMAT) > UNSIGNED)
-        kind = "signed, floating-point or 32-bit samples";
-    return kind ? vl_fail(err, VL_BAD_DATA, "a TIFF with %s cannot be read; convert it to PNG", kind) : VL_OK;
-}
-
-static vl_status read_tiff_header(vl_bytes file, vl_image_header *header, vl_error *err)
-{
-    int64_t height = vl_tiff_tag(file, VL_TAG_HEIGHT), width = vl_tiff_tag(file, VL_TAG_WIDTH);
-    if (height < 0 || width < 0)
-        return vl_fail(err, VL_BAD_DATA, "the TIFF is cut off or damaged");
-    VL_TRY(check_tiff_kind(file, err));
-    header->size = vl_header_extent(height, width);
-    header->orientation = vl_exif_orientation(file);
-    return need_module(err);
-}
-
-/* FFmpeg reports damaged pixels only in its strict mode, which also refuses any tag that it does not know. So
- * it gets only those that describe the pixels: size, samples, compression, strips and palette. */
-static vl_status decode_tiff(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
-{
-    static const uint16_t pixel_tags[] = {256, 257, 258, 259, 262, 266, 273, 277,
-                                          278, 279, 284, 292, 293, 317, 320};
-    uint8_t *plain = vl_duplicate(file.data, file.size);
-    vl_tiff_keep_tags(plain, file.size, pixel_tags, VL_COUNT(pixel_tags));
-    vl_status status = decode_with("tiff", (vl_bytes){plain, file.size}, header->size, raster, err);
-    free(plain);
-    return status;
-}
-
 const vl_image_format vl_gif_format = {matches_gif, read_gif_header, NULL, decode_gif};
 const vl_image_format vl_bmp_format = {matches_bmp, read_bmp_header, NULL, decode_bmp};
-const vl_image_format vl_tiff_format = {vl_is_tiff, read_tiff_header, NULL, decode_tiff,
-                                        .always_upright = true};
