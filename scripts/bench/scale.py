@@ -153,9 +153,7 @@ def time_cache(bench: Bench) -> None:
     cost = (children_seconds() - started) / (
         len(rounds) * STEPS * BATCH * PHOTO.width * PHOTO.height * 3 / 1e9
     )
-    print(
-        "\n| Cache over loopback, median GB/s | Least | Most | CPU-seconds a GB, both sides |\n|---|---|---|---|"
-    )
+    print("\n| Cache over loopback, GB/s | Least | Most | CPU-seconds a GB |\n|---|---|---|---|")
     print(f"| {median(rates):.2f} | {min(rates):.2f} | {max(rates):.2f} | {cost:.2f} |")
 
 
