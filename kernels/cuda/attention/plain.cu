@@ -1,6 +1,6 @@
 /* Attention as its formula reads, a warp to each row of a result. It is slow, and takes what the tensor-core
  * kernels do not. */
-#include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/attention/heads.cuh"
 
 namespace attention::plain
 {

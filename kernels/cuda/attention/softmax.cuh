@@ -2,7 +2,7 @@
  * base 2, so that scaling and shifting are one multiply-add. */
 #pragma once
 
-#include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/attention/heads.cuh"
 
 namespace attention
 {
@@ -118,7 +118,7 @@ struct running_softmax {
                     shifts[half] * (1 / LOG2_E) + __logf(sum);
         }
         out.scale_rows({factors[0], factors[1]});
-        out.store(head_view(a, a.out, w.span, side::queries, w.head, query));
+        write_head(head_view(a, a.out, w.span, side::queries, w.head, query), out);
     }
 };
 

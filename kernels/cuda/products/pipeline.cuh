@@ -7,17 +7,16 @@
  * Shared memory has room for half a tile. The other half waits in registers until the middle of the next. */
 #pragma once
 
-#include "kernels/cuda/attention/sm90/tiles.cuh"
 #include "kernels/cuda/elements.cuh"
-#include "kernels/cuda/tensor_map.cuh"
+#include "kernels/cuda/tensor_cores/tensor_map.cuh"
+#include "kernels/cuda/tensor_cores/tiles.cuh"
 
 #include <type_traits>
 
 namespace pipeline
 {
 
-namespace hopper = attention::sm90;
-using attention::fragment, attention::lane, attention::operand, attention::shared_address;
+using namespace tensor_cores;
 
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SIDE = TILE_COLUMNS / 2, CLUSTER = 2, STAGES = 4;
 constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES; /* what one copy brings */
@@ -431,7 +430,7 @@ template <typename Operands, typename Epilogue>
 __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     kernel(const __grid_constant__ job work, const __grid_constant__ Epilogue epilogue)
 {
-    storage<Operands> &shared = attention::shared_storage<storage<Operands>>();
+    storage<Operands> &shared = shared_storage<storage<Operands>>();
     if (threadIdx.x == 0) {
         shared.steps.initialise(1, CLUSTER * MULTIPLYING_WARPS);
         shared.halves.initialise(MULTIPLYING_WARPS, FINISHING_WARPS);

@@ -5,7 +5,9 @@
  * which permutes the columns: lane 4g + t has columns 8t + 2j and 8t + 2j + 1 of row g in matrix j. */
 #include "kernels/cuda/products/thin.cuh"
 
-#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/tensor_cores/fragments.cuh"
+
+using tensor_cores::lane, tensor_cores::mma;
 
 namespace
 {
@@ -33,7 +35,7 @@ struct job {
 
 __device__ int quad()
 {
-    return threadIdx.x % WARP / 4;
+    return lane() / 4;
 }
 
 __device__ int in_quad()
@@ -51,15 +53,6 @@ __device__ uint32_t transposed(uint32_t pair)
 {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
-}
-
-/* 16 x 8 += 16 x 16 times 16 x 8 */
-__device__ void multiply_add(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1)
-{
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-                 "{%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
 /* The weights' rows that go with a warp's columns, by strip, matrix and half of the rank. */
@@ -115,14 +108,14 @@ struct column_sums {
     {
 #pragma unroll
         for (int e = 0; e < EIGHTS; e += 2) {
-            uint4 x = {transposed(in.x[e][0]), transposed(in.x[e][1]), transposed(in.x[e + 1][0]),
-                       transposed(in.x[e + 1][1])};
+            const uint32_t x[] = {transposed(in.x[e][0]), transposed(in.x[e][1]), transposed(in.x[e + 1][0]),
+                                  transposed(in.x[e + 1][1])};
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++)
 #pragma unroll
                 for (int j = 0; j < 4; j++)
-                    multiply_add(values[strip][j], x, transposed(in.wide[e][strip][j]),
-                                 transposed(in.wide[e + 1][strip][j]));
+                    mma(values[strip][j], x, transposed(in.wide[e][strip][j]),
+                        transposed(in.wide[e + 1][strip][j]));
         }
     }
 
@@ -155,12 +148,13 @@ struct row_sums {
                 for (int strip = 0; strip < STRIPS; strip++) {
                     const uint32_t(&upper)[4] = in.wide[e][strip], (&lower)[4] = in.wide[e + 1][strip];
 #pragma unroll
-                    for (int j = 0; j < 4; j += 2)
-                        multiply_add(sum, {upper[j], lower[j], upper[j + 1], lower[j + 1]},
-                                     weights.pairs[strip][j][half], weights.pairs[strip][j + 1][half]);
+                    for (int j = 0; j < 4; j += 2) {
+                        const uint32_t wide[] = {upper[j], lower[j], upper[j + 1], lower[j + 1]};
+                        mma(sum, wide, weights.pairs[strip][j][half], weights.pairs[strip][j + 1][half]);
+                    }
                 }
-                pairs[e][half][threadIdx.x % WARP] = {sum[0], sum[1]};
-                pairs[e + 1][half][threadIdx.x % WARP] = {sum[2], sum[3]};
+                pairs[e][half][lane()] = {sum[0], sum[1]};
+                pairs[e + 1][half][lane()] = {sum[2], sum[3]};
             }
     }
 };
@@ -172,7 +166,7 @@ __device__ void write_row_sums(const shares &to, const row_sums (&of_warp)[WARPS
     float2 total = {};
 #pragma unroll
     for (const row_sums &sums : of_warp) {
-        float2 pair = sums.pairs[eight][half][threadIdx.x % WARP];
+        float2 pair = sums.pairs[eight][half][lane()];
         total = {total.x + pair.x, total.y + pair.y};
     }
     if (row < end_row)

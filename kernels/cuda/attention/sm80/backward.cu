@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
         add_product<1>(&sum, &score_gradients, shared.keys);
     }
     sum.scale_rows({a.scale, a.scale});
-    sum.store(head_view(a, g.queries, w.span, side::queries, w.head, query));
+    write_head(head_view(a, g.queries, w.span, side::queries, w.head, query), sum);
 #pragma unroll
     for (int half = 0; half < 2; half++)
         if (int row = query + lane_row(half); lane_column() == 0 && row < w.span.queries)
@@ -131,8 +131,8 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
             add_head(key_sum, value_sum, a, g, w, head);
     }
     key_sum.scale_rows({a.scale, a.scale});
-    key_sum.store(head_view(a, g.keys, w.span, side::keys, w.head, w.row + 16 * warp()));
-    value_sum.store(head_view(a, g.values, w.span, side::keys, w.head, w.row + 16 * warp()));
+    write_head(head_view(a, g.keys, w.span, side::keys, w.head, w.row + 16 * warp()), key_sum);
+    write_head(head_view(a, g.values, w.span, side::keys, w.head, w.row + 16 * warp()), value_sum);
 }
 
 } // namespace

@@ -64,15 +64,6 @@ template <int ROWS, int WIDTH> struct alignas(16) tile {
     }
 };
 
-/* sum (16 x 8) += a (16 x 16) * b (16 x 8) */
-__device__ inline void mma(float *sum, const uint32_t *a, uint32_t upper_b, uint32_t lower_b)
-{
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(upper_b), "r"(lower_b));
-}
-
 /* sums += (the warp's strips of a) * transpose(b) */
 template <int STRIPS, int WIDTH>
 __device__ void add_dots(fragment<TILE> *sums, const tile<STRIPS * TILE, WIDTH> &a,

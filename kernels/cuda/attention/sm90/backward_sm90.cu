@@ -201,8 +201,8 @@ __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_atte
     int key = w.row + strip_row, strip = strip_row % SUM_ROWS / 16;
     if (a.heads == a.key_heads) {
         key_sum.scale_rows({a.scale, a.scale});
-        key_sum.store(head_view(a, g.keys, w.span, side::keys, w.head, key));
-        value_sum.store(head_view(a, g.values, w.span, side::keys, w.head, key));
+        write_head(head_view(a, g.keys, w.span, side::keys, w.head, key), key_sum);
+        write_head(head_view(a, g.values, w.span, side::keys, w.head, key), value_sum);
     } else if (key < w.span.keys) {
         add_directly(scratch.keys.at(w, key_head_of(a, w.head), key).strips[strip], key_sum);
         add_directly(scratch.values.at(w, key_head_of(a, w.head), key).strips[strip], value_sum);

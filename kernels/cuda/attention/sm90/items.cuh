@@ -2,7 +2,7 @@
  * tiles load while the item before it is finished. */
 #pragma once
 
-#include "kernels/cuda/attention/sm90/barriers.cuh"
+#include "kernels/cuda/attention/sm90/tiles.cuh"
 
 namespace attention::sm90
 {

@@ -1,6 +1,6 @@
 #include "kernels/cuda/attention/sm90/tiles.cuh"
 
-#include "kernels/cuda/tensor_map.cuh"
+#include "kernels/cuda/tensor_cores/tensor_map.cuh"
 
 namespace attention::sm90
 {

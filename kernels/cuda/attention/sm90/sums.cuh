@@ -1,7 +1,7 @@
 /* The float32 sums to which the blocks of Hopper's backward pass add, and the kernels before and after it. */
 #pragma once
 
-#include "kernels/cuda/attention/sm90/barriers.cuh"
+#include "kernels/cuda/attention/sm90/tiles.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/rotary.cuh"
 

@@ -1,10 +1,12 @@
 /* How the warps of a block, each with its own role, hand buffers in shared memory to each other. */
 #pragma once
 
-#include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/tensor_cores/fragments.cuh"
 
-namespace attention::sm90
+namespace hopper
 {
+
+using namespace tensor_cores;
 
 constexpr int GROUP_THREADS = 128; /* four warps, which share a role */
 
@@ -128,4 +130,4 @@ template <int GROUPS> struct turns {
     }
 };
 
-} // namespace attention::sm90
+} // namespace hopper

@@ -2,10 +2,12 @@
  * begin_products() and commit_products(), and its registers are not touched until await_products(). */
 #pragma once
 
-#include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/tensor_cores/fragments.cuh"
 
-namespace attention::sm90
+namespace hopper
 {
+
+using namespace tensor_cores;
 
 /* 16 steps of a product's inner dimension, in shared memory. They run along a row, or if TRANSPOSED, down
  * the rows. */
@@ -109,4 +111,4 @@ __device__ void start_product(fragment<COLUMNS> &sum, const Left &a, const Right
     commit_products();
 }
 
-} // namespace attention::sm90
+} // namespace hopper

@@ -1,0 +1,77 @@
+/* The views of device memory that a warp's fragments come from and go to. */
+#pragma once
+
+#include "kernels/cuda/attention/schedule.cuh"
+#include "kernels/cuda/tensor_cores/fragments.cuh"
+
+#include <cuda_bf16.h>
+
+namespace attention
+{
+
+using namespace tensor_cores;
+using bf16 = __nv_bfloat16;
+
+/* One head's columns, from some row of a span to the span's end. */
+struct head_view {
+    bf16 *data;
+    int64_t stride;
+    int rows, columns;
+
+    __device__ head_view(const vl_attention &a, const vl_tensor &x, const vl_span &span, side of, int head,
+                         int first = 0)
+        : data(static_cast<bf16 *>(x.data) + (first_row(span, of) + first) * x.stride + head * a.head_size),
+          stride(x.stride), rows(row_count(span, of) - first), columns(a.head_size)
+    {
+    }
+
+    __device__ bf16 *row(int index) const
+    {
+        return data + index * stride;
+    }
+
+    __device__ head_view from(int first) const
+    {
+        head_view rest = *this;
+        rest.data = row(first);
+        rest.rows -= first;
+        return rest;
+    }
+};
+
+/* Adds the dot product of eight bf16 values with eight others. */
+__device__ inline float add_dot(float sum, uint4 x, uint4 y)
+{
+    const bf16 *left = reinterpret_cast<const bf16 *>(&x), *right = reinterpret_cast<const bf16 *>(&y);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        sum += __bfloat162float(left[i]) * __bfloat162float(right[i]);
+    return sum;
+}
+
+__device__ inline uint4 load_eight(const bf16 *from)
+{
+    return *reinterpret_cast<const uint4 *>(from);
+}
+
+/* Writes what lies within `to`. Neighbours trade pairs first, so that a quad fills a 32-byte sector. */
+template <int COLUMNS> __device__ void write_head(const head_view &to, const fragment<COLUMNS> &values)
+{
+    operand<COLUMNS> x = values.rounded();
+    bool odd = lane() % 2;
+    int first_column = odd ? lane_column() + 6 : lane_column();
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        bf16 *row = to.row(lane_row(half)) + first_column;
+#pragma unroll
+        for (int step = 0; step < COLUMNS / 16; step++) {
+            uint32_t left = x.pairs[4 * step + half], right = x.pairs[4 * step + 2 + half];
+            uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
+            if (lane_row(half) < to.rows && 16 * step + first_column < to.columns)
+                *reinterpret_cast<uint2 *>(row + 16 * step) =
+                    odd ? uint2{traded, right} : uint2{left, traded};
+        }
+    }
+}
+
+} // namespace attention
