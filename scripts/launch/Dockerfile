@@ -19,7 +19,7 @@ CMD ["vltune-prep", "--help"]
 
 # The base brings cuBLASLt and NCCL. PyTorch is here only for torchrun, so its CPU build will do.
 FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04 AS train
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-venv \
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates procps python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/launcher \
     && /opt/launcher/bin/pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch

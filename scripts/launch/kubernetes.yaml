@@ -88,6 +88,10 @@ spec:
             - --config=/shared/run.yaml
             - --prep=vltune-prep-0.vltune-prep:5555,vltune-prep-1.vltune-prep:5555
             - --keys=/keys
+          lifecycle:
+            preStop: # saves before torchrun gets its SIGTERM, after which it gives its workers only 30 s
+              exec:
+                command: [sh, -c, "pkill -USR1 -x vltune-train; while pgrep -x vltune-train; do sleep 1; done"]
           resources:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:

@@ -23,7 +23,8 @@ trap 'kill "$hosts_step" 2>/dev/null || true' EXIT
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1" | sed "s/\$/:$port/" | paste -sd,)
 status=0
-srun --het-group=0 vltune-train --config "$config" --prep "$hosts" --keys "$keys" || status=$?
+# A frozen rank would hold the nodes after the others have ended. Rank 0 may still be uploading for a while.
+srun --het-group=0 --wait=1800 vltune-train --config "$config" --prep "$hosts" --keys "$keys" || status=$?
 
 if ((status == saved_and_stopped)); then
     scontrol requeue "$SLURM_JOB_ID"

@@ -8,8 +8,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
+from support.hosts import Processes, rank_environment, samples_of
 from support.programs import needs_gpu, run, train
-from support.runs import Job, assert_close, assert_identical, random_model, read_weights, shared_data
+from support.runs import (
+    Job,
+    assert_close,
+    assert_identical,
+    random_model,
+    read_weights,
+    shared_data,
+    tiny_model,
+)
 
 # 13 samples make steps of 6, 6 and 1. AdamW turns rounding noise into whole steps where a gradient is near
 # its epsilon, so that is raised; 1e-6 is then a thousandth of one step.
@@ -66,19 +75,46 @@ def test_ranks_agree_with_one_process(tmp_path, alone, kind, ranks, stage):
     assert_same_training(job, alone(kind))
 
 
+@pytest.mark.parametrize("kind", ["full", "lora", "classify"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_one_rank_shards_nothing(tmp_path, alone, stage):
-    assert_identical(job_of(tmp_path, "full", zero_stage=stage).run().weights(), alone("full").weights())
+def test_one_rank_shards_nothing(tmp_path, alone, kind, stage):
+    job = job_of(tmp_path, kind, zero_stage=stage).run()
+    assert job.history() == alone(kind).history()
+    assert job.state()["planned_memory_bytes"] == alone(kind).state()["planned_memory_bytes"]
+    assert_identical(job.weights(), alone(kind).weights())
 
 
-def test_uneven_ranks(tmp_path):
-    """One sample with a picture costs more than three texts, each of which fills a pack. So one rank runs
-    three packs of text alone, and the other one pack and two empty ones."""
-    picture(tmp_path / "large.png", (420, 420))
-    texts = [chat(f"{n} " + "7" * 150, f"It is {n}.") for n in range(3)]
-    data = write_records(tmp_path / "uneven.jsonl", [chat("<image>?", "Red.", images=["large.png"]), *texts])
-    flags = {**COMMON, "data_path": data, "max_pixels": 420 * 420, "pack_tokens": 290, "max_steps": 2}
+def uneven_data(folder, task):
+    """One sample with a picture costs more than three texts, and a fifth is left for the second step."""
+    picture(folder / "large.png", (420, 420))
+    texts = [f"{n} " + "7" * 150 for n in range(4)]
+    if task == "classify":
+        records = [{"image": "large.png", "prompt": "?", "label": "red"}]
+        records += [{"prompt": text, "label": "grey"} for text in texts]
+    else:
+        records = [chat("<image>?", "Red.", images=["large.png"]), *(chat(text, "Yes.") for text in texts)]
+    path = write_records(folder / "uneven.jsonl", records)
+    return {"data_path": path, "task": task, "max_pixels": 420 * 420}
+
+
+def dealt(data):
+    """How many samples each rank has in each step. The feed's tool leaves the evaluation data in order."""
+    flags = {**data, "model_name_or_path": tiny_model(), "eval_path": data["data_path"]}
+    with Processes() as processes:
+        feeds = [processes.feed(env=rank_environment(rank, 2), **flags) for rank in range(2)]
+        routes = [feed.start(2, split=1, batch=2) for feed in feeds]
+        return [[len(samples_of(route.steps(1))) for _ in range(2)] for route in routes]
+
+
+@pytest.mark.parametrize("kind", ["full", "lora", "classify"])
+def test_uneven_ranks(tmp_path, kind):
+    """In step 1 one rank runs three packs of text alone, and the other one pack and two empty ones. In
+    step 2 one rank has no sample, and none has a picture."""
+    data = uneven_data(tmp_path, KINDS[kind].get("task", "sft"))
+    flags = {**COMMON, **KINDS[kind], **data, "pack_tokens": 290, "max_steps": 2, "shuffle": False}
     expected = Job(tmp_path / "alone", **flags).run()
+    assert dealt(data) == [[1, 1], [3, 0]]
+    assert 2 * expected.column("tokens")[1] > flags["pack_tokens"]  # no two texts share a pack
     for stage in range(4):
         job = Job(tmp_path / str(stage), **flags, per_device_train_batch_size=2, zero_stage=stage)
         assert_same_training(job.run_ranks(2), expected)
@@ -174,10 +210,10 @@ def test_memory_of_a_rank_falls_as_planned(tmp_path, device):
     model = random_model(tmp_path / "model", decoder_layers=12)
     flags = {"model_name_or_path": model, "device": device, "max_steps": 1, "save_final_model": False}
     taken = []
-    for stage in (0, 1, 3):
+    for stage in range(4):
         job = job_of(tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, eval_path=None)
         state = job.run_ranks(2, env=as_own_host, memory_limit_gib=8).state()
         taken.append(state["allocated_memory_bytes"])
         assert state["peak_memory_bytes"] >= taken[-1] or device == "cpu"
         assert taken[-1] == pytest.approx(state["planned_memory_bytes"], rel=1e-3)
-    assert taken[0] > taken[1] > taken[2]
+    assert taken[0] > taken[1] > taken[2] > taken[3]

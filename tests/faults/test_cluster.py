@@ -43,15 +43,14 @@ def test_one_rank_may_write_for_longer_than_the_time_limit(tmp_path, node, unbro
 
 
 def test_a_signal_does_not_wait_for_a_checkpoints_model(tmp_path, node):
-    job = Job(tmp_path, **{**SHARDED, "max_steps": 10**6})
+    job = Job(tmp_path, **{**SHARDED, "max_steps": 10**6, "save_steps": 25})
     with Processes() as processes:
         ranks = job.start(processes, 2, node(slow_path="/model", write_ms=900))
-        wait_until(lambda: list(tmp_path.glob("checkpoint-1.*/export.*/model*")))
-        for rank in ranks:
-            rank.send_signal(signal.SIGTERM)
+        wait_until(lambda: list(tmp_path.glob("checkpoint-25.*/export.*/model*")))
+        ranks[1].send_signal(signal.SIGTERM)
         log = "".join(rank.finish(75) for rank in ranks)
-    assert "the checkpoint of step 1 holds only what a resume needs" in log
-    assert sorted(path.name for path in (tmp_path / "checkpoint-1").iterdir()) == [
+    assert "the checkpoint of step 25 holds only what a resume needs" in log
+    assert sorted(path.name for path in (tmp_path / "checkpoint-25").iterdir()) == [
         "state",
         "trainer_state.json",
     ]

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support.checkpoints import checkpoint
 from support.data import chat, chat_data, write_records
-from support.hosts import Process, Processes, is_running, wait_until
+from support.hosts import Process, Processes, wait_until
 from support.programs import train
 from support.runs import Job, assert_close, assert_identical, edit_weights, shared_data, tiny_model
 
@@ -144,7 +144,7 @@ def kill_one(job, rng, duration):
                 os.kill(pids[choice % len(pids)], signal.SIGKILL)
         statuses = [rank.wait(timeout=60) for rank in ranks]
         assert set(statuses) <= {0, 1, -signal.SIGKILL}, [rank.log for rank in ranks]
-        wait_until(lambda: not any(map(is_running, pids)))
+        wait_until(lambda: not any(rank.session() for rank in ranks))
     return bool(pids), 0 in statuses
 
 

@@ -1,5 +1,6 @@
 """Prep hosts and feeds as processes that a test can drive, and that end with it."""
 
+import contextlib
 import functools
 import json
 import os
@@ -52,6 +53,15 @@ class Process(subprocess.Popen):
     def children(self):
         pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
         return [pid for pid in pids if _state_and_parent(pid)[1] == self.pid and is_running(pid)]
+
+    def session(self):
+        """It and all that it has started, orphans too, as far as they still run."""
+        members = []
+        for pid in [int(name) for name in os.listdir("/proc") if name.isdigit()]:
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(pid) == self.pid and is_running(pid):
+                    members.append(pid)
+        return members
 
     def resident_bytes(self):
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

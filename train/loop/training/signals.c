@@ -36,6 +36,11 @@ void vl_signals_defer(void)
     deferred = true;
 }
 
+void vl_signals_share(void)
+{
+    stop = true;
+}
+
 const atomic_bool *vl_stop_flag(void)
 {
     return &stop;

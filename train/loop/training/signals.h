@@ -7,5 +7,6 @@
 void vl_signals_catch(void);
 /* From here on they set the flag. */
 void vl_signals_defer(void);
+void vl_signals_share(void); /* sets the flag, because another rank got a signal */
 
 const atomic_bool *vl_stop_flag(void);

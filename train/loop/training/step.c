@@ -64,6 +64,8 @@ static vl_status find_gradient(vl_run *run, uint64_t key, step_sums *sums, vl_er
     vl_ranks_reduce(session->ranks, VL_SUM, (double *)sums, sizeof *sums / sizeof(double));
     vl_ranks_reduce(session->ranks, VL_LARGEST, &run->results.waited_seconds, 1);
     run->signalled = sums->signalled > 0;
+    if (run->signalled)
+        vl_signals_share();
     run->out_of_time = sums->out_of_time > 0;
     run->save_is_due = run->save_is_due || sums->save_is_due > 0;
     if (sums->failed > 0) {
