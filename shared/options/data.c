@@ -30,6 +30,7 @@ static const vl_option rows[] = {
 
     {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify", .help = "Learn to write the answers, or to give each record's label"},
     {"labels", VL_LIST, FIELD(labels), .help = "The class names, in the order of their numbers; by default, the data's names in sorted order"},
+    {"default_labels", VL_LIST, FIELD(default_labels), .help = "The class names if neither --labels nor the model's head gives any"},
     {"num_labels", VL_INT, FIELD(num_labels), .max = 1 << 20, .help = "The number of classes, by default from the data; 1 means regression"},
     {"default_prompt", VL_TEXT, FIELD(default_prompt), .help = "The prompt of a classification record that has none"},
     {"answers_optional", VL_SWITCH, FIELD(answers_optional), "false", .help = "Accept records without a last answer or a label, as predict does"},

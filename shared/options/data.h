@@ -21,7 +21,7 @@ typedef struct {
     int64_t initial_fps_frames, streaming_fps_frames, text_sink, text_sliding_window;
 
     vl_task task;
-    vl_strings labels;
+    vl_strings labels, default_labels;
     int64_t num_labels;
     char *default_prompt;
     bool answers_optional;

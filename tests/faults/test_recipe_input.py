@@ -170,6 +170,21 @@ def test_streams_train_on_single_frames(tmp_path):
     train(**flags, model_name_or_path=tiny_model(), data_path=path, output_dir=tmp_path / "out", max_steps=1)
 
 
+def test_a_trained_head_keeps_its_classes(tmp_path):
+    model = tmp_path / "out"
+    data = write_records(tmp_path / "a.json", [{"prompt": "?", "label": name} for name in ("dog", "cat")])
+    job = {"recipe": "qwen-vl-cls", "data_path": data}
+    train(**job, model_id=tiny_model(), labels="dog,cat", max_steps=1, output_dir=model)
+    job = {**job, "model_id": model, "data_path": write_records(tmp_path / "b.json", [{"prompt": "?"}])}
+    number = ["dog", "cat"].index(json.loads(train("predict", **job).stdout)["prediction"])
+    assert "learned it as class 1" in train("predict", **job, labels="cat,dog", status=2).stderr
+
+    # As the project's own script saves a head
+    config = json.loads((model / "config.json").read_text())
+    write(model / "config.json", json.dumps({**config, "id2label": {"0": "LABEL_0", "1": "LABEL_1"}}))
+    assert json.loads(train("predict", **job).stdout)["prediction"] == "AB"[number]
+
+
 def test_results_without_requests(tmp_path):
     write_batch(tmp_path, [request("a", (64, 8))], [result("a", "A"), result("b", "B")])
     flags = {**BATCH, "cwd": tmp_path}

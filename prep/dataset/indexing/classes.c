@@ -24,12 +24,36 @@ static uint32_t add_name(vl_classes *classes, const char *name)
     return number;
 }
 
+/* A head may get new names, but its own in another order would swap its answers. */
+static vl_status check_order(const vl_strings *names, const vl_strings *inherited, vl_error *err)
+{
+    for (size_t i = 0; names->count == inherited->count && i < names->count; i++) {
+        int64_t known = vl_strings_find(inherited, names->items[i]);
+        if (known >= 0 && known != (int64_t)i)
+            return vl_fail(err, VL_USAGE,
+                           "--labels makes %s class %zu, but the model's head learned it as class %" PRId64
+                           "; leave --labels out",
+                           names->items[i], i, known);
+    }
+    return VL_OK;
+}
+
+static const vl_strings *choose_names(const vl_data_options *options, const vl_strings *inherited)
+{
+    if (options->labels.count)
+        return &options->labels;
+    /* transformers calls the classes of a head without names LABEL_0, LABEL_1 and so on. */
+    bool is_named = inherited->count && strcmp(inherited->items[0], "LABEL_0") != 0;
+    bool fits = !options->num_labels || options->num_labels == (int64_t)inherited->count;
+    bool defaults_serve = !is_named && options->default_labels.count == inherited->count;
+    return inherited->count && fits && !defaults_serve ? inherited : &options->default_labels;
+}
+
 vl_status vl_classes_start(vl_classes *classes, const vl_data_options *options, const vl_strings *inherited,
                            vl_error *err)
 {
-    bool inherits =
-        !options->labels.count && (!options->num_labels || options->num_labels == (int64_t)inherited->count);
-    const vl_strings *names = inherits ? inherited : &options->labels;
+    const vl_strings *names = choose_names(options, inherited);
+    VL_TRY(check_order(&options->labels, inherited, err));
     if (names->count && options->num_labels && options->num_labels != (int64_t)names->count)
         return vl_fail(err, VL_USAGE, "--labels names %zu classes, but --num_labels is %" PRId64,
                        names->count, options->num_labels);

@@ -39,7 +39,7 @@ static vl_status derive_classification(vl_settings *settings, const vl_assignmen
         settings, "default_prompt",
         "Enter your prompt here. This will be used when your data does not have a prompt field.", err));
     bool has_two_classes = !settings->data.num_labels || settings->data.num_labels == 2;
-    return has_two_classes ? vl_settings_presume(settings, "labels", "A,B", err) : VL_OK;
+    return has_two_classes ? vl_settings_presume(settings, "default_labels", "A,B", err) : VL_OK;
 }
 
 const vl_recipe vl_qwen_vl_finetune_recipe = {
