@@ -66,6 +66,20 @@ def test_a_failed_upload_loses_nothing_and_is_made_up_for(job, tmp_path):
         assert (remote / name).read_bytes() == (tmp_path / "out" / name).read_bytes()
 
 
+def test_an_upload_that_fails_once_is_tried_again(job, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/rclone").write_text(
+        f'#!/bin/sh\ncase "$*" in *" lsf "*) ;; *) mkdir "$0.failed" 2>/dev/null && exit 1;; esac\n'
+        f'exec {shutil.which("rclone")} "$@"\n'
+    )
+    (tmp_path / "bin/rclone").chmod(0o755)
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    train(**{**job, "max_steps": 2}, output_dir=tmp_path / "out", upload_to=tmp_path / "far", env=env)
+    assert (tmp_path / "bin/rclone.failed").exists()
+    for name in ["model.safetensors", "checkpoint-2/model.safetensors"]:
+        assert (tmp_path / "far" / name).read_bytes() == (tmp_path / "out" / name).read_bytes()
+
+
 def test_only_uploaded_checkpoints_are_deleted_and_half_uploaded_ones_do_not_count(job, tmp_path):
     train(**job, output_dir=tmp_path / "first", upload_to=tmp_path / "far", save_total_limit=1)
     assert checkpoints(tmp_path / "first") == ["checkpoint-6"]

@@ -97,10 +97,11 @@ static vl_status derive_pixels(vl_settings *settings, json_t *file, vl_error *er
 static vl_status derive_files(vl_settings *settings, json_t *files, vl_error *err)
 {
     static const char *const options[] = {"data_path", "eval_path"};
-    if (!json_array_size(files) || json_array_size(files) > VL_COUNT(options))
+    size_t count = json_array_size(files);
+    if (!count || count > VL_COUNT(options))
         return vl_fail(err, VL_USAGE, "data_files must list the training file and the evaluation file");
     vl_status status = VL_OK;
-    for (size_t i = 0; i < json_array_size(files) && status == VL_OK; i++) {
+    for (size_t i = 0; i < count && status == VL_OK; i++) {
         json_t *paths = json_array_get(files, i);
         char *word = json_is_string(paths) ? vl_copy_text(json_string_value(paths))
                                            : json_dumps(paths, JSON_ENCODE_ANY);
