@@ -11,13 +11,16 @@
 
 _Static_assert(sizeof(vl_record_location) == 24, "locations are stored as they lie in memory");
 
+/* Raised when a change gives other tokens for the same files and settings, so that no older index is used. */
+enum { RULES_REVISION = 2 };
+
 static uint64_t store_key(const vl_workshop *workshop, const vl_summary *summary)
 {
     const vl_processor *processor = &workshop->processor;
     vl_buffer text = {0};
     vl_summary_write(summary, &text);
-    vl_buffer_printf(&text, "%d %d %d", VL_STORE_VERSION, processor->options->answers_optional,
-                     processor->options->allow_http);
+    vl_buffer_printf(&text, "%d %d %d %d", VL_STORE_VERSION, RULES_REVISION,
+                     processor->options->answers_optional, processor->options->allow_http);
     for (size_t i = 0; i < processor->head_labels.count; i++)
         vl_buffer_printf(&text, "\n%s", processor->head_labels.items[i]);
     for (size_t i = 0; i < workshop->records.files.count; i++) {

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 /* Raise it whenever the same files and settings would give another index. */
-enum { VL_STORE_VERSION = 2 };
+enum { VL_STORE_VERSION = 1 };
 
 typedef enum {
     VL_PART_STAMPS,
