@@ -72,10 +72,9 @@ def time_tokenizer(bench: Bench, peer: Any) -> None:
     for kind, whole in kinds.items():
         texts = [whole[start : start + 1000] for start in range(0, len(whole), 1000)]
         line = [
-            bench.build / "tests/tools/shared/model_files",
+            str(bench.build / "tests/tools/shared/model_files"),
             "tokenize",
-            "--model_name_or_path",
-            bench.model,
+            f"--model_name_or_path={bench.model}",
         ]
         output = subprocess.check_output(line, input=json.dumps([{"text": text} for text in texts]).encode())
         answers = [json.loads(answer) for answer in output.splitlines()[:-1]]
@@ -143,7 +142,7 @@ def time_cache(bench: Bench) -> None:
     with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as host:
         try:
             assert host.stdout
-            pull = [bench.build / "tests/tools/train/pull", "--prep", host.stdout.readline().split()[-1]]
+            pull = [str(bench.build / "tests/tools/train/pull"), "--prep", host.stdout.readline().split()[-1]]
             orders = f"start 0 0 0 {STEPS * ROUNDS} {BATCH} {BATCH}\n" + f"time {STEPS} 0\n" * ROUNDS
             output = subprocess.run(pull, input=orders, text=True, check=True, capture_output=True).stdout
         finally:

@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-/* Raise it whenever the same files and settings would give another index. */
+/* Of the file's layout. */
 enum { VL_STORE_VERSION = 1 };
 
 typedef enum {
