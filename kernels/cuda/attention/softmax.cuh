@@ -107,7 +107,7 @@ struct running_softmax {
     template <int WIDTH>
     __device__ void finish(fragment<WIDTH> &out, const vl_attention &a, const work &w, int query) const
     {
-        float factors[2];
+        [[maybe_unused]] float factors[2]; /* CUDA 12.2 overlooks their use */
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             float sum = quad_sum(sums[half]);

@@ -68,7 +68,7 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
     int key = uniform(last_key_tile<Block>(w, a.causal));
     int unmasked_keys = uniform(keys_seen(w.span, a.causal, w.row + strip));
     fragment<WIDTH> out = {};
-    running_softmax softmax;
+    [[maybe_unused]] running_softmax softmax; /* CUDA 12.2 overlooks its use */
     operand<KEYS> weights;
 
     auto start_scores = [&](fragment<KEYS> &scores) {
