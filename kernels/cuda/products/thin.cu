@@ -15,6 +15,7 @@ namespace
 constexpr int RANK = 16, STRIP = 4 * CHUNK, STRIPS = 2; /* a warp's columns are two strips */
 constexpr int WARPS = 8, THREADS = WARPS * WARP, BLOCK_COLUMNS = WARPS * STRIPS * STRIP;
 constexpr int STEP_ROWS = 32, EIGHTS = STEP_ROWS / 8, LEAST_BLOCK_ROWS = 256, RESIDENT_BLOCKS = 2;
+constexpr int LEAST_COLUMNS = BLOCK_COLUMNS; /* below that, warps idle and the library is faster */
 
 /* Each share is a float32 matrix of RANK columns. */
 struct shares {
@@ -230,7 +231,7 @@ __global__ void __launch_bounds__(THREADS)
 bool suits(const vl_product &p, vl_accumulator sum, vl_tensor x)
 {
     return !p.transpose_a && !p.transpose_b && !p.bias.data && !p.addend.data && p.a.rows > 0 &&
-           p.a.columns > 0 && p.out.columns <= RANK && x.columns <= RANK && sum.tensor.data &&
+           p.a.columns >= LEAST_COLUMNS && p.out.columns <= RANK && x.columns <= RANK && sum.tensor.data &&
            all_fast(p.a, p.b, x);
 }
 
