@@ -27,12 +27,14 @@ PACK_TOKENS = 12288
 Batch = dict[str, Any]
 
 
-def packed_attention(module: Any, query: Any, key: Any, value: Any, *, scaling: float, **spans: Any) -> Any:
+def packed_attention(
+    module: Any, query: Any, key: Any, value: Any, *_: Any, scaling: float, **spans: Any
+) -> Any:
     """Attention within each span. Spans of one length go to cuDNN as a batch, others to FlashAttention."""
     edges, longest = spans["cu_seq_lens_q"], spans["max_length_q"]
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
     count = len(edges) - 1
-    if module.same_lengths and count * longest == len(query):
+    if not module.is_causal and count * longest == len(query):
         query, key, value = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in (query, key, value))
         return functional.scaled_dot_product_attention(query, key, value, scale=scaling).transpose(1, 2), None
     window = (-1, 0 if module.is_causal else -1)
@@ -73,8 +75,6 @@ def build_model(options: argparse.Namespace) -> Any:
     AttentionInterface.register("packed_flash", packed_attention)  # "flash" makes the tower pass its spans
     for part in (tower, decoder) if packs else (tower,):
         part.config._attn_implementation_internal = "packed_flash"
-        for module in part.modules():
-            module.same_lengths = not packs
     convolution = tower.patch_embed.proj  # far slower than the same product as a matrix
     tower.patch_embed.forward = lambda x: functional.linear(
         x, convolution.weight.flatten(1), convolution.bias
