@@ -4,7 +4,7 @@ import json
 from html.parser import HTMLParser
 
 from support.data import chat, chat_data
-from support.programs import TRAIN, run, train
+from support.programs import ROOT, TRAIN, run, train
 
 
 class Page(HTMLParser):
@@ -58,6 +58,19 @@ def test_a_long_run_under_way_makes_a_small_page_that_keeps_its_spike(tmp_path):
         attributes["points"] for tag, attributes in Page(tmp_path / "page.html").tags if tag == "polyline"
     )
     assert len({point.split(",")[1] for point in line.split()}) == 2
+
+
+def test_a_small_change_fills_the_chart(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1.2}\n{"step": 2, "loss": 1.1}\n')
+    run(TRAIN, "report", tmp_path)
+    first, last = (float(dot["cy"]) for tag, dot in Page(tmp_path / "report.html").tags if tag == "circle")
+    assert last - first > 100
+
+
+def test_the_first_releases_logs(tmp_path):
+    run(TRAIN, "report", ROOT / "tests/fixtures/logs-1", html=tmp_path / "page.html")
+    text = Page(tmp_path / "page.html").text
+    assert "step 10: 4.571" in text and "step 10: 3.920" in text and "train.jsonl:26" in text
 
 
 def test_a_damaged_log_is_named(tmp_path):

@@ -84,14 +84,20 @@ static void append_line(vl_buffer *page, const vl_series *series, axis steps, ax
     }
 }
 
-void vl_chart_append(vl_buffer *page, const char *title, const vl_series *series, double last_step)
+/* From zero, unless the curve would then fill less than half of the height, as a tuned model's loss does. */
+static axis value_axis(const vl_series *series)
 {
-    double low = 0, high = 0;
+    double low = INFINITY, high = 0;
     for (size_t i = 0; i < series->count; i++) {
         low = fmin(low, series->items[i].value);
         high = fmax(high, series->items[i].value);
     }
-    axis steps = round_axis(0, last_step, 1), values = round_axis(low, high, 0);
+    return round_axis(low > high / 2 && low < high ? low : fmin(low, 0), high, high / 1000);
+}
+
+void vl_chart_append(vl_buffer *page, const char *title, const vl_series *series, double last_step)
+{
+    axis steps = round_axis(0, last_step, 1), values = value_axis(series);
     vl_buffer_append_text(page, "<figure><figcaption>");
     vl_html_append_text(page, title, strlen(title));
     vl_buffer_printf(page,
