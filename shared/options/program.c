@@ -72,6 +72,10 @@ static void print_config(const vl_settings *settings)
 static vl_status run(const vl_program *program, const vl_command *command, int count, char **words,
                      vl_error *err)
 {
+    /* A closed pipe or socket, or a file over its size limit, is an error to report where it happens. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+
     vl_settings settings;
     vl_settings_init(&settings);
     int operands = command->operand && count > 0 && words[0][0] != '-';
@@ -90,10 +94,6 @@ static vl_status run(const vl_program *program, const vl_command *command, int c
 
 int vl_program_main(const vl_program *program, int argc, char **argv)
 {
-    /* A closed pipe or socket, or a file over its size limit, is an error to report where it happens. */
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-
     bool named = argc > 1 && argv[1][0] != '-';
     const vl_command *command = find_command(program, named ? argv[1] : "");
     int count = argc - 1 - named;

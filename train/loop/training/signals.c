@@ -28,7 +28,6 @@ void vl_signals_catch(void)
     struct sigaction action = {.sa_handler = handle, .sa_flags = SA_RESTART};
     for (size_t i = 0; i < VL_COUNT(numbers); i++)
         sigaction(numbers[i], &action, NULL);
-    signal(SIGXFSZ, SIG_IGN); /* a limit on file size is then an error like a full disk */
 }
 
 void vl_signals_defer(void)
