@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file
-from support.data import chat, picture, write_records
+from support.data import chat, clip, picture, write_records
 from support.hosts import corrupt_picture, is_running, rank_environment, samples_of, wait_until
 from support.programs import prep
 
@@ -147,3 +147,20 @@ def test_memory_levels_off(processes, data, tmp_path):
     feed.tell("time 9000 0").answers()
     growth = np.subtract([host.resident_bytes(), feed.resident_bytes()], early)
     assert growth.max() < 12 << 20  # what the feed may hold ahead is 6 MiB
+
+
+@pytest.mark.reference
+def test_memory_levels_off_with_clips(processes, data, tmp_path):
+    """3,000 samples from ten clips, one of which fails when it is decoded."""
+    whole = clip(tmp_path / "a.mp4", frames=4).read_bytes()
+    end = whole.index(b"moov") - 4  # of the last frame
+    (tmp_path / "bad.mp4").write_bytes(whole[: end - 12] + b"\xff" * 12 + whole[end:])
+    records = [chat("<video>?", "Yes.", video=name) for name in ["bad.mp4"] + ["a.mp4"] * 9]
+    path = write_records(tmp_path / "a.jsonl", records)
+    host = processes.host(**{**data, "data_path": path, "video_min_pixels": 3136})
+    feed = processes.feed(prep=host.address).start(300, batch=10, pack=10)
+    assert sum(bool(sample.get("fault")) for sample in samples_of(feed.steps(1))) == 1
+    feed.tell("time 49 0").answers()
+    early = host.resident_bytes()
+    feed.tell("time 250 0").answers()
+    assert host.resident_bytes() - early < 12 << 20

@@ -10,7 +10,8 @@ import lmdb
 import pytest
 from PIL import Image
 from support.data import chat, chat_data, clip, picture, write_records
-from support.hosts import corrupt_picture, samples_of, tiny_model, wait_until
+from support.hosts import corrupt_picture, samples_of, wait_until
+from support.inspecting import tiny_model
 from support.programs import PREP, ROOT, command, prep, run
 
 pytest_plugins = ["support.host_fixtures"]

@@ -12,8 +12,9 @@ import time
 
 import pytest
 import zmq
-from support.hosts import proto_decode, proto_encode, tiny_model, wait_until
-from support.programs import TRAIN, command, prep, train
+from support.hosts import proto_decode, proto_encode, wait_until
+from support.inspecting import tiny_model
+from support.programs import ROOT, TRAIN, command, prep, train
 
 pytest_plugins = ["support.host_fixtures"]
 
@@ -153,6 +154,15 @@ def test_keys_admit_only_the_listed_clients(processes, data, expected, tmp_path)
     assert (
         processes.feed(prep=processes.host(**data, keys=keys).address, keys=stranger).all(5) == expected[:14]
     )
+
+
+def test_keys_of_version_1(processes, data, expected, tmp_path):
+    keys = shutil.copytree(ROOT / "tests/fixtures/keys-1", tmp_path / "keys")
+    host = processes.host(**data, keys=keys)
+    assert processes.feed(prep=host.address, keys=keys).all(steps=5) == expected[:14]
+    secret = keys / "client.secret"
+    secret.write_text(secret.read_text().replace("vltune keys 1", "vltune keys 2"))
+    assert "written by a newer vltune" in processes.feed(prep=host.address, keys=keys).finish(status=1)
 
 
 def test_garbage_harms_no_other_client(processes, data, expected):

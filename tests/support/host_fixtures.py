@@ -3,7 +3,8 @@
 import pytest
 
 from support.data import chat_data
-from support.hosts import Processes, tiny_model
+from support.hosts import Processes
+from support.inspecting import tiny_model
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Prep hosts and feeds as processes that a test can drive, and that end with it."""
 
 import contextlib
-import functools
 import json
 import os
 import subprocess
@@ -10,7 +9,7 @@ import time
 from pathlib import Path
 
 from support.data import picture
-from support.programs import PREP, ROOT, TRAIN, command, run, tool
+from support.programs import PREP, ROOT, command, tool
 
 
 def wait_until(condition, seconds=20):
@@ -168,13 +167,6 @@ def proto_encode(message, text):
 
 def proto_decode(message, frame):
     return _protoc("decode", message, frame).decode()
-
-
-@functools.cache
-def tiny_model(family):
-    folder = Path(os.environ["XDG_CACHE_HOME"]) / f"{family}-tiny"
-    run(TRAIN, "init", preset=f"{family}-tiny", output_dir=folder)
-    return folder
 
 
 def corrupt_picture(path):

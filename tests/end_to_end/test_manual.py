@@ -1,0 +1,164 @@
+"""README.md and docs/ are true: their commands run, and the flags, links and paths that they name exist.
+
+A command is an indented line. Those that start one of the programs run as they stand, in the page's order,
+unless they end in a comment such as `# needs a GPU`. Only a host's port and `init`'s size change.
+"""
+
+import functools
+import os
+import re
+import shutil
+
+import pytest
+from support import recipes
+from support.data import chat, picture, write_records
+from support.hosts import Process, Processes
+from support.inspecting import tiny_model
+from support.programs import BUILD, PREP, ROOT, TRAIN, run, train
+
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
+STARTS_A_PROGRAM = re.compile(r"(^|\s)vltune-(prep|train|convert-pickle|wandb)\s")
+MARK = re.compile(r"# needs (a GPU|several GPUs|a network|a cluster|the published weights)$")
+ENVIRONMENT = {
+    "PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}",
+    "HF_HUB_OFFLINE": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+# A folder goes before the hub, so a tiny model can lie under each name that the pages use.
+MODELS = {
+    "MODEL": "qwen2-vl",
+    "Qwen/Qwen2-VL-2B-Instruct": "qwen2-vl",
+    "Qwen/Qwen2-VL-7B-Instruct": "qwen2-vl",
+    "Qwen/Qwen2.5-VL-3B-Instruct": "qwen2.5-vl",
+    "Qwen/Qwen2.5-VL-7B-Instruct": "qwen2.5-vl",
+    "pretrained": "mplug-owl",
+}
+LOOPBACK = "tcp://127.0.0.1:5555"
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", (ROOT / page).read_text(), flags=re.S | re.M)
+
+
+def commands(page):
+    blocks = re.findall(r"\n\n((?: {4}.*\n)+)", re.sub(r"\\\n\s*", "", prose(page)))
+    return [line.strip() for block in blocks for line in block.splitlines()]
+
+
+def runnable(page):
+    return [line for line in commands(page) if STARTS_A_PROGRAM.search(line) and not MARK.search(line)]
+
+
+def write_chats(folder):
+    picture(folder / "a.jpg")
+    records = [chat("<image>Who?", "A cat.", images=["a.jpg"])] + [chat("Hi", f"No. {n}") for n in range(3)]
+    for name in ("chat", "train", "captions"):
+        write_records(folder / f"{name}.jsonl", records)
+    write_records(folder / "questions.jsonl", records[:1])
+    write_records(folder / "charts/part-1.json", records[1:])
+    write_records(folder / "classes.jsonl", [{"image": "a.jpg", "prompt": "?", "label": n} for n in "ab"])
+
+
+def write_project(name, folder):
+    """The recipe's test files, under the names that its launch line gives them."""
+    recipes.PROJECTS[name](folder)
+    if name == "streaming-vlm":
+        (folder / "data").symlink_to("streams")
+    if name == "olmocr":
+        settings = (ROOT / "scripts/recipes/olmocr.yaml").read_text()
+        recipes.write(folder / "pdelfin/train/config/qwen2vl-2b.yaml", settings)
+    if name.startswith("qwen-vl"):
+        for path in (folder / "data").iterdir():
+            path.rename(folder / path.name)
+
+
+def prepare(line, folder):
+    """Makes what the command takes for granted, and returns the folder in which it starts."""
+    if recipe := re.search(r"--recipe (\S+)", line):
+        folder /= recipe[1]
+        write_project(recipe[1], folder)
+    elif not (folder / "a.jpg").exists():
+        write_chats(folder)
+    for name, family in MODELS.items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).symlink_to(tiny_model(family))
+    for name in re.findall(r"(?:--model_name_or_path|--adapter|report) (out|lora)\b", line):
+        if not (folder / name).exists():
+            flags = {"model_name_or_path": "MODEL", "data_path": "train.jsonl", "lora_enable": name == "lora"}
+            train(**flags, output_dir=name, cwd=folder)
+    for name in re.findall(r"--output_dir (\w+)(?!\S)", line):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
+def test_commands_run(page, tmp_path):
+    address = "tcp://127.0.0.1:*"
+    with Processes() as processes:
+        for line in runnable(page):
+            folder = prepare(line, tmp_path)
+            line = line.replace(LOOPBACK, address)
+            line = re.sub(r"(init --preset \S+)-\d+b", r"\1-tiny", line)
+            if line.startswith("vltune-prep serve"):
+                host = processes.add(Process(["bash", "-c", f"cd '{folder}' && exec {line}"], ENVIRONMENT))
+                address = host.stdout.readline().strip()
+                assert address, host.log
+            else:
+                run("bash", "-c", line, cwd=folder, env=ENVIRONMENT)
+
+
+@functools.cache
+def known_flags():
+    """Those of the option tables, with their other names, and those that a script or the harness takes."""
+    text = "".join(run(program, "--bash-completion").stdout for program in (PREP, TRAIN))
+    for pattern in ("scripts/**/*.py", "shared/options/program.c", "tests/kernels/harness/main.c"):
+        text += "".join(path.read_text() for path in ROOT.glob(pattern))
+    names = set(re.findall(r"--([\w.-]+)", text))
+    for path in ROOT.glob("shared/options/**/*.c"):
+        for words in re.findall(r'"([a-z][a-z0-9_|=, -]*)"', path.read_text()):
+            names.update(re.findall(r"[\w-]+", words))
+    return {name.replace("-", "_") for name in names}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_flags_exist(page):
+    """A flag in code that starts with another program's name is that program's."""
+    ours = [line[found.start() :] for line in commands(page) if (found := STARTS_A_PROGRAM.search(line))]
+    ours += re.findall(r"`((?:--|vltune-)[^`]*)`", prose(page))
+    named = {name for text in ours for name in re.findall(r"(?<!\S)--([a-z][\w-]*)(?![\w.-])", text)}
+    assert {name for name in named - {"no-KEY"} if name.replace("-", "_") not in known_flags()} == set()
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), flags=re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_paths_and_targets_exist(page):
+    text, missing = prose(page), []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        path = (ROOT / page).parent / name if name else ROOT / page
+        if not path.exists() or (anchor and anchor not in anchors(path)):
+            missing.append(f"{name}#{anchor}")
+
+    code = commands(page) + re.findall(r"`([^`]+)`", text)
+    in_the_tree = (
+        r"(?<!\S)((?:\.ci|docs|kernels|prep|proto|scripts|shared|tests|train)/\S*?)(?:::(\w+))?(?!\S)"
+    )
+    for name, test in re.findall(in_the_tree, "\n".join(code)):
+        found = list(ROOT.glob(name.replace("NAME", "*")))
+        if not found or (test and f" {test}(" not in found[0].read_text()):
+            missing.append(f"{name} {test}")
+
+    rules = "".join(path.read_text() for path in [ROOT / "Makefile", *ROOT.glob("scripts/make/**/*.mk")])
+    targets = " ".join(re.findall(r"^\.PHONY:(.*)", rules, flags=re.M)).split()
+    missing += [
+        name for name in re.findall(r"^make ([a-z][\w-]*)", "\n".join(code), re.M) if name not in targets
+    ]
+    assert missing == []
+
+
+def test_the_readme_links_every_page():
+    assert [page for page in PAGES[1:] if f"]({page})" not in prose("README.md")] == []
