@@ -19,8 +19,9 @@ SHARED_LIBRARIES = $(call package_libraries,$(SHARED_PACKAGES)) -ldl -lm
 PREP_LIBRARIES = $(call package_libraries,$(PREP_PACKAGES))
 TRAIN_LIBRARIES = $(call package_libraries,$(TRAIN_PACKAGES)) $(CUDA_LIBRARIES)
 
-# A bundle keeps its libraries in lib/ beside bin/. The older kind of path also serves those libraries' own needs.
-link = $(call say,LINK) $(CC) -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib/vltune' $(ALL_LDFLAGS) \
+# A bundle keeps its libraries in lib/ beside bin/. The newer kind of path yields to LD_LIBRARY_PATH, by which
+# users choose their NCCL or cuBLAS.
+link = $(call say,LINK) $(CC) -Wl,--enable-new-dtags,-rpath,'$$ORIGIN/../lib/vltune' $(ALL_LDFLAGS) \
 	$(filter %.o,$^) $(filter %.a,$^) $(1) $(SHARED_LIBRARIES) -o $@
 
 $(BUILD)/bin/vltune-prep: $(call objects,prep/main.c) $(call archives,prep shared)

@@ -10,5 +10,7 @@ find "$tree/bin" "$tree/lib/vltune" -type f \( -name 'vltune-prep' -o -name 'vlt
     awk '$2 == "=>" { print $1, $3 }' | sort -u | while read -r name path; do
     [[ $name =~ $left_out ]] && continue
     [[ -f $path ]] || { echo "$name is not installed here, so it cannot be bundled" >&2; exit 1; }
-    [[ -e $tree/lib/vltune/$name ]] || cp -L "$path" "$tree/lib/vltune/$name"
+    [[ -e $tree/lib/vltune/$name ]] && continue
+    cp -L "$path" "$tree/lib/vltune/$name"
+    patchelf --set-rpath "\$ORIGIN" "$tree/lib/vltune/$name"
 done

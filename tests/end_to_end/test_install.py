@@ -55,7 +55,7 @@ def test_the_bundle_brings_its_libraries(tmp_path):
     shutil.rmtree(tmp_path / "made")
     (tree,) = tmp_path.glob("vltune-*")
     loaded = train_on_pictures_and_video(tree / "bin", tmp_path / "work")
-    for library in ["libzmq", "liblmdb", "libavcodec", "libjpeg", "libopenblas"]:
+    for library in ["libzmq", "liblmdb", "libavcodec", "libjpeg", "libopenblas", "libsodium", "libavutil"]:
         assert loaded[library].is_relative_to(tree)
 
 

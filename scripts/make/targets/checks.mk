@@ -9,7 +9,7 @@ TESTS ?= tests
 .PHONY: test test-packages test-sanitized lint lint-c lint-scripts format
 
 test-packages:
-	@scripts/setup.sh build test
+	@scripts/setup.sh build test package
 	@scripts/setup.sh python $(VENV)
 
 test: test-packages

@@ -29,6 +29,7 @@ PACKAGES ?= $(BUILD)
 BUNDLE = vltune-$(VERSION)-$(shell uname -m)
 
 bundle: all
+	@scripts/setup.sh package
 	rm -rf $(PACKAGES)/$(BUNDLE)
 	$(INSTALL_BUILT) install DESTDIR= PREFIX=$(PACKAGES)/$(BUNDLE)
 	scripts/package/bundle.sh $(PACKAGES)/$(BUNDLE)

@@ -14,7 +14,7 @@ TIDY_INCLUDES += $(VIDEO_INCLUDES)
 $(VIDEO_MODULE): $(VIDEO_OBJECTS) prep/video/ffmpeg/exports.map \
 		$(call objects,prep/image/orient.c prep/image/pixels.c shared/base/error.c shared/base/memory.c)
 	$(call say,LINK) $(CC) -shared -Wl,--version-script=$(filter %.map,$^) \
-		-Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $(ALL_LDFLAGS) $(filter %.o,$^) \
+		-Wl,--enable-new-dtags,-rpath,'$$ORIGIN' $(ALL_LDFLAGS) $(filter %.o,$^) \
 		$(call package_libraries,$(VIDEO_PACKAGES)) -lm -o $@
 
 # The test tools look for the module beside their own folder, as the program does.
