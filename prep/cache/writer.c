@@ -146,20 +146,15 @@ void vl_shard_writer_close(vl_shard_writer *writer)
 void vl_remove_abandoned_shard(const char *path)
 {
     char *folder = vl_path_folder(path);
-    vl_strings names = {0};
-    vl_error ignored;
-    vl_folder_list(folder, &names, &ignored);
-    for (size_t i = 0; i < names.count; i++) {
-        if (!vl_starts_with(names.items[i], vl_path_name(path)) || !vl_ends_with(names.items[i], ".partial"))
-            continue;
-        char *partial = vl_path_join(folder, names.items[i]);
-        int fd = open(partial, O_RDWR | O_CLOEXEC);
+    vl_strings paths = {0};
+    vl_folder_list_partial(folder, vl_path_name(path), &paths);
+    for (size_t i = 0; i < paths.count; i++) {
+        int fd = open(paths.items[i], O_RDWR | O_CLOEXEC);
         if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0)
-            unlink(partial);
+            unlink(paths.items[i]);
         if (fd >= 0)
             close(fd);
-        free(partial);
     }
-    vl_strings_free(&names);
+    vl_strings_free(&paths);
     free(folder);
 }

@@ -72,6 +72,12 @@ bool vl_is_folder(const char *path)
     return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
 }
 
+bool vl_is_same_path(const char *one, const char *other)
+{
+    struct stat a, b;
+    return stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
 vl_status vl_read_at(int fd, const char *path, void *bytes, size_t size, int64_t offset, vl_error *err)
 {
     for (size_t done = 0; done < size;) {
@@ -126,6 +132,24 @@ char *vl_path_partial(const char *path)
     uint64_t unique = 0;
     VL_ASSERT(getentropy(&unique, sizeof unique) == 0);
     return vl_format("%s.%016" PRIx64 ".partial", path, unique);
+}
+
+static bool is_partial(const char *name)
+{
+    const size_t digits = 16, tail = digits + strlen(".partial"), size = strlen(name);
+    return size > tail && vl_ends_with(name, ".partial") && name[size - tail - 1] == '.' &&
+           strspn(name + size - tail, "0123456789abcdef") == digits;
+}
+
+void vl_folder_list_partial(const char *folder, const char *prefix, vl_strings *paths)
+{
+    vl_strings names = {0};
+    vl_error ignored;
+    vl_folder_list(folder, &names, &ignored);
+    for (size_t i = 0; i < names.count; i++)
+        if (vl_starts_with(names.items[i], prefix) && is_partial(names.items[i]))
+            vl_strings_take(paths, vl_path_join(folder, names.items[i]));
+    vl_strings_free(&names);
 }
 
 vl_status vl_publish(const char *partial, const char *path, vl_error *err)

@@ -15,6 +15,7 @@ char *vl_user_cache_folder(const char *name); /* $XDG_CACHE_HOME/NAME, or ~/.cac
 
 bool vl_is_file(const char *path);
 bool vl_is_folder(const char *path);
+bool vl_is_same_path(const char *one, const char *other); /* both exist, and are one file or folder */
 
 /* Replaces the buffer's content with the file's. A file over `max_bytes` is refused unread. */
 vl_status vl_file_read(const char *path, size_t max_bytes, vl_buffer *out, vl_error *err);
@@ -26,6 +27,8 @@ vl_status vl_write_at(int fd, const char *path, const void *bytes, size_t size, 
 
 /* A name beside `path` that no other thread, process or host picks. It ends in ".partial". */
 char *vl_path_partial(const char *path);
+/* Adds the paths of those in `folder` whose names start with `prefix`; none if it cannot be listed. */
+void vl_folder_list_partial(const char *folder, const char *prefix, vl_strings *paths);
 /* Renames a synced file or folder into place, and syncs the folder that holds it. */
 vl_status vl_publish(const char *partial, const char *path, vl_error *err);
 /* These two make the file appear whole and synced, or not at all. */

@@ -75,6 +75,12 @@ int64_t vl_json_depth(const char *text, size_t size)
     return deepest;
 }
 
+bool vl_json_has_text(const json_t *object, const char *key, const char *text)
+{
+    const char *value = json_string_value(json_object_get(object, key));
+    return value && strcmp(value, text) == 0;
+}
+
 vl_status vl_json_read(const char *path, json_t **out, vl_error *err)
 {
     vl_buffer text = {0};

@@ -1,5 +1,6 @@
 #include "shared/text/byte_level.h"
 
+#include "shared/base/json.h"
 #include "shared/text/nfc.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -60,12 +61,6 @@ static bool append_bytes(vl_buffer *out, const char *text, size_t size)
         at += (size_t)length;
     }
     return true;
-}
-
-static bool has_text(const json_t *object, const char *key, const char *text)
-{
-    const char *value = json_string_value(json_object_get(object, key));
-    return value && strcmp(value, text) == 0;
 }
 
 static bool is_unset(const json_t *value)
@@ -170,12 +165,13 @@ static const char *find_pattern(const json_t *cutter)
     size_t count = steps ? json_array_size(steps) : 1;
     const json_t *split = json_array_get(steps, 0),
                  *bytes = steps ? json_array_get(steps, count - 1) : cutter;
-    if (!has_text(bytes, "type", "ByteLevel") || !json_is_false(json_object_get(bytes, "add_prefix_space")))
+    if (!vl_json_has_text(bytes, "type", "ByteLevel") ||
+        !json_is_false(json_object_get(bytes, "add_prefix_space")))
         return NULL;
     bool has_own = !json_is_false(json_object_get(bytes, "use_regex"));
     if (count == 1 && has_own)
         return "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-    if (count != 2 || has_own || !has_text(split, "behavior", "Isolated") ||
+    if (count != 2 || has_own || !vl_json_has_text(split, "behavior", "Isolated") ||
         !is_unset(json_object_get(split, "invert")))
         return NULL;
     return json_string_value(json_object_get(json_object_get(split, "pattern"), "Regex"));
@@ -210,14 +206,14 @@ static vl_status read_file(vl_byte_level *self, const json_t *file, vl_vocabular
                            vl_buffer *rules, vl_error *err)
 {
     const json_t *model = json_object_get(file, "model"), *normaliser = json_object_get(file, "normalizer");
-    if (!has_text(model, "type", "BPE"))
+    if (!vl_json_has_text(model, "type", "BPE"))
         return vl_fail(err, VL_BAD_DATA, "the model is not supported: it must be BPE");
     static const char *const refused[] = {"byte_fallback", "continuing_subword_prefix", "end_of_word_suffix",
                                           "dropout", "ignore_merges"};
     for (size_t i = 0; i < VL_COUNT(refused); i++)
         if (!is_unset(json_object_get(model, refused[i])))
             return vl_fail(err, VL_BAD_DATA, "BPE with %s is not supported", refused[i]);
-    self->composes = has_text(normaliser, "type", "NFC");
+    self->composes = vl_json_has_text(normaliser, "type", "NFC");
     if (!self->composes && !is_unset(normaliser))
         return vl_fail(err, VL_BAD_DATA, "the normalizer is not supported: it must be NFC or none");
     VL_TRY(read_pattern(self, json_object_get(file, "pre_tokenizer"), rules, err));

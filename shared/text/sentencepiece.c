@@ -1,5 +1,7 @@
 #include "shared/text/sentencepiece.h"
 
+#include "shared/base/protobuf.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +14,6 @@ enum { MODEL_PIECE = 1, MODEL_TRAINER = 2, MODEL_NORMALISER = 3 };
 enum { PIECE_TEXT = 1, PIECE_SCORE = 2, PIECE_KIND = 3 };
 enum { TRAINER_ALGORITHM = 3, TRAINER_SPACE_AS_SUFFIX = 24, TRAINER_BYTE_FALLBACK = 35, ALGORITHM_BPE = 2 };
 enum { NORMALISER_MAP = 2, NORMALISER_ADDS_SPACE = 3, NORMALISER_SQUEEZES = 4, NORMALISER_MARKS_SPACE = 5 };
-enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
 enum { MAX_PIECE_BYTES = 2048 };
 
 struct vl_sentencepiece {
@@ -50,13 +51,14 @@ static bool next_field(message *from, field *out)
     if (from->at == from->end)
         return false;
     uint64_t key = read_varint(from), wire_type = key & 7;
-    *out = (field){key >> 3, wire_type == WIRE_VARINT || wire_type == WIRE_BYTES ? read_varint(from) : 0};
-    uint64_t size = wire_type == WIRE_VARINT    ? 0
-                    : wire_type == WIRE_BYTES   ? out->value
-                    : wire_type == WIRE_FIXED64 ? 8
-                                                : 4;
-    from->broken |=
-        (wire_type > WIRE_BYTES && wire_type != WIRE_FIXED32) || size > (uint64_t)(from->end - from->at);
+    *out = (field){key >> 3,
+                   wire_type == VL_FIELD_VARINT || wire_type == VL_FIELD_SIZED ? read_varint(from) : 0};
+    uint64_t size = wire_type == VL_FIELD_VARINT     ? 0
+                    : wire_type == VL_FIELD_SIZED    ? out->value
+                    : wire_type == VL_FIELD_FIXED_64 ? 8
+                                                     : 4;
+    from->broken |= (wire_type > VL_FIELD_SIZED && wire_type != VL_FIELD_FIXED_32) ||
+                    size > (uint64_t)(from->end - from->at);
     if (from->broken)
         return false;
     out->content = (message){from->at, from->at + size};
@@ -242,25 +244,10 @@ void vl_sentencepiece_encode(const vl_sentencepiece *self, const char *text, siz
     vl_buffer_free(&normal);
 }
 
-static void append_varint(vl_buffer *out, uint64_t value)
-{
-    for (; value >= 0x80; value >>= 7)
-        *vl_buffer_extend(out, 1) = (char)(value | 0x80);
-    *vl_buffer_extend(out, 1) = (char)value;
-}
-
-static void append_number(vl_buffer *out, uint64_t number, uint64_t value)
-{
-    append_varint(out, number << 3 | WIRE_VARINT);
-    append_varint(out, value);
-}
-
 /* Frees `content`. */
-static void append_content(vl_buffer *out, uint64_t number, vl_buffer *content)
+static void append_content(vl_buffer *out, int number, vl_buffer *content)
 {
-    append_varint(out, number << 3 | WIRE_BYTES);
-    append_varint(out, content->size);
-    vl_buffer_append(out, content->data, content->size);
+    vl_protobuf_append(out, number, VL_FIELD_SIZED, content->data, content->size);
     vl_buffer_free(content);
 }
 
@@ -269,18 +256,17 @@ void vl_sentencepiece_append(vl_buffer *file, const char *piece, float score, vl
     vl_buffer entry = {0}, text = {0};
     vl_buffer_printf(&text, "%s%s", piece[0] == ' ' ? SPACE_MARK : "", piece + (piece[0] == ' '));
     append_content(&entry, PIECE_TEXT, &text);
-    append_varint(&entry, PIECE_SCORE << 3 | WIRE_FIXED32);
-    vl_buffer_append(&entry, &score, sizeof score);
-    append_number(&entry, PIECE_KIND, kind);
+    vl_protobuf_append(&entry, PIECE_SCORE, VL_FIELD_FIXED_32, &score, sizeof score);
+    vl_protobuf_append_whole(&entry, PIECE_KIND, kind);
     append_content(file, MODEL_PIECE, &entry);
 }
 
 void vl_sentencepiece_append_settings(vl_buffer *file)
 {
     vl_buffer trainer = {0}, normaliser = {0};
-    append_number(&trainer, TRAINER_ALGORITHM, ALGORITHM_BPE);
-    append_number(&trainer, TRAINER_BYTE_FALLBACK, true);
+    vl_protobuf_append_whole(&trainer, TRAINER_ALGORITHM, ALGORITHM_BPE);
+    vl_protobuf_append_whole(&trainer, TRAINER_BYTE_FALLBACK, true);
     append_content(file, MODEL_TRAINER, &trainer);
-    append_number(&normaliser, NORMALISER_SQUEEZES, false);
+    vl_protobuf_append_whole(&normaliser, NORMALISER_SQUEEZES, false);
     append_content(file, MODEL_NORMALISER, &normaliser);
 }

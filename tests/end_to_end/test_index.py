@@ -136,7 +136,7 @@ def test_a_damaged_index_is_built_again(tmp_path):
     content = file.read_bytes()
     for damaged in (b"", content[:-9], content[:40] + b"??" + content[42:], content[:-30] + bytes(30)):
         file.write_bytes(damaged)
-        (folder / f"{file.name}.0.partial").touch()
+        (folder / f"{file.name}.{0:016x}.partial").touch()
         assert index_of(path, index_dir=folder) == index
         assert file.read_bytes() == content and not list(folder.glob("*.partial"))
     assert "the index is not kept" in on("check", path, index_dir=file / "below").stderr

@@ -100,7 +100,7 @@ def test_a_killed_build_resumes(processes, data, tmp_path):
     wait_until(lambda: len(shards(folder)) >= 2)
     builder.kill()
     builder.wait()
-    (folder / "shard-00009.lmdb.0123.partial").write_text("left by another kill")
+    (folder / "shard-00009.lmdb.0123456789abcdef.partial").write_text("left by another kill")
     kept = {path: path.stat().st_ino for path in shards(folder)}
     prep("cache", lmdb=folder, **flags)
     assert len(shards(folder)) > len(kept)

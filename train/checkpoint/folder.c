@@ -56,27 +56,15 @@ static vl_status lock_file(vl_folder_lock *lock, vl_error *err)
                    lock->folder);
 }
 
-/* As vl_path_partial() makes them: NAME.HEX.partial */
-static bool is_partial(const char *name)
-{
-    const size_t digits = 16, tail = digits + strlen(".partial"), size = strlen(name);
-    return size > tail && vl_ends_with(name, ".partial") && name[size - tail - 1] == '.' &&
-           strspn(name + size - tail, "0123456789abcdef") == digits;
-}
-
 /* A rank of the killed run may still be writing there, so what cannot be removed waits for the next run. */
 static void remove_partials(const char *folder)
 {
-    vl_strings names = {0};
+    vl_strings paths = {0};
     vl_error ignored;
-    vl_folder_list(folder, &names, &ignored);
-    for (size_t i = 0; i < names.count; i++) {
-        char *path = vl_path_join(folder, names.items[i]);
-        if (is_partial(names.items[i]))
-            vl_remove_tree(path, &ignored);
-        free(path);
-    }
-    vl_strings_free(&names);
+    vl_folder_list_partial(folder, "", &paths);
+    for (size_t i = 0; i < paths.count; i++)
+        vl_remove_tree(paths.items[i], &ignored);
+    vl_strings_free(&paths);
 }
 
 vl_status vl_folder_lock_take(const char *folder, vl_folder_lock **out, vl_error *err)

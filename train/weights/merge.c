@@ -12,7 +12,6 @@
 #include <cblas.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 typedef struct {
     char *folder;
@@ -120,19 +119,13 @@ static vl_status inspect_adapter(merging *self, vl_error *err)
     return VL_OK;
 }
 
-static bool is_same_folder(const char *one, const char *other)
-{
-    struct stat a, b;
-    return stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
-}
-
 static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
 {
     const char *output = settings->training.output_dir;
     VL_TRY(vl_adapter_settle(settings, err));
     VL_TRY(vl_tuning_settle(settings, err));
     VL_TRY(vl_model_folder(&settings->model, VL_WITH_WEIGHTS, &self->folder, err));
-    if (is_same_folder(output, self->folder) || is_same_folder(output, self->adapter))
+    if (vl_is_same_path(output, self->folder) || vl_is_same_path(output, self->adapter))
         return vl_fail(err, VL_USAGE, "%s: merging would replace its own input; choose another --output_dir",
                        output);
     VL_TRY(vl_adapted_config_read(self->folder, self->adapter, &self->config, err));

@@ -68,18 +68,11 @@ bool vl_store_read(vl_store *store, vl_store_part *part, vl_buffer *bytes)
 /* What a killed builder left. */
 static void remove_partial_files(const vl_store *store, const char *folder)
 {
-    vl_strings names = {0};
-    vl_error ignored;
-    vl_folder_list(folder, &names, &ignored);
-    for (size_t i = 0; i < names.count; i++) {
-        if (!vl_starts_with(names.items[i], vl_path_name(store->path)) ||
-            !vl_ends_with(names.items[i], ".partial"))
-            continue;
-        char *path = vl_path_join(folder, names.items[i]);
-        unlink(path);
-        free(path);
-    }
-    vl_strings_free(&names);
+    vl_strings paths = {0};
+    vl_folder_list_partial(folder, vl_path_name(store->path), &paths);
+    for (size_t i = 0; i < paths.count; i++)
+        unlink(paths.items[i]);
+    vl_strings_free(&paths);
 }
 
 void vl_store_lock(vl_store *store)

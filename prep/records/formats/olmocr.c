@@ -2,6 +2,7 @@
 #include "prep/records/formats/batches.h"
 #include "prep/records/formats/media.h"
 #include "prep/records/parse.h"
+#include "shared/base/json.h"
 #include "shared/text/spaces.h"
 
 #include <string.h>
@@ -15,18 +16,12 @@ typedef struct {
     json_t *text, *image;
 } page;
 
-static bool has_text(const json_t *object, const char *key, const char *text)
-{
-    const char *value = json_string_value(vl_member(object, key));
-    return value && strcmp(value, text) == 0;
-}
-
 /* The last text and the last picture count. */
 static void read_content(json_t *content, page *found)
 {
     for (size_t i = 0; i < json_array_size(content); i++) {
         json_t *part = json_array_get(content, i), *address = vl_member(vl_member(part, "image_url"), "url");
-        if (has_text(part, "type", "text"))
+        if (vl_json_has_text(part, "type", "text"))
             found->text = vl_member(part, "text");
         else if (json_is_string(address) && vl_starts_with(json_string_value(address), "data:image"))
             found->image = address;
@@ -53,7 +48,7 @@ static vl_status read_request(const vl_data_options *options, vl_conversation *c
     json_t *messages = vl_member(vl_member(conversation->record, "body"), "messages");
     page found = {0};
     for (size_t i = 0; i < json_array_size(messages); i++)
-        if (has_text(json_array_get(messages, i), "role", "user"))
+        if (vl_json_has_text(json_array_get(messages, i), "role", "user"))
             read_content(vl_member(json_array_get(messages, i), "content"), &found);
     if (!found.image)
         return vl_fail(err, VL_BAD_DATA, "the request has no image_url that starts with data:image");

@@ -10,7 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
 {
@@ -25,13 +24,6 @@ vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
         return vl_fail(err, VL_USAGE,
                        "there is nothing to do: give --num_train_epochs or --max_steps above 0");
     return VL_OK;
-}
-
-static bool is_same_folder(const char *a, const char *b)
-{
-    struct stat first, second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
 }
 
 static vl_status check_metric(const vl_run *run, vl_error *err)
@@ -97,8 +89,8 @@ static vl_status check_end_token(const vl_session *session, vl_error *err)
 vl_status vl_check_run(const vl_run *run, vl_error *err)
 {
     const vl_session *session = &run->session;
-    if (is_same_folder(session->model_folder, run->options->output_dir) ||
-        is_same_folder(session->model_folder, run->options->final_model_folder))
+    if (vl_is_same_path(session->model_folder, run->options->output_dir) ||
+        vl_is_same_path(session->model_folder, run->options->final_model_folder))
         return vl_fail(err, VL_USAGE,
                        "--output_dir is the model's own folder, which training would overwrite");
     if (!trains_anything(session->parameters))

@@ -1,5 +1,7 @@
 #include "train/report/log/tensorboard.h"
 
+#include "shared/base/protobuf.h"
+
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -7,28 +9,6 @@
 /* Field numbers of TensorFlow's event.proto and summary.proto. */
 enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
 enum { SUMMARY_VALUE = 1, VALUE_TAG = 1, VALUE_NUMBER = 2, SESSION_STATUS = 1, SESSION_START = 1 };
-typedef enum { VARINT = 0, FIXED_64 = 1, SIZED = 2, FIXED_32 = 5 } wire_type;
-
-static void append_varint(vl_buffer *out, uint64_t value)
-{
-    for (; value >= 0x80; value >>= 7)
-        *vl_buffer_extend(out, 1) = (char)(value | 0x80);
-    *vl_buffer_extend(out, 1) = (char)value;
-}
-
-static void append_whole(vl_buffer *out, int field, uint64_t value)
-{
-    append_varint(out, (uint64_t)field << 3 | VARINT);
-    append_varint(out, value);
-}
-
-static void append_field(vl_buffer *out, int field, wire_type type, const void *bytes, size_t size)
-{
-    append_varint(out, (uint64_t)field << 3 | type);
-    if (type == SIZED)
-        append_varint(out, size);
-    vl_buffer_append(out, bytes, size);
-}
 
 /* The bytes, then their masked CRC-32C. */
 static void append_checked(vl_buffer *out, const void *bytes, size_t size)
@@ -57,9 +37,9 @@ static void append_event(vl_buffer *out, int64_t step, int field, const void *co
     struct timespec now = wall_clock();
     double seconds = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
     vl_buffer event = {0};
-    append_field(&event, EVENT_TIME, FIXED_64, &seconds, sizeof seconds);
-    append_whole(&event, EVENT_STEP, (uint64_t)step);
-    append_field(&event, field, SIZED, content, content_size);
+    vl_protobuf_append(&event, EVENT_TIME, VL_FIELD_FIXED_64, &seconds, sizeof seconds);
+    vl_protobuf_append_whole(&event, EVENT_STEP, (uint64_t)step);
+    vl_protobuf_append(&event, field, VL_FIELD_SIZED, content, content_size);
     uint64_t size = event.size;
     append_checked(out, &size, sizeof size);
     append_checked(out, event.data, event.size);
@@ -71,7 +51,7 @@ void vl_events_append_start(vl_buffer *out, int64_t first_step)
     const char *version = "brain.Event:2";
     append_event(out, 0, EVENT_VERSION, version, strlen(version));
     vl_buffer session = {0};
-    append_whole(&session, SESSION_STATUS, SESSION_START);
+    vl_protobuf_append_whole(&session, SESSION_STATUS, SESSION_START);
     append_event(out, first_step, EVENT_SESSION, session.data, session.size);
     vl_buffer_free(&session);
 }
@@ -80,9 +60,9 @@ void vl_events_append_scalar(vl_buffer *out, const char *tag, int64_t step, doub
 {
     float number = (float)value;
     vl_buffer tagged = {0}, summary = {0};
-    append_field(&tagged, VALUE_TAG, SIZED, tag, strlen(tag));
-    append_field(&tagged, VALUE_NUMBER, FIXED_32, &number, sizeof number);
-    append_field(&summary, SUMMARY_VALUE, SIZED, tagged.data, tagged.size);
+    vl_protobuf_append(&tagged, VALUE_TAG, VL_FIELD_SIZED, tag, strlen(tag));
+    vl_protobuf_append(&tagged, VALUE_NUMBER, VL_FIELD_FIXED_32, &number, sizeof number);
+    vl_protobuf_append(&summary, SUMMARY_VALUE, VL_FIELD_SIZED, tagged.data, tagged.size);
     append_event(out, step, EVENT_SUMMARY, summary.data, summary.size);
     vl_buffer_free(&summary);
     vl_buffer_free(&tagged);
