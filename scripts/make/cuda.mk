@@ -7,8 +7,8 @@ CUDA_ARCHS ?= 80 90
 ifeq ($(CUDA),1)
 CUDA_HOME := $(abspath $(dir $(realpath $(NVCC)))..)
 CUDA_OBJECTS := $(call objects,$(call sources,kernels/cuda,cu))
-CUDA_LIBRARIES := -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lcudart_static \
-	-lstdc++ -lrt
+CUDA_LIBRARIES := -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -Wl,-rpath,$(CUDA_HOME)/lib64:/usr/local/cuda/lib64 \
+	-lcublasLt -lcudart_static -lstdc++ -lrt
 NVCCFLAGS ?= -O3 -lineinfo
 ALL_NVCCFLAGS = -std=c++17 -I. -Xcompiler -Wall,-Wextra,-Wno-missing-field-initializers,-fPIC \
 	$(if $(filter 1,$(WERROR)),-Werror all-warnings) $(NVCCFLAGS)

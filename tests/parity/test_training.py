@@ -131,9 +131,15 @@ def test_packed_equals_unpacked(family, data, samples, tmp_path):
     assert_close(apart[1], packed[1], tolerance=2e-5)
 
 
-@pytest.mark.parametrize(("family", "tied"), [("qwen2-vl", True), ("qwen2.5-vl", False), ("qwen3-vl", False)])
-def test_same_weights_after_several_steps(family, tied, data, samples, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "tied", "batch"),
+    [("qwen2-vl", True, 3), ("qwen2.5-vl", False, 3), ("qwen3-vl", False, 3), ("qwen2-vl", False, 1)],
+)
+def test_same_weights_after_several_steps(family, tied, batch, data, samples, tmp_path):
+    """With a batch of 1, some steps have only text, and PyTorch gives the tower no update in those."""
     import torch
+
+    assert any("pixel_values" not in sample for sample in samples(family))
 
     folder = checkpoint(family, tied=True, published=True) if tied else checkpoint(family)
     train(
@@ -141,8 +147,8 @@ def test_same_weights_after_several_steps(family, tied, data, samples, tmp_path)
         data_path=data,
         output_dir=tmp_path / "out",
         shuffle=False,
-        per_device_train_batch_size=3,
-        max_steps=4,
+        per_device_train_batch_size=batch,
+        num_train_epochs=2,
         learning_rate=1e-3,
         adam_epsilon=1e-6,
         lr_scheduler_type="constant",
@@ -158,8 +164,8 @@ def test_same_weights_after_several_steps(family, tied, data, samples, tmp_path)
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-3, eps=1e-6)
     losses, norms = [], []
-    for first in (0, 3, 0, 3):
-        losses.append(reference.backward(model, samples(family)[first : first + 3]))
+    for first in 2 * list(range(0, len(samples(family)), batch)):
+        losses.append(reference.backward(model, samples(family)[first : first + batch]))
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
         optimizer.step()
 

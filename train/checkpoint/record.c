@@ -20,6 +20,7 @@ static const field fields[] = {
     {"step", WHOLE, AT(step)},
     {"total_steps", WHOLE, AT(total_steps)},
     {"updates", WHOLE, AT(updates)},
+    {"media_updates", WHOLE, AT(media_updates)},
     {"epoch", WHOLE, AT(epoch)},
     {"samples", WHOLE, AT(samples)},
     {"epoch_samples", WHOLE, AT(epoch_samples)},

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     int64_t step, total_steps;
     int64_t updates;                       /* the steps that changed the weights */
+    int64_t media_updates;                 /* those of them with a picture or a clip */
     int64_t epoch, samples, epoch_samples; /* `samples` of this epoch have been consumed */
     int64_t nonfinite_steps;               /* in a row, up to now */
     vl_loss_sum unlogged_loss, loss;

@@ -12,7 +12,7 @@ static void clear(vl_step_results *results)
         vl_sample_free(&results->samples.items[--results->samples.count].entry.sample);
     while (results->outcomes.count)
         free(results->outcomes.items[--results->outcomes.count]);
-    results->tokens = results->flops = 0;
+    results->tokens = results->media = results->flops = 0;
     results->status = VL_OK;
 }
 
@@ -48,6 +48,7 @@ static vl_outcome *sort_out(vl_pack *pack, int64_t end, vl_step_results *results
             keep_result(results, entry, runs ? &outcomes[kept] : NULL);
         if (runs) {
             results->tokens += entry->sample.tokens;
+            results->media += entry->sample.media_count;
             pack->entries[kept++] = *entry;
         } else {
             vl_sample_free(&entry->sample);

@@ -18,7 +18,7 @@ typedef struct {
         vl_outcome **items; /* an array for each pass */
         size_t count, capacity;
     } outcomes;
-    double tokens, flops, waited_seconds;
+    double tokens, media, flops, waited_seconds;
     /* A rank whose feed or model refuses a later pack runs empty ones, so that the others can finish. */
     vl_status status;
     vl_error err;

@@ -78,7 +78,7 @@ static vl_adamw describe(const vl_update *update, const vl_flat *flat, const vl_
         .beta2 = update->beta2,
         .epsilon = update->epsilon,
         .weight_decay = range->decays ? update->weight_decay : 0,
-        .update = update->number,
+        .update = update->numbers[range->part],
         .gradient_scale = (float)update->gradient_scale,
         .rounding_key = vl_random(update->key, flat->key),
         .first_element = elements.first,
@@ -120,6 +120,8 @@ static void update_range(vl_optimizer *optimizer, const vl_update *update, const
                          const vl_range *range)
 {
     const vl_store *store = optimizer->store;
+    if (!update->numbers[range->part])
+        return;
     vl_interval owned = vl_intersect(range->elements, flat->owned);
     int64_t most = store->plan.offload ? store->lane_elements : owned.count;
     for (int64_t done = 0; done < owned.count; done += most) {

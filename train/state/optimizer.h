@@ -15,7 +15,7 @@ vl_status vl_optimizer_measure(vl_optimizer *optimizer, double squares[VL_PARTS]
 typedef struct {
     double learning_rates[VL_PARTS];
     double beta1, beta2, epsilon, weight_decay;
-    int64_t number; /* of this update, from 1 */
+    int64_t numbers[VL_PARTS]; /* of this update among the part's own, from 1; 0 leaves the part alone */
     double gradient_scale;
     uint64_t key; /* of the seed and the step, for stochastic rounding */
 } vl_update;

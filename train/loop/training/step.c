@@ -13,7 +13,7 @@ enum { MOST_NAMED_BYTES = 1200 };
 
 /* What the ranks add up once in a step. The last fields count the ranks for which something is so. */
 typedef struct {
-    double squares[VL_PARTS], loss, share, tokens, flops;
+    double squares[VL_PARTS], loss, share, tokens, media, flops;
     double nonfinite_losses, faults, failed, signalled, out_of_time, save_is_due;
 } step_sums;
 
@@ -36,6 +36,7 @@ static void add_local_sums(const vl_run *run, step_sums *sums)
         sums->nonfinite_losses += !isfinite(sample->outcome->loss);
     }
     sums->tokens = results->tokens;
+    sums->media = results->media;
     sums->flops = results->flops;
     sums->failed = results->status != VL_OK;
     sums->signalled = *vl_stop_flag();
@@ -90,6 +91,9 @@ static void update_weights(vl_run *run, uint64_t key, const step_sums *sums)
     /* As torch.nn.utils.clip_grad_norm_ does it. */
     double clipping =
         options->max_grad_norm > 0 ? fmin(1, options->max_grad_norm / (gradient_norm(sums) + 1e-6)) : 1;
+    /* A step of text alone gives the tower and the merger no gradient, and PyTorch then leaves them alone. */
+    int64_t number = ++run->record.updates;
+    int64_t media_number = sums->media > 0 ? ++run->record.media_updates : 0;
     vl_update update = {
         .learning_rates = {[VL_DECODER] = options->learning_rate * share,
                            [VL_TOWER] = options->vision_lr * share,
@@ -99,7 +103,10 @@ static void update_weights(vl_run *run, uint64_t key, const step_sums *sums)
         .beta2 = options->adam_beta2,
         .epsilon = options->adam_epsilon,
         .weight_decay = options->weight_decay,
-        .number = ++run->record.updates,
+        .numbers = {[VL_DECODER] = number,
+                    [VL_TOWER] = media_number,
+                    [VL_MERGER] = media_number,
+                    [VL_HEAD] = number},
         .gradient_scale = clipping / sums->share,
         .key = key,
     };
