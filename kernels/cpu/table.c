@@ -187,7 +187,7 @@ vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings)
         .attention = vl_cpu_attention,
         .attention_backward = vl_cpu_attention_backward,
     };
-    snprintf(k->name, sizeof k->name, "CPU, %d thread%s", threads, threads == 1 ? "" : "s");
+    snprintf(k->name, sizeof k->name, "CPU, %d thread%s", threads, vl_plural(threads));
     vl_cpu_add_products(k);
     vl_cpu_add_norms(k);
     vl_cpu_add_layers(k);

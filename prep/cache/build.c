@@ -10,6 +10,7 @@
 #include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
+#include "shared/base/progress.h"
 #include "shared/wire/message.h"
 
 #include <inttypes.h>

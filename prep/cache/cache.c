@@ -4,6 +4,7 @@
 #include "prep/cache/shard.h"
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/base/progress.h"
 #include "shared/model/identity.h"
 
 #include <stdlib.h>

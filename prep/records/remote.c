@@ -40,7 +40,7 @@ static vl_status download(const char *remote, const char *rule, const char *fold
     VL_TRY(vl_remote_list(remote, rule + strlen("+ "), names, err));
     if (!names->count)
         return VL_OK;
-    vl_log("Copying %zu file%s from %s to %s", names->count, names->count == 1 ? "" : "s", remote, folder);
+    vl_log("Copying %zu file%s from %s to %s", names->count, vl_plural(names->count), remote, folder);
     return vl_remote_copy(remote, folder, (const char *[]){rule, "- *", NULL}, err);
 }
 

@@ -11,7 +11,7 @@ PREP_PACKAGES := lmdb libjpeg libpng libdeflate libwebp libwebpdemux libtiff-4 l
 TRAIN_PACKAGES := openblas
 
 # Packages' headers count as system headers, so that their warnings are not ours.
-package_includes = $(patsubst -I%,-isystem %,$(foreach name,$(1),$(shell pkg-config --silence-errors --cflags $(name))))
+package_includes = $(patsubst -I%,-isystem %,$(foreach name,$(1),$(shell pkg-config --cflags $(name) 2>/dev/null || true)))
 package_libraries = $(shell pkg-config --libs $(1))
 
 INCLUDES := -I. -isystem $(BUILD)/generated $(call package_includes,$(SHARED_PACKAGES) $(PREP_PACKAGES) $(TRAIN_PACKAGES))

@@ -52,12 +52,18 @@ char *vl_path_beside_program(const char *name)
     return path;
 }
 
+const char *vl_environment(const char *name, const char *fallback)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : fallback;
+}
+
 char *vl_user_cache_folder(const char *name)
 {
-    const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (cache && *cache)
+    const char *cache = vl_environment("XDG_CACHE_HOME", NULL);
+    if (cache)
         return vl_path_join(cache, name);
-    return vl_format("%s/.cache/%s", home && *home ? home : ".", name);
+    return vl_format("%s/.cache/%s", vl_environment("HOME", "."), name);
 }
 
 bool vl_is_file(const char *path)

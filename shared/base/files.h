@@ -11,6 +11,7 @@ char *vl_path_join(const char *folder, const char *name); /* an absolute `name` 
 char *vl_path_folder(const char *path);
 const char *vl_path_name(const char *path); /* points into `path` */
 char *vl_path_beside_program(const char *name);
+const char *vl_environment(const char *name, const char *fallback); /* the fallback if it is unset or empty */
 char *vl_user_cache_folder(const char *name); /* $XDG_CACHE_HOME/NAME, or ~/.cache/NAME */
 
 bool vl_is_file(const char *path);

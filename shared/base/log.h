@@ -1,4 +1,4 @@
-/* Messages and progress on standard error, and the clock they use. Safe from any thread. Control
+/* Messages on standard error, and the clock they use. Safe from any thread. Control
  * characters other than newline and tab are printed as escapes, so users' text cannot drive a terminal. */
 #pragma once
 
@@ -26,9 +26,7 @@ typedef struct {
 vl_phrase vl_duration(double seconds); /* "1h 05m" */
 vl_phrase vl_size(double bytes);       /* "16.3 GiB" */
 
-/* Long work. Silent for work that ends within a moment. A total of 0 means unknown; a NULL unit, bytes. */
-typedef struct vl_progress vl_progress;
-
-vl_progress *vl_progress_start(const char *what, const char *unit, int64_t total);
-void vl_progress_add(vl_progress *progress, int64_t done);
-void vl_progress_finish(vl_progress *progress); /* frees it */
+static inline const char *vl_plural(int64_t count)
+{
+    return count == 1 ? "" : "s";
+}

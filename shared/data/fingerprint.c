@@ -1,6 +1,7 @@
 #include "shared/data/fingerprint.h"
 
 #include "shared/base/files.h"
+#include "shared/base/log.h"
 #include "shared/text/json_text.h"
 
 #include <inttypes.h>
@@ -104,7 +105,7 @@ vl_status vl_fingerprint_add_files(vl_fingerprint *fingerprint, const char *name
         VL_TRY(hash_file(paths->items[i], &hash, err));
     if (paths->count)
         vl_fingerprint_set(fingerprint, name, "%zu file%s with hash %016" PRIx64, paths->count,
-                           paths->count == 1 ? "" : "s", hash);
+                           vl_plural(paths->count), hash);
     return VL_OK;
 }
 

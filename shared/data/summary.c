@@ -12,8 +12,7 @@ static void log_files(const vl_summary *summary)
 {
     enum { NAMED = 3 };
     vl_buffer line = {0};
-    vl_buffer_printf(&line, "Data: %" PRId64 " record%s in", summary->records,
-                     summary->records == 1 ? "" : "s");
+    vl_buffer_printf(&line, "Data: %" PRId64 " record%s in", summary->records, vl_plural(summary->records));
     for (size_t i = 0; i < VL_MIN(summary->files.count, NAMED); i++)
         vl_buffer_printf(&line, "%s %s", i ? "," : "", summary->files.items[i]);
     if (summary->files.count > NAMED)
@@ -44,10 +43,10 @@ void vl_summary_log(const vl_summary *summary)
     for (int i = 0; i < VL_SPLITS; i++) {
         const vl_split_summary *split = &summary->splits[i];
         if (split->samples)
-            vl_log("  %s: %" PRId64 " samples; tokens: median %d, largest %d, total %" PRId64 " (%" PRId64
+            vl_log("  %s: %" PRId64 " sample%s; tokens: median %d, largest %d, total %" PRId64 " (%" PRId64
                    " trained)",
-                   split_names[i], split->samples, split->median.tokens, split->largest.tokens, split->tokens,
-                   split->labels);
+                   split_names[i], split->samples, vl_plural(split->samples), split->median.tokens,
+                   split->largest.tokens, split->tokens, split->labels);
     }
     if (summary->classes.count)
         log_classes(summary);

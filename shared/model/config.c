@@ -166,43 +166,31 @@ static void read_mplug_owl(vl_fields root, vl_fields vision, vl_model_config *co
 typedef struct {
     const char *name, *model_type;
     void (*read_vision)(vl_fields root, vl_fields vision, vl_model_config *config);
-    vl_decoder_config decoder; /* what config.json need not say */
+    const vl_decoder_config *decoder; /* what config.json need not say */
 } family;
 
+static const vl_decoder_config qwen2_decoder = {.key_value_heads = 8,
+                                                .max_positions = 32768,
+                                                .qkv_bias = true,
+                                                .norm_epsilon = 1e-5,
+                                                .rotary_base = 1e6,
+                                                .rotary_sections = {16, 24, 24}};
+static const vl_decoder_config qwen3_decoder = {.key_value_heads = 32,
+                                                .head_size = 128,
+                                                .max_positions = 128000,
+                                                .query_key_norm = true,
+                                                .norm_epsilon = 1e-6,
+                                                .rotary_base = 5e5,
+                                                .rotary_sections = {24, 20, 20},
+                                                .rotary_interleaved = true};
+static const vl_decoder_config llama_decoder = {
+    .max_positions = 2048, .norm_epsilon = 1e-6, .rotary_base = 1e4};
+
 static const family families[VL_FAMILIES] = {
-    [VL_QWEN2_VL] = {"qwen2-vl",
-                     "qwen2_vl",
-                     read_qwen2,
-                     {.key_value_heads = 8,
-                      .max_positions = 32768,
-                      .qkv_bias = true,
-                      .norm_epsilon = 1e-5,
-                      .rotary_base = 1e6,
-                      .rotary_sections = {16, 24, 24}}},
-    [VL_QWEN2_5_VL] = {"qwen2.5-vl",
-                       "qwen2_5_vl",
-                       read_qwen2_5,
-                       {.key_value_heads = 8,
-                        .max_positions = 32768,
-                        .qkv_bias = true,
-                        .norm_epsilon = 1e-5,
-                        .rotary_base = 1e6,
-                        .rotary_sections = {16, 24, 24}}},
-    [VL_QWEN3_VL] = {"qwen3-vl",
-                     "qwen3_vl",
-                     read_qwen3,
-                     {.key_value_heads = 32,
-                      .head_size = 128,
-                      .max_positions = 128000,
-                      .query_key_norm = true,
-                      .norm_epsilon = 1e-6,
-                      .rotary_base = 5e5,
-                      .rotary_sections = {24, 20, 20},
-                      .rotary_interleaved = true}},
-    [VL_MPLUG_OWL] = {"mplug-owl",
-                      "mplug-owl",
-                      read_mplug_owl,
-                      {.max_positions = 2048, .norm_epsilon = 1e-6, .rotary_base = 1e4}},
+    [VL_QWEN2_VL] = {"qwen2-vl", "qwen2_vl", read_qwen2, &qwen2_decoder},
+    [VL_QWEN2_5_VL] = {"qwen2.5-vl", "qwen2_5_vl", read_qwen2_5, &qwen2_decoder},
+    [VL_QWEN3_VL] = {"qwen3-vl", "qwen3_vl", read_qwen3, &qwen3_decoder},
+    [VL_MPLUG_OWL] = {"mplug-owl", "mplug-owl", read_mplug_owl, &llama_decoder},
 };
 
 const char *vl_family_name(vl_family_id id)
@@ -367,7 +355,7 @@ static void read_config(vl_fields root, vl_model_config *config)
         vl_field_fault(
             root, "quantization_config",
             "marks quantised weights, which cannot be trained; use the original model with --bits");
-    *config = (vl_model_config){(vl_family_id)(found - families), read_dtype(root, text), found->decoder};
+    *config = (vl_model_config){(vl_family_id)(found - families), read_dtype(root, text), *found->decoder};
     read_decoder(root, text, &config->decoder);
     found->read_vision(root, vision, config);
     read_tokens(root, text, config);

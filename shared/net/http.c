@@ -1,4 +1,5 @@
 #include "shared/net/http.h"
+#include "shared/base/files.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -30,7 +31,7 @@ CURL *vl_http_request(const char *address)
     pthread_once(&once, start_curl);
     CURL *curl = curl_easy_init();
     VL_ASSERT(curl);
-    const char *certificates = getenv("CURL_CA_BUNDLE") ? getenv("CURL_CA_BUNDLE") : getenv("SSL_CERT_FILE");
+    const char *certificates = vl_environment("CURL_CA_BUNDLE", vl_environment("SSL_CERT_FILE", NULL));
     if (certificates && *certificates)
         curl_easy_setopt(curl, CURLOPT_CAINFO, certificates);
     curl_easy_setopt(curl, CURLOPT_URL, address);

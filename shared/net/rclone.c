@@ -1,4 +1,5 @@
 #include "shared/net/rclone.h"
+#include "shared/base/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -30,9 +31,8 @@ static void add_place(vl_strings *words, const char *path)
         vl_strings_add(words, path);
         return;
     }
-    const char *endpoint =
-        getenv("AWS_ENDPOINT_URL_S3") ? getenv("AWS_ENDPOINT_URL_S3") : getenv("AWS_ENDPOINT_URL");
-    const char *region = getenv("AWS_REGION") ? getenv("AWS_REGION") : getenv("AWS_DEFAULT_REGION");
+    const char *endpoint = vl_environment("AWS_ENDPOINT_URL_S3", vl_environment("AWS_ENDPOINT_URL", NULL));
+    const char *region = vl_environment("AWS_REGION", vl_environment("AWS_DEFAULT_REGION", NULL));
     vl_buffer place = {0};
     vl_buffer_printf(&place, ":s3,env_auth,no_check_bucket,provider=%s", endpoint ? "Other" : "AWS");
     if (endpoint)

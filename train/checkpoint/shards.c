@@ -2,6 +2,7 @@
 
 #include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/base/progress.h"
 #include "shared/model/safetensors.h"
 
 #include <stdlib.h>

@@ -1,6 +1,7 @@
 #include "train/loop/evaluate.h"
 
 #include "shared/base/log.h"
+#include "shared/base/progress.h"
 #include "train/checkpoint/record.h"
 #include "train/loop/commands.h"
 #include "train/loop/passes.h"

@@ -1,5 +1,6 @@
 #include "train/ranks/launch.h"
 
+#include "shared/base/files.h"
 #include "shared/base/log.h"
 
 #include <stdio.h>
@@ -25,8 +26,7 @@ static const launcher launchers[] = {
 
 static const char *variable(const char *name)
 {
-    const char *value = name ? getenv(name) : NULL;
-    return value ? value : "";
+    return name ? vl_environment(name, "") : "";
 }
 
 static bool is_set(const char *name)

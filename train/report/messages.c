@@ -44,7 +44,7 @@ void vl_report_batch(const vl_training_options *options, int ranks)
     long long micro_batch = options->per_device_train_batch_size,
               accumulation = options->gradient_accumulation_steps;
     vl_log("Global batch: %lld samples (%lld per device x %lld accumulated x %d rank%s)",
-           micro_batch * accumulation * ranks, micro_batch, accumulation, ranks, ranks == 1 ? "" : "s");
+           micro_batch * accumulation * ranks, micro_batch, accumulation, ranks, vl_plural(ranks));
 }
 
 static void add_row(vl_buffer *out, const char *what, int64_t bytes, const char *remark)

@@ -5,6 +5,7 @@
 #include "prep/dataset/indexing/stamps.h"
 #include "prep/image/source.h"
 #include "shared/base/log.h"
+#include "shared/base/progress.h"
 #include "shared/base/random.h"
 
 #include <inttypes.h>
@@ -252,7 +253,7 @@ static void sum_up(const builder *build, vl_summary *summary)
             &summary->warnings,
             vl_format("the inherited limit of %" PRId64 " pixels leaves %" PRId64 " image%s over %d "
                       "tokens, the largest at %" PRId64 "; a lower --max_pixels saves time and memory",
-                      summary->image_pixels.max, counts->large_images, counts->large_images == 1 ? "" : "s",
+                      summary->image_pixels.max, counts->large_images, vl_plural(counts->large_images),
                       LARGE_IMAGE_TOKENS, counts->largest_image_tokens));
     if (counts->truncated)
         vl_strings_take(

@@ -1,6 +1,7 @@
 #include "prep/records/formats/media.h"
 
 #include "prep/records/parse.h"
+#include "shared/base/log.h"
 
 #include <string.h>
 #include <strings.h>
@@ -133,7 +134,7 @@ vl_status vl_media_queue_finish(const vl_media_queue *queue, vl_error *err)
     const char *kind = kind_name(queue->is_video);
     if (queue->marks != queue->count)
         return vl_fail(err, VL_BAD_DATA, "%zu <%s> mark%s but %zu %s%s", queue->marks, kind,
-                       queue->marks == 1 ? "" : "s", queue->count, kind, queue->count == 1 ? "" : "s");
+                       vl_plural(queue->marks), queue->count, kind, vl_plural(queue->count));
     return VL_OK;
 }
 

@@ -1,7 +1,7 @@
 # The FFmpeg module, which vltune-prep loads on first use. VIDEO=0, or no FFmpeg 5 or newer, leaves it out.
 
 VIDEO_PACKAGES := libavformat libavcodec libswscale libavutil
-VIDEO ?= $(shell pkg-config --exists 'libavformat >= 59' $(VIDEO_PACKAGES) && echo 1 || echo 0)
+VIDEO ?= $(shell pkg-config --exists 'libavformat >= 59' $(VIDEO_PACKAGES) 2>/dev/null && echo 1 || echo 0)
 
 ifeq ($(VIDEO),1)
 VIDEO_MODULE := $(BUILD)/lib/vltune/libvltune-video.so

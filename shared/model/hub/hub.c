@@ -2,6 +2,7 @@
 
 #include "shared/base/files.h"
 #include "shared/base/pool.h"
+#include "shared/base/progress.h"
 #include "shared/model/hub/transfer.h"
 #include "shared/model/json/documents.h"
 #include "shared/model/safetensors.h"
@@ -57,15 +58,9 @@ bool vl_is_hub_name(const char *name)
     return is_plain_path(name) && strchr(name, '/') && strchr(name, '/') == strrchr(name, '/');
 }
 
-static const char *variable(const char *name)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
 static bool is_switched_on(const char *name)
 {
-    const char *value = variable(name);
+    const char *value = vl_environment(name, NULL);
     return value && (strcmp(value, "1") == 0 || strcasecmp(value, "true") == 0 ||
                      strcasecmp(value, "yes") == 0 || strcasecmp(value, "on") == 0);
 }
@@ -90,19 +85,20 @@ static repository open_repository(const vl_model_options *options)
 {
     repository self = {options->model_name_or_path,
                        options->model_revision ? options->model_revision : "main"};
-    char *home =
-        variable("HF_HOME") ? vl_copy_text(variable("HF_HOME")) : vl_user_cache_folder("huggingface");
-    const char *given = options->cache_dir ? options->cache_dir : variable("HF_HUB_CACHE");
+    char *home = vl_environment("HF_HOME", NULL) ? vl_copy_text(vl_environment("HF_HOME", NULL))
+                                                 : vl_user_cache_folder("huggingface");
+    const char *given = options->cache_dir ? options->cache_dir : vl_environment("HF_HUB_CACHE", NULL);
     char *cache = given ? vl_copy_text(given) : vl_path_join(home, "hub");
     const char *slash = strchr(self.name, '/');
     self.root = vl_format("%s/models--%.*s--%s", cache, (int)(slash - self.name), self.name, slash + 1);
     self.locks = vl_format("%s/.locks/%s", cache, vl_path_name(self.root));
     self.offline = is_switched_on("HF_HUB_OFFLINE") || is_switched_on("TRANSFORMERS_OFFLINE");
 
-    const char *endpoint = variable("HF_ENDPOINT") ? variable("HF_ENDPOINT") : "https://huggingface.co";
+    const char *endpoint =
+        vl_environment("HF_ENDPOINT", NULL) ? vl_environment("HF_ENDPOINT", NULL) : "https://huggingface.co";
     self.access.endpoint = vl_duplicate(endpoint, strlen(endpoint) - vl_ends_with(endpoint, "/"));
-    self.access.token =
-        variable("HF_TOKEN") ? first_word(variable("HF_TOKEN")) : first_word_in(home, "token");
+    self.access.token = vl_environment("HF_TOKEN", NULL) ? first_word(vl_environment("HF_TOKEN", NULL))
+                                                         : first_word_in(home, "token");
     free(cache);
     free(home);
     return self;

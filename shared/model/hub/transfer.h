@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/base/log.h"
+#include "shared/base/progress.h"
 
 typedef struct {
     char *endpoint, *token; /* the token may be NULL */

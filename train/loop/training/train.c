@@ -209,7 +209,7 @@ static void report_end(const vl_run *run)
         vl_log("note: another process shares the GPU, so that peak leaves out what the driver took");
     int64_t skipped = session->summary->skipped_count + (int64_t)json_array_size(record->skipped);
     if (skipped)
-        vl_log("Skipped %lld record%s; skipped.jsonl lists why", (long long)skipped, skipped == 1 ? "" : "s");
+        vl_log("Skipped %lld record%s; skipped.jsonl lists why", (long long)skipped, vl_plural(skipped));
     if (!record->finished)
         return;
     vl_log("The %s is in %s", session->settings->tuning.lora_enable ? "adapter" : "model",

@@ -87,13 +87,6 @@ static void sort_heads(const vl_runner *run, vl_heads sorted, vl_tensor qkv, int
     }
 }
 
-static vl_tensor normalise(vl_runner *run, vl_self_attention *self, vl_tensor x)
-{
-    vl_tensor normed = vl_linear_take_input(run, &self->qkv, x.rows);
-    vl_norm_forward(run, &self->norm, normed, x);
-    return normed;
-}
-
 static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor normed, vl_tensor angles)
 {
     const vl_attention_design *design = &self->design;
@@ -152,7 +145,7 @@ vl_tensor vl_self_attention_forward(vl_runner *run, vl_self_attention *self,
 {
     vl_tensor attended = take_attended(run, self, x.rows);
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor normed = normalise(run, self, x);
+    vl_tensor normed = vl_norm_as_input(run, &self->norm, &self->qkv, x);
     vl_heads heads = project(run, self, normed, context->angles);
     vl_attention attention =
         describe(self, context, context->cache.data ? extend_cache(run, context, heads) : heads, attended);
@@ -172,7 +165,7 @@ vl_tensor vl_self_attention_restore(vl_runner *run, vl_self_attention *self,
         return vl_self_attention_forward(run, self, context, x);
     bool lacks_heads = !self->saved.heads.queries.data;
     if (lacks_heads || (!self->saved.normed.data && vl_linear_needs_input(&self->qkv)))
-        self->saved.normed = normalise(run, self, x);
+        self->saved.normed = vl_norm_as_input(run, &self->norm, &self->qkv, x);
     if (lacks_heads)
         self->saved.heads = project(run, self, self->saved.normed, context->angles);
     return self->saved.attended;

@@ -21,18 +21,11 @@ static bool is_gated(const vl_mlp *mlp)
     return mlp->up.weight->piece_count == 2;
 }
 
-static vl_tensor normalise(vl_runner *run, vl_mlp *mlp, vl_tensor x)
-{
-    vl_tensor normed = vl_linear_take_input(run, &mlp->up, x.rows);
-    vl_norm_forward(run, &mlp->norm, normed, x);
-    return normed;
-}
-
 void vl_mlp_forward(vl_runner *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_mark mark = vl_mark_arena(run);
     vl_life life = vl_kept_until(run, VL_KEEP_PRODUCTS);
-    vl_tensor normed = normalise(run, mlp, x);
+    vl_tensor normed = vl_norm_as_input(run, &mlp->norm, &mlp->up, x);
     vl_tensor hidden = vl_linear_take_input(run, &mlp->down, x.rows);
     bool in_place = !is_gated(mlp) && life == VL_SCRATCH;
     vl_tensor inner = in_place ? hidden : vl_linear_take(run, &mlp->up, x.rows, mlp->up.outputs, life);
@@ -50,7 +43,7 @@ void vl_mlp_backward(vl_runner *run, vl_mlp *mlp, vl_tensor dx, vl_tensor dy, vl
     vl_mark mark = vl_mark_arena(run);
     vl_tensor normed = mlp->saved.normed, inner = mlp->saved.inner;
     if (!inner.data || (!normed.data && vl_linear_needs_input(&mlp->up)))
-        normed = normalise(run, mlp, x);
+        normed = vl_norm_as_input(run, &mlp->norm, &mlp->up, x);
     if (!inner.data) {
         inner = vl_linear_take(run, &mlp->up, x.rows, mlp->up.outputs, VL_SCRATCH);
         vl_linear_forward(run, &mlp->up, inner, normed, VL_NONE);

@@ -29,6 +29,13 @@ void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tens
     run->k->norm(run->k, &operation, out, x, VL_NONE, VL_NONE);
 }
 
+vl_tensor vl_norm_as_input(vl_runner *run, vl_norm_layer *norm, vl_linear *next, vl_tensor x)
+{
+    vl_tensor normed = vl_linear_take_input(run, next, x.rows);
+    vl_norm_forward(run, norm, normed, x);
+    return normed;
+}
+
 void vl_norm_backward(vl_runner *run, const vl_norm_layer *norm, vl_tensor dx, vl_tensor dy, vl_tensor skip)
 {
     if (!dx.data && !vl_norm_trained(norm))

@@ -1,6 +1,7 @@
 /* RMS norm and layer norm. A row that is several times as wide as the norm is so many groups. */
 #pragma once
 
+#include "train/model/matrices/linear.h"
 #include "train/model/tuning/inventory.h"
 
 typedef struct {
@@ -22,6 +23,8 @@ void vl_norm_declare(vl_norm_layer *norm, vl_inventory *inventory, const char *n
 
 /* `x` must stay until the backward pass. */
 void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tensor x);
+/* The same, into a new tensor that is laid out as `next` wants its input. */
+vl_tensor vl_norm_as_input(vl_runner *run, vl_norm_layer *norm, vl_linear *next, vl_tensor x);
 
 /* dx = the norm's gradient + skip, which is optional. Without a `dx`, only the weights get theirs, and
  * `dy` is overwritten. */

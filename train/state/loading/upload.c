@@ -2,6 +2,7 @@
 
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
+#include "shared/base/progress.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
