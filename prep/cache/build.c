@@ -7,10 +7,10 @@
 #include "prep/cache/shard.h"
 #include "prep/cache/writer.h"
 #include "prep/dataset/dataset.h"
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 #include "shared/base/progress.h"
+#include "shared/files/files.h"
 #include "shared/wire/message.h"
 
 #include <inttypes.h>

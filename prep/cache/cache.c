@@ -2,9 +2,9 @@
 
 #include "prep/cache/layout.h"
 #include "prep/cache/shard.h"
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
+#include "shared/files/files.h"
 #include "shared/model/identity.h"
 
 #include <stdlib.h>

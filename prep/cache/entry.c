@@ -2,7 +2,7 @@
 
 #include "prep/image/image.h"
 #include "proto/cache.pb-c.h"
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/wire/message.h"
 #include "shared/wire/sample.h"
 

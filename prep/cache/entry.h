@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shared/data/sample.h"
-#include "shared/options/service.h"
+#include "shared/options/groups/service.h"
 
 /* Appends the stored form. Raw pixels are compressed, without loss, where that pays. */
 vl_status vl_entry_write(const vl_sample *sample, vl_cache_pixels pixels, vl_buffer *out, vl_error *err);

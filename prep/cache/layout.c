@@ -1,7 +1,7 @@
 #include "prep/cache/layout.h"
 
-#include "shared/base/files.h"
-#include "shared/base/json.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
 #include "shared/wire/message.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "prep/cache/seal.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

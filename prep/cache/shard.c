@@ -1,7 +1,7 @@
 #include "prep/cache/shard.h"
 
 #include "prep/cache/entry.h"
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <endian.h>
 #include <fcntl.h>

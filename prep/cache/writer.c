@@ -1,7 +1,7 @@
 #include "prep/cache/writer.h"
 
 #include "prep/cache/shard.h"
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <fcntl.h>
 #include <pthread.h>

@@ -2,7 +2,7 @@
  * ends the agent's turn. An answer is trained with its heading. */
 #include "prep/chat/qwen.h"
 #include "prep/records/parse.h"
-#include "shared/text/spaces.h"
+#include "shared/text/tokenizers/spaces.h"
 
 enum { RECIPIENT = VL_QWEN_TOKENS, AGENT_TURN_END };
 

@@ -2,7 +2,7 @@
  * answered by the words spoken in it. A record without a transcript is a chat after that history. */
 #include "prep/chat/qwen.h"
 #include "prep/records/parse.h"
-#include "shared/text/spaces.h"
+#include "shared/text/tokenizers/spaces.h"
 
 #include <stdio.h>
 

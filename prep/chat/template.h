@@ -4,7 +4,7 @@
 
 #include "prep/chat/sequence.h"
 #include "prep/records/conversation.h"
-#include "shared/options/data.h"
+#include "shared/options/groups/data.h"
 
 /* A conversation's medium once its size is known. */
 typedef struct {

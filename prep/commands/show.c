@@ -3,8 +3,8 @@
 #include "prep/commands/sweep.h"
 #include "prep/commands/view.h"
 #include "prep/dataset/inspect.h"
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shared/model/config.h"
-#include "shared/options/data.h"
+#include "shared/options/groups/data.h"
 
 /* Writes them as a safetensors file, whole or not at all. */
 vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config, vl_task task,

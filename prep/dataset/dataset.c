@@ -1,7 +1,7 @@
 #include "prep/dataset/indexing/obtain.h"
 #include "prep/dataset/inspect.h"
-#include "shared/base/files.h"
 #include "shared/base/random.h"
+#include "shared/files/files.h"
 
 #include <inttypes.h>
 #include <math.h>

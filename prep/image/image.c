@@ -2,8 +2,8 @@
 
 #include "prep/image/formats/format.h"
 #include "prep/image/source.h"
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "prep/image/source.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/net/http.h"
 
 #include <ctype.h>

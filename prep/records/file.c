@@ -1,7 +1,7 @@
 #include "prep/records/file.h"
 
 #include "prep/records/parse.h"
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <errno.h>
 #include <fcntl.h>

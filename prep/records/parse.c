@@ -1,6 +1,6 @@
 #include "prep/records/parse.h"
 
-#include "shared/base/json.h"
+#include "shared/files/json.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #include "prep/image/source.h"
 #include "prep/records/choice.h"
 #include "prep/records/remote.h"
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <stdlib.h>
 

@@ -3,7 +3,7 @@
 
 #include "prep/records/conversation.h"
 #include "prep/records/file.h"
-#include "shared/options/data.h"
+#include "shared/options/groups/data.h"
 
 /* What a reader has at hand for each record. */
 typedef struct {

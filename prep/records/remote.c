@@ -1,8 +1,8 @@
 #include "prep/records/remote.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/data/patterns.h"
+#include "shared/files/files.h"
 #include "shared/net/rclone.h"
 
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 /* Data files that may lie in S3. */
 #pragma once
 
-#include "shared/options/data.h"
+#include "shared/options/groups/data.h"
 
 /* As vl_pattern_expand(). The files of s3://bucket/pattern, where * also crosses /, are first copied to the
  * user's cache folder, or to --index_dir; a file that is there already is not fetched again. */

@@ -1,9 +1,9 @@
 #include "prep/serve/server.h"
 
 #include "prep/serve/workers.h"
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
+#include "shared/files/files.h"
 
 #include <errno.h>
 #include <fcntl.h>

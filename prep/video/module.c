@@ -1,6 +1,6 @@
 #include "prep/video/module.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 #include "shared/data/fingerprint.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "shared/text/json_text.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "shared/data/patterns.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <glob.h>
 #include <string.h>

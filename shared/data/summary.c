@@ -1,8 +1,8 @@
 #include "shared/data/summary.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/data/patterns.h"
+#include "shared/files/files.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "shared/model/adapted.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/folder.h"
 #include "shared/model/json/documents.h"
 #include "shared/model/safetensors.h"

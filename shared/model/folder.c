@@ -1,6 +1,6 @@
 #include "shared/model/folder.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/config.h"
 #include "shared/model/hub/hub.h"
 

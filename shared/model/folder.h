@@ -1,7 +1,7 @@
 /* From --model_name_or_path to a folder on this host. */
 #pragma once
 
-#include "shared/options/model.h"
+#include "shared/options/groups/model.h"
 
 typedef enum {
     VL_WITHOUT_WEIGHTS, /* configuration, tokenizer, template and processor files */

@@ -1,7 +1,7 @@
 #include "shared/model/safetensors.h"
 
-#include "shared/base/files.h"
-#include "shared/base/json.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "shared/base/dtype.h"
-#include "shared/base/json.h"
 #include "shared/base/memory.h"
+#include "shared/files/json.h"
 
 enum { VL_STORED_MAX_AXES = 8 };
 

@@ -1,4 +1,4 @@
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/safetensors.h"
 
 #include <fcntl.h>

@@ -1,5 +1,5 @@
 #include "shared/net/http.h"
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <pthread.h>
 #include <stdlib.h>

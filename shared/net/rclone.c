@@ -1,5 +1,5 @@
 #include "shared/net/rclone.h"
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,13 +2,13 @@
  * both programs; --help shows the groups that a command uses. */
 #pragma once
 
-#include "shared/options/command.h"
-#include "shared/options/data.h"
-#include "shared/options/model.h"
+#include "shared/options/groups/command.h"
+#include "shared/options/groups/data.h"
+#include "shared/options/groups/model.h"
+#include "shared/options/groups/service.h"
+#include "shared/options/groups/training.h"
+#include "shared/options/groups/tuning.h"
 #include "shared/options/reading/assignments.h"
-#include "shared/options/service.h"
-#include "shared/options/training.h"
-#include "shared/options/tuning.h"
 
 #include <jansson.h>
 

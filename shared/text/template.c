@@ -1,5 +1,5 @@
-#include "shared/base/files.h"
-#include "shared/base/json.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
 #include "shared/text/tokenizer.h"
 
 #include <stdlib.h>

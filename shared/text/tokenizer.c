@@ -1,8 +1,8 @@
 #include "shared/text/tokenizer.h"
 
-#include "shared/base/files.h"
-#include "shared/text/byte_level.h"
-#include "shared/text/sentencepiece.h"
+#include "shared/files/files.h"
+#include "shared/text/tokenizers/byte_level.h"
+#include "shared/text/tokenizers/sentencepiece.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "shared/wire/keys.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

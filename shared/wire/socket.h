@@ -2,7 +2,7 @@
  * A socket belongs to one thread. */
 #pragma once
 
-#include "shared/options/service.h"
+#include "shared/options/groups/service.h"
 #include "shared/wire/message.h"
 
 #include <zmq.h>

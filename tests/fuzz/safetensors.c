@@ -1,7 +1,7 @@
 /* A safetensors file. The input is its header, a NUL, and its data, so that the header's length is right. */
 #include "shared/model/safetensors.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,9 +1,9 @@
 /* The tokenizers. The input is tried as a text, as tokenizer.json, and as the end of a tokenizer.model. */
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
-#include "shared/text/byte_level.h"
-#include "shared/text/sentencepiece.h"
+#include "shared/text/tokenizers/byte_level.h"
+#include "shared/text/tokenizers/sentencepiece.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "train/checkpoint/folder.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "train/checkpoint/record.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "train/checkpoint/record.h"
 
-#include "shared/base/files.h"
-#include "shared/base/json.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
 #include "train/checkpoint/folder.h"
 
 #include <math.h>

@@ -1,8 +1,8 @@
 #include "train/checkpoint/shards.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
+#include "shared/files/files.h"
 #include "shared/model/safetensors.h"
 
 #include <stdlib.h>

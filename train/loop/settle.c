@@ -1,8 +1,8 @@
 #include "train/loop/settle.h"
 
-#include "shared/base/files.h"
-#include "shared/base/json.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
 #include "train/checkpoint/folder.h"
 #include "train/model/tuning/task.h"
 #include "train/weights/adapter.h"

@@ -4,7 +4,7 @@
 
 #include "shared/data/pack.h"
 #include "shared/model/config.h"
-#include "shared/options/tuning.h"
+#include "shared/options/groups/tuning.h"
 #include "train/state/parameters.h"
 
 typedef struct vl_model vl_model;

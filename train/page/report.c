@@ -1,7 +1,7 @@
 #include "train/page/report.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "shared/text/html.h"
 #include "train/page/chart.h"
 

@@ -1,8 +1,8 @@
 #include "train/predict/predict.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
+#include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/model/json/documents.h"
 #include "shared/text/json_text.h"

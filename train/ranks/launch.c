@@ -1,7 +1,7 @@
 #include "train/ranks/launch.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <stdio.h>
 #include <stdlib.h>

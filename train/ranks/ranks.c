@@ -1,6 +1,6 @@
 #include "train/ranks/ranks.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "train/ranks/nccl.h"
 #include "train/ranks/rendezvous.h"
 #include "train/ranks/watch.h"

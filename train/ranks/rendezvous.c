@@ -1,7 +1,7 @@
 #include "train/ranks/rendezvous.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 #include "train/remote/uploads.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "shared/net/rclone.h"
 #include "train/checkpoint/folder.h"
 #include "train/checkpoint/record.h"

@@ -1,7 +1,7 @@
 #include "train/remote/wandb.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <fcntl.h>
 #include <spawn.h>

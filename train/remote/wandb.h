@@ -2,7 +2,7 @@
  * not depend on it: whatever goes wrong there is a warning. */
 #pragma once
 
-#include "shared/options/training.h"
+#include "shared/options/groups/training.h"
 
 typedef struct vl_wandb vl_wandb;
 

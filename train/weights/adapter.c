@@ -1,6 +1,6 @@
 #include "train/weights/adapter.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/json/documents.h"
 #include "shared/model/json/fields.h"
 #include "train/weights/files.h"

@@ -1,6 +1,6 @@
 #include "train/weights/files.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/folder.h"
 
 #include <stdio.h>

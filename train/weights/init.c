@@ -1,5 +1,5 @@
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
 #include "train/model/model.h"

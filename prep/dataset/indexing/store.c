@@ -1,7 +1,7 @@
 #include "prep/dataset/indexing/store.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -3,8 +3,8 @@
 #include "prep/records/parse.h"
 #include "prep/records/reader.h"
 #include "prep/records/remote.h"
-#include "shared/base/files.h"
-#include "shared/base/yaml.h"
+#include "shared/files/files.h"
+#include "shared/files/yaml.h"
 
 #include <ctype.h>
 #include <stdlib.h>

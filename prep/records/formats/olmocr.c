@@ -2,8 +2,8 @@
 #include "prep/records/formats/batches.h"
 #include "prep/records/formats/media.h"
 #include "prep/records/parse.h"
-#include "shared/base/json.h"
-#include "shared/text/spaces.h"
+#include "shared/files/json.h"
+#include "shared/text/tokenizers/spaces.h"
 
 #include <string.h>
 

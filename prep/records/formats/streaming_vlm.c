@@ -3,9 +3,9 @@
 #include "prep/records/formats/media.h"
 #include "prep/records/parse.h"
 #include "prep/records/reader.h"
-#include "shared/base/files.h"
-#include "shared/base/json.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 #include "shared/model/hub/hub.h"
 
-#include "shared/base/files.h"
 #include "shared/base/pool.h"
 #include "shared/base/progress.h"
+#include "shared/files/files.h"
 #include "shared/model/hub/transfer.h"
 #include "shared/model/json/documents.h"
 #include "shared/model/safetensors.h"

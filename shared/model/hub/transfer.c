@@ -1,7 +1,7 @@
 #include "shared/model/hub/transfer.h"
 
-#include "shared/base/files.h"
 #include "shared/base/progress.h"
+#include "shared/files/files.h"
 #include "shared/net/http.h"
 
 #include <fcntl.h>

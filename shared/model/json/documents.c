@@ -1,7 +1,7 @@
 #include "shared/model/json/documents.h"
 
-#include "shared/base/files.h"
-#include "shared/base/json.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
 #include "shared/model/folder.h"
 #include "shared/model/json/fields.h"
 

@@ -1,9 +1,9 @@
 #include "shared/model/presets/letters.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/presets/presets.h"
-#include "shared/text/byte_level.h"
-#include "shared/text/sentencepiece.h"
+#include "shared/text/tokenizers/byte_level.h"
+#include "shared/text/tokenizers/sentencepiece.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "shared/options/reading/assignments.h"
 
-#include "shared/base/yaml.h"
+#include "shared/files/yaml.h"
 
 #include <ctype.h>
 #include <stdlib.h>

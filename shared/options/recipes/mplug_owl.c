@@ -1,6 +1,6 @@
 /* mPLUG-Owl: github.com/X-PLUG/mPLUG-Owl, the first release's train.py, with the later one's flags. */
-#include "shared/base/files.h"
-#include "shared/base/yaml.h"
+#include "shared/files/files.h"
+#include "shared/files/yaml.h"
 #include "shared/options/reading/catalog.h"
 #include "shared/options/recipes/recipe.h"
 

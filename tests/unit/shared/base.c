@@ -1,9 +1,9 @@
 #include "shared/base/dtype.h"
-#include "shared/base/files.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 #include "shared/base/random.h"
-#include "shared/base/yaml.h"
+#include "shared/files/files.h"
+#include "shared/files/yaml.h"
 
 #include <math.h>
 #include <setjmp.h>

@@ -1,4 +1,4 @@
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/options/reading/catalog.h"
 
 #include <setjmp.h>

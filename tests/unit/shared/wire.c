@@ -1,5 +1,5 @@
 /* Version 1 of the wire, as protoc wrote it, and messages that must be refused. */
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/wire/message.h"
 
 #include <math.h>

@@ -1,7 +1,7 @@
 #include "train/loop/training/run.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "train/state/loading/load.h"
 
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 /* The learning rate's schedule, with the values of transformers' get_scheduler(). */
 #pragma once
 
-#include "shared/options/training.h"
+#include "shared/options/groups/training.h"
 
 typedef enum { VL_LINEAR_CURVE, VL_COSINE_CURVE, VL_ROOT_CURVE } vl_curve;
 

@@ -1,7 +1,7 @@
 #include "train/loop/training/run.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/model/presets/letters.h"
 #include "shared/text/tokenizer.h"

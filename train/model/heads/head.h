@@ -2,7 +2,7 @@
  * A head makes its gradients at once, so that logits never outlive it. */
 #pragma once
 
-#include "shared/options/tuning.h"
+#include "shared/options/groups/tuning.h"
 #include "train/model/families/decoder.h"
 
 typedef struct {

@@ -1,7 +1,7 @@
 /* Applies the tuning options to a declared model: what trains, what gets an adapter, what is quantised. */
 #pragma once
 
-#include "shared/options/tuning.h"
+#include "shared/options/groups/tuning.h"
 #include "train/model/tuning/inventory.h"
 
 /* Also tells each layer whether a gradient passes through it. Refuses a name that matches no module. */

@@ -1,7 +1,7 @@
 /* Which modules get an adapter. */
 #pragma once
 
-#include "shared/options/tuning.h"
+#include "shared/options/groups/tuning.h"
 #include "train/model/tuning/inventory.h"
 
 /* Sets `targets`, one for each module of the inventory, which start false. */

@@ -1,7 +1,7 @@
 #include "train/report/log/journal.h"
 
-#include "shared/base/files.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "train/report/log/tensorboard.h"
 
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #include "train/report/log/tensorboard.h"
 
-#include "shared/base/protobuf.h"
+#include "shared/files/protobuf.h"
 
 #include <string.h>
 #include <time.h>

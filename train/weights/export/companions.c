@@ -1,8 +1,8 @@
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/model/folder.h"
 #include "shared/model/json/documents.h"
-#include "shared/text/byte_level.h"
+#include "shared/text/tokenizers/byte_level.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"
 

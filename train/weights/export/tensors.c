@@ -1,5 +1,5 @@
-#include "shared/base/files.h"
 #include "shared/base/pool.h"
+#include "shared/files/files.h"
 #include "shared/model/json/documents.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/names.h"

@@ -1,4 +1,4 @@
-#include "shared/options/training.h"
+#include "shared/options/groups/training.h"
 
 #define FIELD(name) offsetof(vl_training_options, name)
 #define ONLY_FALSE "false|False|0|no"

@@ -1,4 +1,4 @@
-#include "shared/options/tuning.h"
+#include "shared/options/groups/tuning.h"
 
 #define FIELD(name) offsetof(vl_tuning_options, name)
 

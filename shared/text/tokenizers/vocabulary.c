@@ -1,4 +1,4 @@
-#include "shared/text/vocabulary.h"
+#include "shared/text/tokenizers/vocabulary.h"
 
 #include "shared/base/random.h"
 

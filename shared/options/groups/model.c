@@ -1,4 +1,4 @@
-#include "shared/options/model.h"
+#include "shared/options/groups/model.h"
 
 #define FIELD(name) offsetof(vl_model_options, name)
 

@@ -1,8 +1,8 @@
 /* Byte-level BPE as tokenizer.json describes it: NFC, a pattern that cuts words, and merges over bytes. */
 #pragma once
 
-#include "shared/base/json.h"
-#include "shared/text/vocabulary.h"
+#include "shared/files/json.h"
+#include "shared/text/tokenizers/vocabulary.h"
 
 typedef struct vl_byte_level vl_byte_level;
 

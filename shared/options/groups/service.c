@@ -1,4 +1,4 @@
-#include "shared/options/service.h"
+#include "shared/options/groups/service.h"
 
 #define FIELD(name) offsetof(vl_service_options, name)
 

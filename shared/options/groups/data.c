@@ -1,4 +1,4 @@
-#include "shared/options/data.h"
+#include "shared/options/groups/data.h"
 
 #define FIELD(name) offsetof(vl_data_options, name)
 

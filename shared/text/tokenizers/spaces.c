@@ -1,4 +1,4 @@
-#include "shared/text/spaces.h"
+#include "shared/text/tokenizers/spaces.h"
 
 #include <utf8proc.h>
 

@@ -1,6 +1,6 @@
-#include "shared/text/sentencepiece.h"
+#include "shared/text/tokenizers/sentencepiece.h"
 
-#include "shared/base/protobuf.h"
+#include "shared/files/protobuf.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
-#include "shared/base/yaml.h"
+#include "shared/files/yaml.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <string.h>
 #include <yaml.h>

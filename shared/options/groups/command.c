@@ -1,4 +1,4 @@
-#include "shared/options/command.h"
+#include "shared/options/groups/command.h"
 
 #define FIELD(name) offsetof(vl_command_options, name)
 

@@ -1,4 +1,4 @@
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <dirent.h>
 #include <errno.h>

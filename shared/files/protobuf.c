@@ -1,4 +1,4 @@
-#include "shared/base/protobuf.h"
+#include "shared/files/protobuf.h"
 
 static void append_varint(vl_buffer *out, uint64_t value)
 {

@@ -1,7 +1,7 @@
-#include "shared/text/byte_level.h"
+#include "shared/text/tokenizers/byte_level.h"
 
-#include "shared/base/json.h"
-#include "shared/text/nfc.h"
+#include "shared/files/json.h"
+#include "shared/text/tokenizers/nfc.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>

@@ -1,7 +1,7 @@
 /* SentencePiece BPE with byte fallback, as LLaMA's tokenizer.model has it. */
 #pragma once
 
-#include "shared/text/vocabulary.h"
+#include "shared/text/tokenizers/vocabulary.h"
 
 typedef struct vl_sentencepiece vl_sentencepiece;
 

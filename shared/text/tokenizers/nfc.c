@@ -1,4 +1,4 @@
-#include "shared/text/nfc.h"
+#include "shared/text/tokenizers/nfc.h"
 
 #include "shared/base/memory.h"
 

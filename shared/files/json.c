@@ -1,6 +1,6 @@
-#include "shared/base/json.h"
+#include "shared/files/json.h"
 
-#include "shared/base/files.h"
+#include "shared/files/files.h"
 
 #include <ctype.h>
 #include <stdlib.h>
