@@ -88,11 +88,21 @@ def check(name, ours, model, samples):
     assert rows[0][0] <= 2
 
 
-@pytest.mark.parametrize("tuning", ["all", "lora"])
+PATHS = {
+    "all": {},
+    "lora": {},
+    "recomputed": {"recomputation": 4},
+    "bf16_state": {"state_precision": "bf16"},
+    "deterministic": {"full_determinism": True},
+    "sm80_attention": {"env": {"VLTUNE_ATTENTION": "sm80"}},
+}
+
+
+@pytest.mark.parametrize("tuning", PATHS)
 def test_gradients(tuning, folder, data, tmp_path, request):
     import torch
 
-    model, flags = reference.load(folder), {}
+    model, flags = reference.load(folder), dict(PATHS[tuning])
     if tuning == "lora":
         flags["adapter"] = tmp_path / "adapter"
         model = reference.with_adapter(model, flags["adapter"], r=16, target_modules=reference.PROJECTIONS)

@@ -7,15 +7,19 @@ ifeq ($(VIDEO),1)
 VIDEO_MODULE := $(BUILD)/lib/vltune/libvltune-video.so
 VIDEO_OBJECTS := $(call objects,$(call sources,prep/video/ffmpeg,c))
 VIDEO_INCLUDES := $(call package_includes,$(VIDEO_PACKAGES))
+comma := ,
+VIDEO_RUN_PATH := $(patsubst -L%,-Wl$(comma)-rpath$(comma)%,$(shell pkg-config --libs-only-L $(VIDEO_PACKAGES)))
 
-$(VIDEO_OBJECTS): INCLUDES += $(VIDEO_INCLUDES)
+# First, since another package may name a folder that also holds the system's FFmpeg.
+$(VIDEO_OBJECTS): INCLUDES := $(VIDEO_INCLUDES) $(INCLUDES)
+$(VIDEO_OBJECTS): $(call remember,video,$(VIDEO_INCLUDES))
 TIDY_INCLUDES += $(VIDEO_INCLUDES)
 
 $(VIDEO_MODULE): $(VIDEO_OBJECTS) prep/video/ffmpeg/exports.map \
 		$(call objects,prep/image/orient.c prep/image/pixels.c shared/base/error.c shared/base/memory.c)
 	$(call say,LINK) $(CC) -shared -Wl,--version-script=$(filter %.map,$^) \
 		-Wl,--enable-new-dtags,-rpath,'$$ORIGIN' $(ALL_LDFLAGS) $(filter %.o,$^) \
-		$(call package_libraries,$(VIDEO_PACKAGES)) -lm -o $@
+		$(call package_libraries,$(VIDEO_PACKAGES)) $(VIDEO_RUN_PATH) -lm -o $@
 
 # The test tools look for the module beside their own folder, as the program does.
 $(BUILD)/tests/tools/lib: | $(VIDEO_MODULE)
