@@ -61,7 +61,7 @@ def test_first_update_follows_adamw_by_part(tmp_path):
             "merger_lr" if ".merger." in name else "vision_lr" if "visual" in name else "learning_rate"
         ]
         clipped = gradient * 0.25 / (total + 1e-6)
-        decay = 0.5 if gradient.ndim > 1 else 0
+        decay = 0.5 if gradient.ndim > 1 or ("visual" in name and "bias" not in name) else 0
         expected[name] = before[name] * (1 - rate * decay) - rate * clipped / (np.abs(clipped) + 1e-3)
     assert_close(job.weights(), expected, 3e-7)
 

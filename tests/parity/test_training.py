@@ -138,6 +138,7 @@ def test_packed_equals_unpacked(family, data, samples, tmp_path):
 def test_same_weights_after_several_steps(family, tied, batch, data, samples, tmp_path):
     """With a batch of 1, some steps have only text, and PyTorch gives the tower no update in those."""
     import torch
+    import transformers
 
     assert any("pixel_values" not in sample for sample in samples(family))
 
@@ -158,9 +159,9 @@ def test_same_weights_after_several_steps(family, tied, batch, data, samples, tm
 
     model = reference.load(folder)
     start = {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
+    decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     groups = [
-        {"params": [t for t in model.parameters() if t.ndim > 1], "weight_decay": 0.1},
-        {"params": [t for t in model.parameters() if t.ndim == 1], "weight_decay": 0.0},
+        {"params": [t], "weight_decay": 0.1 * (name in decayed)} for name, t in model.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-3, eps=1e-6)
     losses, norms = [], []

@@ -2,6 +2,8 @@
 
 #include "shared/base/random.h"
 
+#include <string.h>
+
 /* In elements. Parameters and shards start at multiples of 256 bytes, which the fastest products need. */
 enum { ALIGNMENT = 128, BYTE_ALIGNMENT = 256 };
 
@@ -79,6 +81,16 @@ static vl_flat_kind flat_kind(const vl_parameter *parameter, const vl_state_plan
     return parameter->kind == VL_MATRIX || parameter->kind == VL_EMBEDDING ? VL_LARGE_FLAT : VL_SMALL_FLAT;
 }
 
+/* As in transformers' Trainer, which knows a layer norm by its type, but all else only by its name. */
+static bool decays(const vl_parameter *parameter, const vl_piece *piece)
+{
+    static const char *const spared[] = {"bias", "layernorm", "rmsnorm", ".norm.", "_norm."};
+    for (size_t i = 0; i < VL_COUNT(spared); i++)
+        if (strstr(piece->name, spared[i]))
+            return false;
+    return !parameter->in_layer_norm;
+}
+
 /* Neighbours join, so that a layer takes few launches. */
 static void add_range(vl_flat *flat, vl_range range)
 {
@@ -101,11 +113,10 @@ static void place_parameter(vl_parameter *parameter, vl_flat *flat)
         return;
     }
     flat->elements += vl_round_up(parameter->rows * parameter->columns, ALIGNMENT);
-    bool decays = parameter->kind != VL_NORM_WEIGHT && parameter->kind != VL_BIAS;
     for (int i = 0; i < parameter->piece_count; i++)
         if (vl_flat_trained(flat) && parameter->pieces[i].trained)
             add_range(flat, (vl_range){vl_piece_interval(parameter, &parameter->pieces[i]), parameter->part,
-                                       decays});
+                                       decays(parameter, &parameter->pieces[i])});
 }
 
 static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)

@@ -39,6 +39,7 @@ typedef struct {
     /* A wholly frozen matrix may be kept quantised, piece by piece. */
     bool quantised, nested;
     vl_quantisation quantisation;
+    bool in_layer_norm;             /* as opposed to an RMS norm, which weight decay may treat otherwise */
     struct vl_placement *placement; /* the store's own */
 } vl_parameter;
 

@@ -30,7 +30,7 @@ static const vl_option rows[] = {
     {"lr_scheduler_kwargs", VL_TEXT, FIELD(lr_scheduler_kwargs), .changes_results = true, .help = "The schedule's own arguments, as JSON: {\"min_lr_rate\": 0.1}"},
     {"warmup_steps", VL_FLOAT, FIELD(warmup_steps), "0", .max = 1e15, .changes_results = true, .help = "Steps over which the rate rises from 0; below 1, a share of all steps"},
     {"warmup_ratio", VL_FLOAT, FIELD(warmup_ratio), "0", .max = 1, .changes_results = true, .help = "The warm-up as a share of all steps, if --warmup_steps is 0"},
-    {"weight_decay", VL_FLOAT, FIELD(weight_decay), "0", .changes_results = true, .help = "Decoupled decay of all but norms and biases"},
+    {"weight_decay", VL_FLOAT, FIELD(weight_decay), "0", .changes_results = true, .help = "Decoupled decay, which spares the biases and norms that transformers' Trainer spares"},
     {"adam_beta1", VL_FLOAT, FIELD(adam_beta1), "0.9", .max = 0.99999999, .changes_results = true, .help = "AdamW's decay of the first moment"},
     {"adam_beta2", VL_FLOAT, FIELD(adam_beta2), "0.999", .max = 0.99999999, .changes_results = true, .help = "AdamW's decay of the second moment"},
     {"adam_epsilon", VL_FLOAT, FIELD(adam_epsilon), "1e-8", .min = 1e-30, .changes_results = true, .help = "Added to AdamW's denominator"},

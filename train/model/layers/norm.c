@@ -8,6 +8,7 @@ void vl_norm_declare(vl_norm_layer *norm, vl_inventory *inventory, const char *n
     norm->weight = module->weight = vl_layer_add_parameter(module->layer, VL_NORM_WEIGHT, 1, width);
     vl_parameter_add_vector(norm->weight, module->name, ".weight", width);
     if (design.kind == VL_LAYER_NORM) {
+        norm->weight->in_layer_norm = true;
         norm->bias = module->bias = vl_layer_add_parameter(module->layer, VL_BIAS, 1, width);
         vl_parameter_add_vector(norm->bias, module->name, ".bias", width);
     }
