@@ -189,7 +189,9 @@ struct vl_kernels {
      * If x has a `largest`, it is trusted, which saves a pass. These operations fill it in, where the tensor
      * has one: norm, activate and swiglu for `out`; product_activate for `activated`; norm_backward for
      * `gradients->x`; activate_backward for `gradient`; swiglu_backward for `gate_up` and `out`;
-     * product_activate_backward as the operations that it stands for.
+     * product_activate_backward as the operations that it stands for. If spans cover every row, so do
+     * attention for `out`, and attention_backward for its three results, which then share one. rotary only
+     * raises x's, which may thus cover other tensors too.
      *
      * Products take two FP8 operands whose rows run along the sum: `product` with transpose_b alone, and
      * `accumulate_product` with both operands already transposed. Their strides, the length of the sum and

@@ -91,6 +91,14 @@ static inline void vl_product_then_gradient(const vl_kernels *k, const vl_produc
     k->accumulate_product(k, sum, product->a, x, 1);
 }
 
+/* The optional `largest` that attention's three gradients share. */
+static inline float *vl_gradients_largest(const vl_attention_gradients *gradients)
+{
+    float *largest = gradients->values.largest;
+    VL_ASSERT(gradients->queries.largest == largest && gradients->keys.largest == largest);
+    return largest;
+}
+
 /* The end of attention_backward(), as operations of its own. */
 static inline void vl_turn_gradients_back(const vl_kernels *k, const vl_attention_gradients *gradients)
 {

@@ -1,6 +1,6 @@
 /* Attention in float32, a tile of scores at a time, so that its memory does not grow with a span.
  * One task makes each sum, in a fixed order, so the thread count does not change the result. */
-#include "kernels/cpu/state.h"
+#include "kernels/cpu/operations.h"
 #include "kernels/shapes.h"
 
 #include <math.h>
@@ -227,6 +227,7 @@ void vl_cpu_attention(const vl_kernels *k, const vl_attention *attention)
 {
     job work = {attention, NULL};
     vl_pool_run(vl_cpu_pool(k), (int64_t)attention->span_count * attention->heads, forward_head, &work);
+    vl_cpu_note_largest(attention->out);
 }
 
 void vl_cpu_attention_backward(const vl_kernels *k, const vl_attention *attention,
@@ -235,5 +236,10 @@ void vl_cpu_attention_backward(const vl_kernels *k, const vl_attention *attentio
     job work = {attention, gradients};
     vl_pool_run(vl_cpu_pool(k), (int64_t)attention->span_count * attention->key_heads, backward_key_head,
                 &work);
+    vl_cpu_note_largest(gradients->values);
     vl_turn_gradients_back(k, gradients);
+    if (vl_gradients_largest(gradients) && !gradients->angles.data) {
+        vl_cpu_raise_largest(gradients->queries);
+        vl_cpu_raise_largest(gradients->keys);
+    }
 }

@@ -48,11 +48,11 @@ void vl_cpu_from_fp8(float *values, vl_tensor x, vl_run run)
         values[i] = decode(f, codes[i]) * scale;
 }
 
-void vl_cpu_note_largest(vl_tensor x)
+void vl_cpu_raise_largest(vl_tensor x)
 {
     if (!x.largest)
         return;
-    float values[VL_RUN], largest = 0;
+    float values[VL_RUN], largest = *x.largest;
     for (vl_run run = {0}; run.row < x.rows; run.row++)
         for (run.column = 0; run.column < x.columns; run.column += VL_RUN) {
             run.count = (int)VL_MIN(VL_RUN, x.columns - run.column);
@@ -61,6 +61,13 @@ void vl_cpu_note_largest(vl_tensor x)
                 largest = VL_MAX(fabsf(values[i]), largest);
         }
     *x.largest = largest;
+}
+
+void vl_cpu_note_largest(vl_tensor x)
+{
+    if (x.largest)
+        *x.largest = 0;
+    vl_cpu_raise_largest(x);
 }
 
 typedef struct {

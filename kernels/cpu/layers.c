@@ -83,6 +83,7 @@ static void rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inve
 {
     VL_ASSERT(angles.rows >= x.rows && x.columns % angles.columns == 0);
     vl_cpu_each_row(k, x, rotate_row, &(rotary_pass){x, angles, inverse ? -1 : 1});
+    vl_cpu_raise_largest(x);
 }
 
 typedef struct {

@@ -37,7 +37,9 @@ void vl_cpu_load(float *values, vl_tensor x, vl_run run);
 void vl_cpu_store(vl_tensor x, vl_run run, const float *values);
 void vl_cpu_accumulate(const vl_accumulator *sum, vl_run run, float *values); /* spoils `values` */
 
-void vl_cpu_note_largest(vl_tensor x); /* if it has a `largest` */
+/* If x has a `largest`, the first sets it, and the second keeps a higher one that is already there. */
+void vl_cpu_note_largest(vl_tensor x);
+void vl_cpu_raise_largest(vl_tensor x);
 void vl_cpu_from_fp8(float *values, vl_tensor x, vl_run run);
 
 /* Each fills in its part of the table. */

@@ -249,6 +249,7 @@ static inline void clear_largest(const vl_kernels *k, float *largest)
 struct chunk_grid {
     int64_t rows, columns;
     float *largest[2]; /* optional: where the operation's two peaks go */
+    bool raises;       /* they already hold peaks, which stand unless these are higher */
 };
 
 constexpr int CHUNK_THREADS = 256, CHUNKS_PER_THREAD = 4;
@@ -276,8 +277,8 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
 template <bool FAST, typename Operation>
 static void each_chunk(const vl_kernels *k, const char *name, chunk_grid grid, const Operation &operation)
 {
-    clear_largest(k, grid.largest[0]);
-    clear_largest(k, grid.largest[1]);
+    for (float *largest : grid.largest)
+        clear_largest(k, grid.raises ? nullptr : largest);
     int64_t total = grid.rows * vl_divide_up(grid.columns, CHUNK);
     VL_ASSERT(total <= INT32_MAX);
     unsigned blocks = unsigned(vl_divide_up(total, CHUNK_THREADS * CHUNKS_PER_THREAD));

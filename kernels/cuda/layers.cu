@@ -75,7 +75,7 @@ struct rotate {
     unsigned half, padded_half;
     float direction;
 
-    template <bool FAST> __device__ void run(place at, peak *) const
+    template <bool FAST> __device__ void run(place at, peak *peaks) const
     {
         unsigned head = unsigned(at.column) / padded_half, first = unsigned(at.column) % padded_half;
         int count = FAST ? CHUNK : min(CHUNK, int(half - first));
@@ -85,6 +85,8 @@ struct rotate {
         chunk<false> cosines = load<false>(angles, {at.row, first, count});
         chunk<false> sines = load<false>(angles, {at.row, half + first, count});
         turned_chunks turned(low, high, cosines, sines, direction);
+        peaks[0].see<FAST>(turned.low, low_at);
+        peaks[0].see<FAST>(turned.high, high_at);
         store<FAST>(x, low_at, turned.low);
         store<FAST>(x, high_at, turned.high);
     }
@@ -95,7 +97,7 @@ void rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
     VL_ASSERT(angles.rows >= x.rows && x.columns % angles.columns == 0);
     int64_t half = angles.columns / 2, padded_half = vl_round_up(half, CHUNK);
     each_chunk(k, "rotary", all_fast(x) && half == padded_half,
-               {x.rows, x.columns / angles.columns * padded_half},
+               {x.rows, x.columns / angles.columns * padded_half, {x.largest}, true},
                rotate{x, angles, unsigned(half), unsigned(padded_half), inverse ? -1.0f : 1.0f});
 }
 

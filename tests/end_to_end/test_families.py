@@ -81,3 +81,12 @@ def test_fp8_follows_float32(family, tmp_path):
     assert coarse.column("loss") == pytest.approx(exact.column("loss"), rel=0.01)
     assert coarse.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=0.05)
     assert coarse.column("loss") != exact.column("loss")
+
+
+def test_fp8_measures_weights_again_after_each_update(family, tmp_path):
+    """A resumed process has no scale from the step before, so one that was stale would show."""
+    flags = {"fp8": True, "pack_tokens": 256, "per_device_train_batch_size": 7, "learning_rate": 0.01}
+    unbroken = job_of(tmp_path / "unbroken", family, **flags).run()
+    broken = job_of(tmp_path / "broken", family, **flags).run(max_run_minutes=1e-9, status=75).run()
+    assert broken.history() == unbroken.history()
+    assert_identical(broken.weights(), unbroken.weights())

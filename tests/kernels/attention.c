@@ -3,14 +3,16 @@
 
 #include <math.h>
 
-enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD, TURNED };
+enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD, TURNED, MEASURED };
 enum {
     SMALL,
     RAGGED,
     WINDOWS,
     UNEVEN,
+    UNEVEN_WINDOWS,
     CACHE,
     MANY,
+    MANY_WINDOWS,
     LONG,
     WIDE,
     TOWER,
@@ -39,8 +41,10 @@ static const pack packs[] = {
     [RAGGED] = {0, {{1, 1, 1}, {1, 127, 127}, {1, 385, 385}, {1, 64, 64}, {1, 193, 193}}},
     [WINDOWS] = {0, {{3, 64, 64}, {1, 16, 16}, {2, 48, 48}, {1, 4, 4}, {2, 64, 64}}},
     [UNEVEN] = {3, {{1, 0, 70}, {1, 1, 300}, {1, 200, 77}, {1, 5, 0}, {1, 70, 333}, {1, 257, 257}}},
+    [UNEVEN_WINDOWS] = {3, {{1, 0, 30}, {1, 1, 64}, {1, 64, 17}, {1, 5, 0}, {1, 33, 50}, {1, 64, 64}}},
     [CACHE] = {40, {{1, 1, 3001}, {1, 1, 17}, {1, 1, 1024}}},
     [MANY] = {0, {{70, 3, 3}, {1, 600, 600}, {200, 9, 9}}},
+    [MANY_WINDOWS] = {0, {{150, 64, 64}, {20, 32, 32}, {1, 8, 8}}},
     [LONG] = {0, {{1, 1100, 1100}, {6, 330, 330}, {1, 30, 30}}},
     [WIDE] = {1, {{1, 130, 14000}}},
     [TOWER] = {0, {{8, 4784, 4784}}},
@@ -164,6 +168,11 @@ static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes)
     else
         make_fused_tensors(t, &p, k->dtype);
     trial_limit_layout(t, DENSE);
+    if (sizes[MEASURED]) {
+        p.a.out.largest = trial_largest(t, "the largest output");
+        p.g.queries.largest = p.g.keys.largest = p.g.values.largest =
+            trial_largest(t, "the largest gradient");
+    }
     p.a.log_sums = p.gaps ? trial_scratch(t, (int64_t)sizeof(float) * p.a.heads * p.query_rows)
                           : trial_output(t, "log_sums", VL_F32, p.a.heads, p.query_rows, FLOAT_ERROR).data;
     p.g.scratch = trial_scratch(t, vl_attention_scratch_bytes(p.query_rows, p.key_rows, p.a.span_count,
@@ -250,6 +259,7 @@ const kernel_case attention_cases[] = {
     {"attention/formula 64 peaked", FULL, against_formula, {1, 1, 64, true, UNEVEN, 0, 60}},
     {"attention/formula 80 peaked", FULL, against_formula, {1, 1, 80, false, UNEVEN, 0, 60}},
     {"attention/formula 128 peaked", FULL, against_formula, {1, 1, 128, false, UNEVEN, 0, 25}},
+    {"attention/formula windows", FULL, against_formula, {4, 2, 80, true, UNEVEN_WINDOWS}},
     {"attention/formula cache", FULL, against_formula, {4, 1, 128, true, CACHE}},
     {"attention/dropout rate", FULL, dropout_rate, {25}},
 
@@ -272,8 +282,28 @@ const kernel_case attention_cases[] = {
     {"attention/80 turned", FULL, both_passes, {2, 2, 80, false, RAGGED, 0, 0, true}},
     {"attention/96 grouped, turned", FULL, both_passes, {2, 1, 96, true, RAGGED, 0, 0, true}},
     {"attention/72 turned", FULL, both_passes, {1, 1, 72, false, RAGGED, 0, 0, true}},
+    {"attention/80 windows, turned", QUICK, both_passes, {3, 3, 80, false, WINDOWS, 0, 0, true}},
+    {"attention/64 windows, turned", FULL, both_passes, {2, 2, 64, false, WINDOWS, 0, 0, true}},
+    {"attention/128 windows, turned", FULL, both_passes, {2, 2, 128, true, WINDOWS, 0, 0, true}},
+    {"attention/80 uneven windows", QUICK, both_passes, {2, 2, 80, false, UNEVEN_WINDOWS}},
+    {"attention/40 uneven windows causal", FULL, both_passes, {2, 2, 40, true, UNEVEN_WINDOWS, 0, 3}},
+    {"attention/72 largest", FULL, both_passes, {2, 2, 72, false, RAGGED, [MEASURED] = true}},
+    {"attention/80 turned, largest", FULL, both_passes, {2, 2, 80, false, RAGGED, 0, 3, true, true}},
+    {"attention/128 grouped, turned, largest",
+     QUICK,
+     both_passes,
+     {4, 2, 128, true, RAGGED, 0, 3, true, true}},
+    {"attention/80 windows, turned, largest",
+     FULL,
+     both_passes,
+     {2, 2, 80, false, WINDOWS, 0, 3, true, true}},
+    {"attention/48 windows, turned, largest",
+     FULL,
+     both_passes,
+     {2, 2, 48, false, WINDOWS, 0, 3, true, true}},
     /* More items than a card has multiprocessors, and more heads than its L2 holds at once. */
     {"attention/80 long", LARGE, both_passes, {8, 8, 80, false, LONG}},
+    {"attention/80 many windows", LARGE, both_passes, {8, 8, 80, false, MANY_WINDOWS, 0, 0, true}},
     {"attention/128 long causal grouped", LARGE, both_passes, {6, 2, 128, true, LONG}},
     {"attention/128 long keys", LARGE, both_passes, {3, 3, 128, false, WIDE}},
 
@@ -281,6 +311,10 @@ const kernel_case attention_cases[] = {
     {"attention/tower 8 x 4784, head 72", TIMED, both_passes, {16, 16, 72, false, TOWER}},
     {"attention/tower 8 x 4784, head 64", TIMED, both_passes, {16, 16, 64, false, TOWER}},
     {"attention/windows 598 x 64", TIMED, both_passes, {16, 16, 80, false, PICTURE_WINDOWS}},
+    {"attention/windows 598 x 64, turned",
+     TIMED,
+     both_passes,
+     {16, 16, 80, false, PICTURE_WINDOWS, 0, 0, true}},
     {"attention/decoder 8 x 1536", TIMED, both_passes, {12, 2, 128, true, DECODER}},
     {"attention/decoder 8 x 1536, turned", TIMED, both_passes, {12, 2, 128, true, DECODER, 0, 0, true}},
     {"attention/decoder 16384", TIMED, both_passes, {28, 4, 128, true, SEQUENCE}},

@@ -83,6 +83,7 @@ vl_status vl_passes_run(vl_session *session, vl_packs *packs, vl_pass pass, int6
             results->status = vl_packs_next(packs, &pack, NULL, &results->err);
         vl_store_pass place = {pass.training, .first = number == 0, .last = number == passes - 1,
                                .key = vl_random(~pass.key, (uint64_t)number)};
+        pass.continues = number > 0;
         vl_store_begin_pass(session->store, place);
         status = run_pass(session, &pack, pass, end, results, err);
         vl_store_end_pass(session->store);

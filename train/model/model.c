@@ -106,6 +106,10 @@ static vl_runner run_for(const vl_model_plan *plan, purpose aim)
 
 static void compute(vl_network *network, vl_runner *run, const slot *from, purpose aim, vl_tensor cache)
 {
+    /* First in the pass, so that they are where the last pass of the same kind left them. */
+    if (run->fp8)
+        run->largest_weights =
+            vl_take_as(run, VL_F32, 1, vl_parameters_count(network->inventory.parameters), VL_KEPT).data;
     if (aim == GENERATING)
         vl_network_logits(
             network, run,
@@ -215,6 +219,7 @@ static vl_runner start_run(const vl_model *model, purpose aim)
     run.k = model->k;
     run.arena = model->device + SLOTS * model->stage_bytes;
     run.size = model->arena_bytes;
+    run.weights_version = model->network->weights_version;
     return run;
 }
 
@@ -254,6 +259,7 @@ vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_ou
     purpose aim = pass.training ? TRAINING : EVALUATING;
     vl_batch_source source = {&model->network->config, pack, outputs_for(model->network, aim), pass.training,
                               pass.key};
+    model->network->weights_version += !pass.continues;
     slot *queued;
     VL_TRY(queue(model, &source, aim, &queued, err));
     queued->outcomes = outcomes;
@@ -291,6 +297,7 @@ vl_status vl_model_extend(vl_model *model, const vl_pack *pack, const vl_cache_p
         if ((int64_t)places[i].first + places[i].filled + pack->entries[i].sample.tokens >
             model->cache.rows / source.config->decoder.layers)
             return vl_fail(err, VL_FAILED, "a pack does not fit in the key-value cache that was planned");
+    model->network->weights_version++;
     slot *queued;
     VL_TRY(queue(model, &source, GENERATING, &queued, err));
     *logits = queued->scores.host;

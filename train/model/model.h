@@ -19,8 +19,9 @@ typedef struct {
 } vl_model_plan;
 
 typedef struct {
-    bool training; /* with dropout, and a backward pass */
-    uint64_t key;  /* of the seed and the step; dropout adds each sample's ordinal */
+    bool training;  /* with dropout, and a backward pass */
+    uint64_t key;   /* of the seed and the step; dropout adds each sample's ordinal */
+    bool continues; /* the last pass was of the same kind, and no weight has changed since */
 } vl_pass;
 
 /* What a pass found for one sample of its pack. */

@@ -12,6 +12,7 @@ typedef struct {
     vl_decoder decoder;
     vl_head head;
     vl_batch batch;
+    int64_t weights_version; /* rises whenever the weights may have changed */
 } vl_network;
 
 /* Free it after a failure too. */

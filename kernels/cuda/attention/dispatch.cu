@@ -1,5 +1,6 @@
 /* Chooses the fastest attention kernels that can take a call. docs/attention.md has the rules. */
 #include "kernels/cuda/attention/schedule.cuh"
+#include "kernels/cuda/rotary.cuh"
 #include "kernels/shapes.h"
 
 #include <algorithm>
@@ -12,7 +13,7 @@ using namespace attention;
 namespace
 {
 
-enum class path { none, plain, sm80, sm90 };
+enum class path { none, plain, sm80, windows, sm90 };
 
 /* The newest path that the card and the user allow. */
 path newest_path(const vl_kernels *k)
@@ -28,15 +29,17 @@ path newest_path(const vl_kernels *k)
     return path::none;
 }
 
-/* Hopper's larger tiles and longer start lose on windows and very short samples. */
-bool spans_are_short(const vl_attention &a)
+/* The larger tiles and longer start of sm90 lose on very short samples. */
+path path_for_spans(const vl_attention &a)
 {
+    if (VL_MAX(longest_span(a, side::queries), longest_span(a, side::keys)) <= windows::ROWS)
+        return path::windows;
     int64_t scores = 0, queries = 0;
     for (int i = 0; i < a.span_count; i++) {
         scores += (int64_t)a.host_spans[i].queries * a.host_spans[i].keys;
         queries += a.host_spans[i].queries;
     }
-    return scores <= 128 * queries;
+    return scores <= 128 * queries ? path::sm80 : path::sm90;
 }
 
 path choose_path(const vl_kernels *k, const vl_attention &a, std::initializer_list<vl_tensor> tensors)
@@ -51,7 +54,24 @@ path choose_path(const vl_kernels *k, const vl_attention &a, std::initializer_li
         }
         tiled = tiled && (uintptr_t)x.data % 16 == 0 && x.stride % 8 == 0;
     }
-    return std::min(newest_path(k), !tiled ? path::plain : spans_are_short(a) ? path::sm80 : path::sm90);
+    return std::min(newest_path(k), tiled ? path_for_spans(a) : path::plain);
+}
+
+path choose_backward_path(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
+{
+    path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out, g.queries, g.keys, g.values, g.out});
+    if (chosen == path::windows && a.heads > a.key_heads)
+        return path::sm80;
+    if (chosen == path::sm90 &&
+        (vl_cuda_state(k)->deterministic || a.span_count > vl_attention_most_summed_spans(a.queries.rows)))
+        return path::sm80;
+    return chosen;
+}
+
+bool takes_angles(path chosen, const vl_attention &a, vl_tensor angles)
+{
+    bool padded = a.head_size < vl_attention_width(a.head_size);
+    return angles_fast(angles) && (chosen == path::sm90 || (chosen == path::windows && !padded));
 }
 
 } // namespace
@@ -60,8 +80,11 @@ void vl_cuda_attention(const vl_kernels *k, const vl_attention *attention)
 {
     const vl_attention &a = *attention;
     path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out});
+    clear_largest(k, a.out.largest);
     if (chosen == path::sm90)
         sm90::run_forward(k, a);
+    else if (chosen == path::windows)
+        windows::run_forward(k, a);
     else if (chosen == path::sm80)
         sm80::run_forward(k, a);
     else if (chosen == path::plain)
@@ -72,18 +95,23 @@ void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attenti
                                 const vl_attention_gradients *gradients)
 {
     const vl_attention &a = *attention;
-    const vl_attention_gradients &g = *gradients;
-    path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out, g.queries, g.keys, g.values, g.out});
-    if (vl_cuda_state(k)->deterministic || a.span_count > vl_attention_most_summed_spans(a.queries.rows))
-        chosen = std::min(chosen, path::sm80);
+    vl_attention_gradients g = *gradients;
+    path chosen = choose_backward_path(k, a, g);
     VL_ASSERT(!g.angles.data || (g.angles.columns == a.head_size && g.angles.rows >= a.queries.rows));
-    bool turned = false;
+    bool turned_later = g.angles.data && !takes_angles(chosen, a, g.angles);
+    if (turned_later) {
+        g.angles = {};
+        g.queries.largest = g.keys.largest = nullptr;
+    }
+    clear_largest(k, vl_gradients_largest(gradients));
     if (chosen == path::sm90)
-        turned = sm90::run_backward(k, a, g);
+        sm90::run_backward(k, a, g);
+    else if (chosen == path::windows)
+        windows::run_backward(k, a, g);
     else if (chosen == path::sm80)
         sm80::run_backward(k, a, g);
     else if (chosen == path::plain)
         plain::run_backward(k, a, g);
-    if (!turned)
+    if (turned_later)
         vl_turn_gradients_back(k, gradients);
 }

@@ -17,11 +17,12 @@ struct head_view {
     bf16 *data;
     int64_t stride;
     int rows, columns;
+    float *largest; /* the tensor's */
 
     __device__ head_view(const vl_attention &a, const vl_tensor &x, const vl_span &span, side of, int head,
                          int first = 0)
         : data(static_cast<bf16 *>(x.data) + (first_row(span, of) + first) * x.stride + head * a.head_size),
-          stride(x.stride), rows(row_count(span, of) - first), columns(a.head_size)
+          stride(x.stride), rows(row_count(span, of) - first), columns(a.head_size), largest(x.largest)
     {
     }
 
@@ -54,9 +55,22 @@ __device__ inline uint4 load_eight(const bf16 *from)
     return *reinterpret_cast<const uint4 *>(from);
 }
 
+/* A head's padding is zeros, but rows beyond the span are not. */
+template <int COLUMNS> __device__ void raise_largest(const head_view &to, const fragment<COLUMNS> &x)
+{
+    float of_row[2] = {0, 0};
+#pragma unroll
+    for (int i = 0; i < x.SIZE; i++)
+        of_row[half_of(i)] = fmaxf(of_row[half_of(i)], fabsf(x.values[i]));
+    peak written = {fmaxf(lane_row(0) < to.rows ? of_row[0] : 0, lane_row(1) < to.rows ? of_row[1] : 0)};
+    written.report_by_warp(to.largest);
+}
+
 /* Writes what lies within `to`. Neighbours trade pairs first, so that a quad fills a 32-byte sector. */
 template <int COLUMNS> __device__ void write_head(const head_view &to, const fragment<COLUMNS> &values)
 {
+    if (to.largest)
+        raise_largest(to, values);
     operand<COLUMNS> x = values.rounded();
     bool odd = lane() % 2;
     int first_column = odd ? lane_column() + 6 : lane_column();

@@ -1,4 +1,4 @@
-/* The three sets of attention kernels, among which dispatch.cu chooses. */
+/* The sets of attention kernels, among which dispatch.cu chooses. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -23,13 +23,22 @@ void run_forward(const vl_kernels *k, const vl_attention &a);
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace sm80
 
-/* Needs the same, and Hopper. This backward pass alone adds in no fixed order, and it alone may use the
- * angles: it returns whether it has. */
+/* Needs the same, and Hopper. This backward pass alone adds in no fixed order. It takes angles that are
+ * angles_fast(). */
 namespace sm90
 {
 void run_forward(const vl_kernels *k, const vl_attention &a);
-bool run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
+void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace sm90
+
+/* Needs what sm90 does, and spans of at most ROWS queries and keys. The backward pass needs a key head for
+ * each head, and takes angles only for heads that are not padded. */
+namespace windows
+{
+constexpr int ROWS = 64;
+void run_forward(const vl_kernels *k, const vl_attention &a);
+void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
+} // namespace windows
 
 /* Calls `launch` with the width that heads are padded to, as a constant: `decltype(width)::value`. */
 template <typename Launch> void with_width(int head_size, Launch launch)

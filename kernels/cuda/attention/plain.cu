@@ -77,6 +77,7 @@ template <typename Weight, typename Row>
 __device__ void write_weighted_sum(const head_view &out, int count, Weight weight, Row row)
 {
     constexpr int COLUMNS_EACH = 4;
+    peak written;
     for (int first_column = 0; first_column < out.columns; first_column += 32 * COLUMNS_EACH) {
         float sums[COLUMNS_EACH] = {};
         int column = first_column + lane();
@@ -92,9 +93,12 @@ __device__ void write_weighted_sum(const head_view &out, int count, Weight weigh
             }
         }
         for (int j = 0; j < COLUMNS_EACH; j++)
-            if (column + 32 * j < out.columns)
+            if (column + 32 * j < out.columns) {
                 out.data[column + 32 * j] = __float2bfloat16(sums[j]);
+                written.largest = fmaxf(written.largest, fabsf(sums[j]));
+            }
     }
+    written.report_by_warp(out.largest);
 }
 
 __device__ float log_sum_of(const head_problem &p, int query, int keys)

@@ -116,6 +116,7 @@ static void backward(vl_tower *base, vl_runner *run, const vl_features *gradient
     vl_abstractor_backward(run, tower->abstractor, dx, gradients->sets[0]);
     if (!dx.data)
         return;
+    dx = vl_with_largest(run, dx, VL_SCRATCH);
     vl_visit visit = vl_enter(run, tower->end, VL_BACKWARD);
     vl_norm_backward(run, &tower->last_norm, dx, dx, VL_NONE);
     vl_leave(run, visit);

@@ -155,11 +155,15 @@ static void backward(vl_tower *base, vl_runner *run, const vl_features *gradient
                        : VL_NONE;
 
     merge_backward(tower, run, &tower->mergers[0], vl_into(dx), gradients->sets[0]);
+    vl_tensor measured = vl_with_largest(run, dx, VL_SCRATCH); /* as a block writes it; a merger does not */
     for (int i = config->layers - 1; i >= 0; i--) {
+        bool merged = i == config->layers - 1;
         for (int set = gradients->count - 1; set > 0; set--)
-            if (tower->mergers[set].block == i)
+            if (tower->mergers[set].block == i) {
                 merge_backward(tower, run, &tower->mergers[set], vl_onto(dx), gradients->sets[set]);
-        vl_block_backward(run, &tower->blocks[i], dx, dx);
+                merged = true;
+            }
+        vl_block_backward(run, &tower->blocks[i], measured, merged ? dx : measured);
     }
     embed_backward(tower, run, dx);
 }

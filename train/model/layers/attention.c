@@ -68,6 +68,7 @@ static vl_heads split(const vl_attention_design *design, vl_tensor qkv)
 static vl_heads take_sorted(vl_runner *run, vl_tensor qkv, vl_life life)
 {
     vl_tensor all = vl_take(run, 3 * qkv.rows, qkv.columns / 3, life);
+    all.largest = qkv.largest;
     return (vl_heads){vl_rows(all, 0, qkv.rows), vl_rows(all, qkv.rows, qkv.rows),
                       vl_rows(all, 2 * qkv.rows, qkv.rows)};
 }
@@ -137,7 +138,7 @@ static vl_tensor take_attended(vl_runner *run, vl_self_attention *self, int64_t 
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENDED);
     self->saved.log_sums = life == VL_KEPT ? vl_take_as(run, VL_F32, design->heads, rows, life).data : NULL;
-    return vl_linear_take(run, &self->out, rows, self->out.inputs, life);
+    return vl_with_largest(run, vl_linear_take(run, &self->out, rows, self->out.inputs, life), life);
 }
 
 vl_tensor vl_self_attention_forward(vl_runner *run, vl_self_attention *self,
@@ -179,6 +180,8 @@ void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const v
     int64_t rows = d_attended.rows, width = self->qkv.outputs;
     vl_tensor d_qkv = design->interleaved ? vl_take(run, rows, width, VL_SCRATCH)
                                           : vl_linear_take(run, &self->qkv, rows, width, VL_SCRATCH);
+    if (!self->query_norm.weight) /* else the heads' norms change the gradient after attention has seen it */
+        d_qkv = vl_with_largest(run, d_qkv, VL_SCRATCH);
     vl_heads gradients = design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split(design, d_qkv);
     vl_attention attention = describe(self, context, self->saved.heads, self->saved.attended);
     vl_attention_backward(run, &attention, gradients, d_attended, context->angles);

@@ -17,6 +17,7 @@ void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_line
     linear->in_block = layer->from_top > 0;
     linear->inputs = padded(design->inputs, design->pad_inputs);
     linear->outputs = rows;
+    linear->number = vl_parameters_count(inventory->parameters);
     linear->weight = vl_layer_add_parameter(layer, VL_MATRIX, rows, linear->inputs);
     if (design->bias)
         linear->bias = vl_layer_add_parameter(layer, VL_BIAS, 1, rows);
@@ -177,18 +178,18 @@ static fp8_copies round_to_fp8(vl_runner *run, fp8_copies copies, vl_tensor x, v
     return copies;
 }
 
-/* Only the forward pass measures W. */
+/* W is measured only at its first use after an update. */
 static vl_tensor fp8_matrix(vl_runner *run, vl_linear *linear, vl_direction direction)
 {
     vl_tensor weights = matrix(run, linear);
-    vl_tensor room = take_fp8(run, weights, VL_F8_E4M3, direction == VL_BACKWARD, VL_SCRATCH);
-    if (direction == VL_BACKWARD) {
-        weights.largest = linear->saved.largest_weight;
-        return round_to_fp8(run, (fp8_copies){.turned = room}, weights, VL_SCRATCH).turned;
-    }
-    room = round_to_fp8(run, (fp8_copies){room}, weights, vl_kept_until(run, VL_KEEP_INPUT)).plain;
-    linear->saved.largest_weight = room.largest;
-    return room;
+    bool turned = direction == VL_BACKWARD;
+    vl_tensor codes = take_fp8(run, weights, VL_F8_E4M3, turned, VL_SCRATCH);
+    codes.largest = run->largest_weights + linear->number;
+    if (linear->measured_version == run->weights_version)
+        weights.largest = codes.largest;
+    linear->measured_version = run->weights_version;
+    run->k->to_fp8(run->k, turned ? VL_NONE : codes, turned ? codes : VL_NONE, weights);
+    return codes;
 }
 
 /* Whether the copies that folding needs move fewer bytes than writing and reading the result once more. */

@@ -22,12 +22,13 @@ typedef struct vl_linear {
     vl_parameter *weight, *bias;
     int64_t inputs, outputs; /* with the padding, and without the margin */
     vl_adapter adapter;
-    bool in_block; /* one of the large products, which may run in FP8 or have a margin */
+    bool in_block;            /* one of the large products, which may run in FP8 or have a margin */
+    int64_t number;           /* W's, among the parameters */
+    int64_t measured_version; /* of the weights, when W's largest magnitude was last found */
     /* Each is none unless the forward pass kept it. */
     struct {
         vl_tensor low;      /* the adapter's */
         vl_tensor turned_x; /* in FP8 */
-        float *largest_weight;
     } saved;
 } vl_linear;
 

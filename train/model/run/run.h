@@ -37,6 +37,9 @@ typedef struct {
     vl_keeping recomputation; /* the plan's */
     vl_keeping keeping;       /* in the layer that runs now */
     const uint64_t *row_keys; /* on the device: dropout's key for each row that runs now */
+    /* For FP8, on the device: each parameter's largest magnitude. Passes of one version share them. */
+    float *largest_weights;
+    int64_t weights_version;
     char *arena;
     int64_t size, kept, scratch, peak; /* bytes */
 } vl_runner;

@@ -244,8 +244,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 }
 
 template <int WIDTH>
-void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g,
-                     vl_tensor angles)
+void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
 {
     using block = backward_block<WIDTH>;
     backward_scratch<WIDTH> scratch(a, g.scratch);
@@ -257,24 +256,25 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
         block::query_tile::map(k, a, a.queries, a.heads), block::query_tile::map(k, a, g.out, a.heads),
         block::key_tile::map(k, a, a.keys, a.key_heads), block::key_tile::map(k, a, a.values, a.key_heads)};
     item_source source(k, schedule(a, side::keys, KEYS, a.heads));
-    launch(k, backward<WIDTH>, source.blocks, THREADS, sizeof(block), a, g, maps, source, scratch);
+    vl_attention_gradients unturned = g;
+    if (g.angles.data)
+        unturned.keys.largest = nullptr;
+    launch(k, backward<WIDTH>, source.blocks, THREADS, sizeof(block), a, unturned, maps, source, scratch);
 
     bool keys_summed = a.heads > a.key_heads;
-    roundings<WIDTH> all = {{{queries, scratch.queries, g.queries, angles, a.scale},
-                             {keys, scratch.keys, g.keys, angles, a.scale},
+    roundings<WIDTH> all = {{{queries, scratch.queries, g.queries, g.angles, a.scale},
+                             {keys, scratch.keys, g.keys, g.angles, a.scale},
                              {keys, scratch.values, g.values, {}, 1}}};
     launch(k, round_sums<WIDTH>, queries.items + (keys_summed ? 2 * keys.items : 0), 2 * WIDTH, 0, a, all);
-    if (angles.data && !keys_summed)
-        k->rotary(k, g.keys, angles, true);
+    if (g.angles.data && !keys_summed)
+        k->rotary(k, g.keys, g.angles, true);
 }
 
 } // namespace
 
-bool run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
+void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
 {
-    vl_tensor angles = angles_fast(g.angles) ? g.angles : vl_tensor{};
-    with_width(a.head_size, [&](auto width) { launch_backward<decltype(width)::value>(k, a, g, angles); });
-    return angles.data != nullptr;
+    with_width(a.head_size, [&](auto width) { launch_backward<decltype(width)::value>(k, a, g); });
 }
 
 } // namespace attention::sm90

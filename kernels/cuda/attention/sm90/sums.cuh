@@ -159,7 +159,7 @@ struct quad_sums {
 
 /* A thread takes a quad's sums in two pieces, which with angles are those that turn together. */
 template <int WIDTH>
-__device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, const work &w)
+__device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, const work &w, peak &written)
 {
     constexpr int PAIRS = WIDTH / 16;
     int quad = threadIdx.x / PAIRS % 8, strip = threadIdx.x / (8 * PAIRS);
@@ -175,7 +175,9 @@ __device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, cons
         if (in_span >= row_count(w.span, r.sums.of))
             return;
         auto write = [&](int in_head, const float(&values)[CHUNK]) {
-            store<true>(r.gradient, {row, w.head * a.head_size + in_head, a.head_size - in_head}, values);
+            place at = {row, w.head * a.head_size + in_head, a.head_size - in_head};
+            written.see<true>(values, at);
+            store<true>(r.gradient, at, values);
         };
         if (r.angles.data) {
             turned_chunks turned(low.rows[half], high.rows[half], load<false>(r.angles, {row, column, CHUNK}),
@@ -199,8 +201,10 @@ __global__ void __launch_bounds__(2 * WIDTH)
     int item = blockIdx.x;
     for (; item >= part->tiles.items; part++)
         item -= part->tiles.items;
+    peak written;
     if (work w = part->tiles.find(item); w.row >= 0)
-        round_tile(a, *part, w);
+        round_tile(a, *part, w, written);
+    written.report(part->gradient.largest);
 }
 
 } // namespace attention::sm90
