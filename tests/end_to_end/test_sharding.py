@@ -15,7 +15,6 @@ from support.runs import (
     assert_close,
     assert_identical,
     random_model,
-    read_weights,
     shared_data,
     tiny_model,
 )
@@ -36,6 +35,7 @@ KINDS = {
     "classify": {"task": "classify", "mlp_head_dim": 11},
     "qlora": {"lora_enable": True, "lora_rank": 3, "bits": 4},
 }
+UNEVEN = {"pack_tokens": 290, "max_steps": 2, "shuffle": False}
 LAYOUTS = [(ranks, stage) for ranks in (2, 3) for stage in range(4)]
 
 
@@ -97,9 +97,9 @@ def uneven_data(folder, task):
     return {"data_path": path, "task": task, "max_pixels": 420 * 420}
 
 
-def dealt(data):
+def dealt(data, model):
     """How many samples each rank has in each step. The feed's tool leaves the evaluation data in order."""
-    flags = {**data, "model_name_or_path": tiny_model(), "eval_path": data["data_path"]}
+    flags = {**data, "model_name_or_path": model, "eval_path": data["data_path"]}
     with Processes() as processes:
         feeds = [processes.feed(env=rank_environment(rank, 2), **flags) for rank in range(2)]
         routes = [feed.start(2, split=1, batch=2) for feed in feeds]
@@ -111,9 +111,9 @@ def test_uneven_ranks(tmp_path, kind):
     """In step 1 one rank runs three packs of text alone, and the other one pack and two empty ones. In
     step 2 one rank has no sample, and none has a picture."""
     data = uneven_data(tmp_path, KINDS[kind].get("task", "sft"))
-    flags = {**COMMON, **KINDS[kind], **data, "pack_tokens": 290, "max_steps": 2, "shuffle": False}
+    flags = {**COMMON, **KINDS[kind], **data, **UNEVEN}
     expected = Job(tmp_path / "alone", **flags).run()
-    assert dealt(data) == [[1, 1], [3, 0]]
+    assert dealt(data, tiny_model()) == [[1, 1], [3, 0]]
     assert 2 * expected.column("tokens")[1] > flags["pack_tokens"]  # no two texts share a pack
     for stage in range(4):
         job = Job(tmp_path / str(stage), **flags, per_device_train_batch_size=2, zero_stage=stage)
@@ -186,22 +186,37 @@ def as_own_host(rank):
 
 @needs_gpu
 @pytest.mark.gpu
-def test_two_nccl_ranks_on_one_gpu(tmp_path):
-    model = random_model(tmp_path / "model")
+@pytest.mark.parametrize("data", ["even", "uneven"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_nccl_ranks_on_one_gpu(tmp_path, kind, data):
+    """Activations are bf16 there, and round differently in other packs. Run with -s to see the distances."""
     flags = {"device": "cuda", "full_determinism": True, "memory_limit_gib": 8, "save_strategy": "steps"}
-    flags["model_name_or_path"] = model
-    expected = job_of(tmp_path / "alone", "full", **flags).run()
-    start, moved = read_weights(model), expected.weights()
+    flags["model_name_or_path"] = model = random_model(tmp_path / "model")
+    batch = BATCH
+    if data == "uneven":
+        uneven, batch = uneven_data(tmp_path, KINDS[kind].get("task", "sft")), 4
+        assert dealt(uneven, model) == [[1, 1], [3, 0]]
+        flags |= {**uneven, **UNEVEN, "eval_path": uneven["data_path"]}
 
-    def change(weights):
+    def job_on(ranks, name, **more):
+        share = {"per_device_train_batch_size": batch // ranks}
+        return job_of(tmp_path / name, kind, **flags, **share, **more)
+
+    start, expected = job_on(1, "start", learning_rate=0).run().weights(), job_on(1, "alone").run()
+
+    def change(job):
+        weights = job.weights()
         return np.concatenate([(weights[name] - start[name]).ravel() for name in sorted(start)])
 
     for stage, offload in [(0, False), (1, False), (2, True), (3, False)]:
-        job = job_of(tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, offload_optimizer=offload)
+        job = job_on(2, str(stage), zero_stage=stage, offload_optimizer=offload)
         job.run_ranks(2, env=as_own_host, save_steps=2)
-        assert job.column("loss") == pytest.approx(expected.column("loss"), rel=3e-3)
-        assert job.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=2e-2)
-        distance = np.linalg.norm(change(job.weights()) - change(moved)) / np.linalg.norm(change(moved))
+        assert f"each of 2 ranks, ZeRO stage {stage}" in job.log
+        distance = np.linalg.norm(change(job) - change(expected)) / np.linalg.norm(change(expected))
+        losses = np.array(job.column("loss")) / expected.column("loss")
+        print(f"\n{kind}, {data}, stage {stage}: update {distance:.1e}, loss {abs(losses - 1).max():.1e}")
+        for key, bound in [("loss", 3e-3), ("eval_loss", 3e-3), ("eval_samples", 0), ("grad_norm", 2e-2)]:
+            assert job.column(key) == pytest.approx(expected.column(key), rel=bound), key
         assert distance < 0.05, stage
 
 

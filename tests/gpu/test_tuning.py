@@ -1,20 +1,17 @@
 """What the gradient check leaves out, on the GPU against the CPU, on tiny presets and without PyTorch."""
 
 import json
-import os
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.data import chat_data, class_data
+from support.gpu import DEVICE, MARKS
 from support.inspecting import tiny_model
-from support.programs import needs_gpu, train
+from support.programs import train
 from support.reference import log
 
-REHEARSING = bool(os.environ.get("VLTUNE_REHEARSE"))
-DEVICE = "cpu" if REHEARSING else "cuda"
-
-pytestmark = [pytest.mark.gpu, *([] if REHEARSING else [needs_gpu])]
+pytestmark = MARKS
 
 LORA = dict(lora_enable=True, lora_target_modules="all", vision_lora=True)
 CASES = {

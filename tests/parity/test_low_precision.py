@@ -1,5 +1,7 @@
 """QLoRA against PyTorch on bitsandbytes' dequantised weights, and FP8 products as the CPU emulates them."""
 
+import re
+
 import pytest
 from support import reference
 from support.checkpoints import checkpoint
@@ -92,15 +94,18 @@ def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):
 @pytest.mark.parametrize("adapted", [False, True])
 def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, adapted, data, tmp_path):
     """One rounding to E5M2 costs about 5%, and a gradient passes twenty. So each tensor must point the
-    right way, and the whole must have the right length, which a wrong scale would change."""
+    right way, and the whole must have the right length, which a wrong scale would change. No tensor may be
+    much farther off than when PyTorch rounds the same operands."""
     import torch
+    from support.rounding import Yardstick
 
     rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}
     width = {"embed_dim" if family == "qwen2-vl" else "hidden_size": 48}
     folder, flags = checkpoint(family, text={"hidden_size": 96, "rope_parameters": rope}, vision=width), {}
+    model = reference.load(folder)
     if adapted:
         flags["adapter"] = tmp_path / "adapter"
-        reference.with_adapter(reference.load(folder), flags["adapter"], target_modules=[*PROJECTIONS, "qkv"])
+        model = reference.with_adapter(model, flags["adapter"], target_modules=[*PROJECTIONS, "qkv"])
     exact = our_step(folder, data, tmp_path / "exact", **flags)
     loss, gradients = our_step(folder, data, tmp_path / "0", fp8=True, **flags)
     assert loss == pytest.approx(exact[0], rel=0.01)
@@ -108,6 +113,24 @@ def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, adapted, d
     assert all(0.9 < torch.cosine_similarity(ours, theirs, dim=0) < 0.99999 for ours, theirs in pairs)
     ours, theirs = (torch.cat(side).norm().item() for side in zip(*pairs, strict=True))
     assert ours == pytest.approx(theirs, rel=0.05)
+    Yardstick(model, reference.dump(folder, data, tmp_path / "dump"), torch.float32).check(
+        gradients, fp8=True
+    )
     for degree in (1, 2, 4):
         again = our_step(folder, data, tmp_path / str(degree), fp8=True, recomputation=degree, **flags)
         assert_close(again[1], gradients, tolerance=0)
+
+
+def test_fp8_takes_its_scales_from_the_operations_that_write_the_operands(data, tmp_path):
+    """What is left to measure: each matrix once in a step. In each pass, the last decoder block's labelled
+    rows of the attention's output, and twice each, the gradient that enters the top of either stack."""
+    train("init", preset="qwen2.5-vl-tiny", output_dir=tmp_path / "model", decoder_layers=3, tower_layers=3)
+    flags = dict(data_path=data, output_dir=tmp_path / "out", max_steps=2, pack_tokens=200)
+    said = train(model_name_or_path=tmp_path / "model", **flags, fp8=True, profile=True).stderr
+
+    def calls(operation):
+        return sum(map(int, re.findall(rf"^{operation} \d+ +(\d+) ", said, re.MULTILINE)))
+
+    passes = calls("cross_entropy")
+    assert passes > 1
+    assert calls("to_fp8, measuring") == 4 * (3 + 3) + 5 * passes

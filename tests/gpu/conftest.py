@@ -1,0 +1,44 @@
+"""Random models at the published widths, and data that fills their tiles."""
+
+import json
+import shutil
+
+import pytest
+from support.data import chat, picture, write_records
+from support.gpu import DEPTH, PRESETS, REHEARSING
+from support.programs import TRAIN, run
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Over 3,000 tokens for a Qwen model: enough for the products to take their fast paths."""
+    folder = tmp_path_factory.mktemp("data")
+    for seed, (width, height) in enumerate([(1288, 728), (700, 500), (1120, 950)]):
+        size = (width // 8, height // 8) if REHEARSING else (width, height)
+        picture(folder / f"{seed}.png", size, seed=seed)
+    answer = "A red disc lies on a bright and noisy ground, and it fills more than half of the width. "
+    records = [
+        chat("<image>What is this?", answer, images=["0.png"]),
+        chat("Say something.", answer.upper()),
+        chat(
+            "<image>and<image>How do they differ?",
+            answer[::-1],
+            "And?",
+            "0123456789",
+            images=["1.png", "2.png"],
+        ),
+    ]
+    return write_records(folder / "train.jsonl", records)
+
+
+@pytest.fixture(scope="module", params=PRESETS)
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    preset = request.param.rsplit("-", 1)[0] + "-tiny" if REHEARSING else request.param
+    run(TRAIN, "init", preset=preset, output_dir=folder, **DEPTH)
+    config = json.loads((folder / "config.json").read_text())
+    if "visual_abstractor_config" in config:
+        config["visual_abstractor_config"]["attention_probs_dropout_prob"] = 0
+        (folder / "config.json").write_text(json.dumps(config))
+    yield folder
+    shutil.rmtree(folder)

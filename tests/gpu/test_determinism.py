@@ -1,0 +1,31 @@
+"""At the published widths, --full_determinism repeats a run bit for bit."""
+
+import filecmp
+import shutil
+
+import pytest
+from support.gpu import DEVICE, MARKS
+from support.runs import Job
+
+pytestmark = MARKS
+
+CASES = {
+    "whole": {"state_precision": "bf16"},
+    "fp8": {"state_precision": "bf16", "fp8": True},
+    "lora": {"lora_enable": True, "vision_lora": True, "lora_dropout": 0.1},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_runs_write_the_same_weights(case, folder, data, tmp_path):
+    """Enough steps that, without the flag, products would be chosen by timing."""
+    flags = {"model_name_or_path": folder, "data_path": data, "device": DEVICE, "full_determinism": True}
+    flags |= {"max_steps": 20, "learning_rate": 1e-5, "save_strategy": "no", **CASES[case]}
+    try:
+        first, second = (Job(tmp_path / name, **flags).run() for name in "ab")
+        assert first.history() == second.history()
+        assert first.column("loss")[-1] < first.column("loss")[0]
+        files = [path.name for path in first.folder.glob("*.safetensors")]
+        assert files and filecmp.cmpfiles(first.folder, second.folder, files, shallow=False)[0] == files
+    finally:
+        shutil.rmtree(tmp_path)
