@@ -1,6 +1,6 @@
 """Times vltune end to end from image files, and PyTorch beside it. Prints a line of JSON for each workload.
 
-Flags after `--` go to vltune-train, as in `train.py 2b-llm -- --fp8`.
+Flags after `--` go to vltune-train, as in `train.py 2b-llm -- --profile`.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,19 @@ WARM_UP_STEPS = 2
 
 def run(*words: object) -> str:
     return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def train(*words: object) -> float:
+    """Runs vltune-train, and returns the seconds from its launch to its report of the first step."""
+    start, first_step = time.monotonic(), 0.0
+    with subprocess.Popen(list(map(str, words)), stderr=subprocess.PIPE, text=True) as trainer:
+        for line in trainer.stderr or ():
+            if line.startswith("step 1/"):
+                first_step = time.monotonic() - start
+            sys.stderr.write(line)
+    if trainer.returncode:
+        raise SystemExit(f"vltune-train ended with status {trainer.returncode}")
+    return first_step
 
 
 def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, data: Path) -> dict[str, Any]:
@@ -37,7 +51,7 @@ def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, da
             "save_final_model": False,
         }
         words = [f"--{name}={value}" for name, value in flags.items()]
-        run(options.programs / "vltune-train", *words, *workload.flags(), *options.train_flags)
+        first_step = train(options.programs / "vltune-train", *words, *workload.flags(), *options.train_flags)
         state = json.loads(Path(output, "trainer_state.json").read_text())
     steps = [entry for entry in state["log_history"] if "loss" in entry][WARM_UP_STEPS:]
     if any(step["loss"] is None or step["grad_norm"] is None for step in steps):
@@ -48,7 +62,7 @@ def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, da
         "data_wait": round(
             sum(step["data_wait_seconds"] for step in steps) / sum(step["seconds"] for step in steps), 5
         ),
-        "first_step_done_seconds": round(state["log_history"][0]["elapsed_seconds"], 2),
+        "first_step_done_seconds": round(first_step, 2),
         "planned_gib": round(state["planned_memory_bytes"] / 2**30, 2),
         "peak_gib": round(state["peak_memory_bytes"] / 2**30, 2),
     }
@@ -60,18 +74,17 @@ def time_peer(options: argparse.Namespace, workload: Workload, model: Path, data
         "dumps": data.parent / "dumps",
         "trains": workload.trains,
         "stack": stack,
-        "micro_batch": min(workload.peer_micro_batch or 0, 4)
-        if stack == "tuned"
-        else workload.peer_micro_batch,
+        "micro_batch": min(workload.peer_micro_batch, 4) if stack == "tuned" else workload.peer_micro_batch,
         "steps": options.steps,
     }
     words = [f"--{name}={value}" for name, value in flags.items()]
     return json.loads(run(sys.executable, Path(__file__).with_name("peer.py"), *words))
 
 
-def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
-    workload = WORKLOADS[name]
-    model, data = options.folder / workload.preset, options.folder / f"{name}-{options.steps}/train.jsonl"
+def measure(options: argparse.Namespace, name: str, peers: dict[tuple[str, str], Any]) -> dict[str, Any]:
+    """`peers` keeps the peers' figures for the workload's variants."""
+    workload, base = WORKLOADS[name], name.partition("+")[0]
+    model, data = options.folder / workload.preset, options.folder / f"{base}-{options.steps}/train.jsonl"
     if not model.exists():
         run(options.programs / "vltune-train", "init", "--preset", workload.preset, "--output_dir", model)
     if not data.exists():
@@ -80,8 +93,10 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
 
     ours = time_vltune(options, workload, model, data)
     figures = {"workload": name, "flags": options.train_flags, "vltune": ours}
-    for stack in options.peers if workload.peer_micro_batch is not None else []:
-        peer = time_peer(options, workload, model, data, stack)
+    for stack in options.peers if workload.peers and options.peers is not None else workload.peers:
+        if (base, stack) not in peers:
+            peers[base, stack] = time_peer(options, workload, model, data, stack)
+        peer = peers[base, stack]
         figures[stack] = peer | {"ratio": round(ours["tokens_per_second"] / peer["tokens_per_second"], 3)}
     return figures
 
@@ -93,7 +108,9 @@ def main() -> None:
     parser.add_argument(
         "workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all"
     )
-    parser.add_argument("--peers", nargs="*", choices=["recipe", "tuned", "compiled"], default=["compiled"])
+    parser.add_argument(
+        "--peers", nargs="*", choices=["recipe", "tuned", "compiled"], help="in place of each workload's own"
+    )
     parser.add_argument("--steps", type=int, default=4, help="timed steps")
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument(
@@ -107,10 +124,11 @@ def main() -> None:
         parser.error(f"unknown workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
 
     kept = options.folder
-    for name in options.workloads or WORKLOADS:
+    peers: dict[tuple[str, str], Any] = {}
+    for name in options.workloads or sorted(WORKLOADS):
         with tempfile.TemporaryDirectory() as passing:
             options.folder = kept or Path(passing)
-            print(json.dumps(measure(options, name)), flush=True)
+            print(json.dumps(measure(options, name, peers)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The training workloads: which model, what trains, and the samples of one step."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 SAMPLES_PER_STEP = 32
 
@@ -22,10 +22,10 @@ class Workload:
     preset: str
     trains: str
     shapes: tuple[Shape, ...]
-    peer_micro_batch: (
-        int | None
-    )  # the fastest that fits; 0 makes the peer pack; None: transformers lacks the model
+    peer_micro_batch: int  # the fastest that fits; 0 makes the peer pack
     state_precision: str = "fp32"
+    more_flags: tuple[str, ...] = ()
+    peers: tuple[str, ...] = ("compiled",)  # none if transformers lacks the model
 
     def flags(self) -> list[str]:
         choices = {"llm": ["--freeze_vision_tower"], "all": [], "lora": ["--lora_enable"]}
@@ -36,7 +36,7 @@ class Workload:
             "--lora_dropout=0.05",
             "--lora_target_modules=q_proj,v_proj",
         ]
-        return [*choices[self.trains], "--state_precision", self.state_precision]
+        return [*choices[self.trains], "--state_precision", self.state_precision, *self.more_flags]
 
 
 def mixed_shapes() -> tuple[Shape, ...]:
@@ -62,5 +62,15 @@ WORKLOADS = {
     "qwen3-2b-llm": Workload("qwen3-vl-2b", "llm", SCREENSHOTS, 8),
     "2b-mixed": Workload("qwen2-vl-2b", "llm", mixed_shapes(), 0),
     "2b-video": Workload("qwen2-vl-2b", "llm", CLIPS, 0),
-    "mplug-7b-lora": Workload("mplug-owl-7b", "mplug-lora", CHATS, None),
+    "mplug-7b-lora": Workload("mplug-owl-7b", "mplug-lora", CHATS, 0, peers=()),
+}
+# A variant has the samples and the peers' figures of the workload before its "+".
+WORKLOADS |= {
+    "2b-llm+fp8": replace(WORKLOADS["2b-llm"], more_flags=("--fp8",)),
+    "7b-llm+fp8": replace(WORKLOADS["7b-llm"], more_flags=("--fp8",)),
+    "2b-llm+lean": replace(
+        WORKLOADS["2b-llm"], state_precision="bf16", more_flags=("--recomputation=4",), peers=("recipe",)
+    ),
+    "2b-llm+exact": replace(WORKLOADS["2b-llm"], more_flags=("--full_determinism",)),
+    "2b-all+exact": replace(WORKLOADS["2b-all"], more_flags=("--full_determinism",)),
 }

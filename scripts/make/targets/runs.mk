@@ -1,6 +1,6 @@
 # The demo and the benchmarks. docs/performance.md explains BENCH.
 
-.PHONY: demo bench bench-prep bench-train
+.PHONY: demo bench bench-prep bench-train bench-attention
 
 demo:
 	@scripts/setup.sh build
@@ -9,6 +9,7 @@ demo:
 
 bench: bench-prep
 	@$(MAKE) --no-print-directory bench-train
+	@$(MAKE) --no-print-directory bench-attention
 
 bench-prep: test-packages
 	@$(SUBMAKE) test-programs
@@ -18,3 +19,7 @@ bench-prep: test-packages
 bench-train: test-packages
 	@$(SUBMAKE) all
 	$(VENV)/bin/python scripts/bench/train.py --programs $(BUILD)/bin $(BENCH)
+
+bench-attention: test-packages
+	@$(SUBMAKE) kernel-harness
+	$(VENV)/bin/python scripts/bench/attention.py --harness $(BUILD)/tests/kernels/harness
