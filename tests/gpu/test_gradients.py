@@ -40,6 +40,7 @@ def check(yardstick, folder, data, scratch, repeats=1, **flags):
     """With `repeats`, the step has the data so many times, in about as many packs."""
     import torch
 
+    flags = {"state_precision": "fp32", "recomputation": 0, **flags}  # whatever memory is free
     if repeats > 1:
         flags["pack_tokens"] = sum(len(sample["input_ids"]) for sample in yardstick.samples)
         repeated = data.with_name("repeated.jsonl")
