@@ -91,6 +91,42 @@ def test_any_frame_equals_a_full_decode(media, tmp_path, name, codec, options):
     assert media.get("scan", path)["rate"] == pytest.approx(25)
 
 
+def hevc_in_avi(source, path, tag):
+    """PyAV does not put HEVC in AVI, so the packets go into a stream of MPEG-4 that is then renamed."""
+    with av.open(source) as reader, av.open(path, "w") as writer:
+        stream = writer.add_stream("mpeg4", rate=25, width=64, height=64)
+        stream.codec_context.open()
+        if source.suffix == ".mp4":
+            stream.codec_context.extradata = reader.streams.video[0].codec_context.extradata
+        for number, packet in enumerate(packet for packet in reader.demux(video=0) if packet.size):
+            packet.pts, packet.dts, packet.duration = number, number, 1
+            packet.time_base, packet.stream = Fraction(1, 25), stream
+            writer.mux(packet)
+    path.write_bytes(path.read_bytes().replace(b"FMP4", tag.encode(), 2))
+    return path
+
+
+@pytest.mark.parametrize(
+    "source, tag, parameters",
+    [
+        ("a.hevc", "HEVC", "open-gop=1"),
+        ("a.hevc", "H265", "bframes=0"),
+        ("a.hevc", "HEVC", "temporal-layers=3"),
+        ("a.hevc", "HEVC", "open-gop=0:radl=2:scenecut=0:min-keyint=10"),
+        ("a.mp4", "hvc1", "open-gop=1"),
+        ("a.mp4", "hev1", "temporal-layers=3"),
+    ],
+)
+def test_hevc_in_avi(media, tmp_path, source, tag, parameters):
+    """AVI has no times of showing. Packets have start codes, or lengths if they were copied from an MP4."""
+    options = {**HEVC, "x265-params": f"{HEVC['x265-params']}:{parameters}"}
+    source = write_video(tmp_path / source, 50, "libx265", size=(64, 64), options=options)
+    path = hevc_in_avi(source, tmp_path / "a.avi", tag)
+    assert_array_equal(decode_all(path)[0], decode_all(source)[0])
+    check_frames(media, path)
+    assert media.get("scan", path)["seconds"] == pytest.approx(np.arange(51) / 25)
+
+
 @pytest.mark.parametrize(
     "name, codec, pix_fmt, size",
     [
