@@ -84,6 +84,7 @@ static vl_status fit_video(const vl_workshop *workshop, const vl_data_file *file
     const vl_sizing *sizing = &workshop->processor.sizing;
     if (!sizing->rule->choose_clip)
         return vl_fail(err, VL_BAD_DATA, "the %s pixel rule takes no video", sizing->rule->name);
+    VL_TRY(vl_sizing_admit_clip(sizing, &request->wishes, request->is_frame_list, err));
     vl_video_rule rule = vl_sizing_video_rule(sizing, &request->wishes);
     const char *reference = request->references.items[0];
     uint64_t key = XXH3_64bits_withSeed(reference, strlen(reference), file->folder_number);

@@ -76,14 +76,15 @@ static void describe(const vl_processor *processor, vl_summary *summary)
     vl_sizing_describe(&processor->sizing, summary);
 }
 
-static vl_status open_in(const char *folder, const char *adapter, vl_processor *processor,
+static vl_status open_in(const char *folder, const vl_settings *settings, vl_processor *processor,
                          vl_summary *summary, vl_error *err)
 {
     const vl_data_options *options = processor->options;
+    const char *adapter = settings->model.adapter;
     const char *text_folder = vl_text_folder(folder, adapter);
     VL_TRY(vl_adapted_config_read(folder, adapter, &processor->config, err));
     VL_TRY(vl_template_find(options->template, processor->config.family, &processor->template, err));
-    VL_TRY(vl_sizing_settle(options, &processor->config, &processor->sizing, err));
+    VL_TRY(vl_sizing_settle(settings, &processor->config, &processor->sizing, err));
     VL_TRY(vl_tokenizer_open(text_folder, &processor->tokenizer, err));
     VL_TRY(add_tokens(processor, summary, err));
     VL_TRY(find_framing(processor, text_folder, err));
@@ -101,7 +102,7 @@ vl_status vl_processor_open(const vl_settings *settings, vl_processor *processor
         return vl_fail(err, VL_USAGE, "no model; pass --model_name_or_path");
     char *folder;
     VL_TRY(vl_model_folder(&settings->model, VL_WITHOUT_WEIGHTS, &folder, err));
-    vl_status status = open_in(folder, settings->model.adapter, processor, summary, err);
+    vl_status status = open_in(folder, settings, processor, summary, err);
     free(folder);
     return status;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/base/dtype.h"
+#include "shared/base/error.h"
 #include "shared/data/sample.h"
 
 typedef enum { VL_QWEN2_VL, VL_QWEN2_5_VL, VL_QWEN3_VL, VL_MPLUG_OWL, VL_FAMILIES } vl_family_id;
@@ -66,10 +67,34 @@ typedef struct {
     const char *source; /* a file's name or "the family's default"; a constant */
 } vl_pixel_limits;
 
+/* A key of a processor's file that vltune does not follow. It is an error only for media that it would
+ * change. All three are constants, or NULL if there is no such key. */
+typedef struct {
+    const char *file, *key, *cause;
+} vl_unmet_key;
+
+/* What such a key would change. */
+typedef enum {
+    VL_IMAGE_SIZE,
+    VL_VIDEO_COLOURS,
+    VL_VIDEO_SIZE,
+    VL_FRAME_RATE,
+    VL_FEWEST_FRAMES,
+    VL_MOST_FRAMES,
+    VL_MEDIA_ASPECTS,
+} vl_media_aspect;
+
 typedef struct {
     vl_pixel_limits image, video; /* Qwen3-VL's video limits are for a whole clip */
     float mean[3], deviation[3];  /* of values from 0 to 1 */
+    /* The name of the file that turns do_resize off, or NULL. */
+    const char *images_unresized_by, *video_unresized_by;
+    int32_t frame_max_tokens; /* Qwen3-VL: what cap_pixels_per_frame asks for, or 0 */
+    vl_unmet_key unmet[VL_MEDIA_ASPECTS];
 } vl_processor_config;
+
+/* Fails with the file, the key and the cause, if there is a key. */
+vl_status vl_unmet_key_refuse(const vl_unmet_key *unmet, vl_error *err);
 
 typedef struct vl_model_config {
     vl_family_id family;

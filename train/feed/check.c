@@ -43,6 +43,15 @@ static const char *sample_flaw(const vl_sample *sample, const vl_summary *summar
     return config ? media_flaw(sample, config, used) : NULL;
 }
 
+/* A cache or a host may have prepared the video for a model whose files say otherwise. */
+static vl_status check_colours(const vl_sample *sample, const vl_model_config *config, vl_error *err)
+{
+    for (int32_t i = 0; config && i < sample->media_count; i++)
+        if (sample->media[i].is_video)
+            return vl_unmet_key_refuse(&config->processor.unmet[VL_VIDEO_COLOURS], err);
+    return VL_OK;
+}
+
 vl_status vl_pack_check(const vl_pack *pack, const vl_address *address, const vl_summary *summary,
                         const vl_model_config *config, vl_error *err)
 {
@@ -59,6 +68,7 @@ vl_status vl_pack_check(const vl_pack *pack, const vl_address *address, const vl
         if (flaw)
             return vl_fail(err, VL_FAILED, "%s: %s; was it prepared for this model?", entry->sample.place,
                            flaw);
+        VL_TRY(check_colours(&entry->sample, config, err));
     }
     const vl_pack_limits *limits = &address->limits;
     if (pack->count > limits->samples || used.tokens > limits->tokens || used.labels > limits->labels ||

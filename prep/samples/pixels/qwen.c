@@ -10,6 +10,11 @@ enum { CLIP_MAX_TOKENS = 16384, CLIP_MAX_FRAMES = 768 };
 vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                             vl_extent *size, vl_error *err)
 {
+    if (!vl_limits_size(wishes)) {
+        VL_TRY(vl_unmet_key_refuse(&sizing->unmet[VL_IMAGE_SIZE], err));
+        if (sizing->images_unresized_by)
+            return vl_keep_size(sizing, sizing->images_unresized_by, source, size, err);
+    }
     vl_fit_rule rule = {vl_medium_side_multiple(sizing->config), (double)sizing->image_pixels.min,
                         (double)sizing->image_pixels.max};
     if (wishes->min_pixels > 0) {
@@ -25,6 +30,7 @@ vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes
 
 const vl_pixel_rule vl_qwen2_pixels = {
     .name = "qwen2-vl",
+    .is_family_rule = true,
     .fit_image = vl_qwen_fit_image,
     .choose_clip = vl_clip_choose,
 };
@@ -39,18 +45,12 @@ static void adjust_qwen3(vl_sizing *sizing)
     sizing->video_pixels.min = VL_MIN(inherited->min_pixels, sizing->video_pixels.max);
 }
 
-/* Limits on a frame ask for qwen-vl-utils' rule. */
-static bool limits_frames(const vl_video_rule *rule)
-{
-    return rule->min_pixels > 0 || rule->max_pixels > 0 || rule->resized.height;
-}
-
 /* The count may be odd. The tower then repeats the last frame. */
 static vl_status choose_qwen3_clip(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                                    vl_error *err)
 {
     vl_video_rule singly = *rule;
-    if (!limits_frames(rule)) {
+    if (!vl_limits_size(rule)) {
         singly.frame_factor = 1;
         singly.max_frames = rule->max_frames ? rule->max_frames : CLIP_MAX_FRAMES;
     }
@@ -65,8 +65,11 @@ static vl_extent scale_sides(vl_extent size, double scale)
 static vl_status refit_qwen3_clip(const vl_sizing *sizing, const vl_video_rule *rule, vl_extent source,
                                   int32_t frames, vl_extent *size, vl_error *err)
 {
-    if (limits_frames(rule))
+    if (vl_limits_size(rule))
         return VL_OK;
+    const vl_processor_config *files = &sizing->config->processor;
+    if (files->video_unresized_by && rule->total_pixels <= 0)
+        return vl_keep_size(sizing, files->video_unresized_by, source, size, err);
 
     double factor = rule->factor, count = VL_MAX(frames, rule->frame_factor);
     if (VL_MIN(source.height, source.width) < factor)
@@ -76,6 +79,9 @@ static vl_status refit_qwen3_clip(const vl_sizing *sizing, const vl_video_rule *
     double max =
         rule->total_pixels > 0 ? rule->total_pixels * rule->frame_factor : (double)sizing->video_pixels.max;
     double min = fmin((double)sizing->video_pixels.min, max);
+    if (files->frame_max_tokens)
+        max = count *
+              fmax(fmin(files->frame_max_tokens * factor * factor, floor(max / count)), floor(min * 1.05));
     double rounded = nearbyint(count / rule->frame_factor) * rule->frame_factor * size->height * size->width;
     double volume = count * source.height * source.width;
     if (rounded > max) {
@@ -92,6 +98,7 @@ static vl_status refit_qwen3_clip(const vl_sizing *sizing, const vl_video_rule *
 
 const vl_pixel_rule vl_qwen3_pixels = {
     .name = "qwen3-vl",
+    .is_family_rule = true,
     .adjust = adjust_qwen3,
     .fit_image = vl_qwen_fit_image,
     .choose_clip = choose_qwen3_clip,

@@ -1,8 +1,10 @@
 #include "prep/samples/pixels/rule.h"
 
+#include "prep/image/fit.h"
 #include "prep/records/choice.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768 };
 
@@ -30,9 +32,27 @@ static vl_status settle_range(const char *prefix, int64_t min, int64_t max, vl_p
     return VL_OK;
 }
 
-vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config *config, vl_sizing *sizing,
+static void inherit_from_files(const vl_settings *settings, vl_sizing *sizing)
+{
+    const vl_processor_config *files = &sizing->config->processor;
+    const vl_data_options *options = sizing->options;
+    if (!options->min_pixels && !options->max_pixels)
+        sizing->images_unresized_by = files->images_unresized_by;
+    const bool overridden[VL_MEDIA_ASPECTS] = {
+        [VL_IMAGE_SIZE] = options->min_pixels || options->max_pixels,
+        [VL_FRAME_RATE] = options->nframes || vl_settings_given(settings, "fps"),
+        [VL_FEWEST_FRAMES] = options->nframes || vl_settings_given(settings, "min_frames"),
+        [VL_MOST_FRAMES] = options->nframes || options->max_frames,
+    };
+    for (vl_media_aspect aspect = 0; aspect < VL_MEDIA_ASPECTS; aspect++)
+        if (!overridden[aspect])
+            sizing->unmet[aspect] = files->unmet[aspect];
+}
+
+vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *config, vl_sizing *sizing,
                            vl_error *err)
 {
+    const vl_data_options *options = &settings->data;
     size_t chosen;
     VL_TRY(vl_choose("pixel_rule", options->pixel_rule ? options->pixel_rule : family_rules[config->family],
                      rules, VL_COUNT(rules), &chosen, err));
@@ -61,9 +81,26 @@ vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config
     VL_TRY(settle_range("video_", options->video_min_pixels, options->video_max_pixels,
                         (vl_pixel_range){FRAME_MIN_TOKENS * token_area, FRAME_MAX_TOKENS * token_area},
                         &sizing->video_pixels, err));
+    inherit_from_files(settings, sizing);
     if (sizing->rule->adjust)
         sizing->rule->adjust(sizing);
     return VL_OK;
+}
+
+vl_status vl_keep_size(const vl_sizing *sizing, const char *file, vl_extent source, vl_extent *size,
+                       vl_error *err)
+{
+    int32_t multiple = vl_medium_side_multiple(sizing->config);
+    if (source.height % multiple != 0 || source.width % multiple != 0)
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s: do_resize is false, but the sides of %dx%d are not multiples of %d", file,
+                       source.width, source.height, multiple);
+    return vl_fit(&(vl_fit_rule){multiple, 0, INFINITY}, source, size, err);
+}
+
+bool vl_limits_size(const vl_video_rule *rule)
+{
+    return rule->min_pixels > 0 || rule->max_pixels > 0 || rule->resized.height;
 }
 
 static double first_set(double wish, double flag)
@@ -91,12 +128,44 @@ vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule 
     return rule;
 }
 
+vl_status vl_sizing_admit_clip(const vl_sizing *sizing, const vl_video_rule *wishes, bool is_frame_list,
+                               vl_error *err)
+{
+    vl_video_rule rule = vl_sizing_video_rule(sizing, wishes);
+    bool sized_by_file = sizing->rule->is_family_rule && !vl_limits_size(&rule);
+    bool chosen_by_file = sized_by_file && !is_frame_list && !wishes->is_paced && !wishes->frames;
+    const bool applies[VL_MEDIA_ASPECTS] = {
+        [VL_VIDEO_COLOURS] = true,
+        [VL_VIDEO_SIZE] = sized_by_file,
+        [VL_FRAME_RATE] = chosen_by_file && wishes->fps <= 0,
+        [VL_FEWEST_FRAMES] = chosen_by_file && !wishes->min_frames,
+        [VL_MOST_FRAMES] = chosen_by_file && !wishes->max_frames,
+    };
+    for (vl_media_aspect aspect = 0; aspect < VL_MEDIA_ASPECTS; aspect++)
+        if (applies[aspect])
+            VL_TRY(vl_unmet_key_refuse(&sizing->unmet[aspect], err));
+    return VL_OK;
+}
+
+void vl_sizing_append_key(const vl_sizing *sizing, vl_buffer *text)
+{
+    const vl_processor_config *files = &sizing->config->processor;
+    if (files->images_unresized_by || files->video_unresized_by || files->frame_max_tokens)
+        vl_buffer_printf(text, "\nsizes %d %d %d %d", !files->images_unresized_by,
+                         !sizing->images_unresized_by, !files->video_unresized_by, files->frame_max_tokens);
+    for (vl_media_aspect aspect = 0; aspect < VL_MEDIA_ASPECTS; aspect++)
+        if (sizing->unmet[aspect].key)
+            vl_buffer_printf(text, "\nunmet %d", aspect);
+}
+
 static char *pixel_source(const vl_sizing *sizing)
 {
     const vl_data_options *options = sizing->options;
     const char *inherited = sizing->config->processor.image.source;
     if (sizing->rule->has_one_size || (!options->max_pixels && !sizing->inherits_max_pixels))
         return vl_format("the %s rule", sizing->rule->name);
+    if (sizing->images_unresized_by && sizing->rule->is_family_rule)
+        return vl_format("%s, but its do_resize is false", sizing->images_unresized_by);
     if (!options->min_pixels && !options->max_pixels)
         return vl_copy_text(inherited);
     return vl_format("%s and %s", options->min_pixels ? "--min_pixels" : inherited,

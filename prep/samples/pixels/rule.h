@@ -17,6 +17,9 @@ typedef struct {
     vl_image_options reading;
     vl_pixel_range image_pixels, video_pixels;
     bool inherits_max_pixels;
+    /* Of the processor's files, what no flag overrides. */
+    const char *images_unresized_by;
+    vl_unmet_key unmet[VL_MEDIA_ASPECTS];
     bool is_random; /* training pictures are augmented, in place of `shape_image` */
     vl_augment_rule augmenting;
 } vl_sizing;
@@ -24,8 +27,9 @@ typedef struct {
 /* The functions are called from any thread, and their messages name no file. */
 struct vl_pixel_rule {
     const char *name;
-    bool has_one_size; /* for a tower that takes no other, and only for such a tower */
-    bool caps_frames;  /* at the default area, as its script does */
+    bool has_one_size;   /* for a tower that takes no other, and only for such a tower */
+    bool caps_frames;    /* at the default area, as its script does */
+    bool is_family_rule; /* and not a script's, which chooses and sizes frames before the processor */
     /* Changes what the flags and the checkpoint gave. May be NULL. */
     void (*adjust)(vl_sizing *sizing);
     /* `wishes` are the record's own. */
@@ -49,9 +53,20 @@ extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels
 vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                             vl_extent *size, vl_error *err);
 
-/* `options` and `config` must outlive the result. */
-vl_status vl_sizing_settle(const vl_data_options *options, const vl_model_config *config, vl_sizing *sizing,
+/* For media that the processor's `file` does not resize: their sides must fit the patches as they are. */
+vl_status vl_keep_size(const vl_sizing *sizing, const char *file, vl_extent source, vl_extent *size,
+                       vl_error *err);
+/* Limits on a frame or a picture. They ask for qwen-vl-utils' resize, whatever the processor's files say. */
+bool vl_limits_size(const vl_video_rule *rule);
+
+/* `settings` and `config` must outlive the result. */
+vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *config, vl_sizing *sizing,
                            vl_error *err);
 vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule *wishes);
+/* Fails if the processor's files would give a clip with these wishes other frames or pixels. */
+vl_status vl_sizing_admit_clip(const vl_sizing *sizing, const vl_video_rule *wishes, bool is_frame_list,
+                               vl_error *err);
+/* Appends what the processor's files decide beyond the fingerprint. By default, that is nothing. */
+void vl_sizing_append_key(const vl_sizing *sizing, vl_buffer *text);
 /* Sets the summary's limits, their source, and their fields in the fingerprint. */
 void vl_sizing_describe(const vl_sizing *sizing, vl_summary *summary);

@@ -44,13 +44,20 @@ static vl_status utils_by_flags(const vl_sizing *sizing, vl_extent source, vl_ex
 
 static vl_status processor_by_flags(const vl_sizing *sizing, vl_extent source, vl_extent *size, vl_error *err)
 {
+    VL_TRY(vl_unmet_key_refuse(&sizing->unmet[VL_IMAGE_SIZE], err));
+    if (sizing->images_unresized_by)
+        return vl_keep_size(sizing, sizing->images_unresized_by, source, size, err);
     return fit_within(sizing, sizing->image_pixels, false, source, size, err);
 }
 
 static vl_status processor_by_checkpoint(const vl_sizing *sizing, vl_extent source, vl_extent *size,
                                          vl_error *err)
 {
-    const vl_pixel_limits *limits = &sizing->config->processor.image;
+    const vl_processor_config *files = &sizing->config->processor;
+    VL_TRY(vl_unmet_key_refuse(&files->unmet[VL_IMAGE_SIZE], err));
+    if (files->images_unresized_by)
+        return vl_keep_size(sizing, files->images_unresized_by, source, size, err);
+    const vl_pixel_limits *limits = &files->image;
     return fit_within(sizing, (vl_pixel_range){limits->min_pixels, limits->max_pixels}, false, source, size,
                       err);
 }
