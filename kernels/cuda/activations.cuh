@@ -17,12 +17,6 @@ template <typename Body> static inline __device__ void with_constant(vl_activati
         body(VL_SILU);
 }
 
-/* An empty place in a tensor that was left out. */
-static inline __device__ place if_present(const vl_tensor &x, place at)
-{
-    return {at.row, at.column, x.data ? at.count : 0};
-}
-
 template <bool FAST>
 static inline __device__ void write_activation(vl_activation kind, const vl_tensor &out, place at,
                                                const chunk<FAST> &x, peak &written)

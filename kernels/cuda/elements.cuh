@@ -57,7 +57,14 @@ static inline __device__ float element(const vl_tensor &x, int64_t row, int64_t 
 /* One wide multiplication: only a single row can be longer than 32 bits count. */
 template <typename T> static inline __device__ T *address(const vl_tensor &x, place at)
 {
-    return static_cast<T *>(x.data) + (uint64_t(uint32_t(at.row)) * uint32_t(x.stride) + at.column);
+    char *top = reinterpret_cast<char *>(static_cast<T *>(x.data) + at.column);
+    return reinterpret_cast<T *>(top + uint64_t(uint32_t(at.row)) * uint32_t(x.stride * sizeof(T)));
+}
+
+/* An empty place in a tensor that was left out. */
+static inline __device__ place if_present(const vl_tensor &x, place at)
+{
+    return {at.row, at.column, x.data ? at.count : 0};
 }
 
 static inline __device__ bool whole(const void *first, place at)
@@ -101,6 +108,19 @@ static inline __device__ void store_bits(const vl_tensor &x, place at, uint4 bit
                  "@inside st.global.v4.b32 [%0], {%1, %2, %3, %4};\n"
                  "}" ::"l"(address<uint16_t>(x, at)),
                  "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(at.count)
+                 : "memory");
+}
+
+/* Likewise: `bits` stay as they are if the count is 0. */
+static inline __device__ void load_bits(const vl_tensor &x, place at, uint4 &bits)
+{
+    asm volatile("{\n"
+                 ".reg .pred inside;\n"
+                 "setp.gt.s32 inside, %5, 0;\n"
+                 "@inside ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n"
+                 "}"
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+                 : "l"(address<uint16_t>(x, at)), "r"(at.count)
                  : "memory");
 }
 

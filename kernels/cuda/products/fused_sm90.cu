@@ -67,6 +67,20 @@ struct activation_backward : elementwise {
     }
 };
 
+/* The commonest of those, with nothing to decide for each chunk. */
+struct gate_backward : elementwise {
+    static constexpr int INPUTS = 2;
+    float *largest[2];
+    vl_tensor inputs[INPUTS];
+
+    __device__ void finish(const result (&chunks)[BATCH], peak *peaks) const
+    {
+#pragma unroll
+        for (const result &x : chunks)
+            write_swiglu_gradient(inputs[0], {}, x.at, x.inputs[0], x.inputs[1], x.values, peaks);
+    }
+};
+
 struct accumulation : elementwise {
     static constexpr int INPUTS = 1;
     float *largest[2];
@@ -148,11 +162,15 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *prod
     int64_t width = product->out.columns;
     vl_tensor gradient = gated ? inner : product->out,
               up = gated ? vl_columns(inner, width, width) : vl_tensor{};
+    if (product->addend.data || !all_fast(product->out, inner, activated))
+        return false;
+    if (!activated.data)
+        return pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0,
+                                                             gate_backward{{}, {inner.largest}, {inner, up}});
     activation_backward epilogue = {
         {}, {gradient.largest, activated.largest}, kind, gradient, activated, {inner, up}};
-    return !product->addend.data && all_fast(product->out, inner, activated) &&
-           (pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0, epilogue) ||
-            pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *product, 0, epilogue));
+    return pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0, epilogue) ||
+           pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *product, 0, epilogue);
 }
 
 bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_product *product)

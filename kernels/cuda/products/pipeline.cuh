@@ -314,15 +314,6 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
     hand_over();
 }
 
-template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epilogue, place in_result)
-{
-    place at = epilogue.in_inputs(in_result);
-#pragma unroll
-    for (int i = 0; i < Epilogue::INPUTS; i++)
-        if (at.count && epilogue.inputs[i].data)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(address<uint16_t>(epilogue.inputs[i], at)));
-}
-
 /* A finishing thread's part of a half: eight lanes take a row of each side. */
 struct share {
     static constexpr int LANES = PANEL / CHUNK, ROW_STEP = FINISHING_WARPS * WARP / LANES;
@@ -341,24 +332,40 @@ struct share {
 
     __device__ place at(int row, int side) const
     {
-        return {unsigned(top + row), unsigned(columns[side]),
+        return {unsigned(top + row), unsigned(side ? columns[1] : columns[0]),
                 row < rows && (side == 0 || has_right) ? CHUNK : 0};
     }
 };
 
-/* What the epilogue reads for one batch. */
+/* Two neighbouring lanes' chunks share a sector, so one asks for the left side and one for the right. */
+template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epilogue, const share &mine)
+{
+#pragma unroll 1
+    for (int row = mine.first_row; Epilogue::INPUTS > 0 && row < mine.rows; row += share::ROW_STEP) {
+        place at = epilogue.in_inputs(mine.at(row, mine.piece % 2));
+#pragma unroll
+        for (int i = 0; i < Epilogue::INPUTS; i++)
+            asm volatile("{\n"
+                         ".reg .pred inside;\n"
+                         "setp.gt.s32 inside, %1, 0;\n"
+                         "@inside prefetch.global.L2 [%0];\n"
+                         "}" ::"l"(address<uint16_t>(epilogue.inputs[i], at)),
+                         "r"(if_present(epilogue.inputs[i], at).count));
+    }
+}
+
+/* What the epilogue reads for one batch. An input that is left out stays zero. */
 struct batch_inputs {
     chunk<true> chunks[BATCH][2] = {};
 
-    template <typename Epilogue> __device__ batch_inputs(const Epilogue &epilogue, const share &mine, int row)
+    template <typename Epilogue> __device__ void load(const Epilogue &epilogue, const share &mine, int row)
     {
 #pragma unroll
         for (int c = 0; c < BATCH; c++) {
             place at = epilogue.in_inputs(mine.at(row + c / 2 * share::ROW_STEP, c % 2));
 #pragma unroll
             for (int i = 0; i < Epilogue::INPUTS; i++)
-                if (at.count && epilogue.inputs[i].data)
-                    chunks[c][i] = load<true>(epilogue.inputs[i], at);
+                load_bits(epilogue.inputs[i], if_present(epilogue.inputs[i], at), chunks[c][i].bits);
         }
     }
 };
@@ -384,25 +391,26 @@ __device__ void finish_half(storage<Operands> &shared, const Epilogue &epilogue,
                             uint32_t half, peak *peaks)
 {
     constexpr int BATCH_STEP = BATCH / 2 * share::ROW_STEP;
-#pragma unroll 1
-    for (int row = mine.first_row; Epilogue::INPUTS > 0 && row < mine.rows; row += share::ROW_STEP) {
-        prefetch_inputs(epilogue, mine.at(row, 0));
-        prefetch_inputs(epilogue, mine.at(row, 1));
-    }
-    batch_inputs inputs(epilogue, mine, mine.first_row);
+    prefetch_inputs(epilogue, mine);
+    batch_inputs inputs;
+    inputs.load(epilogue, mine, mine.first_row);
     shared.halves.await_full(half);
 #pragma unroll 1
     for (int row = mine.first_row; row < mine.rows; row += BATCH_STEP) {
         result batch[BATCH];
         read_batch(batch, shared.sides, inputs, mine, row);
-        inputs = batch_inputs(epilogue, mine, row + BATCH_STEP);
+        /* The branch also keeps ptxas from mixing these loads into the arithmetic, which would wait for them.
+         */
+        if (row + BATCH_STEP < mine.rows)
+            inputs.load(epilogue, mine, row + BATCH_STEP);
         epilogue.finish(batch, peaks);
     }
     __syncwarp();
     shared.halves.release(half);
 }
 
-template <typename Operands, typename Epilogue>
+/* Unless MEASURED, nothing reads the peaks, so the compiler drops the work on them. */
+template <bool MEASURED, typename Operands, typename Epilogue>
 __device__ void finish_tiles(storage<Operands> &shared, const job &work, const Epilogue &epilogue)
 {
     peak peaks[2];
@@ -412,8 +420,10 @@ __device__ void finish_tiles(storage<Operands> &shared, const job &work, const E
         for (int i = 0; i < 2; i++)
             finish_half(shared, epilogue, share(work, at, i), half++, peaks);
     });
-    peaks[0].report_by_warp(epilogue.largest[0]);
-    peaks[1].report_by_warp(epilogue.largest[1]);
+    if (MEASURED) {
+        peaks[0].report_by_warp(epilogue.largest[0]);
+        peaks[1].report_by_warp(epilogue.largest[1]);
+    }
 }
 
 template <typename Operands, typename Epilogue>
@@ -432,12 +442,14 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
 
     int warp = hopper::uniform(threadIdx.x / WARP);
     if (warp > FINISHING_WARPS) {
-        hopper::claim_registers<184>();
+        hopper::claim_registers<176>();
         multiply_tiles(shared, work, warp - FINISHING_WARPS - 1);
     } else {
-        hopper::give_up_registers<136>();
-        if (warp < FINISHING_WARPS)
-            finish_tiles(shared, work, epilogue);
+        hopper::give_up_registers<152>();
+        if (warp < FINISHING_WARPS && (epilogue.largest[0] || epilogue.largest[1]))
+            finish_tiles<true>(shared, work, epilogue);
+        else if (warp < FINISHING_WARPS)
+            finish_tiles<false>(shared, work, epilogue);
         else if (lane() == 0)
             load_steps(shared, work);
     }
