@@ -317,6 +317,7 @@ const kernel_case attention_cases[] = {
      {16, 16, 80, false, PICTURE_WINDOWS, 0, 0, true}},
     {"attention/decoder 8 x 1536", TIMED, both_passes, {12, 2, 128, true, DECODER}},
     {"attention/decoder 8 x 1536, turned", TIMED, both_passes, {12, 2, 128, true, DECODER, 0, 0, true}},
+    {"attention/3B decoder 8 x 1536", TIMED, both_passes, {16, 2, 128, true, DECODER}},
     {"attention/decoder 16384", TIMED, both_passes, {28, 4, 128, true, SEQUENCE}},
     {"attention/abstractor 8 x 64 x 321, dropout", TIMED, both_passes, {16, 16, 64, false, ABSTRACTOR, 10}},
     {0},

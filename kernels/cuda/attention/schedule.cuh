@@ -95,11 +95,14 @@ struct schedule {
         int place = item - first_slot_of(span_index) * heads;
         if (place < 0 || place >= tiles * heads)
             return {span, span_index, 0, -1};
-        int first_head = place / (tiles * section_heads) * section_heads;
+        /* Counted from the end, so that the last section is a whole one: its cheap tiles keep the other
+         * blocks busy until its costly ones are done. */
+        int later = tiles * heads - 1 - place;
+        int first_head = later / (tiles * section_heads) * section_heads;
         int section = min(section_heads, heads - first_head);
-        place -= first_head * tiles;
-        int tile = tiled == side::queries ? tiles - 1 - place / section : place / section;
-        return {span, span_index, first_head + place % section, tile * tile_rows};
+        later -= first_head * tiles;
+        int tile = tiled == side::queries ? later / section : tiles - 1 - later / section;
+        return {span, span_index, first_head + later % section, tile * tile_rows};
     }
 };
 
