@@ -186,7 +186,7 @@ static void activated_backward(trial *t, const vl_kernels *k, const int64_t *siz
     }
     if (flags & PEAK) {
         gradient->largest = trial_largest(t, "the largest gradient");
-        again.largest = trial_largest(t, "the largest activation");
+        again.largest = again.data ? trial_largest(t, "the largest activation") : NULL;
     }
     while (trial_repeat(t, "", flops_of(sizes), 0))
         k->product_activate_backward(k, &p, (vl_activation)sizes[4], inner, again);
@@ -312,6 +312,15 @@ const kernel_case product_cases[] = {
     {"activated back/gated", QUICK, activated_backward, {270, 328, 136, GATED | KEEP | PEAK, VL_SILU}},
     {"activated back/gated, once", FULL, activated_backward, {128, 400, 72, GATED, VL_SILU}},
     {"activated back/quick GELU", QUICK, activated_backward, {131, 520, 200, KEEP | PEAK, VL_QUICK_GELU}},
+    {"activated back/GELU, once", QUICK, activated_backward, {131, 520, 200, PEAK, VL_GELU_TANH}},
+    {"activated back/fp8, gated, once",
+     QUICK,
+     activated_backward,
+     {140, 272, 160, LINEAR | FP8 | E5M2 | GATED | PEAK, VL_SILU}},
+    {"activated back/fp8, once",
+     FULL,
+     activated_backward,
+     {140, 272, 160, LINEAR | FP8 | E5M2 | PEAK, VL_QUICK_GELU}},
     {"activated back/ragged", FULL, activated_backward, {21, 37, 19, SCALED, VL_GELU}},
     {"activated back/fp8",
      QUICK,
@@ -403,6 +412,10 @@ const kernel_case product_cases[] = {
     {"activated back/2B", TIMED, activated_backward, {PACK_TOKENS, 8960, 1536, GATED, VL_SILU}},
     {"activated back/2B, again", TIMED, activated_backward, {PACK_TOKENS, 8960, 1536, GATED | KEEP, VL_SILU}},
     {"activated back/7B", TIMED, activated_backward, {PACK_TOKENS / 2, 18944, 3584, GATED, VL_SILU}},
+    {"activated back/fp8, tower",
+     TIMED,
+     activated_backward,
+     {PACK_PATCHES, 5120, 1280, LINEAR | FP8 | E5M2, VL_QUICK_GELU}},
     {"activated back/fp8, 2B",
      TIMED,
      activated_backward,

@@ -67,7 +67,7 @@ struct activation_backward : elementwise {
     }
 };
 
-/* The commonest of those, with nothing to decide for each chunk. */
+/* These two serve when the activation is not wanted again, and leave less to decide for each chunk. */
 struct gate_backward : elementwise {
     static constexpr int INPUTS = 2;
     float *largest[2];
@@ -78,6 +78,22 @@ struct gate_backward : elementwise {
 #pragma unroll
         for (const result &x : chunks)
             write_swiglu_gradient(inputs[0], {}, x.at, x.inputs[0], x.inputs[1], x.values, peaks);
+    }
+};
+
+struct slope_backward : elementwise {
+    static constexpr int INPUTS = 1;
+    float *largest[2];
+    vl_activation kind;
+    vl_tensor gradient, inputs[INPUTS];
+
+    __device__ void finish(const result (&chunks)[BATCH], peak *peaks) const
+    {
+        with_constant(kind, [&](vl_activation constant) {
+#pragma unroll
+            for (const result &x : chunks)
+                write_activation_gradient(constant, gradient, {}, x.at, x.inputs[0], x.values, peaks);
+        });
     }
 };
 
@@ -155,22 +171,21 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *prod
                                      vl_tensor inner, vl_tensor activated)
 {
     bool gated = vl_is_gated(inner, product->out);
-    /* Reading slows this kernel, so it gains only where it saves enough passes; docs/kernels.md has the
-     * times. */
-    if (!activated.data && (!gated || vl_is_fp8(product->a.dtype)))
-        return false;
     int64_t width = product->out.columns;
     vl_tensor gradient = gated ? inner : product->out,
               up = gated ? vl_columns(inner, width, width) : vl_tensor{};
+    auto run = [&](const auto &epilogue) {
+        return pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0, epilogue) ||
+               pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *product, 0, epilogue);
+    };
     if (product->addend.data || !all_fast(product->out, inner, activated))
         return false;
-    if (!activated.data)
-        return pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0,
-                                                             gate_backward{{}, {inner.largest}, {inner, up}});
-    activation_backward epilogue = {
-        {}, {gradient.largest, activated.largest}, kind, gradient, activated, {inner, up}};
-    return pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0, epilogue) ||
-           pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *product, 0, epilogue);
+    if (activated.data)
+        return run(activation_backward{
+            {}, {gradient.largest, activated.largest}, kind, gradient, activated, {inner, up}});
+    if (gated)
+        return run(gate_backward{{}, {gradient.largest}, {inner, up}});
+    return run(slope_backward{{}, {gradient.largest}, kind, gradient, {inner}});
 }
 
 bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_product *product)
