@@ -189,7 +189,8 @@ def as_own_host(rank):
 @pytest.mark.parametrize("data", ["even", "uneven"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_nccl_ranks_on_one_gpu(tmp_path, kind, data):
-    """Activations are bf16 there, and round differently in other packs. Run with -s to see the distances."""
+    """The first step agrees as on the CPU. Later ones read the weights in bf16, where a float32 rounding can
+    tip the last bit. Run with -s to see the distances."""
     flags = {"device": "cuda", "full_determinism": True, "memory_limit_gib": 8, "save_strategy": "steps"}
     flags["model_name_or_path"] = model = random_model(tmp_path / "model")
     batch = BATCH
@@ -199,8 +200,8 @@ def test_two_nccl_ranks_on_one_gpu(tmp_path, kind, data):
         flags |= {**uneven, **UNEVEN, "eval_path": uneven["data_path"]}
 
     def job_on(ranks, name, **more):
-        share = {"per_device_train_batch_size": batch // ranks}
-        return job_of(tmp_path / name, kind, **flags, **share, **more)
+        more |= {"per_device_train_batch_size": batch // ranks, "dump_gradients": tmp_path / f"{name}.first"}
+        return job_of(tmp_path / name, kind, **flags, **more)
 
     start, expected = job_on(1, "start", learning_rate=0).run().weights(), job_on(1, "alone").run()
 
@@ -215,9 +216,11 @@ def test_two_nccl_ranks_on_one_gpu(tmp_path, kind, data):
         distance = np.linalg.norm(change(job) - change(expected)) / np.linalg.norm(change(expected))
         losses = np.array(job.column("loss")) / expected.column("loss")
         print(f"\n{kind}, {data}, stage {stage}: update {distance:.1e}, loss {abs(losses - 1).max():.1e}")
-        for key, bound in [("loss", 3e-3), ("eval_loss", 3e-3), ("eval_samples", 0), ("grad_norm", 2e-2)]:
+        for key, bound in [("loss", 5e-4), ("eval_loss", 3e-3), ("eval_samples", 0), ("grad_norm", 2e-2)]:
             assert job.column(key) == pytest.approx(expected.column(key), rel=bound), key
-        assert distance < 0.05, stage
+        assert distance < 0.01, stage
+        assert job.column("loss")[0] == pytest.approx(expected.column("loss")[0], rel=2e-5)
+        assert_close(*(load_file(run.flags["dump_gradients"]) for run in (job, expected)), 1e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
