@@ -186,10 +186,10 @@ struct vl_kernels {
     /* Rounds x to FP8, as it is and transposed; each is optional. The two share one `largest`, which this
      * sets and which scales their codes. `transposed` may have spare columns, which are zeroed.
      *
-     * If x has a `largest`, it is trusted, which saves a pass. These operations fill it in, where the tensor
-     * has one: norm, activate and swiglu for `out`; product_activate for `activated`; norm_backward for
-     * `gradients->x`; activate_backward for `gradient`; swiglu_backward for `gate_up` and `out`;
-     * product_activate_backward as the operations that it stands for. If spans cover every row, so do
+     * If x has a `largest`, that saves a pass; it must be right but for a rounding. These operations fill it
+     * in, where the tensor has one: norm, activate and swiglu for `out`; product_activate for `activated`;
+     * norm_backward for `gradients->x`; activate_backward for `gradient`; swiglu_backward for `gate_up` and
+     * `out`; product_activate_backward as the operations that it stands for. If spans cover every row, so do
      * attention for `out`, and attention_backward for its three results, which then share one. rotary only
      * raises x's, which may thus cover other tensors too.
      *

@@ -94,11 +94,12 @@ static void round_run(const void *context, vl_run run)
 static void to_fp8(const vl_kernels *k, vl_tensor out, vl_tensor transposed, vl_tensor x)
 {
     float *largest = vl_fp8_target(out, transposed, x).largest;
-    if (!x.largest) {
-        x.largest = largest;
-        vl_cpu_note_largest(x);
-    }
-    *largest = *x.largest;
+    /* As the reference, this table checks what a GPU trusts: a stale scale would only blur the gradient. */
+    float found = 0, *given = x.largest;
+    x.largest = &found;
+    vl_cpu_raise_largest(x);
+    VL_ASSERT(!given || !(*given < 0.99f * found || *given > 1.01f * found));
+    *largest = given ? *given : found;
     vl_cpu_each_run(k, x, round_run, &(rounding_pass){out, transposed, x, *largest});
     if (transposed.data)
         k->zero(k, vl_columns(transposed, x.rows, transposed.columns - x.rows));

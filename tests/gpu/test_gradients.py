@@ -70,6 +70,8 @@ PATHS = {
     "deterministic": {"full_determinism": True},
     "sm80_attention": {"env": {"VLTUNE_ATTENTION": "sm80"}},
     "fp8": {"fp8": True, "repeats": 2},
+    "fp8_bf16_state": {"fp8": True, "state_precision": "bf16", "repeats": 8, "freeze_vision_tower": True},
+    "fp8_recomputed": {"fp8": True, "recomputation": 3},
 }
 
 

@@ -297,6 +297,7 @@ const kernel_case attention_cases[] = {
      FULL,
      both_passes,
      {2, 2, 80, false, WINDOWS, 0, 3, true, true}},
+    {"attention/80 windows, flat, largest", FULL, both_passes, {2, 2, 80, true, WINDOWS, [MEASURED] = true}},
     {"attention/48 windows, turned, largest",
      FULL,
      both_passes,

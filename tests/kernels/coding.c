@@ -34,6 +34,16 @@ static void quantise(trial *t, const vl_kernels *k, const int64_t *sizes)
 
 enum { PLAIN = 1 << 0, TRANSPOSED = 1 << 1, KNOWN = 1 << 2, E5M2 = 1 << 3, ZEROS = 1 << 4, BIAS = 1 << 5 };
 
+/* A little too low, as from an operation whose result was then rounded up. */
+static float *largest_before_rounding(trial *t, vl_tensor x)
+{
+    const float *values = trial_read(t, x);
+    float largest = 0;
+    for (int64_t i = 0; i < x.rows * x.columns; i++)
+        largest = fmaxf(largest, fabsf(values[i]));
+    return trial_upload(t, &(float){0.996f * largest}, sizeof(float));
+}
+
 /* rows, columns, flags */
 static void to_fp8(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
@@ -42,7 +52,7 @@ static void to_fp8(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_tensor x = trial_input(t, k->dtype, sizes[0], sizes[1], flags & ZEROS ? 0 : 3), out = {0},
               transposed = {0};
     if (flags & KNOWN)
-        x.largest = trial_upload(t, &(float){7.5f}, sizeof(float)); /* too low, so that some saturate */
+        x.largest = largest_before_rounding(t, x);
     if (flags & PLAIN)
         out = trial_output(t, "codes", dtype, sizes[0], sizes[1], EXACT);
     if (flags & TRANSPOSED)

@@ -5,6 +5,7 @@ folder, beside a random tower that no record reaches. `pytest -s` shows the loss
 """
 
 import json
+import math
 import os
 import re
 import shutil
@@ -136,3 +137,28 @@ def test_fp8_stays_near_float32(model, data, exact_loss):
     loss = our_loss(model, data, fp8=True)
     print(f"\nfloat32 {exact_loss:.6f}, --fp8 {loss:.6f}: {loss / exact_loss - 1:+.2%}")
     assert 1e-5 < abs(loss / exact_loss - 1) < 0.05
+
+
+@pytest.mark.skipif("VLTUNE_REAL_RECORDS" not in os.environ, reason="slow; set VLTUNE_REAL_RECORDS")
+def test_gradients_in_float32_and_fp8(model, records, tmp_path):
+    """FP8 is judged over all tensors together. Outliers make a single norm's distance a matter of luck:
+    PyTorch's own changes up to fourfold with a slightly different scale."""
+    import torch
+    from support.rounding import Yardstick
+
+    data = write_records(tmp_path / "four.jsonl", records[:4])
+    decoder = reference.train_only(reference.load(model), lambda name: "visual" not in name)
+    yardstick = Yardstick(decoder, reference.dump(model, data, tmp_path / "dump"), torch.float32)
+    frozen = {"freeze_vision_tower": True, "freeze_merger": True}
+    reference.assert_close(reference.our_step(model, data, tmp_path / "exact", **frozen)[1], yardstick.exact)
+
+    rounded = reference.our_step(model, data, tmp_path / "fp8", **frozen, fp8=True)[1]
+    pairs = [(rounded[name].flatten(), tensor.flatten()) for name, tensor in yardstick.exact.items()]
+    whole = torch.cosine_similarity(*(torch.cat(side).double() for side in zip(*pairs, strict=True)), dim=0)
+    worst = min(torch.cosine_similarity(*pair, dim=0) for pair in pairs)
+    print(f"\ncosine of the FP8 gradient with the float32 one: {whole:.3f} in all, {worst:.3f} at worst")
+    ours, theirs = yardstick.distances(rounded), yardstick.pytorch_distances(fp8=True, repeats=1)
+    ratio = math.hypot(*ours.values()) / math.hypot(*theirs.values())
+    worst = max(ours[name] / theirs[name] for name in ours)
+    print(f"its distance over that of PyTorch's FP8: {ratio:.2f} in all, {worst:.2f} at worst")
+    assert ratio < 1.25
