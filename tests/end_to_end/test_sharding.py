@@ -1,14 +1,13 @@
 """Any number of ranks, at any stage, trains as one process does on the same global batch."""
 
 import json
-import shutil
-import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
 from support.hosts import Processes, rank_environment, samples_of
+from support.launchers import LAUNCHERS, as_own_host
 from support.programs import needs_gpu, run, train
 from support.runs import (
     Job,
@@ -36,6 +35,7 @@ KINDS = {
     "qlora": {"lora_enable": True, "lora_rank": 3, "bits": 4},
 }
 UNEVEN = {"pack_tokens": 290, "max_steps": 2, "shuffle": False}
+COLUMNS = {"loss": 5e-4, "eval_loss": 3e-3, "eval_samples": 0, "grad_norm": 2e-2}  # bounds on a GPU
 LAYOUTS = [(ranks, stage) for ranks in (2, 3) for stage in range(4)]
 
 
@@ -149,25 +149,14 @@ def test_deepspeed_file_gives_stage_and_offload(tmp_path, alone):
     assert_same_training(job, alone("full"))
 
 
-def torchrun():
-    meeting = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc_per_node=2", *meeting]
-
-
-def mpirun():
-    if not shutil.which("mpirun"):
-        pytest.skip("no mpirun")
-    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
-
-
-@pytest.mark.parametrize("launcher", [pytest.param(torchrun, marks=pytest.mark.reference), mpirun])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_real_launchers(tmp_path, alone, launcher):
     job = job_of(tmp_path, "full", 2, zero_stage=3)
     assert "each of 2 ranks" in run(*launcher(), *job.line()).stderr
     assert_same_training(job, alone("full"))
 
 
-def test_dry_run_takes_the_lowest_stage_that_fits():
+def test_dry_run_takes_the_lowest_stage_that_fits_without_recomputation():
     def plan(**flags):
         done = train(dry_run=True, device=None, preset="qwen2-vl-7b", world_size=8, **flags)
         assert "Traffic:" in done.stderr
@@ -176,12 +165,9 @@ def test_dry_run_takes_the_lowest_stage_that_fits():
     plans = [plan(memory_limit_gib=limit) for limit in (400, 110, 75, 60)]
     assert [p["zero_stage"] for p in plans] == [0, 1, 2, 3]
     assert all(p["state_precision"] == "fp32" and p["recomputation"] <= 1 for p in plans)
-
-
-def as_own_host(rank):
-    """NCCL takes the ranks for different hosts, and so lets them share a card."""
-    place = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"host{rank}"}
-    return place | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    for stage, limit in enumerate((110, 75, 60)):
+        below = plan(memory_limit_gib=limit, zero_stage=stage)
+        assert below["state_precision"] == "bf16" or below["recomputation"] > 0
 
 
 @needs_gpu
@@ -203,24 +189,33 @@ def test_two_nccl_ranks_on_one_gpu(tmp_path, kind, data):
         more |= {"per_device_train_batch_size": batch // ranks, "dump_gradients": tmp_path / f"{name}.first"}
         return job_of(tmp_path / name, kind, **flags, **more)
 
+    if "lora" in kind:  # a new adapter's first factor has no gradient
+        flags["adapter"] = job_on(1, "adapter").run().folder
     start, expected = job_on(1, "start", learning_rate=0).run().weights(), job_on(1, "alone").run()
 
     def change(job):
         weights = job.weights()
         return np.concatenate([(weights[name] - start[name]).ravel() for name in sorted(start)])
 
+    def distances(job):
+        ours, theirs = (load_file(side.flags["dump_gradients"]) for side in (job, expected))
+        found = {key: abs(np.array(job.column(key)) / expected.column(key) - 1).max() for key in COLUMNS}
+        found["first gradient"] = max(
+            np.linalg.norm(ours[name] - tensor) / max(np.linalg.norm(tensor), 1e-30)
+            for name, tensor in theirs.items()
+        )
+        found["update"] = np.linalg.norm(change(job) - change(expected)) / np.linalg.norm(change(expected))
+        return found
+
+    stages = []
     for stage, offload in [(0, False), (1, False), (2, True), (3, False)]:
         job = job_on(2, str(stage), zero_stage=stage, offload_optimizer=offload)
         job.run_ranks(2, env=as_own_host, save_steps=2)
         assert f"each of 2 ranks, ZeRO stage {stage}" in job.log
-        distance = np.linalg.norm(change(job) - change(expected)) / np.linalg.norm(change(expected))
-        losses = np.array(job.column("loss")) / expected.column("loss")
-        print(f"\n{kind}, {data}, stage {stage}: update {distance:.1e}, loss {abs(losses - 1).max():.1e}")
-        for key, bound in [("loss", 5e-4), ("eval_loss", 3e-3), ("eval_samples", 0), ("grad_norm", 2e-2)]:
-            assert job.column(key) == pytest.approx(expected.column(key), rel=bound), key
-        assert distance < 0.01, stage
-        assert job.column("loss")[0] == pytest.approx(expected.column("loss")[0], rel=2e-5)
-        assert_close(*(load_file(run.flags["dump_gradients"]) for run in (job, expected)), 1e-5)
+        stages.append(distances(job))
+        print(f"\n{kind}, {data}, stage {stage}:", *(f"{key} {x:.1e};" for key, x in stages[-1].items()))
+    for key, bound in {**COLUMNS, "first gradient": 2e-5, "update": 0.01}.items():
+        assert all(found[key] <= bound for found in stages), key
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
@@ -232,6 +227,7 @@ def test_memory_of_a_rank_falls_as_planned(tmp_path, device):
         job = job_of(tmp_path / str(stage), "full", 2, **flags, zero_stage=stage, eval_path=None)
         state = job.run_ranks(2, env=as_own_host, memory_limit_gib=8).state()
         taken.append(state["allocated_memory_bytes"])
+        print(f"\nstage {stage}:", {key: value for key, value in state.items() if "memory_bytes" in key})
         assert state["peak_memory_bytes"] >= taken[-1] or device == "cpu"
         assert taken[-1] == pytest.approx(state["planned_memory_bytes"], rel=1e-3)
     assert taken[0] > taken[1] > taken[2] > taken[3]

@@ -1,6 +1,7 @@
 """However a run ends, the same command ends where an unbroken run does."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -12,7 +13,8 @@ from pathlib import Path
 import pytest
 from support.checkpoints import checkpoint
 from support.data import chat, chat_data, write_records
-from support.hosts import Process, Processes, wait_until
+from support.hosts import Process, Processes, is_running, wait_until
+from support.launchers import LAUNCHERS
 from support.programs import train
 from support.runs import Job, assert_close, assert_identical, edit_weights, shared_data, tiny_model
 
@@ -115,16 +117,17 @@ def test_seeded_kills_of_any_process(tmp_path):
     flags = {
         **PLAIN,
         "per_device_train_batch_size": 2,
-        "zero_stage": 3,
         "save_steps": 1,
         "save_total_limit": 2,
     }
-    expected = Job(tmp_path / "unbroken", **flags).run_ranks(2)
-    duration = expected.column("elapsed_seconds")[-1]
+    unbroken = functools.cache(
+        lambda stage: timed_run(Job(tmp_path / f"at-{stage}", **flags, zero_stage=stage))
+    )
     rng, kills, runs = random.Random(6), int(os.environ.get("VLTUNE_KILLS", 4)), 0
     while kills > 0:
-        runs += 1
-        job, finished = Job(tmp_path / str(runs), **flags), False
+        stage, runs = 3 - runs % 4, runs + 1
+        expected, duration = unbroken(stage)
+        job, finished = Job(tmp_path / str(runs), **flags, zero_stage=stage), False
         while kills > 0 and not finished:
             killed, finished = kill_one(job, rng, duration)
             kills -= killed
@@ -132,11 +135,16 @@ def test_seeded_kills_of_any_process(tmp_path):
         assert job.checkpoints()[-2:] == [9, 10]
 
 
+def timed_run(job):
+    started = time.monotonic()
+    return job.run_ranks(2), time.monotonic() - started
+
+
 def kill_one(job, rng, duration):
     """Returns whether a process was left to kill, and whether the run reached its end all the same."""
     with Processes() as processes:
         ranks = job.start(processes, 2, ddp_timeout=2)
-        moment, choice = rng.uniform(0, duration * 0.8), rng.randrange(6)
+        moment, choice = rng.uniform(0, duration), rng.randrange(6)
         time.sleep(moment)
         pids = [rank.pid for rank in ranks if rank.poll() is None] + ranks[0].children()
         if pids:
@@ -146,6 +154,23 @@ def kill_one(job, rng, duration):
         assert set(statuses) <= {0, 1, -signal.SIGKILL}, [rank.log for rank in ranks]
         wait_until(lambda: not any(rank.session() for rank in ranks))
     return bool(pids), 0 in statuses
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_ranks_end_with_a_killed_launcher(tmp_path, launcher):
+    job = Job(tmp_path, max_steps=10**6, save_steps=2, save_total_limit=2, per_device_train_batch_size=2)
+    with Processes() as processes:
+        parent = processes.add(Process([*launcher(), *job.line()]))
+        wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and len(job.logged()) > 6, seconds=60)
+        family = parent.descendants()
+        assert len(family) >= 3  # the ranks, and their prep child
+        parent.kill()
+        try:
+            wait_until(lambda: not any(map(is_running, family)), seconds=10)
+        finally:
+            for pid in filter(is_running, family):
+                os.kill(pid, signal.SIGKILL)
+    assert "Resuming from" in job.run_ranks(2, 75, max_run_minutes=1e-9).log
 
 
 def test_changed_settings_are_refused_with_both_values(tmp_path, unbroken):

@@ -37,6 +37,11 @@ def is_running(pid):
     return _state_and_parent(pid)[0] != "Z"
 
 
+def _children(parents):
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [pid for pid in pids if _state_and_parent(pid)[1] in parents and is_running(pid)]
+
+
 class Process(subprocess.Popen):
     """Its messages go to a file, so that it never waits for the test to read them."""
 
@@ -50,8 +55,13 @@ class Process(subprocess.Popen):
         return os.pread(self.messages.fileno(), 1 << 24, 0).decode(errors="replace")
 
     def children(self):
-        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return [pid for pid in pids if _state_and_parent(pid)[1] == self.pid and is_running(pid)]
+        return _children([self.pid])
+
+    def descendants(self):
+        found, generation = [], [self.pid]
+        while generation := _children(generation):
+            found += generation
+        return found
 
     def session(self):
         """It and all that it has started, orphans too, as far as they still run."""

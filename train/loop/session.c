@@ -96,6 +96,7 @@ vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *
     *session = (vl_session){.settings = settings, .size = 1};
     vl_launch launch;
     VL_TRY(vl_launch_read(&launch, err));
+    vl_launch_follow(&launch);
     VL_TRY(vl_ranks_join(&launch, settings->training.output_dir, settings->training.ddp_timeout,
                          &session->ranks, err));
     session->rank = launch.rank;

@@ -3,9 +3,13 @@
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+enum { PARENT_POLL_MS = 100 };
 
 /* The variables of one launcher. It is in use when `size` is set. */
 typedef struct {
@@ -108,6 +112,30 @@ vl_status vl_launch_read(vl_launch *launch, vl_error *err)
                 variable("SLURM_NTASKS"));
     *launch = (vl_launch){.size = 1, .local_size = 1};
     return VL_OK;
+}
+
+/* PR_SET_PDEATHSIG would also fire when only the launcher's thread that started this process ends. */
+static void *watch_parent(void *first_parent)
+{
+    while (getppid() == *(pid_t *)first_parent)
+        vl_sleep_ms(PARENT_POLL_MS);
+    vl_log(
+        "error: the launcher died; this rank stops, and the same command resumes from the last checkpoint");
+    _exit(vl_exit_code(VL_FAILED));
+}
+
+void vl_launch_follow(const vl_launch *launch)
+{
+    /* Slurm ends a step's tasks itself, and ranks whose variables were set by hand may outlive their shell.
+     */
+    const char *name = launch->launcher ? launch->launcher : "";
+    if (strcmp(name, "mpirun") != 0 && (strcmp(name, "torchrun") != 0 || !is_set("TORCHELASTIC_RUN_ID")))
+        return;
+    static pid_t parent; /* the thread lasts as long as the process */
+    parent = getppid();
+    pthread_t thread;
+    VL_ASSERT(pthread_create(&thread, NULL, watch_parent, &parent) == 0);
+    pthread_detach(thread);
 }
 
 vl_status vl_launch_pick_gpu(const vl_launch *launch, int visible, int *gpu, vl_error *err)

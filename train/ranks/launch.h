@@ -18,5 +18,8 @@ typedef struct {
 /* Refuses an environment that names a size but leaves the rank or the local rank open. */
 vl_status vl_launch_read(vl_launch *launch, vl_error *err);
 
+/* From now on, ends this process if the torchrun or mpirun that started it dies, since nothing else would. */
+void vl_launch_follow(const vl_launch *launch);
+
 /* Which of the visible GPUs this rank takes. Warns if some go unused, and refuses if there are too few. */
 vl_status vl_launch_pick_gpu(const vl_launch *launch, int visible, int *gpu, vl_error *err);
