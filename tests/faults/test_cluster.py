@@ -1,6 +1,7 @@
 """What a cluster does to a run: slow and small disks, limits on memory, and nodes that differ."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -65,6 +66,28 @@ def test_free_space_is_checked_before_step_1(tmp_path, node):
         job = Job(tmp_path, **SHARDED).run_ranks(2, 1, env, **flags)
         assert "make room" in job.log and not job.logged()
     job.run_ranks(2, 0, env, save_strategy="no", zero_stage=0)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_kill_in_the_final_export_costs_no_more_room_than_the_model(tmp_path, node, unbroken, ranks):
+    job = Job(tmp_path, **SHARDED)
+    with Processes() as processes:
+        first, second = job.start(processes, 2, node(slow_path=f"{tmp_path}/export.", write_ms=900))
+        wait_until(lambda: list(tmp_path.glob("export.*/*")))
+        first.kill()
+        assert "rank 0 died" in second.finish(1)
+    # The checkpoint has the masters already, and any shard that was written now would take minutes.
+    env = node(slow_path=".partial/state/", write_ms=60_000)
+    assert "checkpoint-2: step 2" in job.run_ranks(ranks, env=env, per_device_train_batch_size=4 // ranks).log
+    assert_identical(job.weights(), unbroken.weights())
+
+
+def test_free_space_counts_the_masters_that_a_checkpoint_leaves_out(tmp_path, node):
+    def needed(**flags):
+        log = Job(tmp_path, **SHARDED, **flags).run_ranks(2, 1, node(free_bytes=1000)).log
+        return re.search(r"final model takes (.+?) and", log)[1]
+
+    assert needed(save_only_model=True) == needed(save_strategy="no") != needed()
 
 
 def run_unlike_ranks(job, status, second_line):

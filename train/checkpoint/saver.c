@@ -124,11 +124,11 @@ static vl_status read_from_shards(void *context, const vl_parameter *parameter, 
     return vl_shards_read_piece(source->shards, parameter, piece, first, count, values, err);
 }
 
-static vl_status export_from_shards(const vl_saver *saver, const char *checkpoint, const char *folder,
-                                    const atomic_bool *stop, vl_error *err)
+static vl_status export_from_shards(const vl_saver *saver, const char *checkpoint, int64_t shards,
+                                    const char *folder, const atomic_bool *stop, vl_error *err)
 {
     shard_source source = {.stop = stop, .running_at = vl_seconds()};
-    VL_TRY(vl_shards_open(checkpoint, saver->store->plan.ranks, &source.shards, err));
+    VL_TRY(vl_shards_open(checkpoint, shards, &source.shards, err));
     vl_export export = saver->export;
     export.source = read_from_shards;
     export.context = &source;
@@ -141,7 +141,8 @@ static vl_status export_from_shards(const vl_saver *saver, const char *checkpoin
 static vl_status add_model(const vl_saver *saver, vl_error *err)
 {
     const atomic_bool *stop = saver->request.moments ? saver->stop : NULL;
-    vl_status status = export_from_shards(saver, saver->partial, saver->partial, stop, err);
+    vl_status status =
+        export_from_shards(saver, saver->partial, saver->store->plan.ranks, saver->partial, stop, err);
     if (status != VL_STOPPED)
         return status;
     vl_log("note: to stop in time, the checkpoint of step %lld holds only what a resume needs",
@@ -258,34 +259,52 @@ static vl_status read_from_store(void *saver, const vl_parameter *parameter, con
     return vl_store_read(((const vl_saver *)saver)->store, &run, values, err);
 }
 
-static vl_status export_on_rank_0(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err)
+static vl_status export_from_store(vl_saver *saver, const char *folder, vl_error *err)
 {
     vl_export export = saver->export;
     export.source = read_from_store;
     export.context = saver;
-    vl_status status = VL_OK;
-    if (saver->store->rank == 0)
-        status = checkpoint ? export_from_shards(saver, checkpoint, folder, NULL, err)
-                            : vl_export_write(&export, folder, err);
-    return vl_ranks_agree(saver->ranks, status, err);
+    return vl_export_write(&export, folder, err);
+}
+
+static vl_status export_from_checkpoint(const vl_saver *saver, const char *checkpoint, const char *folder,
+                                        vl_error *err)
+{
+    vl_run_record stored = {0};
+    vl_status status = vl_record_read(checkpoint, &stored, err);
+    if (status == VL_OK)
+        status = export_from_shards(saver, checkpoint, stored.ranks, folder, NULL, err);
+    vl_record_free(&stored);
+    return status;
 }
 
 /* Sharded masters reach rank 0 through the folder, which needs neither memory nor the network. */
+static vl_status export_through_folder(vl_saver *saver, const char *folder, vl_error *err)
+{
+    const vl_store *store = saver->store;
+    vl_status status = make_partial(saver, 0, err);
+    if (status == VL_OK) {
+        status = vl_shard_write(store, &saver->chunks, saver->master_chunks, NULL, saver->partial, err);
+        status = vl_ranks_agree(saver->ranks, status, err);
+    }
+    if (status == VL_OK) {
+        if (store->rank == 0)
+            status = export_from_shards(saver, saver->partial, store->plan.ranks, folder, NULL, err);
+        status = vl_ranks_agree(saver->ranks, status, err);
+    }
+    clean_up(saver);
+    return status;
+}
+
 vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err)
 {
     VL_TRY(vl_saver_finish(saver, err));
-    if (saver->store->plan.stage == 0)
-        return export_on_rank_0(saver, NULL, folder, err);
-    if (checkpoint)
-        return export_on_rank_0(saver, checkpoint, folder, err);
-    vl_status status = make_partial(saver, 0, err);
-    if (status == VL_OK) {
-        status =
-            vl_shard_write(saver->store, &saver->chunks, saver->master_chunks, NULL, saver->partial, err);
-        status = vl_ranks_agree(saver->ranks, status, err);
-    }
-    if (status == VL_OK)
-        status = export_on_rank_0(saver, saver->partial, folder, err);
-    clean_up(saver);
-    return status;
+    bool sharded = saver->store->plan.stage > 0;
+    if (sharded && !checkpoint)
+        return export_through_folder(saver, folder, err);
+    vl_status status = VL_OK;
+    if (saver->store->rank == 0)
+        status = sharded ? export_from_checkpoint(saver, checkpoint, folder, err)
+                         : export_from_store(saver, folder, err);
+    return vl_ranks_agree(saver->ranks, status, err);
 }

@@ -35,5 +35,5 @@ vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err
 vl_status vl_saver_advance(vl_saver *saver, vl_error *err); /* once in each step; does not wait */
 vl_status vl_saver_finish(vl_saver *saver, vl_error *err);
 
-/* Writes the final model from the store. `checkpoint` may name one of these ranks with the same masters. */
+/* Writes the final model from the store. `checkpoint` may name one that has the same masters. */
 vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err);

@@ -178,6 +178,15 @@ static double checkpoints_to_come(const vl_run *run)
     return fmax(count, 0);
 }
 
+static bool ends_with_masters_saved(const vl_run *run)
+{
+    const vl_training_options *options = run->options;
+    if (run->resumed_from && vl_run_is_over(run))
+        return true;
+    return (options->save_strategy == VL_BY_STEPS || options->save_strategy == VL_BY_EPOCH) &&
+           !options->save_only_model;
+}
+
 vl_status vl_check_disk(const vl_run *run, vl_error *err)
 {
     const vl_training_options *options = run->options;
@@ -186,9 +195,8 @@ vl_status vl_check_disk(const vl_run *run, vl_error *err)
     double model = (double)vl_export_bytes(&run->export), count = checkpoints_to_come(run);
     double checkpoint = model + state_bytes(run) / (options->save_only_model ? VL_ARRAYS - VL_MASTER : 1);
     double final = options->save_final_model ? model : 0;
-    /* Sharded masters reach rank 0 through the folder, unless the last step's checkpoint has them. */
-    bool saves_last_step = options->save_strategy == VL_BY_STEPS || options->save_strategy == VL_BY_EPOCH;
-    if (options->save_final_model && run->session.plan.state.stage > 0 && !saves_last_step)
+    /* Sharded masters reach rank 0 through the folder, unless a checkpoint has them. */
+    if (options->save_final_model && run->session.plan.state.stage > 0 && !ends_with_masters_saved(run))
         final += state_bytes(run) / (VL_ARRAYS - VL_MASTER);
     if ((double)free_bytes < final + fmin(count, 1) * checkpoint)
         return vl_fail(

@@ -374,10 +374,6 @@ vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err)
     if (status == VL_OK && session->rank == 0)
         vl_log("The final model is that of %s, with %s %g", *folder, run->options->metric_for_best_model,
                run->record.best_metric);
-    if (stored.ranks != session->size) {
-        free(*folder);
-        *folder = NULL;
-    }
     vl_shards_close(state);
     vl_record_free(&stored);
     return status == VL_OK ? VL_OK : vl_error_locate(err, "--load_best_model_at_end");

@@ -49,7 +49,7 @@ vl_status vl_run_find_place(vl_run *run, vl_error *err);
 /* Keeps the choices of the checkpoint's plan where they still fit, and says so where not. */
 vl_status vl_run_plan_memory(vl_run *run, vl_error *err);
 vl_status vl_run_restore(vl_run *run, vl_error *err);
-/* Puts the best checkpoint's weights in the store, and gives its folder if it has this run's ranks. */
+/* Puts the best checkpoint's weights in the store, and gives its folder. */
 vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err);
 
 /* After a failure, the state is still that of the last step's end. */

@@ -187,6 +187,8 @@ static vl_status export_model(vl_run *run, vl_error *err)
     vl_status status = VL_OK;
     if (options->load_best_model_at_end && record->best_step && record->best_step != record->step)
         status = vl_run_restore_best(run, &checkpoint, err);
+    else if (run->resumed_from && record->step == run->first_step)
+        checkpoint = vl_copy_text(run->resumed_from);
     else if (run->saved_step == record->step && record->step > run->first_step)
         checkpoint = vl_checkpoint_path(options->output_dir, record->step);
     if (status == VL_OK)
