@@ -63,7 +63,7 @@ static bool is_set(const json_t *value)
 
 void vl_fingerprint_add_options(vl_fingerprint *fingerprint, const vl_settings *settings)
 {
-    json_t *options = vl_settings_to_json(settings, VL_DATA_OPTIONS, false), *value;
+    json_t *options = vl_settings_to_json(settings, VL_DATA_OPTIONS, VL_EVERY_OPTION), *value;
     const char *name;
     json_object_foreach (options, name, value) {
         if (!shapes_samples(name) || !is_set(value))
@@ -77,6 +77,20 @@ void vl_fingerprint_add_options(vl_fingerprint *fingerprint, const vl_settings *
         vl_buffer_free(&text);
     }
     json_decref(options);
+}
+
+void vl_fingerprint_add_training_options(vl_fingerprint *fingerprint, const vl_settings *settings,
+                                         vl_option_filter filter)
+{
+    json_t *values = vl_settings_to_json(settings, VL_TUNING_OPTIONS | VL_TRAINING_OPTIONS, filter);
+    for (void *at = json_object_iter(values); at; at = json_object_iter_next(values, at)) {
+        json_t *value = json_object_iter_value(at);
+        char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+        vl_fingerprint_set(fingerprint, json_object_iter_key(at), "%s",
+                           json_is_string(value) ? json_string_value(value) : text);
+        free(text);
+    }
+    json_decref(values);
 }
 
 static vl_status hash_file(const char *path, uint64_t *hash, vl_error *err)

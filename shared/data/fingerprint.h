@@ -20,6 +20,9 @@ const char *vl_fingerprint_get(const vl_fingerprint *fingerprint, const char *na
 
 /* Adds the data options that shape samples and are neither zero nor empty, but not the files. */
 void vl_fingerprint_add_options(vl_fingerprint *fingerprint, const vl_settings *settings);
+/* Adds the tuning and training options that pass the filter. */
+void vl_fingerprint_add_training_options(vl_fingerprint *fingerprint, const vl_settings *settings,
+                                         vl_option_filter filter);
 /* Adds a field for the content of these files. */
 vl_status vl_fingerprint_add_files(vl_fingerprint *fingerprint, const char *name, const vl_strings *paths,
                                    vl_error *err);

@@ -26,6 +26,7 @@ typedef struct {
     const char *choices;  /* "error|skip" */
     const char *aliases;  /* "other_name|a_third" */
     bool changes_results; /* a resumed run must have the same value */
+    bool paces_ranks;     /* decides how samples are dealt or when ranks meet, so all must have one value */
     bool secret;          /* never printed or saved */
 } vl_option;
 

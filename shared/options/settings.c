@@ -167,12 +167,18 @@ void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, 
     }
 }
 
-json_t *vl_settings_to_json(const vl_settings *settings, vl_option_groups groups, bool changing_results)
+static bool passes(const vl_option *row, vl_option_filter filter)
+{
+    return filter == VL_EVERY_OPTION ||
+           (filter == VL_CHANGING_RESULTS ? row->changes_results : row->paces_ranks);
+}
+
+json_t *vl_settings_to_json(const vl_settings *settings, vl_option_groups groups, vl_option_filter filter)
 {
     json_t *values = json_object();
     vl_catalog_entry entry;
     for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++)
-        if (has_value_in(entry, groups) && (entry.row->changes_results || !changing_results))
+        if (has_value_in(entry, groups) && passes(entry.row, filter))
             json_object_set_new(values, entry.row->name,
                                 vl_value_to_json(entry.row, vl_catalog_field(settings, entry)));
     return values;

@@ -49,5 +49,8 @@ vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignme
 
 /* Appends flags that would set the given options of `groups` again, for a child process. */
 void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, vl_strings *flags);
-/* The values of `groups` by name, without secrets; with `changing_results`, only those that do. */
-json_t *vl_settings_to_json(const vl_settings *settings, vl_option_groups groups, bool changing_results);
+
+typedef enum { VL_EVERY_OPTION, VL_CHANGING_RESULTS, VL_PACING_RANKS } vl_option_filter;
+
+/* The values of `groups` by name, without secrets. */
+json_t *vl_settings_to_json(const vl_settings *settings, vl_option_groups groups, vl_option_filter filter);

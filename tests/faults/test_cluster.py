@@ -7,7 +7,7 @@ import signal
 import pytest
 from support.hosts import Process, Processes, rank_environment, wait_until
 from support.programs import ROOT, run
-from support.runs import Job, assert_identical, tiny_model
+from support.runs import Job, assert_identical, shared_data, tiny_model
 
 SHARDED = {"max_steps": 2, "per_device_train_batch_size": 2, "zero_stage": 3, "save_steps": 1}
 
@@ -110,6 +110,34 @@ def test_ranks_with_other_flags_are_refused(tmp_path):
     log = run_unlike_ranks(job, 2, job.line(learning_rate=0.002, zero_stage=1))
     assert "learning_rate is 0.001 on rank 0 but 0.002 on rank 1" in log
     assert "zero_stage is 3 on rank 0 but 1 on rank 1" in log
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2},  # the same global batch
+        {"per_device_eval_batch_size": 3, "eval_loss_reduction": "samples"},
+        {"eval_strategy": "steps", "eval_steps": 2, "eval_delay": 1},
+        {"eval_on_start": True, "do_eval": True},
+        {"save_strategy": "epoch", "save_steps": 2},
+        {"save_only_model": True, "save_final_model": False},
+        {"max_nonfinite_steps": 1},
+        {"dump_gradients": "/dev/null"},
+    ],
+    ids=lambda other: next(iter(other)),
+)
+def test_ranks_that_would_fall_out_of_step_are_refused(tmp_path, other):
+    job = Job(tmp_path, **SHARDED, eval_path=shared_data(count=5, name="eval"), ddp_timeout=5)
+    log = run_unlike_ranks(job, 2, job.line(**other))
+    for flag in other:
+        assert re.search(rf"\b{flag} is \S+ on rank 0 but \S+ on rank 1", log), flag
+    assert not job.logged()
+
+
+def test_ranks_may_log_at_their_own_pace(tmp_path, unbroken):
+    job = Job(tmp_path, **SHARDED)
+    run_unlike_ranks(job, 0, job.line(logging_steps=2))
+    assert_identical(job.weights(), unbroken.weights())
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
         options->eval_loss_reduction = options->loss_reduction;
     if (options->eval_steps > 0 && !vl_settings_given(settings, "eval_strategy"))
         options->eval_strategy = VL_BY_STEPS;
-    if (options->eval_steps == 0)
+    if (options->eval_strategy == VL_BY_STEPS && options->eval_steps == 0)
         options->eval_steps = options->logging_steps;
     if (options->logging_strategy == VL_BY_STEPS && options->logging_steps == 0)
         return vl_fail(err, VL_USAGE,

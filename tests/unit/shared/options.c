@@ -26,7 +26,7 @@ static void every_spelling_of_a_flag_works(void **state)
         "--max-pixels=100_352~--min_pixels~1e4~--freeze_llm~--freeze_merger~False~--no_shuffle~"
         "--max_steps~-1~--data_path~a,b.json~c.json~--lora_target_modules~['q_proj', \"a,b\"]";
     assert_int_equal(parse(&settings, line, &err), VL_OK);
-    json_t *read = vl_settings_to_json(&settings, VL_ALL_OPTIONS, false);
+    json_t *read = vl_settings_to_json(&settings, VL_ALL_OPTIONS, VL_EVERY_OPTION);
     json_t *expected =
         json_pack("{s:i, s:i, s:b, s:b, s:b, s:i, s:[s,s], s:[s,s]}", "max_pixels", 100352, "min_pixels",
                   10000, "freeze_llm", 1, "freeze_merger", 0, "shuffle", 0, "max_steps", -1, "data_path",

@@ -111,6 +111,8 @@ static vl_fingerprint describe_rank(const vl_run *run)
     vl_fingerprint all = {0};
     for (size_t i = 0; i < settings->count; i++)
         vl_fingerprint_set(&all, settings->items[i].name, "%s", settings->items[i].value);
+    vl_fingerprint_add_training_options(&all, run->session.settings, VL_PACING_RANKS);
+    vl_fingerprint_set(&all, "dump_gradients", "%s", run->options->dump_gradients ? "set" : "unset");
     vl_fingerprint_set(&all, "zero_stage", "%d", plan->state.stage);
     vl_fingerprint_set(&all, "offload_optimizer", "%s", plan->state.offload ? "true" : "false");
     vl_fingerprint_set(&all, "pack_tokens", "%d", plan->model.limits.tokens);

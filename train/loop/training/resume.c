@@ -33,15 +33,7 @@ static vl_status hash_base_weights(const vl_session *session, uint64_t *hash, vl
 
 static void add_options(const vl_settings *settings, vl_fingerprint *out)
 {
-    json_t *values = vl_settings_to_json(settings, VL_TUNING_OPTIONS | VL_TRAINING_OPTIONS, true);
-    for (void *at = json_object_iter(values); at; at = json_object_iter_next(values, at)) {
-        json_t *value = json_object_iter_value(at);
-        char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-        vl_fingerprint_set(out, json_object_iter_key(at), "%s",
-                           json_is_string(value) ? json_string_value(value) : text);
-        free(text);
-    }
-    json_decref(values);
+    vl_fingerprint_add_training_options(out, settings, VL_CHANGING_RESULTS);
     /* These follow another option unless they are given, and a change of that one should be named once. */
     static const char *const followers[] = {"vision_lr", "merger_lr", "head_lr", "data_seed"};
     for (size_t i = 0; i < VL_COUNT(followers); i++)
