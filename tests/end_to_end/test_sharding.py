@@ -214,12 +214,7 @@ def test_two_nccl_ranks_on_one_gpu(tmp_path, kind, data):
         assert f"each of 2 ranks, ZeRO stage {stage}" in job.log
         stages.append(distances(job))
         print(f"\n{kind}, {data}, stage {stage}:", *(f"{key} {x:.1e};" for key, x in stages[-1].items()))
-    bounds = {**COLUMNS, "update": 0.01}
-    # Beside a quantised matrix, a pack's size decides whether the adapter's share is rounded to bf16 on its
-    # own (folding_pays). Only the uneven data makes the same packs on one rank as on two.
-    if kind != "qlora" or data == "uneven":
-        bounds["first gradient"] = 2e-5
-    for key, bound in bounds.items():
+    for key, bound in {**COLUMNS, "first gradient": 2e-5, "update": 0.01}.items():
         assert all(found[key] <= bound for found in stages), key
 
 

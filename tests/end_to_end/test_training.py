@@ -120,6 +120,24 @@ def test_profile_lists_operations(tmp_path):
     assert "Profile of step 2" in log and "adamw" in log and "attention" in log
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"bits": 4}, {"lora_target_modules": "all", "vision_lora": True}],
+    ids=["blocks", "quantised", "merger and output layer"],
+)
+def test_adapters_make_the_same_products_for_a_pack_of_any_size(tmp_path, flags):
+    """A GPU rounds each product to bf16, so others would make the result depend on how samples are dealt."""
+
+    def products(side, words):
+        picture(tmp_path / f"{side}.png", (side, side))
+        record = chat("<image>?", "So. " * words, images=[f"{side}.png"])
+        data = {"data_path": write_records(tmp_path / f"{side}.jsonl", [record]), "max_pixels": side * side}
+        job = Job(tmp_path / str(side), **data, **flags, lora_enable=True, max_steps=1, profile=True)
+        return sum(int(calls) for calls in re.findall(r"^product.{41} +(\d+) ", job.run().log, re.MULTILINE))
+
+    assert products(56, 1) == products(448, 60) > 0
+
+
 def plan(status=0, **flags):
     workload = {"model_max_length": 1536, "per_device_train_batch_size": 32, "freeze_vision_tower": True}
     done = train(dry_run=True, device=None, status=status, **{**workload, **flags})

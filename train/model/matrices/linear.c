@@ -126,14 +126,10 @@ static vl_tensor stored(const vl_runner *run, const vl_linear *linear, int64_t m
                       linear->inputs + more_columns);
 }
 
-/* Writes W to `out`, in the kernels' dtype. */
-static void write_matrix(const vl_runner *run, const vl_linear *linear, vl_tensor out)
+/* Writes a quantised W to `out`, in the kernels' dtype. */
+static void dequantise(const vl_runner *run, const vl_linear *linear, vl_tensor out)
 {
     const vl_parameter *weight = linear->weight;
-    if (!weight->quantised) {
-        vl_copy(run, out, stored(run, linear, 0, 0));
-        return;
-    }
     int64_t elements = 0;
     for (int i = 0; i < weight->piece_count; i++)
         elements += weight->pieces[i].rows * weight->pieces[i].columns;
@@ -152,7 +148,7 @@ static vl_tensor matrix(vl_runner *run, const vl_linear *linear)
     if (!linear->weight->quantised)
         return stored(run, linear, 0, 0);
     vl_tensor weights = vl_take(run, linear->weight->rows, linear->weight->columns, VL_SCRATCH);
-    write_matrix(run, linear, weights);
+    dequantise(run, linear, weights);
     return weights;
 }
 
@@ -192,13 +188,14 @@ static vl_tensor fp8_matrix(vl_runner *run, vl_linear *linear, vl_direction dire
     return codes;
 }
 
-/* Whether the copies that folding needs move fewer bytes than writing and reading the result once more. */
+/* Whether the copy of x that folding may need moves fewer bytes than writing and reading the result once
+ * more. The two ways round differently, so the size of a pack must not decide. Hence W is never copied just
+ * to fold; a quantised W is written out in either case. */
 static bool folding_pays(const vl_linear *linear, const vl_product *product)
 {
-    int64_t rows = product->out.rows, terms = product->a.columns, results = product->out.columns;
-    int64_t copied =
-        (lends_gap(linear, product->a) ? 0 : rows * terms) + (has_margin(linear) ? 0 : terms * results);
-    return copied < rows * results * 3 / 4;
+    if (product->out.rows == 0 || !(has_margin(linear) || linear->weight->quantised))
+        return false;
+    return lends_gap(linear, product->a) || 4 * product->a.columns < 3 * product->out.columns;
 }
 
 /* [x, thin], where `thin` came from take_thin(). */
@@ -226,7 +223,7 @@ static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_directi
     } else {
         joined = vl_take(run, outputs + more_rows, vl_round_up(inputs + more_columns, VL_PADDED_WIDTH),
                          VL_SCRATCH);
-        write_matrix(run, linear, vl_columns(vl_rows(joined, 0, outputs), 0, inputs));
+        dequantise(run, linear, vl_columns(vl_rows(joined, 0, outputs), 0, inputs));
         joined = vl_columns(joined, 0, inputs + more_columns);
         run->k->zero(run->k, vl_columns(joined, inputs, more_columns));
     }
@@ -245,8 +242,7 @@ static void complete(vl_runner *run, vl_linear *linear, vl_product *product, vl_
     bool fp8 = uses_fp8(run, linear), forward = direction == VL_FORWARD;
     product->transpose_b = forward || fp8;
     if (thin.data) {
-        /* Taken in either case, so that a pack that is too small to fold never takes more than one that does.
-         */
+        /* Taken in either case, so that an empty pack never takes more than a full one that folds. */
         vl_tensor b = vl_take(run, linear->outputs, thin.columns, VL_SCRATCH);
         if (!fp8 && folding_pays(linear, product)) {
             product->a = join(run, linear, product->a, thin);

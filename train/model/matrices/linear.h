@@ -2,8 +2,8 @@
  *
  * An adapter adds low * B^T. That is cheapest folded into the one product [x, low] * [W, B]^T, and its
  * backward pass into [dy, low_gradient] * [W; A]. So an adapted W has a margin for B and A, and an x or a dy
- * whose rows have a gap between them lends it. Without those, the operands are copied, or the two products
- * stay apart. */
+ * whose rows have a gap between them lends it. Without a gap, a narrow x or dy is copied. Otherwise, and
+ * without a margin, the two products stay apart. A quantised W gets its margin as it is written out. */
 #pragma once
 
 #include "train/model/matrices/adapter.h"
