@@ -10,7 +10,7 @@ enum { SLOTS = 2 };
 /* The stage of one queued pass. The host fills one while the device works from the other. Results come first
  * in it, and what follows them is uploaded. */
 typedef struct {
-    vl_stage stage;
+    vl_staging stage;
     vl_event *uploaded, *done;
     vl_staged losses, scores;
     int64_t result_bytes;
@@ -171,7 +171,8 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
     VL_TRY(k->allocate(k, VL_DEVICE_MEMORY, SLOTS * bytes.stage + bytes.arena, (void **)&model->device, err));
     VL_TRY(k->allocate(k, VL_PINNED_MEMORY, SLOTS * bytes.stage, (void **)&model->pinned, err));
     for (int i = 0; i < SLOTS; i++)
-        model->slots[i].stage = (vl_stage){model->pinned + i * bytes.stage, model->device + i * bytes.stage};
+        model->slots[i].stage =
+            (vl_staging){model->pinned + i * bytes.stage, model->device + i * bytes.stage};
     return VL_OK;
 }
 
@@ -228,7 +229,7 @@ static vl_status queue(vl_model *model, const vl_batch_source *source, purpose a
 {
     const vl_kernels *k = model->k;
     slot *into = *out = &model->slots[model->next_slot];
-    const vl_stage *stage = &into->stage;
+    const vl_staging *stage = &into->stage;
     vl_batch_size size;
     VL_TRY(vl_batch_check(source, model->plan.limits, &size, err));
     VL_TRY(finish(model, into, err));

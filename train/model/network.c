@@ -37,7 +37,7 @@ void vl_network_free(vl_network *network)
     vl_inventory_free(&network->inventory);
 }
 
-void vl_network_reserve(vl_network *network, vl_stage *stage, vl_batch_size size)
+void vl_network_reserve(vl_network *network, vl_staging *stage, vl_batch_size size)
 {
     vl_batch_reserve(&network->batch, stage, size);
     network->tower->reserve(network->tower, stage, size);

@@ -26,7 +26,7 @@ static inline bool vl_network_classifies(const vl_network *network)
 }
 
 /* Lays out the arrays of a batch of that size. That is enough for a rehearsal. */
-void vl_network_reserve(vl_network *network, vl_stage *stage, vl_batch_size size);
+void vl_network_reserve(vl_network *network, vl_staging *stage, vl_batch_size size);
 /* Fills them, but for the pixels, from a pack that vl_batch_check() has passed. */
 void vl_network_arrange(vl_network *network, const vl_batch_source *source);
 

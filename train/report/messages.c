@@ -30,7 +30,7 @@ void vl_report_model(const char *name, const vl_model_config *config, const vl_p
         }
     }
     vl_buffer parts = {0};
-    for (vl_part part = 0; part < VL_PARTS; part++)
+    for (vl_model_part part = 0; part < VL_PARTS; part++)
         if (trained[part])
             vl_buffer_printf(&parts, "%s%s in the %s", parts.size ? ", " : "", amount(trained[part]).text,
                              vl_part_name(part));

@@ -162,7 +162,7 @@ bool vl_layout_is_separate(const vl_flat *flat, vl_array array)
     return flat->arrays[array].held.count > 0;
 }
 
-const char *vl_part_name(vl_part part)
+const char *vl_part_name(vl_model_part part)
 {
     static const char *const names[VL_PARTS] = {"decoder", "tower", "merger", "head"};
     return names[part];

@@ -31,7 +31,7 @@ typedef struct {
 /* Trained elements that share a learning rate and a decay. */
 typedef struct {
     vl_interval elements;
-    vl_part part;
+    vl_model_part part;
     bool decays;
 } vl_range;
 
@@ -94,7 +94,7 @@ void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int
 /* Whether an array needs memory of its own: a master of the weights' type is the weights. */
 bool vl_layout_is_separate(const vl_flat *flat, vl_array array);
 
-const char *vl_part_name(vl_part part);
+const char *vl_part_name(vl_model_part part);
 bool vl_flat_trained(const vl_flat *flat);
 bool vl_unit_trained(const vl_unit *unit);
 

@@ -7,7 +7,13 @@
 typedef struct vl_parameters vl_parameters;
 typedef struct vl_unit vl_unit;
 
-typedef enum { VL_DECODER, VL_TOWER, VL_MERGER, VL_HEAD, VL_PARTS } vl_part; /* each has its learning rate */
+typedef enum {
+    VL_DECODER,
+    VL_TOWER,
+    VL_MERGER,
+    VL_HEAD,
+    VL_PARTS
+} vl_model_part; /* each has its learning rate */
 typedef enum { VL_MATRIX, VL_EMBEDDING, VL_NORM_WEIGHT, VL_BIAS, VL_ADAPTER } vl_parameter_kind;
 
 /* How a tensor starts when no file holds it. */
@@ -31,7 +37,7 @@ typedef struct {
 /* One matrix on the device. Its pieces, such as Q, K and V, share a product. What no piece covers is
  * padding, which is zero and stays so, unless the matrix is wholly frozen and its layer writes there. */
 typedef struct {
-    vl_part part;
+    vl_model_part part;
     vl_parameter_kind kind;
     int64_t rows, columns; /* with the padding */
     int piece_count;
@@ -55,7 +61,7 @@ vl_parameter *vl_parameters_at(const vl_parameters *parameters, int64_t index);
 bool vl_parameter_trained(const vl_parameter *parameter); /* any piece of it */
 
 /* Every rank must make the same calls in the same order in every pass, whatever its pack holds. A unit may
- * be acquired several times in a pass, as a tied table is. At most two are held at once. */
+ * be acquired several times in a pass, as a tied embedding is. At most two are held at once. */
 typedef enum { VL_FORWARD, VL_BACKWARD } vl_direction;
 
 void vl_unit_acquire(vl_unit *unit, vl_direction direction);

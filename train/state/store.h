@@ -32,7 +32,7 @@ typedef struct vl_store {
     int rank;
     void *device_memory, *host_memory;
     void *staging;                /* pinned, for one chunk on its way to the host */
-    double *squares;              /* on the device, one for each vl_part */
+    double *squares;              /* on the device, one for each vl_model_part */
     float *lanes;                 /* on the device */
     int64_t lane_elements;        /* of each array in a lane */
     struct vl_gatherer *gatherer; /* NULL at stage 0 */

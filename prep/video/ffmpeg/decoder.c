@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-vl_status vl_decoder_open(vl_decoder *decoder, const AVCodecParameters *stream, vl_error *err)
+vl_status vl_video_decoder_open(vl_video_decoder *decoder, const AVCodecParameters *stream, vl_error *err)
 {
-    *decoder = (vl_decoder){0};
+    *decoder = (vl_video_decoder){0};
     if (stream->codec_id == AV_CODEC_ID_NONE)
         return vl_fail(err, VL_BAD_DATA, "the video's codec is unknown");
     const AVCodec *codec = avcodec_find_decoder(stream->codec_id);
@@ -26,7 +26,7 @@ vl_status vl_decoder_open(vl_decoder *decoder, const AVCodecParameters *stream, 
     return VL_OK;
 }
 
-void vl_decoder_close(vl_decoder *decoder)
+void vl_video_decoder_close(vl_video_decoder *decoder)
 {
     avcodec_free_context(&decoder->codec);
     av_frame_free(&decoder->frame);
@@ -34,7 +34,7 @@ void vl_decoder_close(vl_decoder *decoder)
     sws_freeContext(decoder->converter);
 }
 
-int vl_decoder_send(vl_decoder *decoder, AVPacket *packet, int64_t number)
+int vl_video_decoder_send(vl_video_decoder *decoder, AVPacket *packet, int64_t number)
 {
     if (packet) {
         packet->pts = number;
@@ -43,7 +43,7 @@ int vl_decoder_send(vl_decoder *decoder, AVPacket *packet, int64_t number)
     return avcodec_send_packet(decoder->codec, packet);
 }
 
-int vl_decoder_receive(vl_decoder *decoder)
+int vl_video_decoder_receive(vl_video_decoder *decoder)
 {
     return avcodec_receive_frame(decoder->codec, decoder->frame);
 }
@@ -60,7 +60,7 @@ static void set_colours(struct SwsContext *converter, vl_frame_kind kind)
                              to_is_full, brightness, contrast, saturation);
 }
 
-static vl_status prepare_converter(vl_decoder *self, vl_frame_kind kind, enum AVPixelFormat format,
+static vl_status prepare_converter(vl_video_decoder *self, vl_frame_kind kind, enum AVPixelFormat format,
                                    vl_error *err)
 {
     enum { ROW_ALIGNMENT = 64 }; /* swscale's vector code writes past the last pixel of a row */
@@ -80,7 +80,7 @@ static vl_status prepare_converter(vl_decoder *self, vl_frame_kind kind, enum AV
     return VL_OK;
 }
 
-vl_status vl_decoder_convert(vl_decoder *decoder, enum AVPixelFormat format, vl_error *err)
+vl_status vl_video_decoder_convert(vl_video_decoder *decoder, enum AVPixelFormat format, vl_error *err)
 {
     const AVFrame *from = decoder->frame;
     AVFrame *to = decoder->converted;

@@ -16,15 +16,15 @@ typedef struct {
     vl_frame_kind kind; /* the frames that the next two are made for */
     struct SwsContext *converter;
     AVFrame *converted;
-} vl_decoder;
+} vl_video_decoder;
 
 /* Close it also after a failure. */
-vl_status vl_decoder_open(vl_decoder *decoder, const AVCodecParameters *stream, vl_error *err);
-void vl_decoder_close(vl_decoder *decoder);
+vl_status vl_video_decoder_open(vl_video_decoder *decoder, const AVCodecParameters *stream, vl_error *err);
+void vl_video_decoder_close(vl_video_decoder *decoder);
 
 /* The packet's frame comes out with `number` as its pts. Both return FFmpeg's codes. */
-int vl_decoder_send(vl_decoder *decoder, AVPacket *packet, int64_t number);
-int vl_decoder_receive(vl_decoder *decoder); /* fills `frame` */
+int vl_video_decoder_send(vl_video_decoder *decoder, AVPacket *packet, int64_t number);
+int vl_video_decoder_receive(vl_video_decoder *decoder); /* fills `frame` */
 
 /* Fills `converted` from `frame`, by the frame's own colour matrix and range. */
-vl_status vl_decoder_convert(vl_decoder *decoder, enum AVPixelFormat format, vl_error *err);
+vl_status vl_video_decoder_convert(vl_video_decoder *decoder, enum AVPixelFormat format, vl_error *err);

@@ -23,7 +23,7 @@ typedef struct {
     size_t target_count;
     vl_reader reader;
     int64_t current; /* the number of the reader's packet; -1 before the first, and INT64_MAX if unknown */
-    vl_decoder decoder;
+    vl_video_decoder decoder;
     bool may_skip;
 } job;
 
@@ -132,7 +132,7 @@ static vl_status go_to_key(job *self, int64_t key, vl_error *err)
 
 static vl_status deliver(job *self, target *wanted, vl_error *err)
 {
-    VL_TRY(vl_decoder_convert(&self->decoder, AV_PIX_FMT_RGB24, err));
+    VL_TRY(vl_video_decoder_convert(&self->decoder, AV_PIX_FMT_RGB24, err));
     const AVFrame *rgb = self->decoder.converted;
     vl_video_frame frame = {wanted->frame,
                             {rgb->height, rgb->width},
@@ -160,7 +160,7 @@ static bool matters(const job *self, int64_t packet, int64_t key)
 static vl_status receive_frames(job *self, int64_t key, vl_error *err)
 {
     const AVFrame *frame = self->decoder.frame;
-    while (vl_decoder_receive(&self->decoder) >= 0) {
+    while (vl_video_decoder_receive(&self->decoder) >= 0) {
         if (!matters(self, frame->pts, key))
             continue;
         if (frame->decode_error_flags || frame->flags & AV_FRAME_FLAG_CORRUPT)
@@ -179,12 +179,12 @@ static vl_status decode_packets(job *self, int64_t key, int64_t last_packet, vl_
     do {
         bool skip = self->may_skip && !open_target(self, self->current);
         self->decoder.codec->skip_frame = skip ? AVDISCARD_NONREF : AVDISCARD_DEFAULT;
-        int result = vl_decoder_send(&self->decoder, self->reader.packet, self->current);
+        int result = vl_video_decoder_send(&self->decoder, self->reader.packet, self->current);
         if (result < 0 && matters(self, self->current, key))
             return fail_damaged(self, self->timeline->packet_frames[self->current], err);
         VL_TRY(receive_frames(self, key, err));
     } while (self->current < last_packet && advance(self));
-    vl_decoder_send(&self->decoder, NULL, 0);
+    vl_video_decoder_send(&self->decoder, NULL, 0);
     return receive_frames(self, key, err);
 }
 
@@ -218,7 +218,7 @@ static vl_status decode_target(job *self, size_t index, vl_error *err)
 
 static vl_status decode_targets(job *self, vl_error *err)
 {
-    VL_TRY(vl_decoder_open(&self->decoder, self->reader.stream->codecpar, err));
+    VL_TRY(vl_video_decoder_open(&self->decoder, self->reader.stream->codecpar, err));
     self->may_skip = may_skip_frames(self->reader.stream->codecpar);
     for (size_t i = 0; i < self->target_count; i++)
         if (!self->targets[i].is_done)
@@ -235,7 +235,7 @@ vl_status vl_ffmpeg_decode(const vl_video_input *input, const vl_timeline *timel
     if (status == VL_OK)
         status = decode_targets(&self, err);
     status = vl_reader_verdict(&self.reader, status, err);
-    vl_decoder_close(&self.decoder);
+    vl_video_decoder_close(&self.decoder);
     vl_reader_close(&self.reader);
     free(self.targets);
     return status;

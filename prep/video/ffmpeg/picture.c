@@ -5,19 +5,19 @@
 #include <libavutil/imgutils.h>
 #include <string.h>
 
-static int decode_file(vl_decoder *decoder, const uint8_t *bytes, size_t size)
+static int decode_file(vl_video_decoder *decoder, const uint8_t *bytes, size_t size)
 {
     AVPacket *packet = av_packet_alloc();
     VL_ASSERT(packet && av_new_packet(packet, (int)size) == 0);
     memcpy(packet->data, bytes, size);
     decoder->codec->err_recognition |= AV_EF_EXPLODE;
-    int result = vl_decoder_send(decoder, packet, 0);
+    int result = vl_video_decoder_send(decoder, packet, 0);
     av_packet_free(&packet);
-    return result < 0 ? result : vl_decoder_receive(decoder);
+    return result < 0 ? result : vl_video_decoder_receive(decoder);
 }
 
-static vl_status decode_to_rgba(vl_decoder *decoder, const uint8_t *bytes, size_t size, vl_extent extent,
-                                uint8_t *rgba, vl_error *err)
+static vl_status decode_to_rgba(vl_video_decoder *decoder, const uint8_t *bytes, size_t size,
+                                vl_extent extent, uint8_t *rgba, vl_error *err)
 {
     int result = decode_file(decoder, bytes, size);
     if (result < 0)
@@ -25,7 +25,7 @@ static vl_status decode_to_rgba(vl_decoder *decoder, const uint8_t *bytes, size_
                        decoder->codec->codec->name, av_err2str(result));
     if (!vl_extent_equal(extent, (vl_extent){decoder->frame->height, decoder->frame->width}))
         return vl_fail(err, VL_BAD_DATA, "the image has two sizes");
-    VL_TRY(vl_decoder_convert(decoder, AV_PIX_FMT_RGBA, err));
+    VL_TRY(vl_video_decoder_convert(decoder, AV_PIX_FMT_RGBA, err));
     av_image_copy_plane(rgba, extent.width * 4, decoder->converted->data[0], decoder->converted->linesize[0],
                         extent.width * 4, extent.height);
     return VL_OK;
@@ -39,11 +39,11 @@ vl_status vl_ffmpeg_decode_picture(const char *codec, const uint8_t *bytes, size
     VL_ASSERT(descriptor && stream);
     stream->codec_type = AVMEDIA_TYPE_VIDEO;
     stream->codec_id = descriptor->id;
-    vl_decoder decoder;
-    vl_status status = vl_decoder_open(&decoder, stream, err);
+    vl_video_decoder decoder;
+    vl_status status = vl_video_decoder_open(&decoder, stream, err);
     if (status == VL_OK)
         status = decode_to_rgba(&decoder, bytes, size, extent, rgba, err);
-    vl_decoder_close(&decoder);
+    vl_video_decoder_close(&decoder);
     avcodec_parameters_free(&stream);
     return status;
 }

@@ -131,9 +131,9 @@ static bool order_by_stamps(scanner *self)
     return is_reordered || in_stored_order;
 }
 
-static void collect_frames(scanner *self, vl_decoder *decoder, bool *seen)
+static void collect_frames(scanner *self, vl_video_decoder *decoder, bool *seen)
 {
-    while (vl_decoder_receive(decoder) >= 0) {
+    while (vl_video_decoder_receive(decoder) >= 0) {
         int64_t packet = decoder->frame->pts;
         if (packet < 0 || packet >= (int64_t)self->packets.count || seen[packet])
             continue;
@@ -165,7 +165,7 @@ static vl_status stamp_in_order(scanner *self, vl_error *err)
                                      : vl_fail(err, VL_BAD_DATA, "the video has no timestamps or rate");
 }
 
-static vl_status order_by_decoding(scanner *self, vl_decoder *decoder, vl_error *err)
+static vl_status order_by_decoding(scanner *self, vl_video_decoder *decoder, vl_error *err)
 {
     self->frames.count = 0;
     VL_TRY(vl_reader_rewind(&self->reader, err));
@@ -173,10 +173,10 @@ static vl_status order_by_decoding(scanner *self, vl_decoder *decoder, vl_error 
     bool *seen = vl_allocate(self->packets.count, sizeof *seen);
     for (size_t i = 0; i < self->packets.count && vl_reader_next(&self->reader); i++) {
         if (i >= self->first_key)
-            vl_decoder_send(decoder, self->reader.packet, (int64_t)i);
+            vl_video_decoder_send(decoder, self->reader.packet, (int64_t)i);
         collect_frames(self, decoder, seen);
     }
-    vl_decoder_send(decoder, NULL, 0);
+    vl_video_decoder_send(decoder, NULL, 0);
     collect_frames(self, decoder, seen);
     free(seen);
     if (self->frames.count == 0)
@@ -255,10 +255,10 @@ static vl_status fill_size(const vl_reader *reader, vl_timeline *timeline, vl_er
     return VL_OK;
 }
 
-static vl_status scan(scanner *self, vl_decoder *decoder, vl_timeline *timeline, vl_error *err)
+static vl_status scan(scanner *self, vl_video_decoder *decoder, vl_timeline *timeline, vl_error *err)
 {
     /* The decoder is opened even if unused, so that a missing one shows before training starts. */
-    VL_TRY(vl_decoder_open(decoder, self->reader.stream->codecpar, err));
+    VL_TRY(vl_video_decoder_open(decoder, self->reader.stream->codecpar, err));
     VL_TRY(fill_size(&self->reader, timeline, err));
     VL_TRY(read_packets(self, decoder->codec, err));
     if (!order_by_stamps(self))
@@ -272,13 +272,13 @@ static vl_status scan(scanner *self, vl_decoder *decoder, vl_timeline *timeline,
 vl_status vl_ffmpeg_scan(const vl_video_input *input, vl_timeline *timeline, vl_error *err)
 {
     scanner self = {0};
-    vl_decoder decoder = {0};
+    vl_video_decoder decoder = {0};
     vl_status status = vl_reader_open(&self.reader, input, err);
     if (status == VL_OK)
         status = scan(&self, &decoder, timeline, err);
     status = vl_reader_verdict(&self.reader, status, err);
     av_parser_close(self.parser);
-    vl_decoder_close(&decoder);
+    vl_video_decoder_close(&decoder);
     vl_reader_close(&self.reader);
     free(self.packets.items);
     free(self.frames.items);

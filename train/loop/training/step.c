@@ -79,7 +79,7 @@ static vl_status find_gradient(vl_run *run, uint64_t key, step_sums *sums, vl_er
 static double gradient_norm(const step_sums *sums)
 {
     double squares = 0;
-    for (vl_part part = 0; part < VL_PARTS; part++)
+    for (vl_model_part part = 0; part < VL_PARTS; part++)
         squares += sums->squares[part];
     return sqrt(squares) / sums->share;
 }
@@ -195,7 +195,7 @@ static void log_step(vl_run *run, const step_sums *sums, double loss)
     json_object_set_new(values, "loss", vl_json_number(loss));
     json_object_set_new(values, "grad_norm", vl_json_number(gradient_norm(sums)));
     json_object_set_new(values, "learning_rate", vl_json_number(rate));
-    for (vl_part part = 0; part < VL_PARTS; part++) {
+    for (vl_model_part part = 0; part < VL_PARTS; part++) {
         char *key = vl_format("grad_norm_%s", vl_part_name(part));
         if (sums->squares[part] != 0)
             json_object_set_new(values, key, vl_json_number(sqrt(sums->squares[part]) / sums->share));

@@ -79,7 +79,7 @@ vl_abstractor *vl_abstractor_declare(vl_inventory *inventory, const vl_model_con
     return abstractor;
 }
 
-void vl_abstractor_reserve(vl_abstractor *abstractor, vl_stage *stage, int64_t pictures)
+void vl_abstractor_reserve(vl_abstractor *abstractor, vl_staging *stage, int64_t pictures)
 {
     const vl_abstractor_config *config = &abstractor->config->abstractor;
     int32_t queries = config->queries, picture = abstractor->config->tower.position_rows;

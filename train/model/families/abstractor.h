@@ -9,13 +9,13 @@
 #pragma once
 
 #include "train/model/run/batch.h"
-#include "train/model/tuning/inventory.h"
+#include "train/model/run/inventory.h"
 
 typedef struct vl_abstractor vl_abstractor;
 
 vl_abstractor *vl_abstractor_declare(vl_inventory *inventory,
                                      const vl_model_config *config); /* the inventory owns it */
-void vl_abstractor_reserve(vl_abstractor *abstractor, vl_stage *stage, int64_t pictures);
+void vl_abstractor_reserve(vl_abstractor *abstractor, vl_staging *stage, int64_t pictures);
 void vl_abstractor_arrange(vl_abstractor *abstractor, int32_t picture, uint64_t key); /* each, from 0 on */
 
 /* `pictures` holds the tower's rows, and must be kept. Its gradient is optional, and is overwritten. */

@@ -22,7 +22,7 @@ typedef struct {
     vl_tensor saved_patches;
 } owl_tower;
 
-static void reserve(vl_tower *base, vl_stage *stage, vl_batch_size size)
+static void reserve(vl_tower *base, vl_staging *stage, vl_batch_size size)
 {
     owl_tower *tower = (owl_tower *)base;
     int32_t rows = tower->config->tower.position_rows;

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-void vl_qwen_grid_reserve(vl_qwen_grid *grid, const vl_tower_config *tower, vl_stage *stage,
+void vl_qwen_grid_reserve(vl_qwen_grid *grid, const vl_tower_config *tower, vl_staging *stage,
                           vl_batch_size size)
 {
     int64_t taps = tower->position_rows ? VL_POSITION_TAPS * size.patches : 0;
@@ -27,7 +27,7 @@ typedef struct {
     int32_t row;       /* the next to fill */
 } filling;
 
-/* The two entries of a table of `side` that place `index` of `size` lies between, corners aligned. */
+/* The two entries, of `side`, that place `index` of `size` lies between, corners aligned. */
 typedef struct {
     int32_t entries[2];
     float scales[2];

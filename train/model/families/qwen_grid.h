@@ -13,10 +13,10 @@ typedef struct {
     vl_staged positions;               /* float, 2 x patches: row and column */
     vl_staged sources;                 /* int32 for each row: its patch as the pixels give them */
     vl_staged patch_keys, merged_keys; /* uint64 for each row, before and after merging */
-    vl_staged taps, tap_scales; /* int32 and float, VL_POSITION_TAPS x patches: in the position table */
+    vl_staged taps, tap_scales; /* int32 and float, VL_POSITION_TAPS x patches: in the position embedding */
 } vl_qwen_grid;
 
-void vl_qwen_grid_reserve(vl_qwen_grid *grid, const vl_tower_config *tower, vl_stage *stage,
+void vl_qwen_grid_reserve(vl_qwen_grid *grid, const vl_tower_config *tower, vl_staging *stage,
                           vl_batch_size size);
 void vl_qwen_grid_fill(vl_qwen_grid *grid, const vl_tower_config *tower, const vl_batch *batch,
                        int32_t *feature_rows);

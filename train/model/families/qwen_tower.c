@@ -1,10 +1,10 @@
 /* The towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: patches, blocks, and mergers that make one token of
- * merge x merge patches. The second has windows. The third has a position table, and taps some blocks with
- * mergers of their own (DeepStack). */
+ * merge x merge patches. The second has windows. The third has a position embedding, and taps some blocks
+ * with mergers of their own (DeepStack). */
 #include "train/model/families/qwen_grid.h"
 #include "train/model/families/tower.h"
 #include "train/model/layers/block.h"
-#include "train/model/matrices/table.h"
+#include "train/model/matrices/embedding.h"
 
 typedef struct {
     vl_norm_kind norm;
@@ -38,7 +38,7 @@ typedef struct {
     const vl_model_config *config;
     vl_layer *embedding;
     vl_linear patch_embedding;
-    vl_table position_table;
+    vl_embedding position_embedding;
     vl_block *blocks;
     merger *mergers; /* one for each set of features */
     vl_qwen_grid grid;
@@ -46,7 +46,7 @@ typedef struct {
     int64_t rows;
 } qwen_tower;
 
-static void reserve(vl_tower *base, vl_stage *stage, vl_batch_size size)
+static void reserve(vl_tower *base, vl_staging *stage, vl_batch_size size)
 {
     qwen_tower *tower = (qwen_tower *)base;
     tower->rows = size.patches;
@@ -79,8 +79,8 @@ static vl_tensor embed_forward(qwen_tower *tower, vl_runner *run, const vl_batch
         vl_batch_patches(batch, run, tower->config, patches);
     }
     vl_linear_forward(run, &tower->patch_embedding, x, patches, VL_NONE);
-    if (tower->position_table.weight)
-        vl_table_forward(run, &tower->position_table, vl_onto(x), position_lookup(tower));
+    if (tower->position_embedding.weight)
+        vl_embedding_forward(run, &tower->position_embedding, vl_onto(x), position_lookup(tower));
     tower->saved_patches = vl_if_kept(run, patches);
     vl_leave(run, visit);
     return x;
@@ -92,8 +92,8 @@ static void embed_backward(qwen_tower *tower, vl_runner *run, vl_tensor dx)
         return;
     vl_visit visit = vl_enter(run, tower->embedding, VL_BACKWARD);
     vl_linear_backward(run, &tower->patch_embedding, VL_NONE, dx, tower->saved_patches);
-    if (tower->position_table.weight)
-        vl_table_backward(run, &tower->position_table, dx, position_lookup(tower));
+    if (tower->position_embedding.weight)
+        vl_embedding_backward(run, &tower->position_embedding, dx, position_lookup(tower));
     vl_leave(run, visit);
 }
 
@@ -233,7 +233,8 @@ vl_tower *vl_qwen_tower_declare(vl_inventory *inventory, const vl_model_config *
     vl_linear_declare_patches(&tower->patch_embedding, inventory, ".patch_embed.proj", sizes->width,
                               sizes->temporal_patch_size, sizes->patch_size, family->patch_bias);
     if (sizes->position_rows)
-        vl_table_declare(&tower->position_table, inventory, ".pos_embed", sizes->position_rows, sizes->width);
+        vl_embedding_declare(&tower->position_embedding, inventory, ".pos_embed", sizes->position_rows,
+                             sizes->width);
     declare_blocks(tower, inventory, family);
     tower->mergers =
         vl_inventory_allocate(inventory, (size_t)tower->base.feature_sets, sizeof *tower->mergers);

@@ -13,7 +13,7 @@ typedef struct {
     vl_staged indices;
 } vl_row_map;
 
-static inline vl_row_map vl_row_map_reserve(vl_stage *stage, int64_t pictures, vl_row_map map)
+static inline vl_row_map vl_row_map_reserve(vl_staging *stage, int64_t pictures, vl_row_map map)
 {
     map.indices = vl_stage_take(stage, pictures * map.stride, sizeof(int32_t));
     return map;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "train/model/run/batch.h"
-#include "train/model/tuning/inventory.h"
+#include "train/model/run/inventory.h"
 
 enum { VL_MAX_FEATURE_SETS = 1 + VL_MAX_LISTED_LAYERS };
 
@@ -18,7 +18,7 @@ typedef struct vl_tower vl_tower;
 struct vl_tower {
     int feature_sets;
     /* Takes the tower's own arrays from the stage. */
-    void (*reserve)(vl_tower *tower, vl_stage *stage, vl_batch_size size);
+    void (*reserve)(vl_tower *tower, vl_staging *stage, vl_batch_size size);
     /* Fills them, and tells which row of the features each media token takes. */
     void (*arrange)(vl_tower *tower, const vl_batch *batch, int32_t *feature_rows);
     void (*forward)(vl_tower *tower, vl_runner *run, const vl_batch *batch, const vl_features *features);

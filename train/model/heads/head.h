@@ -3,7 +3,7 @@
 #pragma once
 
 #include "shared/options/groups/tuning.h"
-#include "train/model/families/decoder.h"
+#include "train/model/decoder/decoder.h"
 
 typedef struct {
     vl_layer *layer;

@@ -1,6 +1,6 @@
 #include "train/model/heads/head.h"
 
-/* Each chunk reads and writes the whole table's gradient, so chunks are small only when memory is short. */
+/* Each chunk reads and writes the whole matrix's gradient, so chunks are small only when memory is short. */
 enum { CHUNK_ROWS = 2048, SMALL_CHUNK_ROWS = 512 };
 
 void vl_language_head_declare(vl_head *head, vl_inventory *inventory, const char *name,
@@ -12,7 +12,7 @@ void vl_language_head_declare(vl_head *head, vl_inventory *inventory, const char
     head->classes = config->vocabulary;
     head->label_smoothing = (float)tuning->label_smoothing_factor;
     if (config->tied_head)
-        vl_linear_declare_tied(&head->score, inventory, name, decoder->table.weight);
+        vl_linear_declare_tied(&head->score, inventory, name, decoder->tokens.weight);
     else
         vl_linear_declare(
             &head->score, inventory,

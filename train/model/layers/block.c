@@ -1,7 +1,7 @@
 #include "train/model/layers/block.h"
 
-void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_part part, const char *prefix, int index,
-                      int count, const vl_block_design *design)
+void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_model_part part, const char *prefix,
+                      int index, int count, const vl_block_design *design)
 {
     const vl_attention_design *attention = &design->attention;
     vl_mlp_design mlp = design->mlp;
@@ -15,7 +15,7 @@ void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_part part, co
 }
 
 /* The selected rows of x, in scratch; or x itself. From here on, only they run. */
-static vl_tensor select_rows(vl_runner *run, const vl_selection *selection, vl_tensor x)
+static vl_tensor select_rows(vl_runner *run, const vl_row_selection *selection, vl_tensor x)
 {
     if (!selection)
         return x;
@@ -27,7 +27,7 @@ static vl_tensor select_rows(vl_runner *run, const vl_selection *selection, vl_t
 
 vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_context *context, vl_tensor x)
 {
-    const vl_selection *selection = context->selection;
+    const vl_row_selection *selection = context->selection;
     vl_visit visit = vl_enter(run, block->layer, VL_FORWARD);
     int64_t rows = selection ? selection->count : x.rows;
     bool in_place = run->keeping == VL_KEEP_NOTHING && !selection;
@@ -59,7 +59,7 @@ void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor 
     if (!vl_has_backward(run, block->layer))
         return;
     const vl_block_context *context = &block->saved.context;
-    const vl_selection *selection = context->selection;
+    const vl_row_selection *selection = context->selection;
     vl_tensor x = block->saved.x, middle = block->saved.middle;
     vl_visit visit = vl_enter(run, block->layer, VL_BACKWARD);
 

@@ -21,12 +21,12 @@ typedef struct {
     const int32_t *rows;   /* for each of them */
     const int32_t *places; /* for each of all rows: which of them it is, or -1 */
     const uint64_t *row_keys;
-} vl_selection;
+} vl_row_selection;
 
 typedef struct {
     vl_attention_context attention;
     const uint64_t *row_keys;
-    const vl_selection *selection; /* NULL for all rows */
+    const vl_row_selection *selection; /* NULL for all rows */
 } vl_block_context;
 
 typedef struct {
@@ -41,8 +41,8 @@ typedef struct {
 } vl_block;
 
 /* Declares block `index` of `count`, as the layer PREFIX.INDEX. */
-void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_part part, const char *prefix, int index,
-                      int count, const vl_block_design *design);
+void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_model_part part, const char *prefix,
+                      int index, int count, const vl_block_design *design);
 
 /* x must be kept, and so is the result. A block without a backward pass works in place. */
 vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_context *context, vl_tensor x);

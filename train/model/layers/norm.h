@@ -2,7 +2,7 @@
 #pragma once
 
 #include "train/model/matrices/linear.h"
-#include "train/model/tuning/inventory.h"
+#include "train/model/run/inventory.h"
 
 typedef struct {
     vl_norm_kind kind;

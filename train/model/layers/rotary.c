@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-void vl_rotary_reserve(vl_rotary *rotary, vl_stage *stage, int head_size)
+void vl_rotary_reserve(vl_rotary *rotary, vl_staging *stage, int head_size)
 {
     rotary->pairs = head_size / 2;
     rotary->axes = vl_stage_take(stage, rotary->pairs, sizeof(int32_t));

@@ -9,7 +9,7 @@ typedef struct {
     vl_staged axes, frequencies;
 } vl_rotary;
 
-void vl_rotary_reserve(vl_rotary *rotary, vl_stage *stage, int head_size);
+void vl_rotary_reserve(vl_rotary *rotary, vl_staging *stage, int head_size);
 
 /* Gives a pair the frequency base^(-step / steps). */
 void vl_rotary_set(vl_rotary *rotary, int pair, int axis, double base, int step, int steps);

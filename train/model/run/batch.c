@@ -122,7 +122,7 @@ vl_batch_size vl_batch_largest(const vl_model_config *config, vl_pack_limits lim
     };
 }
 
-static vl_batch_rows reserve_rows(vl_stage *stage, int64_t count)
+static vl_batch_rows reserve_rows(vl_staging *stage, int64_t count)
 {
     vl_batch_rows rows;
     rows.keys = vl_stage_take(stage, count, sizeof(uint64_t));
@@ -130,7 +130,7 @@ static vl_batch_rows reserve_rows(vl_stage *stage, int64_t count)
     return rows;
 }
 
-void vl_batch_reserve(vl_batch *batch, vl_stage *stage, vl_batch_size size)
+void vl_batch_reserve(vl_batch *batch, vl_staging *stage, vl_batch_size size)
 {
     batch->size = size;
     batch->tokens = reserve_rows(stage, size.tokens);

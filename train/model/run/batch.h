@@ -63,7 +63,7 @@ vl_status vl_batch_check(const vl_batch_source *source, vl_pack_limits limits, v
                          vl_error *err);
 vl_batch_size vl_batch_largest(const vl_model_config *config, vl_pack_limits limits, vl_outputs outputs);
 
-void vl_batch_reserve(vl_batch *batch, vl_stage *stage, vl_batch_size size);
+void vl_batch_reserve(vl_batch *batch, vl_staging *stage, vl_batch_size size);
 void vl_batch_list_media(vl_batch *batch, const vl_batch_source *source);
 /* `feature_rows` tells which row of the tower's output each media token takes, in their order. */
 void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t *feature_rows);

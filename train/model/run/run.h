@@ -24,7 +24,7 @@ typedef enum { VL_SCRATCH, VL_KEPT } vl_life;
 typedef struct vl_layer {
     const char *name; /* the start of its modules' names */
     vl_unit *unit;
-    vl_part part;
+    vl_model_part part;
     int from_top;                  /* 1 for the last block of its stack, and so on; 0 if it is not a block */
     const struct vl_layer *source; /* whose output it reads; NULL means any earlier layer's */
     bool trained;

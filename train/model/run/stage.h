@@ -7,13 +7,13 @@
 typedef struct {
     char *host, *device;
     int64_t used;
-} vl_stage;
+} vl_staging;
 
 typedef struct {
     void *host, *device;
 } vl_staged;
 
-static inline vl_staged vl_stage_take(vl_stage *stage, int64_t count, size_t size)
+static inline vl_staged vl_stage_take(vl_staging *stage, int64_t count, size_t size)
 {
     vl_staged array = {stage->host + stage->used, stage->device + stage->used};
     stage->used += vl_round_up(count * (int64_t)size, 256);
@@ -26,7 +26,7 @@ typedef struct {
     int count;
 } vl_spans;
 
-static inline vl_spans vl_stage_spans(vl_stage *stage, int64_t most)
+static inline vl_spans vl_stage_spans(vl_staging *stage, int64_t most)
 {
     return (vl_spans){vl_stage_take(stage, most, sizeof(vl_span)), (int)most};
 }

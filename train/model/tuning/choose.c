@@ -1,8 +1,8 @@
 #include "train/model/tuning/choose.h"
 
 #include "shared/base/log.h"
+#include "train/model/matrices/embedding.h"
 #include "train/model/matrices/linear.h"
-#include "train/model/matrices/table.h"
 #include "train/model/tuning/pattern.h"
 #include "train/model/tuning/targets.h"
 
@@ -37,7 +37,7 @@ static bool layer_trains(const vl_layer *layer, const vl_tuning_options *tuning)
     }
 }
 
-static vl_status check_top(const vl_inventory *inventory, vl_part part, const char *flag, int64_t top,
+static vl_status check_top(const vl_inventory *inventory, vl_model_part part, const char *flag, int64_t top,
                            vl_error *err)
 {
     int blocks = 0;
@@ -83,7 +83,7 @@ static vl_status train_token_rows(const vl_inventory *inventory, const vl_tuning
     for (size_t i = 0; i < inventory->modules.count; i++) {
         const vl_module *module = &inventory->modules.items[i];
         bool has_token_rows = module->layer->part == VL_DECODER && !module->layer->from_top &&
-                              (module->table || module->linear);
+                              (module->embedding || module->linear);
         if (!has_token_rows || vl_parameter_trained(module->weight))
             continue;
         if (!tuning->lora_enable)
@@ -101,8 +101,8 @@ static void adapt(const vl_module *module, const vl_tuning_options *tuning, uint
 {
     vl_adapter_design design = {tuning->lora_rank, (float)(vl_lora_alpha(tuning) / (double)tuning->lora_rank),
                                 (float)tuning->lora_dropout};
-    if (module->table)
-        vl_table_adapt(module->table, module, design);
+    if (module->embedding)
+        vl_embedding_adapt(module->embedding, module, design);
     else
         vl_adapter_add(&module->linear->adapter, module, design, key);
     module->layer->trained = true;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shared/options/groups/tuning.h"
-#include "train/model/tuning/inventory.h"
+#include "train/model/run/inventory.h"
 
 /* Also tells each layer whether a gradient passes through it. Refuses a name that matches no module. */
 vl_status vl_choose_trained(vl_inventory *inventory, const vl_tuning_options *tuning, bool has_added_tokens,

@@ -3,7 +3,7 @@
  * too. */
 #pragma once
 
-#include "train/model/tuning/inventory.h"
+#include "train/model/run/inventory.h"
 
 /* Sets `matches`, one for each module of the inventory. `flag` is for the message. */
 vl_status vl_match_modules(const vl_inventory *inventory, const char *flag, const char *pattern,

@@ -9,7 +9,7 @@ static const char all_linear[] = "all-linear"; /* as in peft: every linear layer
 
 static bool is_adaptable(const vl_module *module)
 {
-    return module->linear || module->table;
+    return module->linear || module->embedding;
 }
 
 static vl_status match_adaptable(const vl_inventory *inventory, const char *target, bool *matches,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shared/options/groups/tuning.h"
-#include "train/model/tuning/inventory.h"
+#include "train/model/run/inventory.h"
 
 /* Sets `targets`, one for each module of the inventory, which start false. */
 vl_status vl_find_targets(const vl_inventory *inventory, const vl_tuning_options *tuning, bool *targets,

@@ -11,7 +11,7 @@ typedef struct {
     vl_parameter *weight, *bias; /* `bias` may be NULL */
     int piece;
     struct vl_linear *linear; /* one of these two, if the module can take an adapter */
-    struct vl_table *table;
+    struct vl_embedding *embedding;
 } vl_module;
 
 /* Start from the parameters alone. */
@@ -38,7 +38,7 @@ VL_NEVER_NULL void *vl_inventory_allocate(vl_inventory *inventory, size_t count,
 
 /* Starts the layer that the following declarations go into, with a unit of its own unless `shared` has one.
  */
-vl_layer *vl_inventory_add_layer(vl_inventory *inventory, vl_part part, const vl_layer *shared,
+vl_layer *vl_inventory_add_layer(vl_inventory *inventory, vl_model_part part, const vl_layer *shared,
                                  const char *name_format, ...) VL_PRINTF(4);
 
 /* Adds a module to the current layer. A `name` that starts with a dot continues the layer's. */

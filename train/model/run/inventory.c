@@ -1,4 +1,4 @@
-#include "train/model/tuning/inventory.h"
+#include "train/model/run/inventory.h"
 
 #include <stdlib.h>
 
@@ -22,7 +22,7 @@ void *vl_inventory_allocate(vl_inventory *inventory, size_t count, size_t size)
     return own(inventory, vl_allocate(count, size));
 }
 
-vl_layer *vl_inventory_add_layer(vl_inventory *inventory, vl_part part, const vl_layer *shared,
+vl_layer *vl_inventory_add_layer(vl_inventory *inventory, vl_model_part part, const vl_layer *shared,
                                  const char *name_format, ...)
 {
     vl_buffer name = {0};

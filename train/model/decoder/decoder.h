@@ -4,22 +4,22 @@
 #include "train/model/families/tower.h"
 #include "train/model/layers/block.h"
 #include "train/model/layers/rotary.h"
-#include "train/model/matrices/table.h"
+#include "train/model/matrices/embedding.h"
 
 typedef struct {
     const vl_decoder_config *config;
     vl_layer *embedding, *end;
-    vl_table table;
+    vl_embedding tokens;
     vl_block *blocks;
     vl_norm_layer norm;
     vl_rotary rotary;
-    vl_selection outputs;
+    vl_row_selection outputs;
 } vl_decoder;
 
 /* `prefix` starts its tensors' names. `config` must outlive it. */
 void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_decoder_config *config,
                         const char *prefix);
-void vl_decoder_reserve(vl_decoder *decoder, vl_stage *stage);
+void vl_decoder_reserve(vl_decoder *decoder, vl_staging *stage);
 void vl_decoder_arrange(vl_decoder *decoder);
 
 /* A key-value cache for `rows` tokens, kept and zeroed. */

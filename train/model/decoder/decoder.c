@@ -1,4 +1,4 @@
-#include "train/model/families/decoder.h"
+#include "train/model/decoder/decoder.h"
 
 #include <stdlib.h>
 
@@ -27,7 +27,8 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
     };
     decoder->config = config;
     decoder->embedding = vl_inventory_add_layer(inventory, VL_DECODER, NULL, "%s.embed_tokens", prefix);
-    vl_table_declare(&decoder->table, inventory, decoder->embedding->name, config->vocabulary, config->width);
+    vl_embedding_declare(&decoder->tokens, inventory, decoder->embedding->name, config->vocabulary,
+                         config->width);
 
     char *layers = vl_format("%s.layers", prefix);
     decoder->blocks = vl_inventory_allocate(inventory, (size_t)config->layers, sizeof *decoder->blocks);
@@ -39,7 +40,7 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
     vl_norm_declare(&decoder->norm, inventory, decoder->end->name, config->width, norm);
 }
 
-void vl_decoder_reserve(vl_decoder *decoder, vl_stage *stage)
+void vl_decoder_reserve(vl_decoder *decoder, vl_staging *stage)
 {
     vl_rotary_reserve(&decoder->rotary, stage, decoder->config->head_size);
 }
@@ -87,8 +88,8 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
                              const vl_features *features, vl_tensor cache)
 {
     int layers = decoder->config->layers;
-    decoder->outputs = (vl_selection){batch->size.outputs, batch->output_tokens.device,
-                                      batch->token_outputs.device, batch->outputs.keys.device};
+    decoder->outputs = (vl_row_selection){batch->size.outputs, batch->output_tokens.device,
+                                          batch->token_outputs.device, batch->outputs.keys.device};
     vl_block_context context = {
         .attention = {.spans = batch->spans, .causal = true, .cache_rows = batch->cache_rows.device},
         .row_keys = batch->tokens.keys.device,
@@ -98,7 +99,7 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
 
     vl_tensor x = vl_take(run, batch->size.tokens, decoder->config->width, VL_KEPT);
     vl_visit visit = vl_enter(run, decoder->embedding, VL_FORWARD);
-    vl_table_forward(run, &decoder->table, vl_into(x), token_lookup(batch->ids));
+    vl_embedding_forward(run, &decoder->tokens, vl_into(x), token_lookup(batch->ids));
     vl_leave(run, visit);
 
     for (int i = 0; i < layers; i++) {
@@ -142,7 +143,7 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
     }
     if (decoder->embedding->trained) {
         visit = vl_enter(run, decoder->embedding, VL_BACKWARD);
-        vl_table_backward(run, &decoder->table, dx, token_lookup(batch->learning_ids));
+        vl_embedding_backward(run, &decoder->tokens, dx, token_lookup(batch->learning_ids));
         vl_leave(run, visit);
     }
     vl_drop_scratch(run, mark);
