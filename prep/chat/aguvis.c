@@ -4,6 +4,7 @@
 #include "prep/records/parse.h"
 #include "shared/text/tokenizers/spaces.h"
 
+static const char *const framing[] = {VL_QWEN_FRAMING, "<|recipient|>", "<|diff_marker|>", NULL};
 enum { RECIPIENT = VL_QWEN_TOKENS, AGENT_TURN_END };
 
 #define SYSTEM                                                                                         \
@@ -14,7 +15,7 @@ static void write_parts(const vl_writing *writing, vl_sequence *sequence, const 
 {
     for (size_t i = 0; i < turn->parts.count; i++)
         if (!turn->parts.items[i].text)
-            vl_qwen_medium(writing, sequence, turn->parts.items[i].medium);
+            writing->media_form->write(writing, sequence, turn->parts.items[i].medium);
     for (size_t i = 0; i < turn->parts.count; i++)
         if (turn->parts.items[i].text)
             vl_sequence_text(sequence, turn->parts.items[i].text, turn->parts.items[i].size);
@@ -105,13 +106,15 @@ static vl_status write_turns(const vl_writing *writing, vl_sequence *sequence, v
 const vl_template vl_aguvis_template = {
     .name = "aguvis",
     .write = write_turns,
-    .framing = {VL_QWEN_FRAMING, "<|recipient|>", "<|diff_marker|>"},
+    .framing = framing,
+    .media_form = &vl_qwen_media,
     .details = &(const bool){true},
 };
 
 const vl_template vl_aguvis_answers_template = {
     .name = "aguvis-answers-only",
     .write = write_turns,
-    .framing = {VL_QWEN_FRAMING, "<|recipient|>", "<|diff_marker|>"},
+    .framing = framing,
+    .media_form = &vl_qwen_media,
     .details = &(const bool){false},
 };

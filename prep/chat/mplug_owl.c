@@ -2,7 +2,7 @@
  * itself, and so starts with SentencePiece's space. */
 #include "prep/chat/template.h"
 
-enum { BEGIN, END, PLACEHOLDER };
+enum { BEGIN, END };
 
 #define OPENING                                                                                      \
     "The following is a conversation between a curious human and AI assistant. The assistant gives " \
@@ -13,15 +13,6 @@ static int32_t write_heading(vl_sequence *sequence, const char *heading)
     vl_sequence_break(sequence);
     vl_sequence_words(sequence, heading);
     return vl_sequence_break(sequence);
-}
-
-static void write_image(const vl_writing *writing, vl_sequence *sequence, int32_t source)
-{
-    const vl_medium *shape = &writing->media[source].shape;
-    vl_sequence_begin_medium(sequence, source, 0, *shape);
-    vl_sequence_media_tokens(sequence, writing->framing[PLACEHOLDER],
-                             vl_medium_tokens(writing->config, shape));
-    vl_sequence_end_medium(sequence);
 }
 
 /* In the model's own data, what follows a picture has a heading of its own. */
@@ -36,7 +27,7 @@ static void write_parts(const vl_writing *writing, vl_sequence *sequence, const 
         if (part->text)
             vl_sequence_text(sequence, part->text + skipped, part->size - skipped);
         else
-            write_image(writing, sequence, part->medium);
+            writing->media_form->write(writing, sequence, part->medium);
     }
 }
 
@@ -106,5 +97,6 @@ static vl_status write_dialogue(const vl_writing *writing, vl_sequence *sequence
 const vl_template vl_mplug_owl_template = {
     .name = "mplug-owl",
     .write = write_dialogue,
-    .framing = {"<s>", "</s>", "<unk>"},
+    .framing = (const char *const[]){"<s>", "</s>", NULL},
+    .media_form = &vl_mplug_owl_media,
 };

@@ -35,11 +35,24 @@ void vl_sequence_words(vl_sequence *sequence, const char *text)
     vl_buffer_append_text(&sequence->pending, text);
 }
 
+void vl_sequence_markup(vl_sequence *sequence, const char *text, size_t size)
+{
+    for (const char *end = text + size; text < end;) {
+        vl_framing_match match = vl_framing_search(sequence->framing, text, (size_t)(end - text));
+        vl_sequence_text(sequence, text, match.at);
+        if (match.size)
+            vl_sequence_token(sequence, match.id);
+        text += match.at + match.size;
+    }
+}
+
 int32_t vl_sequence_break(vl_sequence *sequence)
 {
     if (sequence->pending.size && has_room(sequence, 0)) {
-        vl_tokenizer_encode(sequence->tokenizer, sequence->pending.data, sequence->pending.size,
-                            sequence->honoured, &sequence->ids, &sequence->failure);
+        const vl_tokens *framing = &sequence->framing->ids;
+        vl_honoured honoured = {.except = framing->items, .except_count = framing->count};
+        vl_tokenizer_encode(sequence->tokenizer, sequence->pending.data, sequence->pending.size, honoured,
+                            &sequence->ids, &sequence->failure);
         give_new_ids_a_role(sequence, text_role(sequence));
     }
     vl_buffer_truncate(&sequence->pending, 0);

@@ -1,8 +1,8 @@
 /* A sequence: the tokens of one sample as a template writes them, with their roles and the media's places. */
 #pragma once
 
+#include "prep/chat/framing.h"
 #include "shared/model/config.h"
-#include "shared/text/tokenizer.h"
 
 /* One of the sample's media: all of a conversation's medium, or some frames of a clip. */
 typedef struct {
@@ -23,7 +23,7 @@ typedef struct {
  * a template can be read straight down. */
 typedef struct {
     const vl_tokenizer *tokenizer;
-    vl_honoured honoured; /* in text */
+    const vl_framing *framing;
 
     bool trained; /* whether tokens added from now on are labels; change it with vl_sequence_train() */
     vl_tokens ids;
@@ -48,6 +48,8 @@ typedef struct {
 /* Text gathers, and is tokenized as one piece at the next break. Every other call here makes a break. */
 void vl_sequence_text(vl_sequence *sequence, const char *text, size_t size);
 void vl_sequence_words(vl_sequence *sequence, const char *text);
+/* Text of the template's own, in which framing tokens count. Only they make a break. */
+void vl_sequence_markup(vl_sequence *sequence, const char *text, size_t size);
 int32_t vl_sequence_break(vl_sequence *sequence); /* returns the tokens so far */
 
 void vl_sequence_token(vl_sequence *sequence, int32_t id);

@@ -1,5 +1,6 @@
 /* StreamingVLM's template: the transcript so far, and then a turn for each chunk of the clip, which is
  * answered by the words spoken in it. A record without a transcript is a chat after that history. */
+#include "prep/chat/media/qwen.h"
 #include "prep/chat/qwen.h"
 #include "prep/records/parse.h"
 #include "shared/text/tokenizers/spaces.h"
@@ -202,5 +203,6 @@ static vl_status write_record(const vl_writing *writing, vl_sequence *sequence, 
 const vl_template vl_streaming_vlm_template = {
     .name = "streaming-vlm",
     .write = write_record,
-    .framing = {VL_QWEN_FRAMING},
+    .framing = (const char *const[]){VL_QWEN_FRAMING, NULL},
+    .media_form = &vl_qwen_media,
 };

@@ -2,39 +2,15 @@
  * template.c. */
 #pragma once
 
-#include "prep/chat/sequence.h"
-#include "prep/records/conversation.h"
-#include "shared/options/groups/data.h"
-
-/* A conversation's medium once its size is known. */
-typedef struct {
-    vl_medium shape;  /* without pixels */
-    vl_extent source; /* upright, before any resize */
-    vl_clip clip;     /* video only, as is the next */
-    double *seconds;  /* when each frame is shown, from the start of its file */
-} vl_fitted_medium;
-
-enum { VL_MAX_FRAMING_TOKENS = 12 };
-
-typedef struct vl_template vl_template;
-
-/* What a template writes from. */
-typedef struct {
-    const vl_template *template;
-    const vl_data_options *options;
-    const vl_model_config *config;
-    const int32_t *framing; /* the ids of the template's framing tokens, in its order */
-    const vl_conversation *conversation;
-    const vl_fitted_medium *media;
-} vl_writing;
+#include "prep/chat/media/forms.h"
 
 struct vl_template {
     const char *name;
     /* Sets `prompt_tokens` too. With --task classify, or --answers_optional and no last answer, the sequence
      * ends in an open prompt. Called from any thread. */
     vl_status (*write)(const vl_writing *writing, vl_sequence *sequence, vl_error *err);
-    /* The tokenizer must have these. Inside a record's text they stay plain text. */
-    const char *framing[VL_MAX_FRAMING_TOKENS];
+    const char *const *framing; /* the tokenizer must have these; ends in NULL */
+    const vl_media_form *media_form;
 
     /* The rest may be NULL. */
     const void *details; /* for `write` */

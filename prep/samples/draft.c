@@ -201,14 +201,7 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
         return vl_fail(err, VL_BAD_DATA, "%s", draft->conversation.left_out);
     }
     VL_TRY(fit_media(workshop, vl_records_file(&workshop->records, record), draft, err));
-
-    vl_writing writing = {processor->template, processor->options,   &processor->config,
-                          processor->framing,  &draft->conversation, draft->media};
-    draft->sequence.tokenizer = processor->tokenizer;
-    draft->sequence.honoured =
-        (vl_honoured){.except = processor->framing, .except_count = processor->framing_count};
-    VL_TRY(processor->template->write(&writing, &draft->sequence, err));
-    VL_TRY(vl_sequence_finish(&draft->sequence, err));
+    VL_TRY(vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err));
     VL_TRY(check_ids(processor, &draft->sequence.ids, err));
     VL_TRY(check_answer(processor->options, draft, err));
     return limit_length(processor->options, draft, err);

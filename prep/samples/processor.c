@@ -28,35 +28,6 @@ static vl_status add_tokens(vl_processor *processor, vl_summary *summary, vl_err
     return VL_OK;
 }
 
-static vl_status find_framing(vl_processor *processor, const char *folder, vl_error *err)
-{
-    const vl_template *template = processor->template;
-    for (size_t i = 0; i < VL_MAX_FRAMING_TOKENS && template->framing[i]; i++) {
-        processor->framing[processor->framing_count++] =
-            vl_tokenizer_find(processor->tokenizer, template->framing[i]);
-        if (processor->framing[i] < 0)
-            return vl_fail(err, VL_BAD_DATA, "%s: the tokenizer lacks %s, which the %s template needs",
-                           folder, template->framing[i], template->name);
-    }
-    return VL_OK;
-}
-
-static vl_status compare_templates(const vl_processor *processor, const char *folder, vl_summary *summary,
-                                   vl_error *err)
-{
-    const vl_template *template = processor->template;
-    if (!template->matches || processor->options->template)
-        return VL_OK;
-    char *jinja;
-    VL_TRY(vl_chat_template_read(folder, &jinja, err));
-    if (!template->matches(template, jinja))
-        vl_strings_take(&summary->warnings,
-                        vl_format("the checkpoint's chat template is %s; training uses this one: %s",
-                                  jinja ? "unknown" : "missing", template->example));
-    free(jinja);
-    return VL_OK;
-}
-
 static vl_status read_head_labels(vl_processor *processor, const char *folder, const char *adapter,
                                   vl_error *err)
 {
@@ -72,7 +43,6 @@ static vl_status read_head_labels(vl_processor *processor, const char *folder, c
 static void describe(const vl_processor *processor, vl_summary *summary)
 {
     vl_model_describe(&processor->config, processor->tokenizer, &summary->fingerprint);
-    vl_fingerprint_set(&summary->fingerprint, "template", "%s", processor->template->name);
     vl_sizing_describe(&processor->sizing, summary);
 }
 
@@ -83,12 +53,11 @@ static vl_status open_in(const char *folder, const vl_settings *settings, vl_pro
     const char *adapter = settings->model.adapter;
     const char *text_folder = vl_text_folder(folder, adapter);
     VL_TRY(vl_adapted_config_read(folder, adapter, &processor->config, err));
-    VL_TRY(vl_template_find(options->template, processor->config.family, &processor->template, err));
     VL_TRY(vl_sizing_settle(settings, &processor->config, &processor->sizing, err));
     VL_TRY(vl_tokenizer_open(text_folder, &processor->tokenizer, err));
     VL_TRY(add_tokens(processor, summary, err));
-    VL_TRY(find_framing(processor, text_folder, err));
-    VL_TRY(compare_templates(processor, text_folder, summary, err));
+    processor->chat = (vl_chat_writer){options, &processor->config, processor->tokenizer};
+    VL_TRY(vl_chat_writer_open(&processor->chat, text_folder, summary, err));
     VL_TRY(read_head_labels(processor, folder, adapter, err));
     describe(processor, summary);
     return VL_OK;
@@ -109,6 +78,7 @@ vl_status vl_processor_open(const vl_settings *settings, vl_processor *processor
 
 void vl_processor_close(vl_processor *processor)
 {
+    vl_chat_writer_close(&processor->chat);
     vl_tokenizer_close(processor->tokenizer);
     vl_strings_free(&processor->head_labels);
 }

@@ -1,7 +1,7 @@
 /* A processor: all that is fixed about turning conversations into samples for one model. */
 #pragma once
 
-#include "prep/chat/template.h"
+#include "prep/chat/writer.h"
 #include "prep/samples/pixels/rule.h"
 
 /* Points into itself, so it must not be moved. */
@@ -10,9 +10,7 @@ typedef struct {
     vl_model_config config;
     vl_tokenizer *tokenizer;
     int32_t embedded_tokens; /* how many of the tokenizer's the model has a row for */
-    const vl_template *template;
-    int32_t framing[VL_MAX_FRAMING_TOKENS];
-    size_t framing_count;
+    vl_chat_writer chat;
     vl_sizing sizing;
     vl_strings head_labels; /* the names of the classes that the checkpoint was trained on, if it has any */
 } vl_processor;

@@ -1,0 +1,37 @@
+#include "prep/chat/framing.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+bool vl_framing_add(vl_framing *framing, const vl_tokenizer *tokenizer, const char *text)
+{
+    int32_t id = vl_tokenizer_find(tokenizer, text);
+    if (id < 0)
+        return false;
+    VL_PUSH(&framing->ids, id);
+    vl_strings_add(&framing->texts, text);
+    framing->starts[(uint8_t)text[0]] = true;
+    return true;
+}
+
+vl_framing_match vl_framing_search(const vl_framing *framing, const char *text, size_t size)
+{
+    vl_framing_match match = {0};
+    for (; match.at < size; match.at++) {
+        for (size_t i = 0; framing->starts[(uint8_t)text[match.at]] && i < framing->texts.count; i++) {
+            const char *token = framing->texts.items[i];
+            size_t length = strlen(token);
+            if (length > match.size && length <= size - match.at && !memcmp(token, text + match.at, length))
+                match = (vl_framing_match){match.at, length, framing->ids.items[i]};
+        }
+        if (match.size)
+            break;
+    }
+    return match;
+}
+
+void vl_framing_free(vl_framing *framing)
+{
+    free(framing->ids.items);
+    vl_strings_free(&framing->texts);
+}
