@@ -2,7 +2,7 @@
 #include "prep/cache/cache.h"
 #include "prep/commands/commands.h"
 #include "prep/serve/commands.h"
-#include "shared/options/program.h"
+#include "shared/options/program/program.h"
 
 #define MODEL_AND_DATA (VL_MODEL_OPTIONS | VL_DATA_OPTIONS)
 

@@ -1,6 +1,6 @@
 /* vltune-train: the program that owns the model and the device. */
 #include "kernels/kernels.h"
-#include "shared/options/program.h"
+#include "shared/options/program/program.h"
 #include "train/loop/commands.h"
 #include "train/page/report.h"
 #include "train/predict/predict.h"
@@ -20,7 +20,7 @@ static const vl_command commands[] = {
      (vl_option_groups)MODEL_AND_DATA,
      .options = "device|pack_tokens|memory_limit_gib|fp8|seed|max_new_tokens|do_sample|temperature|top_k|top_"
                 "p|repetition_penalty",
-     .required = "model_name_or_path"},
+     .required = "model_name_or_path", .implies = "answers_optional"},
     {"init", "Write a model with random weights and a working tokenizer", vl_init_command,
      .options = "preset|decoder_layers|tower_layers|output_dir|seed", .required = "preset|output_dir"},
     {"merge", "Fold an adapter into its model", vl_merge_command, VL_MODEL_OPTIONS, .options = "output_dir",

@@ -67,7 +67,7 @@ static vl_status load(vl_cache *cache, const vl_settings *settings, vl_error *er
     /* Lossy pixels are other data, to a trainer with several hosts and to a checkpoint. */
     if (cache->layout.pixels == VL_JPEG_PIXELS)
         vl_fingerprint_set(&summary->fingerprint, "cache_pixels", "jpeg");
-    if (vl_settings_given(settings, "on_bad_record") || vl_settings_given(settings, "max_bad_records"))
+    if (VL_GIVEN(settings, data.on_bad_record) || VL_GIVEN(settings, data.max_bad_records))
         vl_summary_set_policy(summary, &settings->data);
     VL_TRY(check_complete(folder, &cache->layout, err));
     return open_shards(cache, folder, err);

@@ -42,8 +42,8 @@ static int32_t open_turn(const vl_writing *writing, vl_sequence *sequence, const
 /* The sink and the window count the turn's own markers, which always stay. */
 static void write_history(const vl_writing *writing, vl_sequence *sequence, const json_t *history)
 {
-    int32_t sink = (int32_t)writing->options->text_sink,
-            window = (int32_t)writing->options->text_sliding_window;
+    int32_t sink = (int32_t)writing->options->streaming_vlm.text_sink,
+            window = (int32_t)writing->options->streaming_vlm.text_sliding_window;
     int32_t start = vl_sequence_break(sequence), text_start = open_turn(writing, sequence, "previous text");
     write_string(sequence, history);
     vl_qwen_end_turn(writing, sequence);
@@ -171,7 +171,8 @@ static vl_status write_chunks(const vl_writing *writing, vl_sequence *sequence, 
     VL_TRY(open_stream(part, "text_stream", WORD, "[start, end, word]", &words, err));
     VL_TRY(open_stream(part, "qa_stream", ANSWER, "[start, time, question, answer]", &questions, err));
     for (int32_t first = 0, count; first < writing->media[0].shape.frames; first += count) {
-        int64_t given = first ? options->streaming_fps_frames : options->initial_fps_frames;
+        int64_t given =
+            first ? options->streaming_vlm.streaming_fps_frames : options->streaming_vlm.initial_fps_frames;
         count = given ? (int32_t)given : VL_MAX((int32_t)options->fps, 1);
         write_chunk(writing, sequence, first, count, &words, &questions);
     }

@@ -62,7 +62,7 @@ static vl_status list_skipped(dumping *dump, vl_error *err)
 static vl_status dump_records(vl_dataset *dataset, const vl_settings *settings, dumping *dump, vl_error *err)
 {
     vl_sweep sweep = {"Writing", 0, dump->summary->records, false, dump_sample, dump};
-    if (vl_settings_given(settings, "record")) {
+    if (VL_GIVEN(settings, command.record)) {
         sweep.first = VL_MIN(settings->command.record, INT32_MAX);
         sweep.end = sweep.first + 1;
         sweep.skipped_too = true;

@@ -18,32 +18,6 @@ struct vl_dataset {
 
 /* Opening */
 
-/* Options that a single format or template reads. */
-static vl_status check_special_options(const vl_settings *settings, vl_error *err)
-{
-    static const struct {
-        const char *name, *owner;
-        bool of_template;
-    } rows[] = {
-        {"results_path", "olmocr"},
-        {"eval_results_path", "olmocr"},
-        {"source_sizes", "olmocr"},
-        {"eval_source_sizes", "olmocr"},
-        {"short_page_prompt", "olmocr"},
-        {"initial_fps_frames", "streaming-vlm", true},
-        {"streaming_fps_frames", "streaming-vlm", true},
-        {"text_sink", "streaming-vlm", true},
-        {"text_sliding_window", "streaming-vlm", true},
-    };
-    for (size_t i = 0; i < VL_COUNT(rows); i++) {
-        const char *used = rows[i].of_template ? settings->data.template : settings->data.data_format;
-        if (vl_settings_given(settings, rows[i].name) && (!used || strcmp(used, rows[i].owner) != 0))
-            return vl_fail(err, VL_USAGE, "--%s needs --%s %s", rows[i].name,
-                           rows[i].of_template ? "template" : "data_format", rows[i].owner);
-    }
-    return VL_OK;
-}
-
 static vl_status check_options(const vl_settings *settings, vl_error *err)
 {
     const vl_data_options *options = &settings->data;
@@ -52,11 +26,11 @@ static vl_status check_options(const vl_settings *settings, vl_error *err)
     if (options->val_size > 1 && options->val_size != floor(options->val_size))
         return vl_fail(err, VL_USAGE, "--val_size %g is neither a share below 1 nor a count",
                        options->val_size);
-    if (options->nframes && vl_settings_given(settings, "fps"))
+    if (options->nframes && VL_GIVEN(settings, data.fps))
         return vl_fail(err, VL_USAGE, "--nframes and --fps both set a clip's frames; pass one");
     if (options->task != VL_TASK_CLASSIFY && (options->labels.count || options->num_labels))
         return vl_fail(err, VL_USAGE, "--labels and --num_labels need --task classify");
-    return check_special_options(settings, err);
+    return vl_settings_check_needs(settings, err);
 }
 
 static vl_status describe_files(const vl_records *records, vl_summary *summary, vl_error *err)

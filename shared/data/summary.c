@@ -3,6 +3,7 @@
 #include "shared/base/log.h"
 #include "shared/data/patterns.h"
 #include "shared/files/files.h"
+#include "shared/options/catalog.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

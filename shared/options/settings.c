@@ -1,11 +1,8 @@
 #include "shared/options/settings.h"
 
 #include "shared/base/log.h"
-#include "shared/options/reading/assignments.h"
-#include "shared/options/reading/catalog.h"
-#include "shared/options/reading/merged.h"
-#include "shared/options/reading/value.h"
-#include "shared/options/recipes/recipe.h"
+#include "shared/options/catalog.h"
+#include "shared/options/value.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -32,49 +29,64 @@ void vl_settings_free(vl_settings *settings)
     vl_catalog_entry entry;
     for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++)
         vl_value_free(entry.row, vl_catalog_field(settings, entry));
-    vl_strings_free(&settings->given);
-    vl_strings_free(&settings->chosen);
     free(settings->merged);
     *settings = (vl_settings){0};
 }
 
-bool vl_settings_given(const vl_settings *settings, const char *name)
+const char *vl_option_name(vl_option_id option)
 {
-    return vl_strings_find(&settings->given, name) >= 0;
+    return vl_catalog_of(option).row->name;
+}
+
+vl_option_origin vl_settings_origin(const vl_settings *settings, vl_option_id option)
+{
+    return settings->origins[vl_catalog_of(option).index];
 }
 
 bool vl_settings_chosen(const vl_settings *settings, const char *name)
 {
-    return vl_strings_find(&settings->chosen, name) >= 0;
+    vl_catalog_entry entry = vl_catalog_find(name);
+    return entry.row && settings->origins[entry.index] == VL_BY_USER;
 }
 
-static void mark_given(vl_settings *settings, const vl_option *row, bool by_user)
+vl_status vl_settings_fill(vl_settings *settings, vl_option_id option, const char *value, vl_error *err)
 {
-    if (!vl_settings_given(settings, row->name))
-        vl_strings_add(&settings->given, row->name);
-    if (by_user && !vl_settings_chosen(settings, row->name))
-        vl_strings_add(&settings->chosen, row->name);
+    return set_word(settings, vl_catalog_of(option), value, err);
 }
 
-static vl_status set_named(vl_settings *settings, const char *name, const char *value, bool by_user,
-                           vl_error *err)
+static vl_status set_named(vl_settings *settings, const char *name, const char *value,
+                           vl_option_origin origin, vl_error *err)
 {
     vl_catalog_entry entry = vl_catalog_find(name);
     VL_ASSERT(entry.row);
-    if (set_word(settings, entry, value, err) != VL_OK)
-        return vl_error_locate(err, "--%s", name);
-    mark_given(settings, entry.row, by_user);
-    return VL_OK;
+    if (settings->origins[entry.index] > origin)
+        return VL_OK;
+    settings->origins[entry.index] = origin;
+    return set_word(settings, entry, value, err) == VL_OK ? VL_OK : vl_error_locate(err, "--%s", name);
 }
 
 vl_status vl_settings_set(vl_settings *settings, const char *name, const char *value, vl_error *err)
 {
-    return set_named(settings, name, value, true, err);
+    return set_named(settings, name, value, VL_BY_USER, err);
 }
 
 vl_status vl_settings_presume(vl_settings *settings, const char *name, const char *value, vl_error *err)
 {
-    return vl_settings_chosen(settings, name) ? VL_OK : set_named(settings, name, value, false, err);
+    return set_named(settings, name, value, VL_PRESET, err);
+}
+
+vl_status vl_settings_check_needs(const vl_settings *settings, vl_error *err)
+{
+    vl_catalog_entry entry;
+    for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
+        vl_pair needs = entry.home->group->needs;
+        if (!needs.from || !settings->origins[i])
+            continue;
+        const char *value = *(char **)vl_catalog_field(settings, vl_catalog_find(needs.from));
+        if (!value || strcmp(value, needs.to) != 0)
+            return vl_fail(err, VL_USAGE, "--%s needs --%s %s", entry.row->name, needs.from, needs.to);
+    }
+    return VL_OK;
 }
 
 vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignment, vl_error *err)
@@ -94,46 +106,8 @@ vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignme
     if (entry.row->type == VL_UNUSED)
         vl_log("note: %s has no effect here%s%s", assignment->place, entry.row->help ? ". " : "",
                entry.row->help ? entry.row->help : "");
-    mark_given(settings, entry.row, true);
+    settings->origins[entry.index] = VL_BY_USER;
     return VL_OK;
-}
-
-static vl_status apply_all(vl_settings *settings, const vl_assignments *list, vl_error *err)
-{
-    for (size_t i = 0; i < list->count; i++)
-        VL_TRY(vl_settings_apply(settings, &list->items[i], err));
-    return VL_OK;
-}
-
-/* The file's assignments, and then the flags'. */
-static vl_status read_written(vl_assignments *written, int count, char *const *arguments, vl_error *err)
-{
-    vl_assignments flags = {0};
-    vl_status status = vl_assignments_from_flags(&flags, count, arguments, err);
-    const vl_assignment *config = vl_assignments_last(&flags, "config");
-    config = config ? config : vl_assignments_last(&flags, "c");
-    if (status == VL_OK && config && config->words.count == 1)
-        status = vl_assignments_from_file(written, config->words.items[0], err);
-    size_t from_file = written->count;
-    for (size_t i = 0; i < flags.count; i++)
-        VL_PUSH(written, flags.items[i]);
-    free(flags.items);
-    return status == VL_OK ? vl_merged_resolve(written, from_file, err) : status;
-}
-
-vl_status vl_settings_parse(vl_settings *settings, int count, char *const *arguments, vl_error *err)
-{
-    vl_assignments written = {0};
-    vl_status status = read_written(&written, count, arguments, err);
-    const vl_assignment *recipe = vl_assignments_last(&written, "recipe");
-    if (status == VL_OK)
-        status = recipe && recipe->words.count == 1
-                     ? vl_recipe_apply(recipe->words.items[0], &written, settings, err)
-                     : apply_all(settings, &written, err);
-    free(settings->merged);
-    settings->merged = vl_merged_yaml(&written);
-    vl_assignments_free(&written);
-    return status;
 }
 
 /* The word that sets the option to its present value. */
@@ -155,11 +129,12 @@ static bool has_value_in(vl_catalog_entry entry, vl_option_groups groups)
     return (entry.home->bit & groups) && entry.row->type != VL_UNUSED && !entry.row->secret;
 }
 
-void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, vl_strings *flags)
+void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, vl_option_origin least,
+                          vl_strings *flags)
 {
     vl_catalog_entry entry;
     for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
-        if (!has_value_in(entry, groups) || !vl_settings_given(settings, entry.row->name))
+        if (!has_value_in(entry, groups) || settings->origins[i] < least)
             continue;
         char *word = value_word(entry.row, vl_catalog_field(settings, entry));
         vl_strings_take(flags, vl_format("--%s=%s", entry.row->name, word));

@@ -8,7 +8,6 @@
 #include "shared/options/groups/service.h"
 #include "shared/options/groups/training.h"
 #include "shared/options/groups/tuning.h"
-#include "shared/options/reading/assignments.h"
 
 #include <jansson.h>
 
@@ -21,6 +20,13 @@ typedef enum {
     VL_ALL_OPTIONS = (1 << 5) - 1,
 } vl_option_groups;
 
+/* Who set an option. A preset is a recipe's or a command's own default. */
+typedef enum { VL_UNSET, VL_PRESET, VL_BY_USER } vl_option_origin;
+
+enum { VL_MAX_OPTIONS = 512 };
+
+/* A command settles these at its start, by filling in what follows from other options and from the model's
+ * files. From then on they are constant. */
 typedef struct {
     vl_model_options model;
     vl_data_options data;
@@ -28,27 +34,29 @@ typedef struct {
     vl_tuning_options tuning;
     vl_training_options training;
     vl_command_options command;
-    vl_strings given;  /* the names of what was set */
-    vl_strings chosen; /* those of them that are not a recipe's defaults */
-    char *merged;      /* the file and the flags as they were written: YAML, without secrets */
+    uint8_t origins[VL_MAX_OPTIONS]; /* a vl_option_origin for each row */
+    char *merged;                    /* the file and the flags as they were written: YAML, without secrets */
 } vl_settings;
 
 void vl_settings_init(vl_settings *settings); /* to the defaults */
 void vl_settings_free(vl_settings *settings);
 
-/* Reads flags, on top of the file that --config names. `arguments` holds no program or command name. */
-vl_status vl_settings_parse(vl_settings *settings, int count, char *const *arguments, vl_error *err);
-/* Sets one option, as the flag with that value would. */
-vl_status vl_settings_set(vl_settings *settings, const char *name, const char *value, vl_error *err);
-bool vl_settings_given(const vl_settings *settings, const char *name);  /* by the user or a recipe */
-bool vl_settings_chosen(const vl_settings *settings, const char *name); /* by the user */
+/* Code names an option by its field, as in VL_OPTION(training.seed), so the compiler checks the name. */
+typedef size_t vl_option_id;
+#define VL_OPTION(field) offsetof(vl_settings, field)
+#define VL_GIVEN(settings, field) (vl_settings_origin(settings, VL_OPTION(field)) != VL_UNSET)
+#define VL_CHOSEN(settings, field) (vl_settings_origin(settings, VL_OPTION(field)) == VL_BY_USER)
 
-/* These two are for recipes. The first sets an option unless the user has. */
-vl_status vl_settings_presume(vl_settings *settings, const char *name, const char *value, vl_error *err);
-vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignment, vl_error *err);
+const char *vl_option_name(vl_option_id option);
+vl_option_origin vl_settings_origin(const vl_settings *settings, vl_option_id option);
+/* Fills a field from text that a file holds, with the checks of its flag. */
+vl_status vl_settings_fill(vl_settings *settings, vl_option_id option, const char *value, vl_error *err);
+/* Refuses an option of a format or template that is not in use. */
+vl_status vl_settings_check_needs(const vl_settings *settings, vl_error *err);
 
-/* Appends flags that would set the given options of `groups` again, for a child process. */
-void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, vl_strings *flags);
+/* Appends flags that would set the options of `groups` again, for a child process: all from `least` on. */
+void vl_settings_to_flags(const vl_settings *settings, vl_option_groups groups, vl_option_origin least,
+                          vl_strings *flags);
 
 typedef enum { VL_EVERY_OPTION, VL_CHANGING_RESULTS, VL_PACING_RANKS } vl_option_filter;
 

@@ -112,7 +112,7 @@ def test_commands_run(page, tmp_path):
 def known_flags():
     """Those of the option tables, with their other names, and those that a script or the harness takes."""
     text = "".join(run(program, "--bash-completion").stdout for program in (PREP, TRAIN))
-    for pattern in ("scripts/**/*.py", "shared/options/program.c", "tests/kernels/harness/main.c"):
+    for pattern in ("scripts/**/*.py", "shared/options/program/program.c", "tests/kernels/harness/main.c"):
         text += "".join(path.read_text() for path in ROOT.glob(pattern))
     names = set(re.findall(r"--([\w.-]+)", text))
     for path in ROOT.glob("shared/options/**/*.c"):

@@ -69,11 +69,10 @@ void vl_child_plan(const vl_settings *settings, vl_ranks *ranks, vl_child *child
     vl_strings *arguments = &child->arguments;
     vl_strings_take(arguments, vl_path_beside_program("vltune-prep"));
     vl_strings_add(arguments, "serve");
-    vl_settings_to_flags(settings, VL_MODEL_OPTIONS, arguments);
-    vl_settings data = *settings;
-    if (settings->service.lmdb) /* which need not have been built with a recipe's defaults */
-        data.given = settings->chosen;
-    vl_settings_to_flags(&data, VL_DATA_OPTIONS, arguments);
+    vl_settings_to_flags(settings, VL_MODEL_OPTIONS, VL_PRESET, arguments);
+    /* A cache need not have been built with a recipe's defaults. */
+    vl_settings_to_flags(settings, VL_DATA_OPTIONS, settings->service.lmdb ? VL_BY_USER : VL_PRESET,
+                         arguments);
     vl_strings_take(arguments, vl_format("--bind=%s", child->address));
     vl_strings_take(arguments, vl_format("--parent_fd=%d", CHILD_FD));
     if (settings->service.lmdb)

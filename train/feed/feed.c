@@ -204,8 +204,7 @@ vl_status vl_feed_summary(vl_feed *feed, const vl_summary **out, vl_error *err)
             say_whose_data(feed);
     }
     /* The run's own policy goes before that of a host or a cache. */
-    if (vl_settings_chosen(feed->settings, "on_bad_record") ||
-        vl_settings_chosen(feed->settings, "max_bad_records"))
+    if (VL_CHOSEN(feed->settings, data.on_bad_record) || VL_CHOSEN(feed->settings, data.max_bad_records))
         vl_summary_set_policy(&feed->puller.summary, &feed->settings->data);
     feed->checked = true;
     return VL_OK;

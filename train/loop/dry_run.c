@@ -36,9 +36,8 @@ static void choose_samples(const vl_session *session, vl_plan_request *request)
         return;
     }
     const vl_settings *settings = session->settings;
-    int32_t tokens = vl_settings_chosen(settings, "model_max_length")
-                         ? (int32_t)settings->data.model_max_length
-                         : ASSUMED_TOKENS;
+    int32_t tokens = VL_CHOSEN(settings, data.model_max_length) ? (int32_t)settings->data.model_max_length
+                                                                : ASSUMED_TOKENS;
     request->largest = request->typical =
         (vl_pack_limits){1, tokens, tokens / 4 + 1, tokens * ASSUMED_PATCHES_PER_TOKEN};
     request->mean_tokens = tokens;

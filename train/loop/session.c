@@ -3,6 +3,7 @@
 #include "kernels/profile.h"
 #include "shared/base/log.h"
 #include "shared/model/folder.h"
+#include "shared/options/program/program.h"
 #include "train/loop/device.h"
 #include "train/loop/training/signals.h"
 #include "train/model/tuning/task.h"

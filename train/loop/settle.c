@@ -18,14 +18,14 @@ static vl_status contradiction(const char *first, const char *second, vl_error *
 static vl_status settle_order(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
-    if (!vl_settings_given(settings, "data_seed"))
+    if (!VL_GIVEN(settings, training.data_seed))
         options->data_seed = options->seed;
     if (options->group_by_length && !options->shuffle)
         return contradiction("--group_by_length", "--shuffle False", err);
     if (!options->group_by_length && options->shuffle)
         return VL_OK;
     vl_sampling_strategy implied = options->group_by_length ? VL_SAMPLE_BY_LENGTH : VL_SAMPLE_SEQUENTIAL;
-    if (vl_settings_given(settings, "train_sampling_strategy") && options->train_sampling_strategy != implied)
+    if (VL_GIVEN(settings, training.train_sampling_strategy) && options->train_sampling_strategy != implied)
         return contradiction("--train_sampling_strategy",
                              options->group_by_length ? "--group_by_length" : "--shuffle False", err);
     options->train_sampling_strategy = implied;
@@ -35,11 +35,11 @@ static vl_status settle_order(vl_settings *settings, vl_error *err)
 static void settle_rates(vl_settings *settings)
 {
     vl_training_options *options = &settings->training;
-    if (!vl_settings_given(settings, "vision_lr"))
+    if (!VL_GIVEN(settings, training.vision_lr))
         options->vision_lr = options->learning_rate;
-    if (!vl_settings_given(settings, "merger_lr"))
+    if (!VL_GIVEN(settings, training.merger_lr))
         options->merger_lr = options->learning_rate;
-    if (!vl_settings_given(settings, "head_lr"))
+    if (!VL_GIVEN(settings, training.head_lr))
         options->head_lr = options->learning_rate;
 }
 
@@ -49,11 +49,11 @@ static vl_status adopt_deepspeed(vl_settings *settings, json_t *file, vl_error *
     json_t *zero = json_object_get(file, "zero_optimization"), *stage = json_object_get(zero, "stage");
     if (stage && (!json_is_integer(stage) || json_integer_value(stage) < 0 || json_integer_value(stage) > 3))
         return vl_fail(err, VL_USAGE, "zero_optimization.stage must be 0, 1, 2 or 3");
-    if (!vl_settings_given(settings, "zero_stage"))
+    if (!VL_GIVEN(settings, training.zero_stage))
         options->zero_stage = json_integer_value(stage);
     const char *device =
         json_string_value(json_object_get(json_object_get(zero, "offload_optimizer"), "device"));
-    if (!vl_settings_given(settings, "offload_optimizer"))
+    if (!VL_GIVEN(settings, training.offload_optimizer))
         options->offload_optimizer =
             (device && strcmp(device, "none") != 0) || json_is_true(json_object_get(zero, "cpu_offload"));
     return VL_OK;
@@ -106,7 +106,7 @@ static vl_status settle_running(vl_settings *settings, vl_error *err)
     if (options->world_size && !options->dry_run)
         return vl_fail(err, VL_USAGE,
                        "--world_size is for --dry_run; start ranks with torchrun, mpirun or srun");
-    if (!options->average_tokens_across_devices && !vl_settings_given(settings, "loss_reduction"))
+    if (!options->average_tokens_across_devices && !VL_GIVEN(settings, training.loss_reduction))
         options->loss_reduction = VL_BY_RANK;
     if (!options->average_tokens_across_devices && options->loss_reduction == VL_BY_TOKENS)
         return contradiction("--loss_reduction tokens", "--average_tokens_across_devices False", err);
@@ -128,7 +128,7 @@ static void settle_metric(vl_settings *settings)
     char *key = vl_format("%s%s", vl_starts_with(name, "eval_") ? "" : "eval_", name);
     free(options->metric_for_best_model);
     options->metric_for_best_model = key;
-    if (!vl_settings_given(settings, "greater_is_better"))
+    if (!VL_GIVEN(settings, training.greater_is_better))
         options->greater_is_better = !is_error(key);
 }
 
@@ -136,9 +136,9 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
     settle_metric(settings);
-    if (!vl_settings_given(settings, "eval_loss_reduction"))
+    if (!VL_GIVEN(settings, training.eval_loss_reduction))
         options->eval_loss_reduction = options->loss_reduction;
-    if (options->eval_steps > 0 && !vl_settings_given(settings, "eval_strategy"))
+    if (options->eval_steps > 0 && !VL_GIVEN(settings, training.eval_strategy))
         options->eval_strategy = VL_BY_STEPS;
     if (options->eval_strategy == VL_BY_STEPS && options->eval_steps == 0)
         options->eval_steps = options->logging_steps;

@@ -200,7 +200,7 @@ static vl_status prepare_to_write(predictor *self, vl_error *err)
         .new_tokens = (int32_t)options->max_new_tokens,
         .seed = (uint64_t)session->settings->training.seed,
     };
-    if (!vl_settings_given(session->settings, "repetition_penalty"))
+    if (!VL_GIVEN(session->settings, command.repetition_penalty))
         VL_TRY(read_penalty(session, &self->generator.sampling.repetition_penalty, err));
     VL_TRY(vl_tokenizer_open(text_folder(session), &self->tokenizer, err));
     for (size_t i = 0; i < session->summary->added_tokens.count; i++)
@@ -238,13 +238,12 @@ static vl_status predict(vl_session *session, vl_error *err)
 
 static vl_status settle(vl_settings *settings, vl_error *err)
 {
-    static const char *const sampling_flags[] = {"temperature", "top_k", "top_p"};
-    for (size_t i = 0; i < VL_COUNT(sampling_flags) && !settings->command.do_sample; i++)
-        if (vl_settings_given(settings, sampling_flags[i]))
+    static const vl_option_id sampling[] = {VL_OPTION(command.temperature), VL_OPTION(command.top_k),
+                                            VL_OPTION(command.top_p)};
+    for (size_t i = 0; i < VL_COUNT(sampling) && !settings->command.do_sample; i++)
+        if (vl_settings_origin(settings, sampling[i]))
             return vl_fail(err, VL_USAGE, "--%s needs --do_sample; without it, answers are greedy",
-                           sampling_flags[i]);
-    if (settings->data.data_path.count || settings->data.eval_path.count)
-        VL_TRY(vl_settings_set(settings, "answers_optional", "true", err));
+                           vl_option_name(sampling[i]));
     return vl_training_settle(settings, err);
 }
 

@@ -34,16 +34,13 @@ static void refuse_variants(vl_fields file)
                            start);
 }
 
-static vl_status adopt_number(vl_settings *settings, const char *name, double given, double value,
+static vl_status check_agrees(const vl_settings *settings, vl_option_id option, double given, double value,
                               vl_error *err)
 {
-    if (vl_settings_chosen(settings, name) && given != value)
-        return vl_fail(err, VL_USAGE, "--%s is %g, but the adapter %s has %g", name, given,
+    if (vl_settings_origin(settings, option) == VL_BY_USER && given != value)
+        return vl_fail(err, VL_USAGE, "--%s is %g, but the adapter %s has %g", vl_option_name(option), given,
                        settings->model.adapter, value);
-    char *text = vl_format("%.17g", value);
-    vl_status status = vl_settings_set(settings, name, text, err);
-    free(text);
-    return status;
+    return VL_OK;
 }
 
 static vl_status adopt_numbers(vl_settings *settings, const json_t *config, vl_error *err)
@@ -56,18 +53,22 @@ static vl_status adopt_numbers(vl_settings *settings, const json_t *config, vl_e
     const char *bias = vl_field_text(file, "bias", "none");
     if (vl_field_flag(file, "use_rslora", false))
         alpha *= sqrt(rank);
-    if (alpha == 0)
+    if (alpha <= 0)
         vl_field_fault(file, "lora_alpha", "must be above 0");
-    if (err->status != VL_OK)
+    if (dropout < 0 || dropout >= 1)
+        vl_field_fault(file, "lora_dropout", "must be from 0 to below 1");
+    if (err->status != VL_OK || (!VL_CHOSEN(settings, tuning.lora_bias) &&
+                                 vl_settings_fill(settings, VL_OPTION(tuning.lora_bias), bias, err) != VL_OK))
         return vl_error_locate(err, "%s/" VL_ADAPTER_CONFIG, settings->model.adapter);
-    const vl_tuning_options *tuning = &settings->tuning;
-    VL_TRY(vl_settings_set(settings, "lora_enable", "true", err));
-    VL_TRY(adopt_number(settings, "lora_rank", (double)tuning->lora_rank, rank, err));
-    VL_TRY(adopt_number(settings, "lora_alpha", tuning->lora_alpha, alpha, err));
-    if (!vl_settings_chosen(settings, "lora_dropout"))
-        VL_TRY(adopt_number(settings, "lora_dropout", 0, dropout, err));
-    return vl_settings_chosen(settings, "lora_bias") ? VL_OK
-                                                     : vl_settings_set(settings, "lora_bias", bias, err);
+    vl_tuning_options *tuning = &settings->tuning;
+    VL_TRY(check_agrees(settings, VL_OPTION(tuning.lora_rank), (double)tuning->lora_rank, rank, err));
+    VL_TRY(check_agrees(settings, VL_OPTION(tuning.lora_alpha), tuning->lora_alpha, alpha, err));
+    tuning->lora_enable = true;
+    tuning->lora_rank = (int64_t)rank;
+    tuning->lora_alpha = alpha;
+    if (!VL_CHOSEN(settings, tuning.lora_dropout))
+        tuning->lora_dropout = dropout;
+    return VL_OK;
 }
 
 static bool is_listed(const json_t *modules, const char *module)
@@ -86,7 +87,7 @@ static vl_status adopt_modules(vl_settings *settings, const json_t *config, cons
                                vl_error *err)
 {
     vl_tuning_options *tuning = &settings->tuning;
-    bool saved_are_given = vl_settings_given(settings, "modules_to_save");
+    bool saved_are_given = VL_GIVEN(settings, tuning.modules_to_save);
     vl_strings_free(&tuning->lora_target_modules);
     vl_strings_free(&tuning->lora_exclude_modules);
     tuning->num_lora_modules = -1;

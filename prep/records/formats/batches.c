@@ -3,7 +3,7 @@
 #include "prep/records/parse.h"
 #include "prep/records/remote.h"
 #include "shared/base/log.h"
-#include "shared/options/reading/value.h"
+#include "shared/options/value.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -54,8 +54,8 @@ static vl_status list_split(const vl_data_options *options, vl_split split, vl_d
 {
     bool train = split == VL_TRAIN_SPLIT;
     const vl_strings *requests = train ? &options->data_path : &options->eval_path;
-    const vl_strings *results = train ? &options->results_path : &options->eval_results_path;
-    const vl_strings *sizes = train ? &options->source_sizes : &options->eval_source_sizes;
+    const vl_strings *results = train ? &options->olmocr.results_path : &options->olmocr.eval_results_path;
+    const vl_strings *sizes = train ? &options->olmocr.source_sizes : &options->olmocr.eval_source_sizes;
     if (results->count != requests->count || (sizes->count && sizes->count != requests->count))
         return vl_fail(err, VL_USAGE,
                        "each --%s_path needs one --%sresults_path, and one of --%ssource_sizes if any has; "
@@ -224,7 +224,7 @@ static vl_status join(const vl_data_options *options, vl_data_files *files, sour
 static vl_status read_size(const vl_data_options *options, size_t number, int64_t *size, vl_error *err)
 {
     bool train = number < options->data_path.count;
-    const vl_strings *sizes = train ? &options->source_sizes : &options->eval_source_sizes;
+    const vl_strings *sizes = train ? &options->olmocr.source_sizes : &options->olmocr.eval_source_sizes;
     if (!sizes->count)
         return VL_OK;
     vl_strings word = {&sizes->items[train ? number : number - options->data_path.count], 1};

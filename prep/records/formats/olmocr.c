@@ -55,7 +55,7 @@ static vl_status read_request(const vl_data_options *options, vl_conversation *c
 
     vl_conversation_add_turn(conversation, VL_USER);
     VL_TRY(vl_media_read(found.image, vl_conversation_add_medium(conversation, false), err));
-    if (options->short_page_prompt)
+    if (options->olmocr.short_page_prompt)
         vl_conversation_take_text(conversation, short_prompt(json_string_value(found.text)));
     else
         vl_conversation_add_text(conversation, json_string_value(found.text), json_string_length(found.text));

@@ -40,8 +40,8 @@ static void inherit_from_files(const vl_settings *settings, vl_sizing *sizing)
         sizing->images_unresized_by = files->images_unresized_by;
     const bool overridden[VL_MEDIA_ASPECTS] = {
         [VL_IMAGE_SIZE] = options->min_pixels || options->max_pixels,
-        [VL_FRAME_RATE] = options->nframes || vl_settings_given(settings, "fps"),
-        [VL_FEWEST_FRAMES] = options->nframes || vl_settings_given(settings, "min_frames"),
+        [VL_FRAME_RATE] = options->nframes || VL_GIVEN(settings, data.fps),
+        [VL_FEWEST_FRAMES] = options->nframes || VL_GIVEN(settings, data.min_frames),
         [VL_MOST_FRAMES] = options->nframes || options->max_frames,
     };
     for (vl_media_aspect aspect = 0; aspect < VL_MEDIA_ASPECTS; aspect++)

@@ -1,7 +1,7 @@
 /* Options that belong to one command each. */
 #pragma once
 
-#include "shared/options/option.h"
+#include "shared/options/groups/option.h"
 
 typedef struct {
     char *config, *recipe;

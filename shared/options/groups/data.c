@@ -18,16 +18,6 @@ static const vl_option rows[] = {
     {"template", VL_TEXT, FIELD(template), .help = "How a conversation becomes tokens and labels; by default, as the model's family does it"},
     {"pixel_rule", VL_TEXT, FIELD(pixel_rule), .help = "How pictures and clips are sized; by default, as the model's family does it"},
 
-    {"results_path", VL_PATHS, FIELD(results_path), .help = "The olmocr format: for each --data_path, the files with the results of its requests"},
-    {"eval_results_path", VL_PATHS, FIELD(eval_results_path), .help = "The same for --eval_path"},
-    {"source_sizes", VL_LIST, FIELD(source_sizes), .help = "The olmocr format: for each --data_path, the most pages to take; 0 takes all"},
-    {"eval_source_sizes", VL_LIST, FIELD(eval_source_sizes), .help = "The same for --eval_path"},
-    {"short_page_prompt", VL_SWITCH, FIELD(short_page_prompt), "false", .help = "The olmocr format: put each request's raw text into olmOCR's later, shorter prompt"},
-    {"initial_fps_frames", VL_INT, FIELD(initial_fps_frames), .max = 1 << 16, .help = "The streaming-vlm template: the frames of the first chunk; by default, one second's"},
-    {"streaming_fps_frames", VL_INT, FIELD(streaming_fps_frames), .max = 1 << 16, .help = "The same for each later chunk"},
-    {"text_sink", VL_INT, FIELD(text_sink), "0", .max = 1 << 24, .help = "The streaming-vlm template: keep this many first tokens of a long history"},
-    {"text_sliding_window", VL_INT, FIELD(text_sliding_window), "0", .max = 1 << 24, .help = "And this many last ones; with both 0, all of it stays"},
-
     {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify", .help = "Learn to write the answers, or to give each record's label"},
     {"labels", VL_LIST, FIELD(labels), .help = "The class names, in the order of their numbers; by default, the data's names in sorted order"},
     {"default_labels", VL_LIST, FIELD(default_labels), .help = "The class names if neither --labels nor the model's head gives any"},

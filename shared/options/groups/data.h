@@ -1,7 +1,7 @@
 /* Options that decide what the samples are. The trainer hands them to its prep child. */
 #pragma once
 
-#include "shared/options/option.h"
+#include "shared/options/groups/recipes.h"
 
 typedef enum { VL_TASK_SFT, VL_TASK_CLASSIFY } vl_task;
 typedef enum { VL_OVERLENGTH_ERROR, VL_OVERLENGTH_SKIP, VL_OVERLENGTH_TRUNCATE } vl_on_overlength;
@@ -16,9 +16,8 @@ typedef struct {
     bool allow_http;
     char *data_format, *template, *pixel_rule;
 
-    vl_strings results_path, eval_results_path, source_sizes, eval_source_sizes;
-    bool short_page_prompt;
-    int64_t initial_fps_frames, streaming_fps_frames, text_sink, text_sliding_window;
+    vl_olmocr_options olmocr;
+    vl_streaming_vlm_options streaming_vlm;
 
     vl_task task;
     vl_strings labels, default_labels;

@@ -1,7 +1,7 @@
 /* Options that name the model, for both programs. */
 #pragma once
 
-#include "shared/options/option.h"
+#include "shared/options/groups/option.h"
 
 typedef struct {
     char *model_name_or_path, *model_revision, *cache_dir;

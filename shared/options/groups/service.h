@@ -1,7 +1,7 @@
 /* Options for serving packs, for reaching the hosts that serve them, and for the cache. */
 #pragma once
 
-#include "shared/options/option.h"
+#include "shared/options/groups/option.h"
 
 typedef enum { VL_RAW_PIXELS, VL_JPEG_PIXELS } vl_cache_pixels;
 

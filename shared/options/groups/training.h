@@ -1,7 +1,7 @@
 /* Options of the training run. Names and meanings follow transformers' TrainingArguments. */
 #pragma once
 
-#include "shared/options/option.h"
+#include "shared/options/groups/option.h"
 
 typedef enum { VL_DEVICE_AUTO, VL_DEVICE_CPU, VL_DEVICE_CUDA } vl_device_choice;
 typedef enum { VL_STATE_AUTO, VL_STATE_FP32, VL_STATE_BF16 } vl_state_precision;
@@ -21,7 +21,7 @@ typedef enum {
     VL_WARMUP_STABLE_DECAY,
 } vl_schedule_kind;
 
-/* Where an option has no default, vl_settings_given() tells whether it was set. */
+/* Where an option has no default, VL_GIVEN() tells whether it was set. */
 typedef struct {
     char *output_dir, *run_name;
     int64_t seed, data_seed;

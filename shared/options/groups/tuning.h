@@ -1,7 +1,7 @@
 /* Options that decide which tensors train, and on what loss. */
 #pragma once
 
-#include "shared/options/option.h"
+#include "shared/options/groups/option.h"
 
 typedef enum { VL_NO_BIASES, VL_ALL_BIASES, VL_ADAPTED_BIASES } vl_lora_bias;
 typedef enum { VL_QUANT_NF4, VL_QUANT_FP4 } vl_quant_type;

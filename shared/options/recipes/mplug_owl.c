@@ -1,7 +1,6 @@
 /* mPLUG-Owl: github.com/X-PLUG/mPLUG-Owl, the first release's train.py, with the later one's flags. */
 #include "shared/files/files.h"
 #include "shared/files/yaml.h"
-#include "shared/options/reading/catalog.h"
 #include "shared/options/recipes/recipe.h"
 
 #include <inttypes.h>
@@ -143,7 +142,7 @@ static vl_status derive_schedule(vl_settings *settings, const vl_assignments *wr
     VL_TRY(vl_recipe_read(written, "min_lr", VL_FLOAT, &least_rate, err));
     VL_TRY(vl_recipe_read(written, "train_iters", VL_FLOAT, &steps, err));
     VL_TRY(vl_recipe_read(written, "num_training_steps", VL_FLOAT, &steps, err));
-    if (vl_settings_chosen(settings, "lr_scheduler_type") && training->lr_scheduler_type != VL_COSINE)
+    if (VL_CHOSEN(settings, training.lr_scheduler_type) && training->lr_scheduler_type != VL_COSINE)
         return VL_OK;
     if (least_rate > training->learning_rate)
         return vl_fail(err, VL_USAGE, "--min-lr %g is above --lr %g", least_rate, training->learning_rate);

@@ -1,6 +1,5 @@
 /* olmOCR: github.com/allenai/olmocr, pdelfin/train/train.py. */
 #include "shared/net/rclone.h"
-#include "shared/options/reading/catalog.h"
 #include "shared/options/recipes/recipe.h"
 
 #include <inttypes.h>
@@ -8,7 +7,17 @@
 #include <string.h>
 #include <xxhash.h>
 
+#define FIELD(name) offsetof(vl_olmocr_options, name)
+
 // clang-format off
+static const vl_option rows[] = {
+    {"results_path", VL_PATHS, FIELD(results_path), .help = "For each --data_path, the files with the results of its requests"},
+    {"eval_results_path", VL_PATHS, FIELD(eval_results_path), .help = "The same for --eval_path"},
+    {"source_sizes", VL_LIST, FIELD(source_sizes), .help = "For each --data_path, the most pages to take; 0 takes all"},
+    {"eval_source_sizes", VL_LIST, FIELD(eval_source_sizes), .help = "The same for --eval_path"},
+    {"short_page_prompt", VL_SWITCH, FIELD(short_page_prompt), "false", .help = "Put each request's raw text into olmOCR's later, shorter prompt"},
+};
+
 static const vl_pair defaults[] = {
     {"pixel_rule", "olmocr"},
     {"ignore_exif", "true"},
@@ -70,6 +79,9 @@ static const vl_pair exports[] = {
     {0},
 };
 // clang-format on
+
+const vl_option_group vl_olmocr_group = {"The olmocr format", rows, VL_COUNT(rows),
+                                         .needs = {"data_format", "olmocr"}};
 
 static const char unused[] =
     "model.arch|model.dtype|model.use_flash_attn|model.trust_remote_code|model.low_cpu_mem_usage|"

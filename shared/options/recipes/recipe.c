@@ -1,8 +1,7 @@
 #include "shared/options/recipes/recipe.h"
 
 #include "shared/base/log.h"
-#include "shared/options/reading/catalog.h"
-#include "shared/options/reading/value.h"
+#include "shared/options/value.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,13 +2,7 @@
  * be had by flags. To add one, write its file here and list it in recipe.c. */
 #pragma once
 
-#include "shared/options/reading/assignments.h"
-#include "shared/options/settings.h"
-
-/* A table of these ends with a row of NULLs. */
-typedef struct {
-    const char *from, *to;
-} vl_pair;
+#include "shared/options/catalog.h"
 
 /* Names have '_' for '-'. Only the first three fields are required. */
 typedef struct {

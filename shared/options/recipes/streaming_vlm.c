@@ -3,7 +3,16 @@
 
 #include <stdlib.h>
 
+#define FIELD(name) offsetof(vl_streaming_vlm_options, name)
+
 // clang-format off
+static const vl_option rows[] = {
+    {"initial_fps_frames", VL_INT, FIELD(initial_fps_frames), .max = 1 << 16, .help = "The frames of the first chunk; by default, one second's"},
+    {"streaming_fps_frames", VL_INT, FIELD(streaming_fps_frames), .max = 1 << 16, .help = "The same for each later chunk"},
+    {"text_sink", VL_INT, FIELD(text_sink), "0", .max = 1 << 24, .help = "Keep this many first tokens of a long history"},
+    {"text_sliding_window", VL_INT, FIELD(text_sliding_window), "0", .max = 1 << 24, .help = "And this many last ones; with both 0, all of it stays"},
+};
+
 static const vl_pair defaults[] = {
     {"template", "streaming-vlm"},
     {"max_frames", "480"},
@@ -36,11 +45,14 @@ static const vl_pair aliases[] = {
 };
 // clang-format on
 
+const vl_option_group vl_streaming_vlm_group = {"The streaming-vlm template", rows, VL_COUNT(rows),
+                                                .needs = {"template", "streaming-vlm"}};
+
 /* Evaluation that is asked for without data of its own runs on the training data. */
 static vl_status derive_evaluation(vl_settings *settings, vl_error *err)
 {
     const vl_data_options *data = &settings->data;
-    if (!vl_settings_chosen(settings, "eval_strategy") || settings->training.eval_strategy == VL_NEVER ||
+    if (!VL_CHOSEN(settings, training.eval_strategy) || settings->training.eval_strategy == VL_NEVER ||
         data->val_size > 0 || !data->data_path.count)
         return VL_OK;
     char *paths = vl_list_literal(&data->data_path);

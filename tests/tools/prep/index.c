@@ -2,6 +2,7 @@
 #include "prep/dataset/dataset.h"
 #include "prep/dataset/indexing/store.h"
 #include "shared/base/log.h"
+#include "shared/options/program/program.h"
 
 static void print_index(const vl_index *index)
 {

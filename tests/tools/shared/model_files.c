@@ -1,6 +1,6 @@
 /* Opens the model's folder, configuration and tokenizer to the Python tests. It takes the programs' flags. */
 #include "shared/model/folder.h"
-#include "shared/options/program.h"
+#include "shared/options/program/program.h"
 #include "shared/text/tokenizer.h"
 
 #include <inttypes.h>

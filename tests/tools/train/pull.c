@@ -7,6 +7,7 @@
  *
  * It prints "ok" when it is ready for the next. SIGTERM sets the feed's stop flag. */
 #include "shared/base/log.h"
+#include "shared/options/program/program.h"
 #include "shared/wire/message.h"
 #include "train/feed/feed.h"
 

@@ -1,5 +1,6 @@
 #include "shared/files/files.h"
-#include "shared/options/reading/catalog.h"
+#include "shared/options/catalog.h"
+#include "shared/options/program/program.h"
 
 #include <setjmp.h>
 #include <string.h>
@@ -51,7 +52,7 @@ static void flags_override_the_file_wherever_it_is_named(void **state)
     assert_int_equal(settings.data.max_pixels, 6000);
     assert_int_equal(settings.data.min_pixels, 4000);
     assert_string_equal(settings.data.data_path.items[0], "a \"b\".json");
-    assert_false(vl_settings_given(&settings, "output_dir"));
+    assert_false(VL_GIVEN(&settings, training.output_dir));
     vl_settings_free(&settings);
 }
 
@@ -63,10 +64,10 @@ static void a_child_gets_the_same_values(void **state)
     vl_strings flags = {0};
     assert_int_equal(
         parse(&parent, "--data_path=--odd \\\"\xff.json~[b~--fps~0.1~--on_bad_record~SKIP", &err), VL_OK);
-    vl_settings_to_flags(&parent, VL_DATA_OPTIONS, &flags);
+    vl_settings_to_flags(&parent, VL_DATA_OPTIONS, VL_PRESET, &flags);
     vl_settings_init(&child);
     assert_int_equal(vl_settings_parse(&child, (int)flags.count, flags.items, &err), VL_OK);
-    assert_int_equal(child.given.count, 3);
+    assert_int_equal(flags.count, 3);
     assert_string_equal(child.data.data_path.items[0], "--odd \\\"\xff.json");
     assert_string_equal(child.data.data_path.items[1], "[b");
     assert_true(child.data.fps == 0.1);

@@ -1,5 +1,6 @@
 /* Loading by range, and what an export does that no flag of plain training asks for. */
 #include "shared/files/files.h"
+#include "shared/options/program/program.h"
 #include "shared/text/tokenizer.h"
 #include "train/model/model.h"
 #include "train/weights/commands.h"

@@ -56,7 +56,7 @@ static vl_status check_evaluation(const vl_run *run, vl_error *err)
     if (needing && options->eval_strategy == VL_NEVER)
         return vl_fail(err, VL_USAGE, "%s needs evaluation, but --eval_strategy is no", needing);
     if (!needing && options->eval_strategy != VL_NEVER &&
-        vl_settings_given(run->session.settings, "eval_strategy"))
+        VL_GIVEN(run->session.settings, training.eval_strategy))
         needing = "--eval_strategy";
     if (needing && !has_data)
         return vl_fail(err, VL_USAGE, "%s needs evaluation data; give --eval_path or --val_size", needing);

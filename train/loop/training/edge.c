@@ -104,7 +104,7 @@ static bool evaluation_is_due(const vl_run *run)
 static bool wants_best(const vl_run *run)
 {
     return run->options->load_best_model_at_end || run->options->save_strategy == VL_WHEN_BEST ||
-           vl_settings_given(run->session.settings, "metric_for_best_model");
+           VL_GIVEN(run->session.settings, training.metric_for_best_model);
 }
 
 static vl_status check_saver(vl_run *run, vl_status status, vl_error *err)

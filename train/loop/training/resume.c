@@ -35,10 +35,11 @@ static void add_options(const vl_settings *settings, vl_fingerprint *out)
 {
     vl_fingerprint_add_training_options(out, settings, VL_CHANGING_RESULTS);
     /* These follow another option unless they are given, and a change of that one should be named once. */
-    static const char *const followers[] = {"vision_lr", "merger_lr", "head_lr", "data_seed"};
+    static const vl_option_id followers[] = {VL_OPTION(training.vision_lr), VL_OPTION(training.merger_lr),
+                                             VL_OPTION(training.head_lr), VL_OPTION(training.data_seed)};
     for (size_t i = 0; i < VL_COUNT(followers); i++)
-        if (!vl_settings_given(settings, followers[i]))
-            vl_fingerprint_set(out, followers[i], "unset");
+        if (!vl_settings_origin(settings, followers[i]))
+            vl_fingerprint_set(out, vl_option_name(followers[i]), "unset");
 }
 
 /* The batch may be dealt in another way, unless the order or the loss depends on the dealing. */

@@ -8,26 +8,30 @@
  */
 static vl_status check_without_adapters(const vl_settings *settings, vl_error *err)
 {
-    static const char *const flags[] = {
-        "lora_rank",        "lora_alpha", "lora_dropout", "lora_target_modules", "lora_exclude_modules",
-        "num_lora_modules", "lora_bias"};
+    static const vl_option_id options[] = {VL_OPTION(tuning.lora_rank),
+                                           VL_OPTION(tuning.lora_alpha),
+                                           VL_OPTION(tuning.lora_dropout),
+                                           VL_OPTION(tuning.lora_target_modules),
+                                           VL_OPTION(tuning.lora_exclude_modules),
+                                           VL_OPTION(tuning.num_lora_modules),
+                                           VL_OPTION(tuning.lora_bias)};
     if (settings->tuning.vision_lora)
         return vl_fail(err, VL_USAGE, "--vision_lora needs --lora_enable");
-    if (vl_settings_given(settings, "lora_enable") || vl_settings_given(settings, "recipe"))
+    if (VL_GIVEN(settings, tuning.lora_enable) || VL_GIVEN(settings, command.recipe))
         return VL_OK;
-    for (size_t i = 0; i < VL_COUNT(flags); i++)
-        if (vl_settings_given(settings, flags[i]))
+    for (size_t i = 0; i < VL_COUNT(options); i++)
+        if (vl_settings_origin(settings, options[i]))
             return vl_fail(err, VL_USAGE, "--%s needs --lora_enable; without it, the whole model would train",
-                           flags[i]);
+                           vl_option_name(options[i]));
     return VL_OK;
 }
 
 static vl_status settle_adapters(vl_settings *settings, vl_error *err)
 {
     vl_tuning_options *tuning = &settings->tuning;
-    tuning->freeze_llm |= !vl_settings_given(settings, "freeze_llm");
-    tuning->freeze_vision_tower |= !vl_settings_given(settings, "freeze_vision_tower");
-    tuning->freeze_merger |= !vl_settings_given(settings, "freeze_merger");
+    tuning->freeze_llm |= !VL_GIVEN(settings, tuning.freeze_llm);
+    tuning->freeze_vision_tower |= !VL_GIVEN(settings, tuning.freeze_vision_tower);
+    tuning->freeze_merger |= !VL_GIVEN(settings, tuning.freeze_merger);
     if (!tuning->freeze_llm)
         return vl_fail(err, VL_USAGE,
                        "--lora_enable contradicts --freeze_llm False: adapters go on a frozen decoder; "
@@ -36,7 +40,7 @@ static vl_status settle_adapters(vl_settings *settings, vl_error *err)
         return vl_fail(
             err, VL_USAGE,
             "--vision_lora contradicts --freeze_vision_tower False: adapters go on a frozen tower");
-    if (vl_settings_given(settings, "lora_alpha") && tuning->lora_alpha == 0)
+    if (VL_GIVEN(settings, tuning.lora_alpha) && tuning->lora_alpha == 0)
         return vl_fail(err, VL_USAGE, "--lora_alpha 0 would switch the adapters off");
     tuning->lora_alpha = vl_lora_alpha(tuning);
     return VL_OK;

@@ -1,4 +1,4 @@
-#include "shared/options/reading/catalog.h"
+#include "shared/options/catalog.h"
 
 #include <limits.h>
 #include <string.h>
@@ -7,6 +7,8 @@ static const vl_catalog_group groups[] = {
     {&vl_command_group, 0, offsetof(vl_settings, command)},
     {&vl_model_group, VL_MODEL_OPTIONS, offsetof(vl_settings, model)},
     {&vl_data_group, VL_DATA_OPTIONS, offsetof(vl_settings, data)},
+    {&vl_olmocr_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.olmocr)},
+    {&vl_streaming_vlm_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.streaming_vlm)},
     {&vl_training_group, VL_TRAINING_OPTIONS, offsetof(vl_settings, training)},
     {&vl_tuning_group, VL_TUNING_OPTIONS, offsetof(vl_settings, tuning)},
     {&vl_service_group, VL_SERVICE_OPTIONS, offsetof(vl_settings, service)},
@@ -14,12 +16,21 @@ static const vl_catalog_group groups[] = {
 
 vl_catalog_entry vl_catalog_at(size_t index)
 {
-    for (size_t i = 0; i < VL_COUNT(groups); i++) {
-        if (index < groups[i].group->count)
-            return (vl_catalog_entry){&groups[i].group->rows[index], &groups[i]};
-        index -= groups[i].group->count;
-    }
+    VL_ASSERT(index < VL_MAX_OPTIONS);
+    for (size_t i = 0, first = 0; i < VL_COUNT(groups); first += groups[i++].group->count)
+        if (index - first < groups[i].group->count)
+            return (vl_catalog_entry){&groups[i].group->rows[index - first], &groups[i], index};
     return (vl_catalog_entry){0};
+}
+
+vl_catalog_entry vl_catalog_of(vl_option_id option)
+{
+    for (size_t i = 0;; i++) {
+        vl_catalog_entry entry = vl_catalog_at(i);
+        VL_ASSERT(entry.row);
+        if (entry.row->type != VL_UNUSED && entry.home->offset + entry.row->offset == option)
+            return entry;
+    }
 }
 
 int vl_alternative_index(const char *list, const char *word)

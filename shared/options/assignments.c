@@ -1,4 +1,4 @@
-#include "shared/options/reading/assignments.h"
+#include "shared/options/assignments.h"
 
 #include "shared/files/yaml.h"
 

@@ -1,8 +1,8 @@
 /* What a program says about itself on standard output, all from its tables. */
 #pragma once
 
-#include "shared/options/program.h"
-#include "shared/options/reading/catalog.h"
+#include "shared/options/catalog.h"
+#include "shared/options/program/program.h"
 
 void vl_print_help(const vl_program *program, const vl_command *command); /* NULL lists the commands alone */
 void vl_print_man_page(const vl_program *program);

@@ -11,6 +11,7 @@ typedef struct {
     const char *options;  /* single options that it uses beside those groups: "record|html" */
     const char *required; /* "model_name_or_path|output_dir" */
     const char *operand;  /* the option that a word without a flag sets, if any */
+    const char *implies;  /* a switch that is on by default here, if any */
 } vl_command;
 
 typedef struct {
@@ -19,6 +20,9 @@ typedef struct {
     const vl_command *commands;
     size_t count;
 } vl_program;
+
+/* Reads flags, on top of the file that --config names. `arguments` holds no program or command name. */
+vl_status vl_settings_parse(vl_settings *settings, int count, char *const *arguments, vl_error *err);
 
 /* Runs the command that the arguments name, prints its error if it fails, and returns the exit status. */
 int vl_program_main(const vl_program *program, int argc, char **argv);

@@ -1,7 +1,7 @@
 /* An option's field: filled from the words that the user wrote, shown as JSON, and released. */
 #pragma once
 
-#include "shared/options/option.h"
+#include "shared/options/groups/option.h"
 
 #include <jansson.h>
 

@@ -1,6 +1,6 @@
-#include "shared/options/reading/merged.h"
+#include "shared/options/merged.h"
 
-#include "shared/options/reading/catalog.h"
+#include "shared/options/catalog.h"
 #include "shared/text/json_text.h"
 
 #include <stdlib.h>

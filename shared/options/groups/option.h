@@ -30,8 +30,14 @@ typedef struct {
     bool secret;          /* never printed or saved */
 } vl_option;
 
+/* A table of these ends with a row of NULLs. */
+typedef struct {
+    const char *from, *to;
+} vl_pair;
+
 typedef struct {
     const char *title;
     const vl_option *rows;
     size_t count;
+    vl_pair needs; /* a text option and its value, without which nothing reads these rows; optional */
 } vl_option_group;

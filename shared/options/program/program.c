@@ -1,12 +1,53 @@
-#include "shared/options/program.h"
+#include "shared/options/program/program.h"
 
 #include "shared/base/log.h"
 #include "shared/base/version.h"
-#include "shared/options/help/help.h"
+#include "shared/options/merged.h"
+#include "shared/options/program/help.h"
+#include "shared/options/recipes/recipe.h"
 
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+
+static vl_status apply_all(vl_settings *settings, const vl_assignments *list, vl_error *err)
+{
+    for (size_t i = 0; i < list->count; i++)
+        VL_TRY(vl_settings_apply(settings, &list->items[i], err));
+    return VL_OK;
+}
+
+/* The file's assignments, and then the flags'. */
+static vl_status read_written(vl_assignments *written, int count, char *const *arguments, vl_error *err)
+{
+    vl_assignments flags = {0};
+    vl_status status = vl_assignments_from_flags(&flags, count, arguments, err);
+    const vl_assignment *config = vl_assignments_last(&flags, "config");
+    config = config ? config : vl_assignments_last(&flags, "c");
+    if (status == VL_OK && config && config->words.count == 1)
+        status = vl_assignments_from_file(written, config->words.items[0], err);
+    size_t from_file = written->count;
+    for (size_t i = 0; i < flags.count; i++)
+        VL_PUSH(written, flags.items[i]);
+    free(flags.items);
+    return status == VL_OK ? vl_merged_resolve(written, from_file, err) : status;
+}
+
+vl_status vl_settings_parse(vl_settings *settings, int count, char *const *arguments, vl_error *err)
+{
+    vl_assignments written = {0};
+    vl_status status = read_written(&written, count, arguments, err);
+    const vl_assignment *recipe = vl_assignments_last(&written, "recipe");
+    if (status == VL_OK)
+        status = recipe && recipe->words.count == 1
+                     ? vl_recipe_apply(recipe->words.items[0], &written, settings, err)
+                     : apply_all(settings, &written, err);
+    free(settings->merged);
+    settings->merged = vl_merged_yaml(&written);
+    vl_assignments_free(&written);
+    return status;
+}
 
 static const vl_command *find_command(const vl_program *program, const char *name)
 {
@@ -46,7 +87,7 @@ static vl_status check_options(const vl_program *program, const vl_command *comm
     vl_catalog_entry entry;
     for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
         const char *name = entry.row->name;
-        bool given = vl_settings_given(settings, name);
+        bool given = settings->origins[i] != VL_UNSET;
         if (!given && vl_alternative_index(command->required, name) >= 0)
             return vl_fail(err, VL_USAGE, "--%s is required; see %s%s%s --help", name, program->name,
                            *command->name ? " " : "", command->name);
@@ -59,7 +100,7 @@ static vl_status check_options(const vl_program *program, const vl_command *comm
 static void print_config(const vl_settings *settings)
 {
     vl_strings flags = {0};
-    vl_settings_to_flags(settings, VL_ALL_OPTIONS, &flags);
+    vl_settings_to_flags(settings, VL_ALL_OPTIONS, VL_PRESET, &flags);
     printf("%s\n# This comes to these flags:\n", settings->merged);
     for (size_t i = 0; i < flags.count; i++) {
         for (char *line_end; (line_end = strchr(flags.items[i], '\n'));)
@@ -82,6 +123,8 @@ static vl_status run(const vl_program *program, const vl_command *command, int c
     vl_status status = vl_settings_parse(&settings, count - operands, words + operands, err);
     if (status == VL_OK && operands)
         status = vl_settings_set(&settings, command->operand, words[0], err);
+    if (status == VL_OK && command->implies)
+        status = vl_settings_presume(&settings, command->implies, "true", err);
     if (status == VL_OK && settings.command.print_config) {
         print_config(&settings);
     } else if (status == VL_OK) {

@@ -1,6 +1,6 @@
-#include "shared/options/reading/value.h"
+#include "shared/options/value.h"
 
-#include "shared/options/reading/catalog.h"
+#include "shared/options/catalog.h"
 #include "shared/text/json_text.h"
 
 #include <errno.h>

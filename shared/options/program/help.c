@@ -1,4 +1,4 @@
-#include "shared/options/help/help.h"
+#include "shared/options/program/help.h"
 
 #include <stdio.h>
 #include <string.h>
