@@ -5,7 +5,6 @@
 #include "prep/cache/entry.h"
 #include "prep/cache/layout.h"
 #include "prep/cache/shard.h"
-#include "prep/cache/writer.h"
 #include "prep/dataset/dataset.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"

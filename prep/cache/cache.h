@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 
 typedef struct vl_cache vl_cache;
 

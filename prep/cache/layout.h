@@ -2,7 +2,7 @@
 #pragma once
 
 #include "prep/cache/seal.h"
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 
 typedef struct {
     uint64_t data_id;

@@ -1,7 +1,7 @@
 /* `check`: decodes every record, lists the bad ones, and shows how long the others are. */
 #include "prep/commands/commands.h"
 #include "prep/commands/sweep.h"
-#include "prep/dataset/inspect.h"
+#include "prep/dataset/dataset.h"
 #include "shared/base/log.h"
 
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #include "prep/commands/commands.h"
 #include "prep/commands/sweep.h"
 #include "prep/commands/tensors.h"
-#include "prep/dataset/inspect.h"
+#include "prep/dataset/dataset.h"
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 

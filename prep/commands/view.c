@@ -37,7 +37,7 @@ static char *caption(const vl_view *view, int32_t number)
     const vl_medium *shape = &placed->shape;
     vl_buffer line = {0};
     vl_buffer_printf(&line, "%s %s: %dx%d, seen at %dx%d", shape->is_video ? "Video" : "Image",
-                     vl_source_name(view->draft->origins[placed->source].locations.items[0]).text,
+                     vl_source_name(view->draft->origins[placed->source].sources.items[0].location).text,
                      fitted->source.width, fitted->source.height, shape->width, shape->height);
     if (shape->is_video)
         vl_buffer_printf(&line, ", %d frames from %.2f s to %.2f s", shape->frames,

@@ -1,5 +1,5 @@
+#include "prep/dataset/dataset.h"
 #include "prep/dataset/indexing/obtain.h"
-#include "prep/dataset/inspect.h"
 #include "shared/base/random.h"
 #include "shared/files/files.h"
 

@@ -1,7 +1,8 @@
 /* A data set: the user's files, indexed, from which any record can be made a sample. */
 #pragma once
 
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
+#include "prep/samples/draft.h"
 
 typedef struct vl_dataset vl_dataset;
 
@@ -27,3 +28,14 @@ vl_status vl_dataset_prepare(vl_dataset *dataset, int64_t record, vl_draw draw, 
 
 /* The bytes of pixels in all usable records, each counted once. */
 int64_t vl_dataset_pixel_bytes(const vl_dataset *dataset);
+
+/* For the commands that look at data. */
+
+/* As vl_dataset_open(), but bad and overlong records are only listed, whatever the settings say. */
+vl_status vl_dataset_open_leniently(const vl_settings *settings, vl_dataset **out, vl_error *err);
+
+const vl_processor *vl_dataset_processor(const vl_dataset *dataset);
+
+/* As vl_dataset_prepare(), and also fills the draft, which the caller frees even on failure. */
+vl_status vl_dataset_inspect(vl_dataset *dataset, int64_t record, vl_draw draw, vl_draft *draft,
+                             vl_sample *sample, vl_error *err);

@@ -140,14 +140,14 @@ vl_status vl_image_decode(const void *bytes, size_t size, const char *name, cons
     return VL_OK;
 }
 
-vl_status vl_image_read(const char *location, const vl_image_options *options, const vl_extent *wanted,
+vl_status vl_image_read(vl_source source, const vl_image_options *options, const vl_extent *wanted,
                         vl_image *image, vl_error *err)
 {
     vl_buffer file = {0};
-    vl_status status = vl_source_read(location, options->allow_http, &file, err);
+    vl_status status = vl_source_read(source, options->allow_http, &file, err);
     if (status == VL_OK)
-        status =
-            vl_image_decode(file.data, file.size, vl_source_name(location).text, options, wanted, image, err);
+        status = vl_image_decode(file.data, file.size, vl_source_name(source.location).text, options, wanted,
+                                 image, err);
     vl_buffer_free(&file);
     return status;
 }
@@ -184,17 +184,16 @@ static vl_status probe_whole(vl_bytes file, const vl_image_options *options, ide
     return VL_OK;
 }
 
-vl_status vl_image_probe(const char *location, const vl_image_options *options, vl_extent *size,
-                         vl_error *err)
+vl_status vl_image_probe(vl_source source, const vl_image_options *options, vl_extent *size, vl_error *err)
 {
     identity found;
-    if (vl_source_kind_of(location) != VL_SOURCE_FILE || !probe_ends(location, options, &found)) {
+    if (vl_source_kind_of(source) != VL_SOURCE_FILE || !probe_ends(source.location, options, &found)) {
         vl_buffer file = {0};
-        vl_status status = vl_source_read(location, options->allow_http, &file, err);
+        vl_status status = vl_source_read(source, options->allow_http, &file, err);
         if (status == VL_OK)
             status =
                 name_failure(probe_whole((vl_bytes){(uint8_t *)file.data, file.size}, options, &found, err),
-                             vl_source_name(location).text, err);
+                             vl_source_name(source.location).text, err);
         vl_buffer_free(&file);
         VL_TRY(status);
     }

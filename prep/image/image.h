@@ -3,7 +3,7 @@
  * host is VL_IO, and a missing FFmpeg module is VL_FAILED. A function that fails leaves nothing to free. */
 #pragma once
 
-#include "shared/base/memory.h"
+#include "prep/image/source.h"
 
 enum { VL_IMAGE_MAX_PIXELS = 1 << 28 }; /* 16,384 x 16,384; larger ones are refused from their header */
 
@@ -35,12 +35,11 @@ static inline bool vl_extent_equal(vl_extent a, vl_extent b)
 }
 
 /* The size that vl_image_read would give, from the header; a look at the file's end finds most cut-off ones.
- * `location` is as in source.h, and errors name it. */
-vl_status vl_image_probe(const char *location, const vl_image_options *options, vl_extent *size,
-                         vl_error *err);
+ * Errors name the source. */
+vl_status vl_image_probe(vl_source source, const vl_image_options *options, vl_extent *size, vl_error *err);
 /* If `wanted` is not NULL, the image is resized to it with the bicubic filter, which is quicker than
  * afterwards. */
-vl_status vl_image_read(const char *location, const vl_image_options *options, const vl_extent *wanted,
+vl_status vl_image_read(vl_source source, const vl_image_options *options, const vl_extent *wanted,
                         vl_image *image, vl_error *err);
 /* The same two from memory; `name` is for messages. The first looks at the header alone. */
 vl_status vl_image_measure(const void *bytes, size_t size, const char *name, const vl_image_options *options,

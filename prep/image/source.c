@@ -18,8 +18,19 @@ static const char *after(const char *text, const char *prefix)
     return strncasecmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
-vl_source_kind vl_source_kind_of(const char *location)
+void vl_sources_free(vl_sources *sources)
 {
+    for (size_t i = 0; i < sources->count; i++)
+        free((void *)sources->items[i].location);
+    free(sources->items);
+    *sources = (vl_sources){0};
+}
+
+vl_source_kind vl_source_kind_of(vl_source source)
+{
+    const char *location = source.location;
+    if (source.bytes)
+        return VL_SOURCE_BLOB;
     if (after(location, "data:"))
         return VL_SOURCE_DATA;
     return after(location, "http://") || after(location, "https://") ? VL_SOURCE_HTTP : VL_SOURCE_FILE;
@@ -59,7 +70,7 @@ static char *locate_file_uri(const char *folder, const char *rest)
 
 char *vl_source_locate(const char *folder, const char *reference)
 {
-    if (vl_source_kind_of(reference) != VL_SOURCE_FILE)
+    if (vl_source_kind_of((vl_source){reference}) != VL_SOURCE_FILE)
         return vl_copy_text(reference);
     const char *rest = after(reference, "file:");
     return rest ? locate_file_uri(folder, rest) : vl_path_join(folder, reference);
@@ -80,7 +91,7 @@ static void name_address(const char *address, vl_source_label *label)
 vl_source_label vl_source_name(const char *location)
 {
     vl_source_label label;
-    vl_source_kind kind = vl_source_kind_of(location);
+    vl_source_kind kind = vl_source_kind_of((vl_source){location});
     if (kind == VL_SOURCE_HTTP)
         name_address(location, &label);
     else if (kind == VL_SOURCE_DATA)
@@ -139,9 +150,15 @@ static vl_status read_data_uri(const char *uri, vl_buffer *out, vl_error *err)
     return VL_OK;
 }
 
-vl_status vl_source_read(const char *location, bool allow_http, vl_buffer *out, vl_error *err)
+vl_status vl_source_read(vl_source source, bool allow_http, vl_buffer *out, vl_error *err)
 {
-    vl_source_kind kind = vl_source_kind_of(location);
+    const char *location = source.location;
+    vl_source_kind kind = vl_source_kind_of(source);
+    if (kind == VL_SOURCE_BLOB) {
+        vl_buffer_truncate(out, 0);
+        vl_buffer_append(out, source.bytes, source.size);
+        return VL_OK;
+    }
     if (kind == VL_SOURCE_FILE)
         return vl_file_read(location, VL_SOURCE_MAX_BYTES, out, err);
     vl_status status;

@@ -43,7 +43,7 @@ void vl_conversation_free(vl_conversation *conversation)
         vl_strings_free(&conversation->turns.items[i].calls);
     }
     for (size_t i = 0; i < conversation->media.count; i++)
-        vl_strings_free(&conversation->media.items[i].references);
+        vl_sources_free(&conversation->media.items[i].references);
     free(conversation->turns.items);
     free(conversation->media.items);
     vl_strings_free(&conversation->tools);

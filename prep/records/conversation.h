@@ -8,7 +8,7 @@
 /* A picture or clip as the record asks for it. A number that the record leaves to the flags is 0. */
 typedef struct {
     bool is_video, is_frame_list;
-    vl_strings references; /* as written: one, or one for each frame of a list */
+    vl_sources references; /* as written: one, or one for each frame of a list */
     vl_video_rule wishes;  /* a picture uses min_pixels, max_pixels and resized */
 } vl_media_request;
 

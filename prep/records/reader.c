@@ -61,8 +61,10 @@ vl_status vl_list_named_files(const vl_data_options *options, vl_data_files *fil
     return VL_OK;
 }
 
-char *vl_reader_locate(const vl_reader *reader, const vl_data_file *file, const char *reference)
+vl_source vl_reader_locate(const vl_reader *reader, const vl_data_file *file, vl_source reference)
 {
-    bool stands = reader->tries_paths_as_given && vl_is_file(reference);
-    return vl_source_locate(stands ? "." : file->media_folder, reference);
+    if (reference.bytes)
+        return (vl_source){vl_copy_text(reference.location), reference.bytes, reference.size};
+    bool stands = reader->tries_paths_as_given && vl_is_file(reference.location);
+    return (vl_source){vl_source_locate(stands ? "." : file->media_folder, reference.location)};
 }

@@ -1,10 +1,7 @@
 #include "prep/records/records.h"
 
-#include "prep/records/parse.h"
-
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 
 static vl_status open_files(vl_records *records, vl_error *err)
 {
@@ -15,7 +12,7 @@ static vl_status open_files(vl_records *records, vl_error *err)
         file->folder_number = shares_folder ? file[-1].folder_number : (uint32_t)i;
         if (file->is_companion)
             continue;
-        file->layout = records->reader->layout;
+        file->container = records->reader->container;
         VL_TRY(vl_data_file_open(file, i < HELD_FILES, err));
     }
     return VL_OK;
@@ -45,11 +42,11 @@ typedef struct {
     vl_records *records;
     vl_reading reading;
     uint32_t file;
-} finding;
+} file_search;
 
-static void add_location(void *context, vl_span span)
+static void add_location(void *context, vl_record_span span)
 {
-    finding *search = context;
+    file_search *search = context;
     const vl_reader *reader = search->records->reader;
     if (!reader->is_record || reader->is_record(&search->reading, span))
         VL_PUSH(&search->records->locations, (vl_record_location){span, search->file});
@@ -60,9 +57,9 @@ vl_status vl_records_find(vl_records *records, vl_error *err)
     records->locations.count = 0;
     for (uint32_t i = 0; i < records->files.count; i++) {
         const vl_data_file *file = &records->files.items[i];
-        finding search = {records, {records->options, file, records->state}, i};
+        file_search search = {records, {records->options, file, records->state}, i};
         if (!file->is_companion)
-            VL_TRY(vl_data_file_scan(file, add_location, &search, err));
+            VL_TRY(file->container->scan(file, add_location, &search, err));
         if (records->locations.count > INT32_MAX)
             return vl_fail(err, VL_BAD_DATA, "%s: over the limit of %d records", file->path, INT32_MAX);
     }
@@ -76,29 +73,23 @@ const vl_data_file *vl_records_file(const vl_records *records, int64_t record)
 
 char *vl_records_place(const vl_records *records, int64_t record)
 {
-    return vl_data_file_place(vl_records_file(records, record), records->locations.items[record].span,
-                              record);
+    const vl_data_file *file = vl_records_file(records, record);
+    return file->container->place(file, records->locations.items[record].span, record);
 }
 
-/* Notes the text's hash in `noted`, or checks it if that is NULL. */
+/* Notes the record's hash in `noted`, or checks it if that is NULL. */
 static vl_status read_record(const vl_records *records, int64_t record, uint32_t *noted,
                              vl_conversation *conversation, vl_error *err)
 {
     const vl_record_location *location = &records->locations.items[record];
     vl_reading reading = {records->options, vl_records_file(records, record), records->state};
-    *conversation = (vl_conversation){0};
-    vl_buffer text = {0};
-    vl_status status = vl_data_file_read(reading.file, location->span, &text, err);
-    if (status == VL_OK) {
-        uint32_t hash = (uint32_t)XXH3_64bits(text.data, text.size);
-        if (noted)
-            *noted = hash;
-        else if (hash != location->hash)
-            status = vl_fail(err, VL_FAILED, "the file has changed since this program started");
-    }
-    if (status == VL_OK)
-        status = vl_record_parse(text.data, text.size, location->span.line, &conversation->record, err);
-    vl_buffer_free(&text);
+    vl_record stored = {0};
+    vl_status status = reading.file->container->read(reading.file, location->span, &stored, err);
+    *conversation = (vl_conversation){.record = stored.fields};
+    if (noted)
+        *noted = (uint32_t)stored.hash;
+    else if ((status == VL_OK || status == VL_BAD_DATA) && (uint32_t)stored.hash != location->hash)
+        return vl_fail(err, VL_FAILED, "the file has changed since this program started");
     return status == VL_OK ? records->reader->read(&reading, conversation, err) : status;
 }
 

@@ -4,9 +4,9 @@
 #include "prep/records/reader.h"
 
 typedef struct {
-    vl_span span;
+    vl_record_span span;
     uint32_t file;
-    uint32_t hash; /* of the text, to notice a file that changes under a run */
+    uint32_t hash; /* to notice a file that changes under a run */
 } vl_record_location;
 
 typedef struct {

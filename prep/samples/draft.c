@@ -19,12 +19,12 @@ static vl_status naming(const char *location, vl_status status, vl_error *err)
 static vl_status measure_image(const vl_image_options *options, bool keep_file, vl_medium_origin *origin,
                                vl_extent *size, vl_error *err)
 {
-    const char *location = origin->locations.items[0];
+    vl_source source = origin->sources.items[0];
     if (!keep_file)
-        return vl_image_probe(location, options, size, err);
-    VL_TRY(vl_source_read(location, options->allow_http, &origin->file, err));
-    return vl_image_measure(origin->file.data, origin->file.size, vl_source_name(location).text, options,
-                            size, err);
+        return vl_image_probe(source, options, size, err);
+    VL_TRY(vl_source_read(source, options->allow_http, &origin->file, err));
+    return vl_image_measure(origin->file.data, origin->file.size, vl_source_name(source.location).text,
+                            options, size, err);
 }
 
 static vl_status fit_image(const vl_sizing *sizing, const vl_media_request *request, const char *location,
@@ -41,15 +41,15 @@ static vl_status fit_image(const vl_sizing *sizing, const vl_media_request *requ
 }
 
 static vl_status choose_from_list(const vl_sizing *sizing, const vl_video_rule *rule,
-                                  const vl_strings *locations, vl_fitted_medium *fitted, vl_error *err)
+                                  const vl_sources *sources, vl_fitted_medium *fitted, vl_error *err)
 {
     /* Probing all of them finds a missing frame before step 1. The first one's size counts. */
-    for (size_t i = locations->count; i > 0; i--)
-        VL_TRY(vl_image_probe(locations->items[i - 1], &sizing->reading, &fitted->source, err));
-    VL_TRY(vl_frame_list_choose(locations, &sizing->reading, rule, &fitted->clip, err));
+    for (size_t i = sources->count; i > 0; i--)
+        VL_TRY(vl_image_probe(sources->items[i - 1], &sizing->reading, &fitted->source, err));
+    VL_TRY(vl_frame_list_choose(sources, &sizing->reading, rule, &fitted->clip, err));
     fitted->seconds = vl_allocate((size_t)fitted->clip.count, sizeof *fitted->seconds);
     for (int32_t i = 0; i < fitted->clip.count; i++)
-        fitted->seconds[i] = (double)VL_MIN((size_t)i, locations->count - 1) / fitted->clip.fps;
+        fitted->seconds[i] = (double)VL_MIN((size_t)i, sources->count - 1) / fitted->clip.fps;
     return VL_OK;
 }
 
@@ -63,13 +63,13 @@ static vl_status choose_from_file(const vl_workshop *workshop, const vl_video_ru
                                   vl_medium_origin *origin, vl_fitted_medium *fitted, vl_error *err)
 {
     const vl_sizing *sizing = &workshop->processor.sizing;
-    const char *location = origin->locations.items[0];
-    VL_TRY(vl_timelines_get(workshop->timelines, key, location, sizing->reading.allow_http, &origin->timeline,
+    vl_source source = origin->sources.items[0];
+    VL_TRY(vl_timelines_get(workshop->timelines, key, source, sizing->reading.allow_http, &origin->timeline,
                             err));
     vl_status status = rule->is_paced
                            ? vl_clip_choose_paced(&origin->timeline, rule, &fitted->clip, err)
                            : sizing->rule->choose_clip(&origin->timeline, rule, &fitted->clip, err);
-    VL_TRY(naming(location, status, err));
+    VL_TRY(naming(source.location, status, err));
     fitted->source = origin->timeline.size;
     fitted->seconds = vl_allocate((size_t)fitted->clip.count, sizeof *fitted->seconds);
     for (int32_t i = 0; i < fitted->clip.count; i++)
@@ -86,15 +86,15 @@ static vl_status fit_video(const vl_workshop *workshop, const vl_data_file *file
         return vl_fail(err, VL_BAD_DATA, "the %s pixel rule takes no video", sizing->rule->name);
     VL_TRY(vl_sizing_admit_clip(sizing, &request->wishes, request->is_frame_list, err));
     vl_video_rule rule = vl_sizing_video_rule(sizing, &request->wishes);
-    const char *reference = request->references.items[0];
+    const char *reference = request->references.items[0].location;
     uint64_t key = XXH3_64bits_withSeed(reference, strlen(reference), file->folder_number);
-    VL_TRY(request->is_frame_list ? choose_from_list(sizing, &rule, &origin->locations, fitted, err)
+    VL_TRY(request->is_frame_list ? choose_from_list(sizing, &rule, &origin->sources, fitted, err)
                                   : choose_from_file(workshop, &rule, key, origin, fitted, err));
 
     vl_clip *clip = &fitted->clip;
-    int32_t frames = request->is_frame_list ? (int32_t)origin->locations.count : clip->count;
+    int32_t frames = request->is_frame_list ? (int32_t)origin->sources.count : clip->count;
     if (sizing->rule->refit_clip)
-        VL_TRY(naming(origin->locations.items[0],
+        VL_TRY(naming(origin->sources.items[0].location,
                       sizing->rule->refit_clip(sizing, &rule, fitted->source, frames, &clip->size, err),
                       err));
     fitted->shape = (vl_medium){.is_video = true,
@@ -128,11 +128,10 @@ static vl_status fit_media(const vl_workshop *workshop, const vl_data_file *file
     draft->origins = vl_allocate(count, sizeof *draft->origins);
     for (size_t i = 0; i < count; i++) {
         const vl_media_request *request = &draft->conversation.media.items[i];
-        vl_strings *locations = &draft->origins[i].locations;
+        vl_sources *sources = &draft->origins[i].sources;
         for (size_t k = 0; k < request->references.count; k++)
-            vl_strings_take(locations,
-                            vl_reader_locate(workshop->records.reader, file, request->references.items[k]));
-        VL_ASSERT(locations->count > 0);
+            VL_PUSH(sources, vl_reader_locate(workshop->records.reader, file, request->references.items[k]));
+        VL_ASSERT(sources->count > 0);
         if (request->is_video) {
             VL_TRY(fit_video(workshop, file, request, &draft->origins[i], &draft->media[i], err));
             fill_last_patch(&draft->media[i]);
@@ -140,7 +139,7 @@ static vl_status fit_media(const vl_workshop *workshop, const vl_data_file *file
             const vl_sizing *sizing = &workshop->processor.sizing;
             VL_TRY(measure_image(&sizing->reading, draft->will_be_finished, &draft->origins[i],
                                  &draft->media[i].source, err));
-            VL_TRY(fit_image(sizing, request, locations->items[0], &draft->media[i], err));
+            VL_TRY(fit_image(sizing, request, sources->items[0].location, &draft->media[i], err));
         }
     }
     return VL_OK;
@@ -227,7 +226,7 @@ void vl_draft_free(vl_draft *draft)
     for (size_t i = 0; draft->media && i < draft->conversation.media.count; i++) {
         free(draft->media[i].clip.frames);
         free(draft->media[i].seconds);
-        vl_strings_free(&draft->origins[i].locations);
+        vl_sources_free(&draft->origins[i].sources);
         vl_timeline_free(&draft->origins[i].timeline);
         vl_buffer_free(&draft->origins[i].file);
     }

@@ -2,14 +2,14 @@
  * finishes one, so the two cannot disagree. */
 #pragma once
 
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 #include "prep/records/records.h"
 #include "prep/samples/processor.h"
 #include "prep/samples/timelines.h"
 
 /* Where a medium's pixels will come from. */
 typedef struct {
-    vl_strings locations;
+    vl_sources sources;
     vl_timeline timeline; /* of a video file */
     vl_buffer file;       /* of a picture, in a draft that will be finished */
 } vl_medium_origin;

@@ -13,7 +13,7 @@ static vl_status decode_image(const vl_sizing *sizing, const vl_medium_origin *o
     vl_extent size = {fitted->shape.height, fitted->shape.width};
     bool is_random = key && sizing->is_random, is_plain = !is_random && !sizing->rule->shape_image;
     VL_TRY(vl_image_decode(origin->file.data, origin->file.size,
-                           vl_source_name(origin->locations.items[0]).text, &sizing->reading,
+                           vl_source_name(origin->sources.items[0].location).text, &sizing->reading,
                            is_plain ? &size : NULL, &image, err));
     if (is_random)
         vl_image_augment(&image, &sizing->augmenting, size, *key);
@@ -31,9 +31,9 @@ static vl_status decode(const vl_sizing *sizing, const vl_draft *draft, int32_t 
     const vl_medium_origin *origin = &draft->origins[source];
     const vl_fitted_medium *fitted = &draft->media[source];
     if (request->is_frame_list)
-        return vl_frame_list_decode(&origin->locations, &sizing->reading, &fitted->clip, pixels, err);
+        return vl_frame_list_decode(&origin->sources, &sizing->reading, &fitted->clip, pixels, err);
     if (request->is_video)
-        return vl_video_decode(origin->locations.items[0], sizing->reading.allow_http, &origin->timeline,
+        return vl_video_decode(origin->sources.items[0], sizing->reading.allow_http, &origin->timeline,
                                &fitted->clip, pixels, err);
     uint64_t own_key = key ? vl_random(*key, (uint64_t)source) : 0;
     return decode_image(sizing, origin, fitted, key ? &own_key : NULL, pixels, err);

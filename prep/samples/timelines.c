@@ -76,7 +76,7 @@ static void settle(vl_timelines *timelines, uint64_t key, scan_state state, cons
     pthread_mutex_unlock(&timelines->lock);
 }
 
-vl_status vl_timelines_get(vl_timelines *timelines, uint64_t key, const char *location, bool allow_http,
+vl_status vl_timelines_get(vl_timelines *timelines, uint64_t key, vl_source source, bool allow_http,
                            vl_timeline *timeline, vl_error *err)
 {
     entry found = claim(timelines, key);
@@ -85,7 +85,7 @@ vl_status vl_timelines_get(vl_timelines *timelines, uint64_t key, const char *lo
     if (found.state == BAD)
         return vl_fail(err, VL_BAD_DATA, "%s", found.bytes);
 
-    vl_status status = vl_video_scan(location, allow_http, timeline, err);
+    vl_status status = vl_video_scan(source, allow_http, timeline, err);
     if (status != VL_OK) {
         settle(timelines, key, status == VL_BAD_DATA ? BAD : UNKNOWN, err->message, strlen(err->message));
         return status;

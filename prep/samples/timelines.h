@@ -10,7 +10,7 @@ void vl_timelines_destroy(vl_timelines *timelines); /* NULL is fine */
 
 /* Fills a timeline that the caller frees. `key` stands for the file on any host. Safe from any thread: the
  * first to ask scans the file, and the others wait. */
-vl_status vl_timelines_get(vl_timelines *timelines, uint64_t key, const char *location, bool allow_http,
+vl_status vl_timelines_get(vl_timelines *timelines, uint64_t key, vl_source source, bool allow_http,
                            vl_timeline *timeline, vl_error *err);
 
 /* For the stored index, while no other thread uses them. Reading returns false for damaged bytes. */

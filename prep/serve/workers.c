@@ -1,6 +1,6 @@
 #include "prep/serve/workers.h"
 
-#include "prep/dataset/planner.h"
+#include "prep/index/planner.h"
 #include "shared/base/log.h"
 
 #include <inttypes.h>

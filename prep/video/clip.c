@@ -201,15 +201,15 @@ vl_status vl_clip_choose_paced(const vl_timeline *timeline, const vl_video_rule 
     return VL_OK;
 }
 
-vl_status vl_frame_list_choose(const vl_strings *locations, const vl_image_options *options,
+vl_status vl_frame_list_choose(const vl_sources *sources, const vl_image_options *options,
                                const vl_video_rule *rule, vl_clip *clip, vl_error *err)
 {
     *clip = (vl_clip){.fps = or_default(rule->fps, DEFAULT_FPS)};
-    int64_t given = (int64_t)locations->count;
+    int64_t given = (int64_t)sources->count;
     if (given < 1 || given > VL_VIDEO_MAX_FRAMES)
         return vl_fail(err, VL_BAD_DATA, "a list of %" PRId64 " frames is no video", given);
     vl_extent source;
-    VL_TRY(vl_image_probe(locations->items[0], options, &source, err));
+    VL_TRY(vl_image_probe(sources->items[0], options, &source, err));
     clip->count = (int32_t)vl_round_up(given, rule->frame_factor);
     VL_TRY(vl_clip_fit(rule, source, clip->count, &clip->size, err));
     clip->frames = vl_allocate((size_t)clip->count, sizeof *clip->frames);

@@ -13,16 +13,20 @@ typedef struct {
     vl_buffer content; /* of a source that is no file */
 } opened;
 
-static vl_status open_video(const char *location, bool allow_http, opened *video, vl_error *err)
+static vl_status open_video(vl_source source, bool allow_http, opened *video, vl_error *err)
 {
-    *video = (opened){location, .input.fd = -1};
+    *video = (opened){source.location, .input.fd = -1};
     if (vl_video_module_get(&video->module, err) != VL_OK) {
-        vl_error_locate(err, "%s", vl_source_name(location).text);
+        vl_error_locate(err, "%s", vl_source_name(source.location).text);
         return VL_FAILED;
     }
-    if (vl_source_kind_of(location) == VL_SOURCE_FILE)
-        return vl_source_open(location, &video->input.fd, &video->input.size, err);
-    vl_status status = vl_source_read(location, allow_http, &video->content, err);
+    if (vl_source_kind_of(source) == VL_SOURCE_FILE)
+        return vl_source_open(source.location, &video->input.fd, &video->input.size, err);
+    if (source.bytes) {
+        video->input = (vl_video_input){-1, (const uint8_t *)source.bytes, (int64_t)source.size};
+        return VL_OK;
+    }
+    vl_status status = vl_source_read(source, allow_http, &video->content, err);
     video->input.bytes = (const uint8_t *)video->content.data;
     video->input.size = (int64_t)video->content.size;
     if (status != VL_OK)
@@ -41,11 +45,11 @@ static vl_status close_video(opened *video, vl_status status, vl_error *err)
     return status;
 }
 
-vl_status vl_video_scan(const char *location, bool allow_http, vl_timeline *timeline, vl_error *err)
+vl_status vl_video_scan(vl_source source, bool allow_http, vl_timeline *timeline, vl_error *err)
 {
     opened video;
     *timeline = (vl_timeline){0};
-    VL_TRY(open_video(location, allow_http, &video, err));
+    VL_TRY(open_video(source, allow_http, &video, err));
     vl_status status = close_video(&video, video.module->scan(&video.input, timeline, err), err);
     if (status != VL_OK)
         vl_timeline_free(timeline);
@@ -98,14 +102,14 @@ static void take_frame(void *context, const vl_video_frame *frame)
     }
 }
 
-vl_status vl_video_decode(const char *location, bool allow_http, const vl_timeline *timeline,
-                          const vl_clip *clip, uint8_t **pixels, vl_error *err)
+vl_status vl_video_decode(vl_source source, bool allow_http, const vl_timeline *timeline, const vl_clip *clip,
+                          uint8_t **pixels, vl_error *err)
 {
     for (int32_t i = 0; i < clip->count; i++)
         VL_ASSERT(clip->frames[i] >= (i ? clip->frames[i - 1] : 0) &&
                   clip->frames[i] < timeline->frame_count);
     opened video;
-    VL_TRY(open_video(location, allow_http, &video, err));
+    VL_TRY(open_video(source, allow_http, &video, err));
     assembly self = {clip, vl_pixels_allocate((size_t)clip->count * vl_extent_bytes(clip->size))};
     vl_status status = video.module->decode(&video.input, timeline, clip, take_frame, &self, err);
     vl_resizer_destroy(self.resizer);
@@ -117,15 +121,14 @@ vl_status vl_video_decode(const char *location, bool allow_http, const vl_timeli
     return close_video(&video, status, err);
 }
 
-vl_status vl_frame_list_decode(const vl_strings *locations, const vl_image_options *options,
+vl_status vl_frame_list_decode(const vl_sources *sources, const vl_image_options *options,
                                const vl_clip *clip, uint8_t **pixels, vl_error *err)
 {
     size_t size = vl_extent_bytes(clip->size);
     uint8_t *frames = vl_pixels_allocate((size_t)clip->count * size);
     for (int32_t i = 0; i < clip->count; i++) {
         vl_image image;
-        vl_status status =
-            vl_image_read(locations->items[clip->frames[i]], options, &clip->size, &image, err);
+        vl_status status = vl_image_read(sources->items[clip->frames[i]], options, &clip->size, &image, err);
         if (status != VL_OK) {
             free(frames);
             return status;

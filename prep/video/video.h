@@ -1,5 +1,5 @@
 /* Video in three steps: scan a file once into a timeline, choose a clip's frames and size from the timeline
- * alone, and decode the chosen frames. Locations are as in prep/image/source.h, errors as in image.h. */
+ * alone, and decode the chosen frames. Errors are as in prep/image/image.h. */
 #pragma once
 
 #include "prep/image/resize.h"
@@ -27,7 +27,7 @@ typedef struct {
 } vl_timeline;
 
 /* Reads every packet. Decodes only a stream whose packets do not tell the order of its frames. */
-vl_status vl_video_scan(const char *location, bool allow_http, vl_timeline *timeline, vl_error *err);
+vl_status vl_video_scan(vl_source source, bool allow_http, vl_timeline *timeline, vl_error *err);
 void vl_timeline_free(vl_timeline *timeline);
 
 /* Appends a compressed, versioned form: about 150 bytes for a short clip. Loading checks it. */
@@ -79,12 +79,12 @@ vl_status vl_clip_fit(const vl_video_rule *rule, vl_extent source, int32_t count
                       vl_error *err);
 
 /* Gives count x height x width x RGB, which the caller frees. */
-vl_status vl_video_decode(const char *location, bool allow_http, const vl_timeline *timeline,
-                          const vl_clip *clip, uint8_t **pixels, vl_error *err);
+vl_status vl_video_decode(vl_source source, bool allow_http, const vl_timeline *timeline, const vl_clip *clip,
+                          uint8_t **pixels, vl_error *err);
 
 /* A video given as one image per frame. All are kept, at the size that suits the first, and the last is
  * repeated to fill the count; `fps` is the rule's. Choosing reads the first image's header. */
-vl_status vl_frame_list_choose(const vl_strings *locations, const vl_image_options *options,
+vl_status vl_frame_list_choose(const vl_sources *sources, const vl_image_options *options,
                                const vl_video_rule *rule, vl_clip *clip, vl_error *err);
-vl_status vl_frame_list_decode(const vl_strings *locations, const vl_image_options *options,
+vl_status vl_frame_list_decode(const vl_sources *sources, const vl_image_options *options,
                                const vl_clip *clip, uint8_t **pixels, vl_error *err);

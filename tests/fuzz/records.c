@@ -1,5 +1,6 @@
 /* A data file's bytes: the scanner, which must not care where its pieces end, then the parser and the reader.
  */
+#include "prep/records/containers/json_scanner.h"
 #include "prep/records/parse.h"
 #include "prep/records/reader.h"
 
@@ -9,25 +10,28 @@
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 typedef struct {
-    vl_span *items;
+    vl_record_span *items;
     size_t count, capacity;
 } span_list;
 
-static void add_span(void *context, vl_span span)
+static void add_span(void *context, vl_record_span span)
 {
     VL_PUSH((span_list *)context, span);
 }
 
 static vl_status scan(const char *text, size_t size, size_t piece, span_list *spans)
 {
-    vl_scanner scanner = {add_span, spans};
+    size_t first = 0;
+    while (first < size && text[first] && strchr(" \t\r\n", text[first]))
+        first++;
+    vl_json_scanner scanner = {add_span, spans, first < size && text[first] == '['};
     vl_error err;
     for (size_t at = 0; at < size; at += piece)
-        VL_TRY(vl_scanner_feed(&scanner, text + at, VL_MIN(piece, size - at), &err));
-    return vl_scanner_finish(&scanner, &err);
+        VL_TRY(vl_json_scanner_feed(&scanner, text + at, VL_MIN(piece, size - at), &err));
+    return vl_json_scanner_finish(&scanner, &err);
 }
 
-static void read_record(const char *text, vl_span span, const vl_reader *reader, vl_task task)
+static void read_record(const char *text, vl_record_span span, const vl_reader *reader, vl_task task)
 {
     vl_data_options options = {.task = task, .template = (char[]){"streaming-vlm"}};
     vl_conversation conversation = {0};
@@ -46,7 +50,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     vl_status status = scan(text, size, size, &whole);
     VL_ASSERT(scan(text, size, 1 + size % 7, &pieces) == status && pieces.count == whole.count);
     for (size_t i = 0; i < whole.count; i++) {
-        VL_ASSERT(memcmp(&whole.items[i], &pieces.items[i], sizeof(vl_span)) == 0);
+        VL_ASSERT(memcmp(&whole.items[i], &pieces.items[i], sizeof(vl_record_span)) == 0);
         VL_ASSERT(whole.items[i].size > 0 && (size_t)whole.items[i].offset + whole.items[i].size <= size);
         read_record(text, whole.items[i], &vl_chat_reader, VL_TASK_CLASSIFY);
         for (size_t k = 0; k < VL_COUNT(readers); k++)

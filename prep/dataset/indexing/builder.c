@@ -63,13 +63,14 @@ static void stamp_media(const vl_records *records, int64_t record, const vl_conv
                         finding *found)
 {
     for (size_t i = 0; i < conversation->media.count; i++) {
-        const vl_strings *references = &conversation->media.items[i].references;
+        const vl_sources *references = &conversation->media.items[i].references;
         for (size_t k = 0; k < references->count; k++) {
-            const char *reference = references->items[k];
-            VL_PUSH(
-                &found->uses,
-                (media_use){vl_source_kind_of(reference) == VL_SOURCE_DATA ? NULL : vl_copy_text(reference),
-                            vl_stamp_of(records, vl_records_file(records, record), reference)});
+            vl_source reference = references->items[k];
+            VL_PUSH(&found->uses,
+                    (media_use){vl_source_kind_of(reference) == VL_SOURCE_DATA
+                                    ? NULL
+                                    : vl_copy_text(reference.location),
+                                vl_stamp_of(records, vl_records_file(records, record), reference)});
         }
     }
 }
@@ -226,7 +227,7 @@ static vl_status first_failure(const builder *build, vl_error *err)
     return found->status;
 }
 
-static vl_status index_batch(builder *build, vl_pool *pool, vl_store *store, vl_error *err)
+static vl_status index_batch(builder *build, vl_pool *pool, vl_index_file *store, vl_error *err)
 {
     int64_t count = VL_MIN(build->index->summary.records - build->first, BATCH_RECORDS);
     vl_pool_run(pool, count, examine_task, build);
@@ -236,7 +237,7 @@ static vl_status index_batch(builder *build, vl_pool *pool, vl_store *store, vl_
             status = enter(build, build->first + i, &build->findings[i], err);
         free_finding(&build->findings[i]);
     }
-    vl_store_write(store, VL_PART_STAMPS, build->stamps.data, build->stamps.size);
+    vl_index_file_write(store, VL_PART_STAMPS, build->stamps.data, build->stamps.size);
     vl_buffer_truncate(&build->stamps, 0);
     return status;
 }
@@ -262,7 +263,7 @@ static void sum_up(const builder *build, vl_summary *summary)
                       counts->truncated, counts->truncated == 1 ? " is" : "s are", counts->lost_labels));
 }
 
-static vl_status index_records(builder *build, vl_pool *pool, vl_store *store, vl_error *err)
+static vl_status index_records(builder *build, vl_pool *pool, vl_index_file *store, vl_error *err)
 {
     const vl_processor *processor = &build->workshop->processor;
     vl_index *index = build->index;
@@ -286,7 +287,7 @@ static vl_status index_records(builder *build, vl_pool *pool, vl_store *store, v
     return VL_OK;
 }
 
-vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_store *store, vl_index *index,
+vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_index_file *store, vl_index *index,
                          int64_t *pixel_bytes, vl_error *err)
 {
     VL_TRY(vl_records_find(&workshop->records, err));

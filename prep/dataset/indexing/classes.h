@@ -1,7 +1,7 @@
 /* Numbers the classes of a classification task as the records' labels come by. */
 #pragma once
 
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 #include "prep/samples/map.h"
 
 /* Start from {0}. */

@@ -19,7 +19,7 @@ static uint64_t store_key(const vl_workshop *workshop, const vl_summary *summary
     const vl_processor *processor = &workshop->processor;
     vl_buffer text = {0};
     vl_summary_write(summary, &text);
-    vl_buffer_printf(&text, "%d %d %d %d", VL_STORE_VERSION, RULES_REVISION,
+    vl_buffer_printf(&text, "%d %d %d %d", VL_INDEX_FILE_VERSION, RULES_REVISION,
                      processor->options->answers_optional, processor->options->allow_http);
     for (size_t i = 0; i < processor->head_labels.count; i++)
         vl_buffer_printf(&text, "\n%s", processor->head_labels.items[i]);
@@ -58,7 +58,7 @@ static bool locations_fit(const vl_records *records, const loaded *stored)
     return true;
 }
 
-static bool take_part(const vl_records *records, vl_pool *pool, vl_store_part part, vl_buffer *bytes,
+static bool take_part(const vl_records *records, vl_pool *pool, vl_index_file_part part, vl_buffer *bytes,
                       loaded *stored)
 {
     vl_error ignored;
@@ -100,15 +100,16 @@ static void adopt(loaded *stored, vl_workshop *workshop, vl_index *index)
     }
 }
 
-static bool load(vl_store *store, vl_pool *pool, vl_workshop *workshop, vl_index *index, int64_t *pixel_bytes)
+static bool load(vl_index_file *store, vl_pool *pool, vl_workshop *workshop, vl_index *index,
+                 int64_t *pixel_bytes)
 {
     loaded stored = {vl_timelines_create()};
     vl_buffer bytes = {0};
-    vl_store_part part = VL_PART_STAMPS;
-    bool sound = vl_store_begin_reading(store);
+    vl_index_file_part part = VL_PART_STAMPS;
+    bool sound = vl_index_file_begin_reading(store);
     while (sound && part != VL_PART_INDEX)
-        sound =
-            vl_store_read(store, &part, &bytes) && take_part(&workshop->records, pool, part, &bytes, &stored);
+        sound = vl_index_file_read(store, &part, &bytes) &&
+                take_part(&workshop->records, pool, part, &bytes, &stored);
     vl_buffer_free(&bytes);
     if (sound) {
         adopt(&stored, workshop, index);
@@ -121,30 +122,31 @@ static bool load(vl_store *store, vl_pool *pool, vl_workshop *workshop, vl_index
     return sound;
 }
 
-static void save(vl_store *store, const vl_workshop *workshop, const vl_index *index, int64_t pixel_bytes)
+static void save(vl_index_file *store, const vl_workshop *workshop, const vl_index *index,
+                 int64_t pixel_bytes)
 {
     vl_buffer bytes = {0};
     vl_timelines_write(workshop->timelines, &bytes);
-    vl_store_write(store, VL_PART_TIMELINES, bytes.data, bytes.size);
-    vl_store_write(store, VL_PART_LOCATIONS, workshop->records.locations.items,
-                   workshop->records.locations.count * sizeof(vl_record_location));
-    vl_store_write(store, VL_PART_PIXEL_BYTES, &pixel_bytes, sizeof pixel_bytes);
+    vl_index_file_write(store, VL_PART_TIMELINES, bytes.data, bytes.size);
+    vl_index_file_write(store, VL_PART_LOCATIONS, workshop->records.locations.items,
+                        workshop->records.locations.count * sizeof(vl_record_location));
+    vl_index_file_write(store, VL_PART_PIXEL_BYTES, &pixel_bytes, sizeof pixel_bytes);
     vl_buffer_truncate(&bytes, 0);
     vl_index_write(index, &bytes);
-    vl_store_write(store, VL_PART_INDEX, bytes.data, bytes.size);
-    vl_store_publish(store);
+    vl_index_file_write(store, VL_PART_INDEX, bytes.data, bytes.size);
+    vl_index_file_publish(store);
     vl_buffer_free(&bytes);
 }
 
-static vl_status load_or_build(vl_store *store, vl_pool *pool, vl_workshop *workshop, vl_index *index,
+static vl_status load_or_build(vl_index_file *store, vl_pool *pool, vl_workshop *workshop, vl_index *index,
                                int64_t *pixel_bytes, vl_error *err)
 {
     if (load(store, pool, workshop, index, pixel_bytes))
         return VL_OK;
-    vl_store_lock(store);
+    vl_index_file_lock(store);
     if (load(store, pool, workshop, index, pixel_bytes)) /* another process built it meanwhile */
         return VL_OK;
-    vl_store_begin_writing(store);
+    vl_index_file_begin_writing(store);
     VL_TRY(vl_index_build(workshop, pool, store, index, pixel_bytes, err));
     save(store, workshop, index, *pixel_bytes);
     return VL_OK;
@@ -154,12 +156,12 @@ vl_status vl_index_obtain(vl_workshop *workshop, vl_index *index, int64_t *pixel
                           vl_error *err)
 {
     const vl_data_options *options = workshop->processor.options;
-    vl_store store;
-    vl_store_open(&store, options->index_dir, store_key(workshop, &index->summary));
+    vl_index_file store;
+    vl_index_file_open(&store, options->index_dir, store_key(workshop, &index->summary));
     *path = vl_copy_text(store.path);
     vl_pool *pool = vl_pool_create((int)options->threads);
     vl_status status = load_or_build(&store, pool, workshop, index, pixel_bytes, err);
     vl_pool_destroy(pool);
-    vl_store_close(&store);
+    vl_index_file_close(&store);
     return status;
 }

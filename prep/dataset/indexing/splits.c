@@ -1,6 +1,6 @@
 #include "prep/dataset/indexing/splits.h"
 
-#include "prep/dataset/order.h"
+#include "prep/index/order.h"
 #include "shared/base/random.h"
 
 #include <inttypes.h>
@@ -119,7 +119,7 @@ static vl_status hold_out(const vl_data_options *options, vl_groups *groups, vl_
 
 /* Selecting */
 
-static bool is_in_part(const vl_selection *selection, uint64_t key, int64_t count, int64_t part,
+static bool is_in_part(const vl_file_selection *selection, uint64_t key, int64_t count, int64_t part,
                        int64_t place)
 {
     if (selection->take == VL_TAKE_RANDOM)
@@ -127,7 +127,7 @@ static bool is_in_part(const vl_selection *selection, uint64_t key, int64_t coun
     return selection->take == VL_TAKE_FIRST ? place < part : place >= count - part;
 }
 
-static vl_status select_from(const record_list *usable, const vl_selection *selection, uint64_t key,
+static vl_status select_from(const record_list *usable, const vl_file_selection *selection, uint64_t key,
                              record_list *members, vl_error *err)
 {
     int64_t count = (int64_t)usable->count, copies = selection->count ? 0 : (int64_t)selection->weight;

@@ -1,7 +1,7 @@
 /* Decides which records an epoch of each split holds, and sums them up. */
 #pragma once
 
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 #include "prep/records/records.h"
 #include "prep/samples/map.h"
 

@@ -16,21 +16,22 @@ typedef struct {
     uint32_t file, is_strict;
 } stored_head;
 
-vl_stamp vl_stamp_of(const vl_records *records, const vl_data_file *file, const char *reference)
+vl_stamp vl_stamp_of(const vl_records *records, const vl_data_file *file, vl_source reference)
 {
-    char *location = vl_reader_locate(records->reader, file, reference);
+    vl_source source = vl_reader_locate(records->reader, file, reference);
+    const char *location = source.location;
     uint64_t name = XXH3_64bits(location, strlen(location));
     vl_stamp stamp = {UINT64_MAX, name, name};
     struct stat facts;
-    if (vl_source_kind_of(location) == VL_SOURCE_HTTP && records->options->allow_http) {
+    if (vl_source_kind_of(source) == VL_SOURCE_HTTP && records->options->allow_http) {
         stamp.strict = vl_random(name, (uint64_t)time(NULL)); /* a download that failed is tried again */
-    } else if (vl_source_kind_of(location) == VL_SOURCE_FILE && stat(location, &facts) == 0) {
+    } else if (vl_source_kind_of(source) == VL_SOURCE_FILE && stat(location, &facts) == 0) {
         stamp.loose = (uint64_t)facts.st_size;
         stamp.strict = vl_random(vl_random(vl_random(name, stamp.loose), (uint64_t)facts.st_ctim.tv_sec),
                                  (uint64_t)facts.st_ctim.tv_nsec);
         stamp.identity = vl_random(vl_random(0, facts.st_dev), facts.st_ino);
     }
-    free(location);
+    free((void *)location);
     return stamp;
 }
 
@@ -58,8 +59,8 @@ static void compare_stamp(void *context, int64_t item, int worker)
         work->stale = true;
         return;
     }
-    vl_stamp now =
-        vl_stamp_of(work->records, &work->records->files.items[head.file], work->items[item] + sizeof head);
+    vl_stamp now = vl_stamp_of(work->records, &work->records->files.items[head.file],
+                               (vl_source){work->items[item] + sizeof head});
     if (head.stamp != (head.is_strict ? now.strict : now.loose))
         work->stale = true;
 }

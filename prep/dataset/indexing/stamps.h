@@ -12,7 +12,7 @@ typedef struct {
     uint64_t identity; /* the same for all names of one file, on this host */
 } vl_stamp;
 
-vl_stamp vl_stamp_of(const vl_records *records, const vl_data_file *file, const char *reference);
+vl_stamp vl_stamp_of(const vl_records *records, const vl_data_file *file, vl_source reference);
 
 /* Appends the stamp of a reference in the file with that number. */
 void vl_stamps_append(vl_buffer *stamps, uint32_t file, const char *reference, vl_stamp stamp, bool strict);

@@ -13,11 +13,11 @@
 /* Mixes */
 
 /* "all", or "first", "end" or "random" with ":N" or ":P%". */
-static vl_status read_strategy(const char *strategy, vl_selection *selection, vl_error *err)
+static vl_status read_strategy(const char *strategy, vl_file_selection *selection, vl_error *err)
 {
     static const char *const names[] = {
         [VL_TAKE_RANDOM] = "random:", [VL_TAKE_FIRST] = "first:", [VL_TAKE_LAST] = "end:"};
-    *selection = (vl_selection){.weight = 1};
+    *selection = (vl_file_selection){.weight = 1};
     if (!strategy || strcmp(strategy, "all") == 0)
         return VL_OK;
     for (vl_take take = 0; take < VL_COUNT(names); take++) {
@@ -27,8 +27,8 @@ static vl_status read_strategy(const char *strategy, vl_selection *selection, vl
         int64_t number = strtoll(strategy + strlen(names[take]), &end, 10);
         if (*end && strcmp(end, "%") != 0)
             break;
-        *selection = *end ? (vl_selection){(double)VL_MIN(number, 100) / 100, 0, take}
-                          : (vl_selection){0, number, take};
+        *selection = *end ? (vl_file_selection){(double)VL_MIN(number, 100) / 100, 0, take}
+                          : (vl_file_selection){0, number, take};
         return VL_OK;
     }
     return vl_fail(
@@ -44,7 +44,7 @@ static vl_status add_entry(const vl_data_options *options, const vl_data_file *m
     const char *images = json_string_value(vl_member(entry, "images_folder"));
     if (!path)
         return vl_fail(err, VL_BAD_DATA, "no json_path");
-    vl_selection selection;
+    vl_file_selection selection;
     VL_TRY(read_strategy(json_string_value(vl_member(entry, "sampling_strategy")), &selection, err));
 
     char *folder = images ? vl_path_join(mix->media_folder, images) : vl_copy_text(mix->media_folder);

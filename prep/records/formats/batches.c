@@ -11,7 +11,7 @@
 
 typedef struct {
     const vl_data_file *file;
-    vl_span span;
+    vl_record_span span;
     bool is_usable, is_requested;
 } result;
 
@@ -80,13 +80,11 @@ vl_status vl_batches_list_files(const vl_data_options *options, vl_data_files *f
 
 /* Results */
 
-static vl_status parse_at(const vl_data_file *file, vl_span span, json_t **out, vl_error *err)
+static vl_status parse_at(const vl_data_file *file, vl_record_span span, json_t **out, vl_error *err)
 {
-    vl_buffer text = {0};
-    vl_status status = vl_data_file_read(file, span, &text, err);
-    if (status == VL_OK)
-        status = vl_record_parse(text.data, text.size, span.line, out, err);
-    vl_buffer_free(&text);
+    vl_record record = {0};
+    vl_status status = file->container->read(file, span, &record, err);
+    *out = record.fields;
     return status == VL_OK ? VL_OK : vl_error_locate(err, "%s:%u", file->path, span.line);
 }
 
@@ -118,7 +116,7 @@ static void refuse_result(scan *at, vl_error *err)
         at->failure = *err;
 }
 
-static void add_result(void *context, vl_span span)
+static void add_result(void *context, vl_record_span span)
 {
     scan *at = context;
     json_t *line = NULL;
@@ -145,16 +143,15 @@ static result *find_result(const source *from, const char *id)
 /* Requests */
 
 /* A request is megabytes of base64 that usually follow its id, so the head is tried first. */
-static json_t *read_id(const vl_data_file *file, vl_span span, vl_error *err)
+static json_t *read_id(const vl_data_file *file, vl_record_span span, vl_error *err)
 {
     enum { HEAD_BYTES = 1024 };
     static const char opening[] = "{\"custom_id\":";
-    vl_buffer head = {0};
+    char head[HEAD_BYTES + 1] = "";
     json_t *id = NULL, *request = NULL;
-    if (vl_data_file_read(file, (vl_span){span.offset, VL_MIN(span.size, HEAD_BYTES)}, &head, err) == VL_OK &&
-        vl_starts_with(head.data, opening))
-        id = json_loads(head.data + strlen(opening), JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, NULL);
-    vl_buffer_free(&head);
+    if (vl_data_file_read(file, head, VL_MIN(span.size, HEAD_BYTES), span.offset, err) == VL_OK &&
+        vl_starts_with(head, opening))
+        id = json_loads(head + strlen(opening), JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, NULL);
     if (!id && parse_at(file, span, &request, err) == VL_OK)
         id = json_incref(vl_member(request, "custom_id"));
     json_decref(request);
@@ -162,7 +159,7 @@ static json_t *read_id(const vl_data_file *file, vl_span span, vl_error *err)
 }
 
 /* A broken request is reported when it is read as a record. */
-static void meet_request(void *context, vl_span span)
+static void meet_request(void *context, vl_record_span span)
 {
     scan *at = context;
     vl_error err = {0};
@@ -207,11 +204,11 @@ static vl_status join(const vl_data_options *options, vl_data_files *files, sour
     for (size_t i = joined->first; i < joined->end; i++) {
         vl_data_file *file = &files->items[i];
         if (file->is_companion) {
-            file->layout = VL_LAYOUT_LINES;
+            file->container = &vl_json_lines_container;
             VL_TRY(vl_data_file_open(file, false, err));
         }
         scan at = {options, joined, file};
-        VL_TRY(vl_data_file_scan(file, file->is_companion ? add_result : meet_request, &at, err));
+        VL_TRY(file->container->scan(file, file->is_companion ? add_result : meet_request, &at, err));
         if (at.failure.status != VL_OK) {
             *err = at.failure;
             return err->status;
@@ -269,7 +266,7 @@ static const source *source_of(const vl_reading *reading)
     return found;
 }
 
-bool vl_batches_is_record(const vl_reading *reading, vl_span span)
+bool vl_batches_is_record(const vl_reading *reading, vl_record_span span)
 {
     const source *from = source_of(reading);
     return !from->last_file || reading->file < from->last_file ||

@@ -9,7 +9,7 @@ vl_status vl_batches_list_files(const vl_data_options *options, vl_data_files *f
 vl_status vl_batches_open(const vl_data_options *options, vl_data_files *files, void **state, vl_error *err);
 void vl_batches_close(void *state);
 /* False for a request past its source's size. */
-bool vl_batches_is_record(const vl_reading *reading, vl_span span);
+bool vl_batches_is_record(const vl_reading *reading, vl_record_span span);
 
 /* Gives the answer to the request with this id, as a JSON string that the caller releases; or else NULL,
  * and a constant that says why there is none. Among results with one id, the last counts. */

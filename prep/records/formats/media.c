@@ -73,7 +73,7 @@ static vl_status add_reference(const json_t *value, vl_media_request *request, v
     if (!text || !*text || strlen(text) != json_string_length(value))
         return vl_fail(err, VL_BAD_DATA, "each %s must be given as a path or URI",
                        kind_name(request->is_video));
-    vl_strings_add(&request->references, text);
+    VL_PUSH(&request->references, (vl_source){vl_copy_text(text)});
     return VL_OK;
 }
 

@@ -86,7 +86,7 @@ static vl_status read_record(const vl_reading *reading, vl_conversation *convers
 const vl_reader vl_olmocr_reader = {
     .name = "olmocr",
     .read = read_record,
-    .layout = VL_LAYOUT_LINES,
+    .container = &vl_json_lines_container,
     .list_files = vl_batches_list_files,
     .open = vl_batches_open,
     .close = vl_batches_close,

@@ -79,7 +79,7 @@ static vl_status read_seeks(const char *path, seek_list *list, vl_error *err)
 }
 
 /* Moves past the first offset if the line starts there. */
-static void meet_line(void *context, vl_span span)
+static void meet_line(void *context, vl_record_span span)
 {
     seek_list *left = context;
     if (left->count && left->offsets[0] == span.offset)
@@ -88,7 +88,7 @@ static void meet_line(void *context, vl_span span)
 
 static vl_status check_seeks(const char *path, const vl_data_file *file, seek_list list, vl_error *err)
 {
-    VL_TRY(vl_data_file_scan(file, meet_line, &list, err));
+    VL_TRY(file->container->scan(file, meet_line, &list, err));
     if (list.count)
         return vl_fail(err, VL_BAD_DATA,
                        "%s: the offset %" PRId64 " is listed twice, or no line of %s starts there; make the "
@@ -121,7 +121,7 @@ static void close_seeks(void *state)
     free(seeks);
 }
 
-static bool is_listed(const vl_reading *reading, vl_span span)
+static bool is_listed(const vl_reading *reading, vl_record_span span)
 {
     const seek_lists *seeks = reading->state;
     const seek_list *list = &seeks->lists[reading->file - seeks->files->items];
@@ -171,7 +171,7 @@ static vl_status read_record(const vl_reading *reading, vl_conversation *convers
 const vl_reader vl_streaming_vlm_reader = {
     .name = "streaming-vlm",
     .read = read_record,
-    .layout = VL_LAYOUT_LINES,
+    .container = &vl_json_lines_container,
     .list_files = list_files,
     .open = open_seeks,
     .close = close_seeks,

@@ -1,8 +1,8 @@
 /* Decodes chosen frames, in runs that each start at a keyframe and end with the last packet they need.
  * Packets are known by their number in the timeline, never by their timestamps. */
 #include "prep/video/ffmpeg/decoder.h"
+#include "prep/video/ffmpeg/demuxer.h"
 #include "prep/video/ffmpeg/entries.h"
-#include "prep/video/ffmpeg/reader.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -21,8 +21,8 @@ typedef struct {
     void *context;
     target *targets; /* by frame, each once */
     size_t target_count;
-    vl_reader reader;
-    int64_t current; /* the number of the reader's packet; -1 before the first, and INT64_MAX if unknown */
+    vl_demuxer demuxer;
+    int64_t current; /* the number of the demuxer's packet; -1 before the first, and INT64_MAX if unknown */
     vl_video_decoder decoder;
     bool may_skip;
 } job;
@@ -86,7 +86,7 @@ static bool is_key_packet(const AVPacket *packet, const vl_video_key *key)
 
 static bool advance(job *self)
 {
-    bool found = vl_reader_next(&self->reader);
+    bool found = vl_demuxer_next(&self->demuxer);
     self->current = found ? self->current + 1 : INT64_MAX;
     return found;
 }
@@ -95,13 +95,13 @@ static bool advance(job *self)
 static bool seek_to_or_before(job *self, int64_t aim, int64_t key)
 {
     const vl_video_key *keys = self->timeline->keys;
-    vl_reader *reader = &self->reader;
+    vl_demuxer *demuxer = &self->demuxer;
     self->current = INT64_MAX;
-    if (av_seek_frame(reader->container, reader->stream->index, keys[aim].stamp, AVSEEK_FLAG_BACKWARD) < 0)
+    if (av_seek_frame(demuxer->container, demuxer->stream->index, keys[aim].stamp, AVSEEK_FLAG_BACKWARD) < 0)
         return false;
-    while (vl_reader_next(reader) && reader->packet->pos <= keys[key].position)
-        for (int64_t met = key; met >= 0 && keys[met].position >= reader->packet->pos; met--)
-            if (is_key_packet(reader->packet, &keys[met])) {
+    while (vl_demuxer_next(demuxer) && demuxer->packet->pos <= keys[key].position)
+        for (int64_t met = key; met >= 0 && keys[met].position >= demuxer->packet->pos; met--)
+            if (is_key_packet(demuxer->packet, &keys[met])) {
                 self->current = keys[met].packet;
                 return true;
             }
@@ -114,10 +114,10 @@ static vl_status seek(job *self, int64_t key, vl_error *err)
         if (seek_to_or_before(self, key - back, key))
             return VL_OK;
     self->current = -1;
-    return vl_reader_rewind(&self->reader, err);
+    return vl_demuxer_rewind(&self->demuxer, err);
 }
 
-/* Makes the key's packet the reader's. */
+/* Makes the key's packet the demuxer's. */
 static vl_status go_to_key(job *self, int64_t key, vl_error *err)
 {
     const vl_video_key *wanted = &self->timeline->keys[key];
@@ -125,7 +125,7 @@ static vl_status go_to_key(job *self, int64_t key, vl_error *err)
         VL_TRY(seek(self, key, err));
     while (self->current < wanted->packet)
         advance(self);
-    if (self->current != wanted->packet || !is_key_packet(self->reader.packet, wanted))
+    if (self->current != wanted->packet || !is_key_packet(self->demuxer.packet, wanted))
         return vl_fail(err, VL_BAD_DATA, "the video has changed since it was indexed");
     return VL_OK;
 }
@@ -136,7 +136,7 @@ static vl_status deliver(job *self, target *wanted, vl_error *err)
     const AVFrame *rgb = self->decoder.converted;
     vl_video_frame frame = {wanted->frame,
                             {rgb->height, rgb->width},
-                            vl_reader_orientation(&self->reader),
+                            vl_demuxer_orientation(&self->demuxer),
                             rgb->data[0],
                             (size_t)rgb->linesize[0]};
     self->take(self->context, &frame);
@@ -179,7 +179,7 @@ static vl_status decode_packets(job *self, int64_t key, int64_t last_packet, vl_
     do {
         bool skip = self->may_skip && !open_target(self, self->current);
         self->decoder.codec->skip_frame = skip ? AVDISCARD_NONREF : AVDISCARD_DEFAULT;
-        int result = vl_video_decoder_send(&self->decoder, self->reader.packet, self->current);
+        int result = vl_video_decoder_send(&self->decoder, self->demuxer.packet, self->current);
         if (result < 0 && matters(self, self->current, key))
             return fail_damaged(self, self->timeline->packet_frames[self->current], err);
         VL_TRY(receive_frames(self, key, err));
@@ -210,7 +210,7 @@ static vl_status decode_target(job *self, size_t index, vl_error *err)
         vl_status status = decode_run(self, index, lead, err);
         if (status == VL_OK || self->targets[index].is_done)
             return VL_OK; /* a later target that failed gets its own turn */
-        bool can_retry = status == VL_BAD_DATA && self->reader.stream && !self->reader.read_errno;
+        bool can_retry = status == VL_BAD_DATA && self->demuxer.stream && !self->demuxer.read_errno;
         if (!can_retry || lead >= VL_MIN(self->targets[index].key, MAX_LEAD_KEYS))
             return status;
     }
@@ -218,8 +218,8 @@ static vl_status decode_target(job *self, size_t index, vl_error *err)
 
 static vl_status decode_targets(job *self, vl_error *err)
 {
-    VL_TRY(vl_video_decoder_open(&self->decoder, self->reader.stream->codecpar, err));
-    self->may_skip = may_skip_frames(self->reader.stream->codecpar);
+    VL_TRY(vl_video_decoder_open(&self->decoder, self->demuxer.stream->codecpar, err));
+    self->may_skip = may_skip_frames(self->demuxer.stream->codecpar);
     for (size_t i = 0; i < self->target_count; i++)
         if (!self->targets[i].is_done)
             VL_TRY(decode_target(self, i, err));
@@ -231,12 +231,12 @@ vl_status vl_ffmpeg_decode(const vl_video_input *input, const vl_timeline *timel
 {
     job self = {timeline, take, context, .current = -1};
     list_targets(&self, clip);
-    vl_status status = vl_reader_open(&self.reader, input, err);
+    vl_status status = vl_demuxer_open(&self.demuxer, input, err);
     if (status == VL_OK)
         status = decode_targets(&self, err);
-    status = vl_reader_verdict(&self.reader, status, err);
+    status = vl_demuxer_verdict(&self.demuxer, status, err);
     vl_video_decoder_close(&self.decoder);
-    vl_reader_close(&self.reader);
+    vl_demuxer_close(&self.demuxer);
     free(self.targets);
     return status;
 }

@@ -1,8 +1,8 @@
 /* Builds a timeline. Mostly each packet holds one frame, and their timestamps give the order. Where that
  * cannot be trusted (H.264 with B-frames in AVI, packed MPEG-4, older codecs), one decode shows the order. */
 #include "prep/video/ffmpeg/decoder.h"
+#include "prep/video/ffmpeg/demuxer.h"
 #include "prep/video/ffmpeg/entries.h"
-#include "prep/video/ffmpeg/reader.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -21,7 +21,7 @@ typedef struct {
 } shown_frame;
 
 typedef struct {
-    vl_reader reader;
+    vl_demuxer demuxer;
     AVCodecParserContext *parser;
     struct {
         packet_facts *items;
@@ -34,12 +34,12 @@ typedef struct {
     size_t first_key;
 } scanner;
 
-static bool is_hidden(const vl_reader *reader)
+static bool is_hidden(const vl_demuxer *demuxer)
 {
     enum { VP8_SHOW_FRAME = 0x10 };
-    const AVPacket *packet = reader->packet;
+    const AVPacket *packet = demuxer->packet;
     return packet->flags & AV_PKT_FLAG_DISCARD ||
-           (reader->stream->codecpar->codec_id == AV_CODEC_ID_VP8 && !(packet->data[0] & VP8_SHOW_FRAME));
+           (demuxer->stream->codecpar->codec_id == AV_CODEC_ID_VP8 && !(packet->data[0] & VP8_SHOW_FRAME));
 }
 
 /* Absurd stamps count as absent, which keeps their differences in range. */
@@ -66,14 +66,14 @@ static vl_status read_packets(scanner *self, AVCodecContext *codec, vl_error *er
     if (codec->codec_id == AV_CODEC_ID_H264 || codec->codec_id == AV_CODEC_ID_HEVC)
         self->parser = av_parser_init((int)codec->codec_id);
     bool ends_cut_off = false;
-    while (vl_reader_next(&self->reader)) {
-        const AVPacket *packet = self->reader.packet;
+    while (vl_demuxer_next(&self->demuxer)) {
+        const AVPacket *packet = self->demuxer.packet;
         if (self->packets.count == VL_VIDEO_MAX_FRAMES)
             return vl_fail(err, VL_BAD_DATA, "the video is over the limit of %d frames", VL_VIDEO_MAX_FRAMES);
         VL_PUSH(&self->packets,
                 (packet_facts){checked_stamp(packet->pts), checked_stamp(packet->dts),
                                checked_stamp(packet->duration), packet->pos, packet->size,
-                               is_true_key(packet, self->parser, codec), is_hidden(&self->reader)});
+                               is_true_key(packet, self->parser, codec), is_hidden(&self->demuxer)});
         ends_cut_off = packet->flags & AV_PKT_FLAG_CORRUPT;
     }
     self->packets.count -= ends_cut_off;
@@ -101,7 +101,7 @@ static bool has_frame_per_packet(enum AVCodecID codec)
 /* Frames from before the first keyframe's time lack what they refer to. False if the stamps do not tell. */
 static bool order_by_stamps(scanner *self)
 {
-    const AVCodecParameters *stream = self->reader.stream->codecpar;
+    const AVCodecParameters *stream = self->demuxer.stream->codecpar;
     bool is_interlaced = stream->field_order > AV_FIELD_PROGRESSIVE; /* a packet may hold half a frame */
     if (!has_frame_per_packet(stream->codec_id) || is_interlaced)
         return false;
@@ -156,7 +156,7 @@ static vl_status stamp_in_order(scanner *self, vl_error *err)
     qsort(sorted, self->frames.count, sizeof *sorted, compare_frames);
     bool all_stamped = sorted[0].stamp != AV_NOPTS_VALUE;
     double period =
-        av_q2d(av_inv_q(av_mul_q(self->reader.stream->r_frame_rate, self->reader.stream->time_base)));
+        av_q2d(av_inv_q(av_mul_q(self->demuxer.stream->r_frame_rate, self->demuxer.stream->time_base)));
     bool has_period = period > 0 && period < INT32_MAX;
     for (size_t i = 0; i < self->frames.count && (all_stamped || has_period); i++)
         self->frames.items[i].stamp = all_stamped ? sorted[i].stamp : llround((double)i * period);
@@ -168,12 +168,12 @@ static vl_status stamp_in_order(scanner *self, vl_error *err)
 static vl_status order_by_decoding(scanner *self, vl_video_decoder *decoder, vl_error *err)
 {
     self->frames.count = 0;
-    VL_TRY(vl_reader_rewind(&self->reader, err));
+    VL_TRY(vl_demuxer_rewind(&self->demuxer, err));
     decoder->codec->skip_loop_filter = AVDISCARD_ALL; /* only the order counts */
     bool *seen = vl_allocate(self->packets.count, sizeof *seen);
-    for (size_t i = 0; i < self->packets.count && vl_reader_next(&self->reader); i++) {
+    for (size_t i = 0; i < self->packets.count && vl_demuxer_next(&self->demuxer); i++) {
         if (i >= self->first_key)
-            vl_video_decoder_send(decoder, self->reader.packet, (int64_t)i);
+            vl_video_decoder_send(decoder, self->demuxer.packet, (int64_t)i);
         collect_frames(self, decoder, seen);
     }
     vl_video_decoder_send(decoder, NULL, 0);
@@ -210,7 +210,7 @@ static void fill_keys(const scanner *self, vl_timeline *timeline)
         vl_video_key *items;
         size_t count, capacity;
     } keys = {0};
-    bool paints_over = self->reader.stream->codecpar->codec_id == AV_CODEC_ID_GIF;
+    bool paints_over = self->demuxer.stream->codecpar->codec_id == AV_CODEC_ID_GIF;
     int64_t last_frame = -1, last_position = -1;
     for (size_t i = self->first_key; i < self->packets.count; i++) {
         const packet_facts *packet = &self->packets.items[i];
@@ -245,27 +245,27 @@ static void fill_rate(const AVStream *stream, vl_timeline *timeline)
     timeline->is_steady = keeps_rate(timeline, timeline->rate);
 }
 
-static vl_status fill_size(const vl_reader *reader, vl_timeline *timeline, vl_error *err)
+static vl_status fill_size(const vl_demuxer *demuxer, vl_timeline *timeline, vl_error *err)
 {
-    int32_t height = reader->stream->codecpar->height, width = reader->stream->codecpar->width;
+    int32_t height = demuxer->stream->codecpar->height, width = demuxer->stream->codecpar->width;
     if (height < 1 || width < 1 || (int64_t)height * width > VL_IMAGE_MAX_PIXELS)
         return vl_fail(err, VL_BAD_DATA, "frames of %dx%d are empty or over the limit of %d pixels", width,
                        height, VL_IMAGE_MAX_PIXELS);
-    timeline->size = vl_orient_extent((vl_extent){height, width}, vl_reader_orientation(reader));
+    timeline->size = vl_orient_extent((vl_extent){height, width}, vl_demuxer_orientation(demuxer));
     return VL_OK;
 }
 
 static vl_status scan(scanner *self, vl_video_decoder *decoder, vl_timeline *timeline, vl_error *err)
 {
     /* The decoder is opened even if unused, so that a missing one shows before training starts. */
-    VL_TRY(vl_video_decoder_open(decoder, self->reader.stream->codecpar, err));
-    VL_TRY(fill_size(&self->reader, timeline, err));
+    VL_TRY(vl_video_decoder_open(decoder, self->demuxer.stream->codecpar, err));
+    VL_TRY(fill_size(&self->demuxer, timeline, err));
     VL_TRY(read_packets(self, decoder->codec, err));
     if (!order_by_stamps(self))
         VL_TRY(order_by_decoding(self, decoder, err));
     fill_frames(self, timeline);
     fill_keys(self, timeline);
-    fill_rate(self->reader.stream, timeline);
+    fill_rate(self->demuxer.stream, timeline);
     return VL_OK;
 }
 
@@ -273,13 +273,13 @@ vl_status vl_ffmpeg_scan(const vl_video_input *input, vl_timeline *timeline, vl_
 {
     scanner self = {0};
     vl_video_decoder decoder = {0};
-    vl_status status = vl_reader_open(&self.reader, input, err);
+    vl_status status = vl_demuxer_open(&self.demuxer, input, err);
     if (status == VL_OK)
         status = scan(&self, &decoder, timeline, err);
-    status = vl_reader_verdict(&self.reader, status, err);
+    status = vl_demuxer_verdict(&self.demuxer, status, err);
     av_parser_close(self.parser);
     vl_video_decoder_close(&decoder);
-    vl_reader_close(&self.reader);
+    vl_demuxer_close(&self.demuxer);
     free(self.packets.items);
     free(self.frames.items);
     return status;

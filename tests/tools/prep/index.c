@@ -1,6 +1,6 @@
 /* Prints an index as JSON: `index FLAGS...` that of a data set, `index FILE` a stored one. */
 #include "prep/dataset/dataset.h"
-#include "prep/dataset/indexing/store.h"
+#include "prep/dataset/indexing/index_file.h"
 #include "shared/base/log.h"
 #include "shared/options/program/program.h"
 
@@ -30,12 +30,12 @@ static void print_index(const vl_index *index)
 
 static vl_status print_stored(const char *path, vl_error *err)
 {
-    vl_store store = {.path = vl_copy_text(path), .lock = -1};
-    vl_store_part part = VL_PART_STAMPS;
+    vl_index_file store = {.path = vl_copy_text(path), .lock = -1};
+    vl_index_file_part part = VL_PART_STAMPS;
     vl_buffer bytes = {0};
-    bool sound = vl_store_begin_reading(&store);
+    bool sound = vl_index_file_begin_reading(&store);
     while (sound && part != VL_PART_INDEX)
-        sound = vl_store_read(&store, &part, &bytes);
+        sound = vl_index_file_read(&store, &part, &bytes);
     vl_index index = {0};
     vl_status status =
         sound ? vl_index_read(bytes.data, bytes.size, &index, err) : vl_fail(err, VL_FAILED, "unreadable");
@@ -43,7 +43,7 @@ static vl_status print_stored(const char *path, vl_error *err)
         print_index(&index);
     vl_index_free(&index);
     vl_buffer_free(&bytes);
-    vl_store_close(&store);
+    vl_index_file_close(&store);
     return status;
 }
 

@@ -77,7 +77,7 @@ static vl_status probe(call *self, const char *location)
 {
     vl_image_options options = image_options(self);
     vl_extent size;
-    VL_TRY(vl_image_probe(location, &options, &size, &self->err));
+    VL_TRY(vl_image_probe((vl_source){location}, &options, &size, &self->err));
     give_size(self, size);
     return VL_OK;
 }
@@ -125,7 +125,8 @@ static vl_status read_image(call *self, const char *location)
     vl_image image;
     double start = cpu_seconds();
     vl_extent wanted = extent(self, "read_size");
-    VL_TRY(vl_image_read(location, &options, wanted.height ? &wanted : NULL, &image, &self->err));
+    VL_TRY(
+        vl_image_read((vl_source){location}, &options, wanted.height ? &wanted : NULL, &image, &self->err));
     give_time(self, "decode_seconds", start);
     start = cpu_seconds();
     change(self, &image);
@@ -177,10 +178,10 @@ static void give_clip(call *self, const vl_clip *clip, uint8_t *pixels)
 static vl_status get_timeline(call *self, const char *location, vl_timeline *timeline, vl_buffer *stored)
 {
     if (*text(self, "timeline")) {
-        VL_TRY(vl_source_read(text(self, "timeline"), false, stored, &self->err));
+        VL_TRY(vl_source_read((vl_source){text(self, "timeline")}, false, stored, &self->err));
     } else {
         double start = cpu_seconds();
-        VL_TRY(vl_video_scan(location, flag(self, "allow_http"), timeline, &self->err));
+        VL_TRY(vl_video_scan((vl_source){location}, flag(self, "allow_http"), timeline, &self->err));
         give_time(self, "scan_seconds", start);
         vl_timeline_store(timeline, stored);
         vl_timeline_free(timeline);
@@ -227,7 +228,8 @@ static vl_status read_video(call *self, const char *location)
         status = choose(self, &timeline, &clip);
     double start = cpu_seconds();
     if (status == VL_OK && !flag(self, "choose_only"))
-        status = vl_video_decode(location, flag(self, "allow_http"), &timeline, &clip, &pixels, &self->err);
+        status = vl_video_decode((vl_source){location}, flag(self, "allow_http"), &timeline, &clip, &pixels,
+                                 &self->err);
     give_time(self, "decode_seconds", start);
     if (status == VL_OK)
         give_clip(self, &clip, pixels);
@@ -242,16 +244,20 @@ static vl_status read_frame_list(call *self, const char *location)
     (void)location;
     vl_strings locations = {0};
     vl_strings_split(&locations, text(self, "locations"), "\n");
+    vl_sources frames = {0};
+    for (size_t i = 0; i < locations.count; i++)
+        VL_PUSH(&frames, (vl_source){vl_copy_text(locations.items[i])});
     vl_image_options options = image_options(self);
     vl_video_rule rule = video_rule(self);
     vl_clip clip = {0};
     uint8_t *pixels = NULL;
-    vl_status status = vl_frame_list_choose(&locations, &options, &rule, &clip, &self->err);
+    vl_status status = vl_frame_list_choose(&frames, &options, &rule, &clip, &self->err);
     if (status == VL_OK)
-        status = vl_frame_list_decode(&locations, &options, &clip, &pixels, &self->err);
+        status = vl_frame_list_decode(&frames, &options, &clip, &pixels, &self->err);
     if (status == VL_OK)
         give_clip(self, &clip, pixels);
     free(clip.frames);
+    vl_sources_free(&frames);
     vl_strings_free(&locations);
     return status;
 }

@@ -1,5 +1,5 @@
-#include "prep/dataset/planner.h"
-#include "prep/dataset/order.h"
+#include "prep/index/planner.h"
+#include "prep/index/order.h"
 #include "prep/samples/cost.h"
 #include "shared/base/random.h"
 #include "shared/model/presets/presets.h"

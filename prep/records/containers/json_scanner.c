@@ -1,4 +1,4 @@
-#include "prep/records/scanner.h"
+#include "prep/records/containers/json_scanner.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -21,22 +21,23 @@ static bool is_space(char byte)
     return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t';
 }
 
-static void begin_record(vl_scanner *scanner, int state)
+static void begin_record(vl_json_scanner *scanner, int state)
 {
     scanner->state = state;
     scanner->record_offset = scanner->offset;
     scanner->record_line = scanner->newlines + 1;
 }
 
-static void end_record(vl_scanner *scanner, int64_t end, int state)
+static void end_record(vl_json_scanner *scanner, int64_t end, int state)
 {
     scanner->state = state;
-    scanner->sink(scanner->context, (vl_span){scanner->record_offset,
-                                              (uint32_t)VL_MIN(end - scanner->record_offset, UINT32_MAX),
-                                              (uint32_t)VL_MIN(scanner->record_line, UINT32_MAX)});
+    scanner->sink(scanner->context,
+                  (vl_record_span){scanner->record_offset,
+                                   (uint32_t)VL_MIN(end - scanner->record_offset, UINT32_MAX),
+                                   (uint32_t)VL_MIN(scanner->record_line, UINT32_MAX)});
 }
 
-static void take_in_value(vl_scanner *scanner, char byte)
+static void take_in_value(vl_json_scanner *scanner, char byte)
 {
     if (byte == '"')
         scanner->state = IN_STRING;
@@ -46,7 +47,7 @@ static void take_in_value(vl_scanner *scanner, char byte)
         end_record(scanner, scanner->offset + 1, AFTER_RECORD);
 }
 
-static const char *take_in_string(vl_scanner *scanner, char byte)
+static const char *take_in_string(vl_json_scanner *scanner, char byte)
 {
     if (byte == '\n')
         return "a string is not closed on its line";
@@ -61,7 +62,7 @@ static const char *take_in_string(vl_scanner *scanner, char byte)
     return NULL;
 }
 
-static const char *take_before_record(vl_scanner *scanner, char byte)
+static const char *take_before_record(vl_json_scanner *scanner, char byte)
 {
     if (byte == ']' && scanner->state == BEFORE_FIRST) {
         scanner->state = AFTER_ARRAY;
@@ -76,7 +77,7 @@ static const char *take_before_record(vl_scanner *scanner, char byte)
     return NULL;
 }
 
-static const char *take_after_record(vl_scanner *scanner, char byte)
+static const char *take_after_record(vl_json_scanner *scanner, char byte)
 {
     if (byte != ',' && byte != ']')
         return "a comma or ']' must follow a record";
@@ -84,18 +85,16 @@ static const char *take_after_record(vl_scanner *scanner, char byte)
     return NULL;
 }
 
-static void take_first(vl_scanner *scanner, char byte)
+static void take_first(vl_json_scanner *scanner)
 {
-    if (scanner->layout == VL_LAYOUT_UNKNOWN)
-        scanner->layout = byte == '[' ? VL_LAYOUT_ARRAY : VL_LAYOUT_LINES;
-    if (scanner->layout == VL_LAYOUT_ARRAY)
+    if (scanner->is_array)
         scanner->state = BEFORE_FIRST;
     else
         begin_record(scanner, IN_LINE);
 }
 
 /* Returns what is wrong with the byte, or NULL. */
-static const char *take(vl_scanner *scanner, char byte)
+static const char *take(vl_json_scanner *scanner, char byte)
 {
     switch (scanner->state) {
     case IN_STRING:
@@ -119,7 +118,7 @@ static const char *take(vl_scanner *scanner, char byte)
     if (is_space(byte))
         return NULL;
     if (scanner->state == AT_START) {
-        take_first(scanner, byte);
+        take_first(scanner);
         return NULL;
     }
     if (scanner->state == AFTER_ARRAY)
@@ -129,7 +128,7 @@ static const char *take(vl_scanner *scanner, char byte)
 }
 
 /* How many of the next bytes cannot change the state. */
-static size_t plain_bytes(const vl_scanner *scanner, const char *bytes, size_t size)
+static size_t plain_bytes(const vl_json_scanner *scanner, const char *bytes, size_t size)
 {
     if (scanner->state == IN_LINE) {
         const char *newline = memchr(bytes, '\n', size);
@@ -142,7 +141,7 @@ static size_t plain_bytes(const vl_scanner *scanner, const char *bytes, size_t s
     return count;
 }
 
-vl_status vl_scanner_feed(vl_scanner *scanner, const char *bytes, size_t size, vl_error *err)
+vl_status vl_json_scanner_feed(vl_json_scanner *scanner, const char *bytes, size_t size, vl_error *err)
 {
     for (size_t at = 0; at < size; at++, scanner->offset++) {
         size_t plain = plain_bytes(scanner, bytes + at, size - at - 1);
@@ -157,7 +156,7 @@ vl_status vl_scanner_feed(vl_scanner *scanner, const char *bytes, size_t size, v
     return VL_OK;
 }
 
-vl_status vl_scanner_finish(vl_scanner *scanner, vl_error *err)
+vl_status vl_json_scanner_finish(vl_json_scanner *scanner, vl_error *err)
 {
     if (scanner->state == IN_LINE)
         end_record(scanner, scanner->offset, AT_START);

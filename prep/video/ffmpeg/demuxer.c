@@ -1,4 +1,4 @@
-#include "prep/video/ffmpeg/reader.h"
+#include "prep/video/ffmpeg/demuxer.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@ static const char CONTAINERS[] = "mov,matroska,avi,flv,mpegts,mpeg,asf,gif";
 
 static int read_input(void *context, uint8_t *bytes, int wanted)
 {
-    vl_reader *self = context;
+    vl_demuxer *self = context;
     int64_t count = VL_MIN(wanted, self->input->size - self->offset);
     if (count <= 0)
         return AVERROR_EOF;
@@ -31,7 +31,7 @@ static int read_input(void *context, uint8_t *bytes, int wanted)
 /* libavformat turns relative seeks into absolute ones. */
 static int64_t seek_input(void *context, int64_t offset, int whence)
 {
-    vl_reader *self = context;
+    vl_demuxer *self = context;
     if (whence & AVSEEK_SIZE)
         return self->input->size;
     if ((whence & ~AVSEEK_FORCE) != SEEK_SET || offset < 0)
@@ -51,7 +51,7 @@ static int refuse_to_open(AVFormatContext *container, AVIOContext **io, const ch
     return AVERROR(EPERM);
 }
 
-static vl_status open_container(vl_reader *self, vl_error *err)
+static vl_status open_container(vl_demuxer *self, vl_error *err)
 {
     uint8_t *buffer = av_malloc(IO_BUFFER_BYTES);
     self->io = avio_alloc_context(buffer, IO_BUFFER_BYTES, 0, self, read_input, NULL, seek_input);
@@ -73,7 +73,7 @@ static vl_status open_container(vl_reader *self, vl_error *err)
     return VL_OK;
 }
 
-static vl_status choose_stream(vl_reader *self, vl_error *err)
+static vl_status choose_stream(vl_demuxer *self, vl_error *err)
 {
     for (unsigned i = 0; i < self->container->nb_streams; i++) {
         AVStream *stream = self->container->streams[i];
@@ -86,43 +86,44 @@ static vl_status choose_stream(vl_reader *self, vl_error *err)
     return self->stream ? VL_OK : vl_fail(err, VL_BAD_DATA, "the file has no video stream");
 }
 
-vl_status vl_reader_open(vl_reader *reader, const vl_video_input *input, vl_error *err)
+vl_status vl_demuxer_open(vl_demuxer *demuxer, const vl_video_input *input, vl_error *err)
 {
-    *reader = (vl_reader){input};
-    VL_TRY(open_container(reader, err));
-    return choose_stream(reader, err);
+    *demuxer = (vl_demuxer){input};
+    VL_TRY(open_container(demuxer, err));
+    return choose_stream(demuxer, err);
 }
 
-void vl_reader_close(vl_reader *reader)
+void vl_demuxer_close(vl_demuxer *demuxer)
 {
-    av_packet_free(&reader->packet);
-    avformat_close_input(&reader->container);
-    if (reader->io)
-        av_freep(&reader->io->buffer);
-    avio_context_free(&reader->io);
+    av_packet_free(&demuxer->packet);
+    avformat_close_input(&demuxer->container);
+    if (demuxer->io)
+        av_freep(&demuxer->io->buffer);
+    avio_context_free(&demuxer->io);
 }
 
-vl_status vl_reader_rewind(vl_reader *reader, vl_error *err)
+vl_status vl_demuxer_rewind(vl_demuxer *demuxer, vl_error *err)
 {
-    VL_TRY(vl_reader_verdict(reader, VL_OK, err));
-    vl_reader_close(reader);
-    return vl_reader_open(reader, reader->input, err);
+    VL_TRY(vl_demuxer_verdict(demuxer, VL_OK, err));
+    vl_demuxer_close(demuxer);
+    return vl_demuxer_open(demuxer, demuxer->input, err);
 }
 
-bool vl_reader_next(vl_reader *reader)
+bool vl_demuxer_next(vl_demuxer *demuxer)
 {
     for (;;) {
-        av_packet_unref(reader->packet);
-        if (av_read_frame(reader->container, reader->packet) < 0)
+        av_packet_unref(demuxer->packet);
+        if (av_read_frame(demuxer->container, demuxer->packet) < 0)
             return false;
-        if (reader->packet->stream_index == reader->stream->index && reader->packet->size > 0)
+        if (demuxer->packet->stream_index == demuxer->stream->index && demuxer->packet->size > 0)
             return true;
     }
 }
 
-vl_status vl_reader_verdict(const vl_reader *reader, vl_status status, vl_error *err)
+vl_status vl_demuxer_verdict(const vl_demuxer *demuxer, vl_status status, vl_error *err)
 {
-    return reader->read_errno ? vl_fail(err, VL_IO, "cannot read: %s", strerror(reader->read_errno)) : status;
+    return demuxer->read_errno ? vl_fail(err, VL_IO, "cannot read: %s", strerror(demuxer->read_errno))
+                               : status;
 }
 
 static const int32_t *display_matrix(const AVStream *stream)
@@ -141,9 +142,9 @@ static const int32_t *display_matrix(const AVStream *stream)
 
 /* The matrix shows the pixel (x, y) at (a x + c y, b x + d y). Other angles go to the nearest quarter turn.
  */
-vl_orientation vl_reader_orientation(const vl_reader *reader)
+vl_orientation vl_demuxer_orientation(const vl_demuxer *demuxer)
 {
-    const int32_t *matrix = display_matrix(reader->stream);
+    const int32_t *matrix = display_matrix(demuxer->stream);
     if (!matrix)
         return VL_ORIENT_KEEP;
     int64_t a = matrix[0], b = matrix[1], c = matrix[3], d = matrix[4];

@@ -1,4 +1,4 @@
-#include "prep/dataset/indexing/store.h"
+#include "prep/dataset/indexing/index_file.h"
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"
@@ -18,15 +18,15 @@ typedef struct {
     uint64_t size, checksum;
 } part_head;
 
-void vl_store_open(vl_store *store, const char *folder, uint64_t key)
+void vl_index_file_open(vl_index_file *store, const char *folder, uint64_t key)
 {
     char *usual = vl_user_cache_folder("vltune/index"), *name = vl_format("%016" PRIx64 ".index", key);
-    *store = (vl_store){.path = vl_path_join(folder ? folder : usual, name), .lock = -1};
+    *store = (vl_index_file){.path = vl_path_join(folder ? folder : usual, name), .lock = -1};
     free(name);
     free(usual);
 }
 
-static void close_file(vl_store *store)
+static void close_file(vl_index_file *store)
 {
     if (store->file)
         fclose(store->file);
@@ -37,7 +37,7 @@ static void close_file(vl_store *store)
     store->partial = NULL;
 }
 
-void vl_store_close(vl_store *store)
+void vl_index_file_close(vl_index_file *store)
 {
     close_file(store);
     if (store->lock >= 0)
@@ -45,28 +45,28 @@ void vl_store_close(vl_store *store)
     free(store->path);
 }
 
-bool vl_store_begin_reading(vl_store *store)
+bool vl_index_file_begin_reading(vl_index_file *store)
 {
     close_file(store);
     store->file = fopen(store->path, "rbe");
     return store->file;
 }
 
-bool vl_store_read(vl_store *store, vl_store_part *part, vl_buffer *bytes)
+bool vl_index_file_read(vl_index_file *store, vl_index_file_part *part, vl_buffer *bytes)
 {
     part_head head;
     struct stat facts;
-    if (fread(&head, sizeof head, 1, store->file) != 1 || head.version != VL_STORE_VERSION ||
+    if (fread(&head, sizeof head, 1, store->file) != 1 || head.version != VL_INDEX_FILE_VERSION ||
         fstat(fileno(store->file), &facts) != 0 || head.size > (uint64_t)facts.st_size)
         return false;
-    *part = (vl_store_part)head.part;
+    *part = (vl_index_file_part)head.part;
     vl_buffer_truncate(bytes, 0);
     return fread(vl_buffer_extend(bytes, head.size), 1, head.size, store->file) == head.size &&
            XXH3_64bits_withSeed(bytes->data, bytes->size, head.part) == head.checksum;
 }
 
 /* What a killed builder left. */
-static void remove_partial_files(const vl_store *store, const char *folder)
+static void remove_partial_files(const vl_index_file *store, const char *folder)
 {
     vl_strings paths = {0};
     vl_folder_list_partial(folder, vl_path_name(store->path), &paths);
@@ -75,7 +75,7 @@ static void remove_partial_files(const vl_store *store, const char *folder)
     vl_strings_free(&paths);
 }
 
-void vl_store_lock(vl_store *store)
+void vl_index_file_lock(vl_index_file *store)
 {
     char *folder = vl_path_folder(store->path), *path = vl_format("%s.lock", store->path);
     vl_error ignored; /* without the folder or locks, each builder works alone */
@@ -94,20 +94,20 @@ void vl_store_lock(vl_store *store)
     free(folder);
 }
 
-static void give_up(vl_store *store, const char *cause)
+static void give_up(vl_index_file *store, const char *cause)
 {
     vl_warn("the index is not kept for the next start: %s; pass another --index_dir", cause);
     close_file(store);
 }
 
-static void give_up_for_errno(vl_store *store)
+static void give_up_for_errno(vl_index_file *store)
 {
     vl_error err;
     vl_fail_errno(&err, "write", store->path);
     give_up(store, err.message);
 }
 
-void vl_store_begin_writing(vl_store *store)
+void vl_index_file_begin_writing(vl_index_file *store)
 {
     close_file(store);
     store->partial = vl_path_partial(store->path);
@@ -116,16 +116,16 @@ void vl_store_begin_writing(vl_store *store)
         give_up_for_errno(store);
 }
 
-void vl_store_write(vl_store *store, vl_store_part part, const void *bytes, size_t size)
+void vl_index_file_write(vl_index_file *store, vl_index_file_part part, const void *bytes, size_t size)
 {
     if (!store->file || !size)
         return;
-    part_head head = {VL_STORE_VERSION, part, size, XXH3_64bits_withSeed(bytes, size, part)};
+    part_head head = {VL_INDEX_FILE_VERSION, part, size, XXH3_64bits_withSeed(bytes, size, part)};
     if (fwrite(&head, sizeof head, 1, store->file) != 1 || fwrite(bytes, size, 1, store->file) != 1)
         give_up_for_errno(store);
 }
 
-void vl_store_publish(vl_store *store)
+void vl_index_file_publish(vl_index_file *store)
 {
     vl_error err;
     if (!store->file)

@@ -1,4 +1,4 @@
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 
 #include <inttypes.h>
 #include <math.h>

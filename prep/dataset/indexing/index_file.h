@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 /* Of the file's layout. */
-enum { VL_STORE_VERSION = 1 };
+enum { VL_INDEX_FILE_VERSION = 1 };
 
 typedef enum {
     VL_PART_STAMPS,
@@ -16,24 +16,24 @@ typedef enum {
     VL_PART_LOCATIONS,
     VL_PART_PIXEL_BYTES,
     VL_PART_INDEX
-} vl_store_part;
+} vl_index_file_part;
 
 typedef struct {
     char *path, *partial;
     int lock;
     FILE *file; /* being read or written, or NULL */
-} vl_store;
+} vl_index_file;
 
 /* `folder` is NULL for the user's cache folder. */
-void vl_store_open(vl_store *store, const char *folder, uint64_t key);
-void vl_store_close(vl_store *store); /* drops what was not published, and the lock */
+void vl_index_file_open(vl_index_file *store, const char *folder, uint64_t key);
+void vl_index_file_close(vl_index_file *store); /* drops what was not published, and the lock */
 
 /* Reading: the next part replaces the buffer's content. Both return false at the end, or at any damage. */
-bool vl_store_begin_reading(vl_store *store);
-bool vl_store_read(vl_store *store, vl_store_part *part, vl_buffer *bytes);
+bool vl_index_file_begin_reading(vl_index_file *store);
+bool vl_index_file_read(vl_index_file *store, vl_index_file_part *part, vl_buffer *bytes);
 
 /* Waits until no other process, on any host that shares the folder's locks, builds this index. */
-void vl_store_lock(vl_store *store);
-void vl_store_begin_writing(vl_store *store);
-void vl_store_write(vl_store *store, vl_store_part part, const void *bytes, size_t size);
-void vl_store_publish(vl_store *store);
+void vl_index_file_lock(vl_index_file *store);
+void vl_index_file_begin_writing(vl_index_file *store);
+void vl_index_file_write(vl_index_file *store, vl_index_file_part part, const void *bytes, size_t size);
+void vl_index_file_publish(vl_index_file *store);

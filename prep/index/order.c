@@ -1,4 +1,4 @@
-#include "prep/dataset/order.h"
+#include "prep/index/order.h"
 
 #include "shared/base/random.h"
 

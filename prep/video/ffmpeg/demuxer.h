@@ -15,16 +15,16 @@ typedef struct {
     AVFormatContext *container;
     AVStream *stream;
     AVPacket *packet;
-} vl_reader;
+} vl_demuxer;
 
 /* Close it also after a failure. */
-vl_status vl_reader_open(vl_reader *reader, const vl_video_input *input, vl_error *err);
-void vl_reader_close(vl_reader *reader);
-vl_status vl_reader_rewind(vl_reader *reader, vl_error *err);
+vl_status vl_demuxer_open(vl_demuxer *demuxer, const vl_video_input *input, vl_error *err);
+void vl_demuxer_close(vl_demuxer *demuxer);
+vl_status vl_demuxer_rewind(vl_demuxer *demuxer, vl_error *err);
 
 /* Fills `packet`. False where the data ends, whatever the header promised. */
-bool vl_reader_next(vl_reader *reader);
+bool vl_demuxer_next(vl_demuxer *demuxer);
 /* `status`, unless a read failed: then VL_IO, since any other outcome may be a consequence. */
-vl_status vl_reader_verdict(const vl_reader *reader, vl_status status, vl_error *err);
+vl_status vl_demuxer_verdict(const vl_demuxer *demuxer, vl_status status, vl_error *err);
 
-vl_orientation vl_reader_orientation(const vl_reader *reader);
+vl_orientation vl_demuxer_orientation(const vl_demuxer *demuxer);

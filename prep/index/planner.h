@@ -1,7 +1,7 @@
 /* The planner: which records make the pack at an address. A pure function, safe from any thread. */
 #pragma once
 
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 
 enum { VL_MAX_STEP_SAMPLES = 1 << 15 };
 

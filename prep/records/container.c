@@ -1,6 +1,5 @@
-#include "prep/records/file.h"
+#include "prep/records/container.h"
 
-#include "prep/records/parse.h"
 #include "shared/files/files.h"
 
 #include <errno.h>
@@ -12,7 +11,10 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { PIECE_BYTES = 256 * VL_KIB, HEAD_BYTES = 4096 };
+enum { HEAD_BYTES = 4096 };
+
+/* The first whose probe agrees reads a file. */
+static const vl_container *const containers[] = {&vl_json_array_container, &vl_json_lines_container};
 
 vl_data_file *vl_data_files_add(vl_data_files *files, const char *path, const char *media_folder,
                                 vl_split split)
@@ -38,14 +40,14 @@ void vl_data_files_free(vl_data_files *files)
     *files = (vl_data_files){0};
 }
 
-static vl_status read_bytes(const vl_data_file *file, void *bytes, size_t size, int64_t offset, vl_error *err)
+vl_status vl_data_file_read(const vl_data_file *file, void *bytes, size_t size, int64_t offset, vl_error *err)
 {
     int fd = file->fd >= 0 ? file->fd : open(file->path, O_RDONLY | O_CLOEXEC);
     vl_status status = fd < 0 ? vl_fail_errno(err, "open", file->path)
                               : vl_read_at(fd, file->path, bytes, size, offset, err);
     if (fd >= 0 && fd != file->fd)
         close(fd);
-    if (status == VL_BAD_DATA) /* the file has gone or shrunk, which is no record's fault */
+    if (status == VL_BAD_DATA)
         status = err->status = VL_FAILED;
     return status;
 }
@@ -73,7 +75,7 @@ static vl_status copy_as_utf8(const vl_data_file *file, iconv_t converter, int c
         size_t size = (size_t)VL_MIN(file->end - read, (int64_t)sizeof wide), left = size,
                room = sizeof narrow;
         char *from = wide, *to = narrow;
-        VL_TRY(read_bytes(file, wide, size, read, err));
+        VL_TRY(vl_data_file_read(file, wide, size, read, err));
         iconv(converter, &from, &left, &to, &room); /* stops before a character that is split or broken */
         if (left == size)
             return vl_fail(err, VL_BAD_DATA, "%s: a broken character at byte %" PRId64, file->path, read);
@@ -132,7 +134,7 @@ static vl_status read_head(vl_data_file *file, char head[HEAD_BYTES + 1], vl_err
     if (file->end < 0)
         return vl_fail_errno(err, "read", file->path);
     memset(head, 0, HEAD_BYTES + 1);
-    return read_bytes(file, head, (size_t)VL_MIN(file->end, HEAD_BYTES), 0, err);
+    return vl_data_file_read(file, head, (size_t)VL_MIN(file->end, HEAD_BYTES), 0, err);
 }
 
 vl_status vl_data_file_open(vl_data_file *file, bool hold, vl_error *err)
@@ -150,49 +152,13 @@ vl_status vl_data_file_open(vl_data_file *file, bool hold, vl_error *err)
     }
 
     file->start = vl_starts_with(head, "\xef\xbb\xbf") ? 3 : 0;
-    const char *first = head + file->start + strspn(head + file->start, " \t\r\n");
-    if (file->layout == VL_LAYOUT_UNKNOWN && *first)
-        file->layout = *first == '[' ? VL_LAYOUT_ARRAY : VL_LAYOUT_LINES;
+    for (size_t i = 0; !file->container && i < VL_COUNT(containers); i++)
+        if (containers[i]->probe(file, head + file->start,
+                                 (size_t)(VL_MIN(file->end, HEAD_BYTES) - file->start)))
+            file->container = containers[i];
     if (!hold && !encoding) {
         close(file->fd);
         file->fd = -1;
     }
     return VL_OK;
-}
-
-/* Records */
-
-vl_status vl_data_file_scan(const vl_data_file *file, vl_span_sink *sink, void *context, vl_error *err)
-{
-    vl_scanner scanner = {sink, context, file->layout, file->start};
-    char *piece = vl_allocate_raw(PIECE_BYTES, 1);
-    vl_status status = VL_OK;
-    while (status == VL_OK && scanner.offset < file->end) {
-        size_t size = (size_t)VL_MIN(file->end - scanner.offset, PIECE_BYTES);
-        status = read_bytes(file, piece, size, scanner.offset, err);
-        if (status == VL_OK)
-            status = vl_scanner_feed(&scanner, piece, size, err);
-    }
-    free(piece);
-    if (status == VL_OK)
-        status = vl_scanner_finish(&scanner, err);
-    if (status == VL_BAD_DATA)
-        return vl_error_locate(err, "%s:%" PRId64, file->path, scanner.newlines + 1);
-    return status;
-}
-
-vl_status vl_data_file_read(const vl_data_file *file, vl_span span, vl_buffer *text, vl_error *err)
-{
-    vl_buffer_truncate(text, 0);
-    if (span.size > VL_RECORD_MAX_BYTES)
-        return vl_fail(err, VL_BAD_DATA, "the record is over the limit of %d MiB",
-                       VL_RECORD_MAX_BYTES / VL_MIB);
-    return read_bytes(file, vl_buffer_extend(text, span.size), span.size, span.offset, err);
-}
-
-char *vl_data_file_place(const vl_data_file *file, vl_span span, int64_t record)
-{
-    if (file->layout == VL_LAYOUT_ARRAY)
-        return vl_format("%s:%u (record %" PRId64 ")", file->path, span.line, record);
-    return vl_format("%s:%u", file->path, span.line);
 }

@@ -1,6 +1,6 @@
-#include "prep/dataset/planner.h"
+#include "prep/index/planner.h"
 
-#include "prep/dataset/order.h"
+#include "prep/index/order.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -2,7 +2,7 @@
  * these exact orders. */
 #pragma once
 
-#include "prep/dataset/index.h"
+#include "prep/index/index.h"
 
 /* What a shuffle of `count` things puts at `place`, and where it puts `thing`. */
 int64_t vl_shuffle_at(uint64_t key, int64_t count, int64_t place);

@@ -1,0 +1,79 @@
+/* Data files, and the containers that find and read their records. To add a container, write its file in
+ * containers/ and list it in container.c. */
+#pragma once
+
+#include "shared/data/pack.h"
+
+#include <jansson.h>
+
+/* Where in its file a record lies, in the container's own terms. The index stores it. */
+typedef struct {
+    int64_t offset;
+    uint32_t size; /* UINT32_MAX stands for any more */
+    uint32_t line; /* from 1 */
+} vl_record_span;
+
+typedef void vl_span_sink(void *context, vl_record_span span);
+
+typedef struct {
+    json_t *fields; /* the caller's */
+    uint64_t hash;  /* of all that the record holds, also if that is malformed */
+} vl_record;
+
+typedef struct vl_container vl_container;
+
+typedef enum { VL_TAKE_RANDOM, VL_TAKE_FIRST, VL_TAKE_LAST } vl_take;
+
+/* Which of a file's usable records an epoch holds. */
+typedef struct {
+    double weight; /* 2.25: all of them twice, and a quarter once more, rounded up */
+    int64_t count; /* if above 0, this many of them, in place of the weight */
+    vl_take take;  /* which ones make a part */
+} vl_file_selection;
+
+typedef struct {
+    char *path, *media_folder;
+    vl_split split;
+    vl_file_selection selection;
+    bool is_companion; /* has no records, but decides what they are: a list of files, or results to join */
+
+    int fd; /* -1 if it is opened for each read */
+    int64_t start,
+        end; /* of its UTF-8 text in `fd`: past a byte order mark, and perhaps in a converted copy */
+    const vl_container *container;
+    uint32_t folder_number; /* stands for `media_folder` on any host */
+} vl_data_file;
+
+/* All are safe from any thread. */
+struct vl_container {
+    const char *name;
+    /* `head` is the start of the content, with a NUL after it. */
+    bool (*probe)(const vl_data_file *file, const char *head, size_t size);
+    /* Gives the records' spans in their order. Messages name the file. */
+    vl_status (*scan)(const vl_data_file *file, vl_span_sink *sink, void *context, vl_error *err);
+    /* VL_BAD_DATA is the record's fault, not the file's. Messages do not name the place. */
+    vl_status (*read)(const vl_data_file *file, vl_record_span span, vl_record *record, vl_error *err);
+    /* As "train.jsonl:912". `record` is its number in the data set. */
+    char *(*place)(const vl_data_file *file, vl_record_span span, int64_t record);
+};
+
+extern const vl_container vl_json_array_container, vl_json_lines_container;
+
+/* Owns its files. Start from {0}. */
+typedef struct {
+    vl_data_file *items;
+    size_t count, capacity;
+} vl_data_files;
+
+/* Adds a file with the weight 1, and returns it for changes until the next call. Relative media paths start
+ * at `media_folder`, or beside the file if that is NULL. */
+vl_data_file *vl_data_files_add(vl_data_files *files, const char *path, const char *media_folder,
+                                vl_split split);
+void vl_data_files_free(vl_data_files *files);
+
+/* Finds the encoding, and the container unless it is set. With `hold`, the file stays open, so that renaming
+ * or deleting it harms no run. */
+vl_status vl_data_file_open(vl_data_file *file, bool hold, vl_error *err);
+/* Safe from any thread. A file that has gone or shrunk gives VL_FAILED, since that is no record's fault. */
+vl_status vl_data_file_read(const vl_data_file *file, void *bytes, size_t size, int64_t offset,
+                            vl_error *err);
