@@ -70,7 +70,8 @@ vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_mod
 const char *vl_text_folder(const char *folder, const char *adapter)
 {
     bool has_tokenizer =
-        adapter && (vl_folder_has(adapter, "tokenizer.json") || vl_folder_has(adapter, "tokenizer.model"));
+        adapter && (vl_folder_has(adapter, "tokenizer.json") || vl_folder_has(adapter, "tokenizer.model") ||
+                    vl_folder_has(adapter, "vocab.json"));
     return has_tokenizer ? adapter : folder;
 }
 

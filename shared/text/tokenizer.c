@@ -2,6 +2,7 @@
 
 #include "shared/files/files.h"
 #include "shared/text/tokenizers/byte_level.h"
+#include "shared/text/tokenizers/description.h"
 #include "shared/text/tokenizers/sentencepiece.h"
 
 #include <stdlib.h>
@@ -69,10 +70,12 @@ static vl_status read_added_token(vl_tokenizer *self, const json_t *entry, long 
     return VL_OK;
 }
 
-static vl_status read_byte_level(vl_tokenizer *self, const char *path, vl_error *err)
+static vl_status read_byte_level(vl_tokenizer *self, const char *folder, const json_t *settings,
+                                 vl_error *err)
 {
     json_t *file, *entry;
-    VL_TRY(vl_json_read(path, &file, err));
+    const char *source;
+    VL_TRY(vl_tokenizer_describe(folder, settings, &file, &source, err));
     vl_status status = vl_byte_level_open(file, &self->vocabulary, &self->rules, &self->byte_level, err);
     size_t i;
     json_array_foreach (json_object_get(file, "added_tokens"), i, entry) {
@@ -81,7 +84,7 @@ static vl_status read_byte_level(vl_tokenizer *self, const char *path, vl_error 
             status = read_added_token(self, entry, json_is_integer(id) ? json_integer_value(id) : -1, err);
     }
     json_decref(file);
-    return status == VL_OK ? VL_OK : vl_error_locate(err, "%s", path);
+    return status == VL_OK ? VL_OK : vl_error_locate(err, "%s/%s", folder, source);
 }
 
 static vl_status read_sentencepiece(vl_tokenizer *self, const char *path, vl_error *err)
@@ -103,34 +106,33 @@ static vl_status read_sentencepiece(vl_tokenizer *self, const char *path, vl_err
 }
 
 /* tokenizer_config.json may list added tokens that the tokenizer's own file lacks. */
-static vl_status read_configured_tokens(vl_tokenizer *self, const char *path, vl_error *err)
+static vl_status read_configured_tokens(vl_tokenizer *self, const json_t *settings, vl_error *err)
 {
-    json_t *file, *entry;
-    VL_TRY(vl_json_read(path, &file, err));
-    vl_status status = VL_OK;
     const char *key;
-    json_object_foreach (json_object_get(file, "added_tokens_decoder"), key, entry) {
+    json_t *entry;
+    json_object_foreach (json_object_get(settings, "added_tokens_decoder"), key, entry) {
         char *end;
         long long id = strtoll(key, &end, 10);
-        if (status == VL_OK)
-            status = read_added_token(self, entry, *end || end == key ? -1 : id, err);
+        VL_TRY(read_added_token(self, entry, *end || end == key ? -1 : id, err));
     }
-    json_decref(file);
-    return status == VL_OK ? VL_OK : vl_error_locate(err, "%s", path);
+    return VL_OK;
 }
 
 vl_status vl_tokenizer_open(const char *folder, vl_tokenizer **out, vl_error *err)
 {
     vl_tokenizer *self = vl_allocate(1, sizeof *self);
-    char *pieces = vl_path_join(folder, "tokenizer.model"), *bytes = vl_path_join(folder, "tokenizer.json");
-    char *settings = vl_path_join(folder, "tokenizer_config.json");
-    vl_status status =
-        vl_is_file(pieces) ? read_sentencepiece(self, pieces, err) : read_byte_level(self, bytes, err);
-    if (status == VL_OK && vl_is_file(settings))
-        status = read_configured_tokens(self, settings, err);
+    char *pieces = vl_path_join(folder, "tokenizer.model");
+    char *settings_path = vl_path_join(folder, "tokenizer_config.json");
+    json_t *settings = NULL;
+    vl_status status = vl_is_file(settings_path) ? vl_json_read(settings_path, &settings, err) : VL_OK;
+    if (status == VL_OK)
+        status = vl_is_file(pieces) ? read_sentencepiece(self, pieces, err)
+                                    : read_byte_level(self, folder, settings, err);
+    if (status == VL_OK && read_configured_tokens(self, settings, err) != VL_OK)
+        status = vl_error_locate(err, "%s", settings_path);
+    json_decref(settings);
     free(pieces);
-    free(bytes);
-    free(settings);
+    free(settings_path);
     if (status != VL_OK) {
         vl_tokenizer_close(self);
         self = NULL;

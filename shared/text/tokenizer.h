@@ -1,5 +1,5 @@
-/* Text to token ids and back: byte-level BPE from tokenizer.json, or SentencePiece BPE from tokenizer.model.
- * Calls that take a const tokenizer are safe from any thread. */
+/* Text to token ids and back: byte-level BPE from tokenizer.json or from vocab.json and merges.txt, or
+ * SentencePiece BPE from tokenizer.model. Calls that take a const tokenizer are safe from any thread. */
 #pragma once
 
 #include "shared/base/memory.h"

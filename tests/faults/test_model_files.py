@@ -93,7 +93,7 @@ CASES = {
     "other patches": (processor(patch_size=16), "preprocessor_config.json: patch_size is 16"),
     "crossed limits": (processor(min_pixels=9000, max_pixels=4000), "above max_pixels"),
     "no deviation": (processor(image_std=[0, 0, 0]), "image_std must be"),
-    "no tokenizer": (remove("tokenizer.json"), "tokenizer.json: cannot open"),
+    "no tokenizer": (remove("tokenizer.json"), "there is no tokenizer.json"),
     "bad merge": (
         edit("tokenizer.json", lambda c: c["model"]["merges"].append("a 中")),
         "tokenizer.json: merge 736",

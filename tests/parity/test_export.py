@@ -10,6 +10,7 @@ import sys
 import pytest
 from support.checkpoints import FAMILIES, SPARE_ROWS, checkpoint
 from support.data import chat, chat_data, class_data, write_records
+from support.inspecting import dumped
 from support.programs import ROOT, prep, train
 
 pytestmark = pytest.mark.reference
@@ -163,6 +164,24 @@ def test_new_tokens_follow_those_that_only_the_tokenizer_config_lists(data, tmp_
     text, expected = "<tool_call><|new|>", [first, first + 1]
     assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == expected
     assert Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode(text).ids == expected
+
+
+def test_new_tokens_join_a_tokenizer_of_vocabulary_and_merges(data, tmp_path):
+    from transformers import AutoTokenizer
+
+    model = shutil.copytree(checkpoint("qwen2.5-vl"), tmp_path / "model")
+    whole = read(model, "tokenizer.json")
+    (model / "tokenizer.json").unlink()
+    (model / "vocab.json").write_text(json.dumps(whole["model"]["vocab"]))
+    (model / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, whole["model"]["merges"])]))
+    added = {token["content"]: token["id"] for token in whole["added_tokens"]}
+    (model / "added_tokens.json").write_text(json.dumps(added))
+    tune(model, data, tmp_path / "out", additional_special_tokens=["<|new|>"], lora_enable=True)
+    expected = [added["<|image_pad|>"], max(added.values()) + 1]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("<|image_pad|><|new|>") == expected
+    records = write_records(tmp_path / "new.jsonl", [chat("Hi", "<|new|>")])
+    dump = dumped(records, model_name_or_path=model, adapter=tmp_path / "out")
+    assert expected[1] in dump[0]["labels"]
 
 
 def test_a_tied_table_stored_twice_must_agree(data, tmp_path):

@@ -11,6 +11,7 @@ import sentencepiece
 import tokenizers
 from support.checkpoints import CORPUS, SPECIAL_TOKENS, bare_tokenizer, real_vocabulary
 from support.programs import ROOT, tool
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
 SCRIPTS = [
     *[(0x21, 0x7F), (0xA1, 0x250), (0x300, 0x350), (0x370, 0x530), (0x5D0, 0x5EB), (0x620, 0x670)],
@@ -54,6 +55,7 @@ ODDITIES = [
         "ab" * 150,
     ],
 ]
+NUMBERS = ["Steps:\n\n1. Pay  12.50 for x2y", "in 2024, 1234567 ²½ ٣٤ Ⅷ 一二", "7", " 7  "]
 
 
 def mixed_texts(count):
@@ -137,6 +139,80 @@ def test_byte_level_with_its_own_pattern(tmp_path):
     tokenizer.train_from_iterator(mixed_texts(30), 900, special_tokens=SPECIAL_TOKENS, show_progress=False)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert_same_ids(tmp_path, tokenizer, mixed_texts(60))
+
+
+def trained(*steps, cuts, **model):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(**model))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        ByteLevel(False, use_regex=False),
+        tokenizers.decoders.ByteLevel(),
+    )
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=1200, initial_alphabet=ByteLevel.alphabet(), show_progress=False
+    )
+    # Learnt from uncut text, the merges cross every place where a step cuts.
+    tokenizer.train_from_iterator([*mixed_texts(30), *NUMBERS * 50], trainer)
+    tokenizer.pre_tokenizer = Sequence([*steps, ByteLevel(False, use_regex=cuts)])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "steps, cuts",
+    [
+        ([Digits(individual_digits=True)], True),
+        ([Digits(individual_digits=False)], False),
+        ([Split(tokenizers.Regex(r"\p{L}+|\s+$"), "isolated"), Digits(individual_digits=True)], True),
+        ([], False),
+    ],
+)
+def test_each_step_cuts_what_the_one_before_left(tmp_path, steps, cuts):
+    tokenizer = trained(*steps, cuts=cuts)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(tmp_path, tokenizer, NUMBERS + mixed_texts(60))
+
+
+def test_a_word_that_is_a_token_ignores_the_merges(tmp_path):
+    """As in Llama 3, whose merges do not reach all of its tokens."""
+    words = Split(tokenizers.Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|\s+(?!\S)|\s+"), "isolated")
+    content = json.loads(trained(words, cuts=False).to_str())
+    content["model"]["vocab"]["Ġunreached"] = 1200
+    hashes = set()
+    for ignores in [False, True]:
+        content["model"]["ignore_merges"] = ignores
+        (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+        reference = tokenizers.Tokenizer.from_str(json.dumps(content))
+        assert (reference.encode(" unreached").ids == [1200]) == ignores
+        assert_same_ids(tmp_path, reference, [" unreached unreachedness", *NUMBERS, *mixed_texts(30)])
+        hashes.add(ask(tmp_path, [])[-1]["hash"])
+    assert len(hashes) == 2
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer"])
+@pytest.mark.parametrize("listed", [False, True])
+def test_vocabulary_and_merges_in_files_of_their_own(tmp_path, name, listed):
+    from transformers import AutoTokenizer
+
+    content = json.loads(trained(cuts=True).to_str())["model"]
+    size = len(content["vocab"])
+    added = {"<|im_end|>": size + 1, "<é>": size + 2}
+    settings = {"tokenizer_class": name, "eos_token": "<|im_end|>"}
+    if listed:
+        ids = {"<|endoftext|>": size, **added}
+        settings["added_tokens_decoder"] = {i: {"content": t, "normalized": False} for t, i in ids.items()}
+    files = {
+        "vocab.json": {**content["vocab"], "<|endoftext|>": size},
+        "added_tokens.json": added,
+        "special_tokens_map.json": {"unk_token": {"content": "<|endoftext|>", "normalized": False}},
+        "tokenizer_config.json": settings,
+    }
+    for file, value in files.items():
+        (tmp_path / file).write_text(json.dumps(value))
+    (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, content["merges"]), ""]))
+    reference = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
+    texts = ["a<|endoftext|><|im_end|> <é> <e\u0301>", *NUMBERS, *mixed_texts(40)]
+    for text, answer in zip(texts, ask(tmp_path, [{"text": text} for text in texts]), strict=False):
+        assert answer["ids"] == reference.encode(text).ids, repr(text)
 
 
 def test_a_vocabulary_without_every_byte(tmp_path):

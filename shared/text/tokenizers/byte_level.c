@@ -2,9 +2,8 @@
 
 #include "shared/files/json.h"
 #include "shared/text/tokenizers/nfc.h"
+#include "shared/text/tokenizers/pre_tokenizer.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +12,8 @@
 struct vl_byte_level {
     const vl_vocabulary *vocabulary;
     bool composes;
-    pcre2_code *pattern;
+    bool ignores_merges; /* for a word that is a token */
+    vl_pre_tokenizer *pre_tokenizer;
     int32_t byte_ids[256]; /* -1 for a byte that the vocabulary's own training never met */
     bool lacks_bytes;
     /* By id: merging this token's bytes is known to give the token. Most words are such, and skip the work.
@@ -136,72 +136,6 @@ static vl_status read_merges(const json_t *list, vl_vocabulary *vocabulary, vl_e
     return status == VL_OK ? vl_vocabulary_index_merges(vocabulary, err) : status;
 }
 
-/* PCRE2's \s also takes U+180E, which Unicode and the tokenizers library do not call white space. */
-static void append_exact_pattern(vl_buffer *out, const char *pattern)
-{
-    static const char spaces[] = "\\t-\\r\\x{85}\\p{Z}";
-    bool in_class = false;
-    for (const char *at = pattern; *at; at++) {
-        if (at[0] == '\\' && (at[1] == 's' || (at[1] == 'S' && !in_class))) {
-            at++;
-            vl_buffer_printf(out, "%s%s%s",
-                             in_class     ? ""
-                             : *at == 'S' ? "[^"
-                                          : "[",
-                             spaces, in_class ? "" : "]");
-        } else if (at[0] == '\\' && at[1]) {
-            vl_buffer_append(out, at++, 2);
-        } else {
-            in_class = *at == '[' || (in_class && *at != ']');
-            vl_buffer_append(out, at, 1);
-        }
-    }
-}
-
-/* The pattern that cuts text into words: a Split's, or ByteLevel's own. NULL for any other pre_tokenizer. */
-static const char *find_pattern(const json_t *cutter)
-{
-    const json_t *steps = json_object_get(cutter, "pretokenizers");
-    size_t count = steps ? json_array_size(steps) : 1;
-    const json_t *split = json_array_get(steps, 0),
-                 *bytes = steps ? json_array_get(steps, count - 1) : cutter;
-    if (!vl_json_has_text(bytes, "type", "ByteLevel") ||
-        !json_is_false(json_object_get(bytes, "add_prefix_space")))
-        return NULL;
-    bool has_own = !json_is_false(json_object_get(bytes, "use_regex"));
-    if (count == 1 && has_own)
-        return "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-    if (count != 2 || has_own || !vl_json_has_text(split, "behavior", "Isolated") ||
-        !is_unset(json_object_get(split, "invert")))
-        return NULL;
-    return json_string_value(json_object_get(json_object_get(split, "pattern"), "Regex"));
-}
-
-static vl_status read_pattern(vl_byte_level *self, const json_t *cutter, vl_buffer *rules, vl_error *err)
-{
-    const char *pattern = find_pattern(cutter);
-    if (!pattern || !pattern[0])
-        return vl_fail(err, VL_BAD_DATA,
-                       "the pre_tokenizer is not supported: it must be ByteLevel without a prefix space, "
-                       "with either its own regex or an isolating Split by a Regex before it");
-    vl_buffer_printf(rules, "byte-level %d %s", self->composes, pattern);
-
-    vl_buffer exact = {0};
-    append_exact_pattern(&exact, pattern);
-    int problem;
-    size_t offset;
-    self->pattern = pcre2_compile((PCRE2_SPTR)exact.data, exact.size,
-                                  PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &problem, &offset, NULL);
-    vl_buffer_free(&exact);
-    if (!self->pattern) {
-        PCRE2_UCHAR cause[256];
-        pcre2_get_error_message(problem, cause, sizeof cause);
-        return vl_fail(err, VL_BAD_DATA, "the pre_tokenizer's pattern is malformed: %s", (char *)cause);
-    }
-    pcre2_jit_compile(self->pattern, PCRE2_JIT_COMPLETE); /* where that fails, matching is only slower */
-    return VL_OK;
-}
-
 static vl_status read_file(vl_byte_level *self, const json_t *file, vl_vocabulary *vocabulary,
                            vl_buffer *rules, vl_error *err)
 {
@@ -209,14 +143,16 @@ static vl_status read_file(vl_byte_level *self, const json_t *file, vl_vocabular
     if (!vl_json_has_text(model, "type", "BPE"))
         return vl_fail(err, VL_BAD_DATA, "the model is not supported: it must be BPE");
     static const char *const refused[] = {"byte_fallback", "continuing_subword_prefix", "end_of_word_suffix",
-                                          "dropout", "ignore_merges"};
+                                          "dropout"};
     for (size_t i = 0; i < VL_COUNT(refused); i++)
         if (!is_unset(json_object_get(model, refused[i])))
             return vl_fail(err, VL_BAD_DATA, "BPE with %s is not supported", refused[i]);
     self->composes = vl_json_has_text(normaliser, "type", "NFC");
     if (!self->composes && !is_unset(normaliser))
         return vl_fail(err, VL_BAD_DATA, "the normalizer is not supported: it must be NFC or none");
-    VL_TRY(read_pattern(self, json_object_get(file, "pre_tokenizer"), rules, err));
+    self->ignores_merges = json_is_true(json_object_get(model, "ignore_merges"));
+    vl_buffer_printf(rules, "byte-level %d%s ", self->composes, self->ignores_merges ? "+ignore_merges" : "");
+    VL_TRY(vl_pre_tokenizer_open(json_object_get(file, "pre_tokenizer"), rules, &self->pre_tokenizer, err));
     VL_TRY(read_tokens(self, json_object_get(model, "vocab"), vocabulary, err));
     self->whole = vl_allocate(vocabulary->spellings.count, sizeof *self->whole);
     return read_merges(json_object_get(model, "merges"), vocabulary, err);
@@ -239,7 +175,7 @@ void vl_byte_level_close(vl_byte_level *self)
 {
     if (!self)
         return;
-    pcre2_code_free(self->pattern);
+    vl_pre_tokenizer_close(self->pre_tokenizer);
     free(self->whole);
     free(self);
 }
@@ -255,12 +191,18 @@ char *vl_byte_level_normalise(const vl_byte_level *self, const char *text, size_
     return vl_nfc(text, size);
 }
 
-static void encode_word(const vl_byte_level *self, const char *text, size_t size, vl_tokens *tokens)
+typedef struct {
+    const vl_byte_level *encoder;
+    vl_tokens *tokens;
+} word_target;
+
+static void encode_word(void *context, const char *text, size_t size)
 {
-    if (size == 0)
-        return;
+    const word_target *target = context;
+    const vl_byte_level *self = target->encoder;
+    vl_tokens *tokens = target->tokens;
     int32_t id = vl_vocabulary_find(self->vocabulary, text, size);
-    if (id >= 0 && atomic_load_explicit(&self->whole[id], memory_order_relaxed)) {
+    if (id >= 0 && (self->ignores_merges || atomic_load_explicit(&self->whole[id], memory_order_relaxed))) {
         VL_PUSH(tokens, id);
         return;
     }
@@ -282,25 +224,7 @@ vl_status vl_byte_level_encode(const vl_byte_level *self, const char *text, size
         if (self->byte_ids[(uint8_t)text[at]] < 0)
             return vl_fail(err, VL_BAD_DATA, "tokenizer.json has no token for the byte 0x%02x",
                            (uint8_t)text[at]);
-
-    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-    VL_ASSERT(match);
-    const size_t *word = pcre2_get_ovector_pointer(match);
-    size_t at = 0;
-    int found = PCRE2_ERROR_NOMATCH;
-    for (; at < size; at = word[1]) {
-        found = pcre2_match(self->pattern, (PCRE2_SPTR)text, size, at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY,
-                            match, NULL);
-        if (found < 0 || word[0] < at || word[1] <= word[0])
-            break;
-        encode_word(self, text + at, word[0] - at, tokens);
-        encode_word(self, text + word[0], word[1] - word[0], tokens);
-    }
-    pcre2_match_data_free(match);
-    if (at < size && found != PCRE2_ERROR_NOMATCH)
-        return vl_fail(err, VL_BAD_DATA, "the tokenizer's pattern cannot cut the text at byte %zu", at);
-    encode_word(self, text + at, size - at, tokens);
-    return VL_OK;
+    return vl_pre_tokenize(self->pre_tokenizer, text, size, encode_word, &(word_target){self, tokens}, err);
 }
 
 json_t *vl_special_token_entry(const char *text)

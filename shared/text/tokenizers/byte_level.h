@@ -1,4 +1,4 @@
-/* Byte-level BPE as tokenizer.json describes it: NFC, a pattern that cuts words, and merges over bytes. */
+/* Byte-level BPE as tokenizer.json describes it: NFC, a pre-tokenizer, and merges over bytes. */
 #pragma once
 
 #include "shared/files/json.h"

@@ -82,7 +82,8 @@ static vl_status edit_text_files(const changes *change, const char *folder, vl_e
         files[CONFIG] = json_object();
     if (files[TOKENIZER])
         edit_tokenizer(change, files[TOKENIZER], files[CONFIG]);
-    edit_tokenizer_config(change, files[CONFIG], !files[TOKENIZER]);
+    /* A new list in tokenizer_config.json would hide added_tokens.json from transformers. */
+    edit_tokenizer_config(change, files[CONFIG], !files[TOKENIZER] && !files[ADDED]);
     edit_special_tokens(change, files[SPECIAL]);
     for (size_t i = 0; i < change->added_count; i++)
         json_object_set_new(files[ADDED], change->settings->added_tokens->items[i],
