@@ -3,7 +3,7 @@
 #include "shared/options/program/program.h"
 #include "train/loop/commands.h"
 #include "train/page/report.h"
-#include "train/predict/predict.h"
+#include "train/inference/inference.h"
 #include "train/weights/commands.h"
 
 #define RUNNING "device|pack_tokens|memory_limit_gib|zero_stage|ddp_timeout|fp8|seed"

@@ -139,7 +139,7 @@ static void add_whole_images(tensor_set *set, const vl_sample *sample, const vl_
     }
 }
 
-vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config, vl_task task,
+vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config, bool with_target,
                          const char *path, vl_error *err)
 {
     tensor_set set = {0};
@@ -151,7 +151,7 @@ vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config,
         add_patches(&set, sample, config, false);
         add_patches(&set, sample, config, true);
     }
-    if (task == VL_TASK_CLASSIFY)
+    if (with_target)
         *(float *)add(&set, (vl_stored_tensor){"target", VL_F32, 1, {1}}) = (float)sample->target;
 
     vl_status status =

@@ -5,5 +5,5 @@
 #include "shared/options/groups/data.h"
 
 /* Writes them as a safetensors file, whole or not at all. */
-vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config, vl_task task,
+vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config, bool with_target,
                          const char *path, vl_error *err);

@@ -18,7 +18,7 @@ static char *headline(const vl_view *view)
     vl_buffer line = {0};
     vl_buffer_printf(&line, "Record %" PRId64 " at %s: %d tokens", sample->record, sample->place,
                      sample->tokens);
-    if (view->summary->task != VL_TASK_CLASSIFY)
+    if (vl_tasks[view->summary->task].learns_answers)
         vl_buffer_printf(&line, ", %d trained", vl_sample_count_role(sample, VL_TOKEN_LABEL));
     else if (view->summary->classes.count && !isnan(sample->target))
         vl_buffer_printf(&line, ", class %.0f (%s)", sample->target,

@@ -28,8 +28,8 @@ static vl_status check_options(const vl_settings *settings, vl_error *err)
                        options->val_size);
     if (options->nframes && VL_GIVEN(settings, data.fps))
         return vl_fail(err, VL_USAGE, "--nframes and --fps both set a clip's frames; pass one");
-    if (options->task != VL_TASK_CLASSIFY && (options->labels.count || options->num_labels))
-        return vl_fail(err, VL_USAGE, "--labels and --num_labels need --task classify");
+    if (!vl_tasks[options->task].has_targets && (options->labels.count || options->num_labels))
+        return vl_fail(err, VL_USAGE, "--labels and --num_labels need --task %s", vl_task_with_targets());
     return vl_settings_check_needs(settings, err);
 }
 
@@ -211,7 +211,7 @@ static vl_status compare_with_index(const vl_dataset *dataset, int64_t record, c
 static double target_of(const vl_dataset *dataset, int64_t record, const json_t *label)
 {
     const vl_summary *summary = &dataset->index.summary;
-    if (summary->task != VL_TASK_CLASSIFY)
+    if (!vl_tasks[summary->task].has_targets)
         return 0;
     if (!label)
         return NAN;

@@ -3,6 +3,7 @@
 
 #include "shared/data/fingerprint.h"
 #include "shared/data/pack.h"
+#include "shared/data/task.h"
 #include "shared/options/settings.h"
 
 typedef struct {
@@ -48,8 +49,8 @@ typedef struct {
     bool skip_bad_records;   /* --on_bad_record, which also governs samples that arrive with a fault */
     int64_t max_bad_records; /* the cap on `bad_count` plus the records that arrive with a fault */
 
-    vl_task task;
-    vl_strings classes;    /* names by class number; none for a regression, or without --task classify */
+    int task; /* a row of vl_tasks */
+    vl_strings classes;    /* names by class number; none for a regression, or a task without targets */
     int64_t *class_counts; /* training samples of each class */
 
     vl_strings added_tokens; /* those of --additional_special_tokens that the tokenizer lacked, by id */

@@ -136,7 +136,7 @@ static void skipped_form(form in, vl_summary *summary)
 
 static void classes_form(form in, vl_summary *summary)
 {
-    summary->task = (vl_task)small(in, "task", summary->task, VL_TASK_CLASSIFY);
+    summary->task = (int)small(in, "task", summary->task, VL_TASKS - 1);
     texts(in, "classes", &summary->classes);
     json_t *stored = list(in, "class_counts");
     if (in.reading)

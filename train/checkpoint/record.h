@@ -4,7 +4,7 @@
 
 #include "shared/data/fingerprint.h"
 #include "train/report/usage.h"
-#include "train/state/plan.h"
+#include "train/model/plan.h"
 
 #define VL_RECORD_FILE "trainer_state.json"
 enum { VL_RECORD_VERSION = 1 };

@@ -46,8 +46,8 @@ vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_uploads *upl
     *saver = (vl_saver){output_dir, limit, uploads, ranks, store, *export, stop};
     vl_shard_add_chunks(store, VL_MASTER, &saver->chunks);
     saver->master_chunks = saver->chunks.count;
-    vl_shard_add_chunks(store, VL_FIRST_MOMENT, &saver->chunks);
-    vl_shard_add_chunks(store, VL_SECOND_MOMENT, &saver->chunks);
+    for (int i = 0; i < VL_MAX_STATE_ARRAYS && store->plan.optimizer->arrays[i]; i++)
+        vl_shard_add_chunks(store, VL_STATE + i, &saver->chunks);
     return saver;
 }
 
@@ -140,7 +140,7 @@ static vl_status export_from_shards(const vl_saver *saver, const char *checkpoin
 /* A scheduler's kill follows its signal sooner than one rank writes a large model. */
 static vl_status add_model(const vl_saver *saver, vl_error *err)
 {
-    const atomic_bool *stop = saver->request.moments ? saver->stop : NULL;
+    const atomic_bool *stop = saver->request.optimizer ? saver->stop : NULL;
     vl_status status =
         export_from_shards(saver, saver->partial, saver->store->plan.ranks, saver->partial, stop, err);
     if (status != VL_STOPPED)
@@ -176,7 +176,7 @@ static vl_status publish(const vl_saver *saver, vl_error *err)
 
 static size_t chunks_wanted(const vl_saver *saver)
 {
-    return saver->request.moments ? saver->chunks.count : saver->master_chunks;
+    return saver->request.optimizer ? saver->chunks.count : saver->master_chunks;
 }
 
 static void *work(void *context)

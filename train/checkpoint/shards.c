@@ -8,12 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const ARRAY_NAMES[VL_ARRAYS] = {
-    [VL_WEIGHTS] = "master",
-    [VL_MASTER] = "master",
-    [VL_FIRST_MOMENT] = "first_moment",
-    [VL_SECOND_MOMENT] = "second_moment",
-};
+#define MASTER "master"
+
+/* Weights are read from the masters. */
+static const char *array_name(const vl_chunk *chunk)
+{
+    return chunk->array < VL_STATE ? MASTER : chunk->parameter->placement->flat->arrays[chunk->array].name;
+}
 
 void vl_shard_add_chunks(const vl_store *store, vl_array array, vl_chunks *chunks)
 {
@@ -54,7 +55,7 @@ static vl_status create_file(const vl_chunks *chunks, size_t count, const char *
     for (size_t i = 0; i < count; i++) {
         const vl_chunk *chunk = &chunks->items[i];
         if (starts_tensor(chunks, i)) {
-            char *name = vl_format("%s/%s@%lld", ARRAY_NAMES[chunk->array], chunk->piece->name,
+            char *name = vl_format("%s/%s@%lld", array_name(chunk), chunk->piece->name,
                                    (long long)chunk->part.first);
             tensors[names.count] = (vl_stored_tensor){name, vl_chunk_view(chunk).dtype, .axes = 1};
             vl_strings_take(&names, name);
@@ -187,10 +188,10 @@ void vl_shards_close(vl_shards *shards)
 }
 
 /* The last run of the piece that starts at `element` or before it; NULL if there is none. */
-static const stored_run *find_run(const vl_shards *shards, vl_array array, const vl_piece *piece,
+static const stored_run *find_run(const vl_shards *shards, const char *array, const vl_piece *piece,
                                   int64_t element)
 {
-    stored_run wanted = {vl_format("%s/%s", ARRAY_NAMES[array], piece->name), {element, 0}};
+    stored_run wanted = {vl_format("%s/%s", array, piece->name), {element, 0}};
     size_t low = 0, high = shards->runs.count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
@@ -210,11 +211,11 @@ vl_status vl_shards_read_chunk(void *context, const vl_chunk *chunk, void *value
     const vl_shards *shards = context;
     for (int64_t done = 0; done < chunk->part.count;) {
         vl_interval wanted = {chunk->part.first + done, chunk->part.count - done};
-        const stored_run *run = find_run(shards, chunk->array, chunk->piece, wanted.first);
+        const stored_run *run = find_run(shards, array_name(chunk), chunk->piece, wanted.first);
         int64_t count = run ? vl_intersect(run->part, wanted).count : 0;
         if (!count)
             return vl_fail(err, VL_BAD_DATA, "%s lacks the %s of %s from element %lld on", shards->checkpoint,
-                           ARRAY_NAMES[chunk->array], chunk->piece->name, (long long)wanted.first);
+                           array_name(chunk), chunk->piece->name, (long long)wanted.first);
         VL_TRY(vl_stored_read(run->tensor, wanted.first - run->part.first, count,
                               (char *)values + done * (int64_t)vl_dtype_size(dtype), dtype, err));
         done += count;
@@ -234,12 +235,12 @@ vl_status vl_shards_check(const vl_shards *shards, const vl_parameters *paramete
     int64_t unused = 0;
     for (size_t i = 0; i < shards->runs.count; i++)
         unused +=
-            shards->runs.items[i].part.first == 0 && vl_starts_with(shards->runs.items[i].key, "master/");
+            shards->runs.items[i].part.first == 0 && vl_starts_with(shards->runs.items[i].key, MASTER "/");
     for (size_t p = 0; p < parameters->all.count; p++) {
         const vl_parameter *parameter = parameters->all.items[p];
         for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
              piece++) {
-            const stored_run *last = find_run(shards, VL_MASTER, piece, INT64_MAX);
+            const stored_run *last = find_run(shards, MASTER, piece, INT64_MAX);
             int64_t stored = last ? last->part.first + last->part.count : 0;
             int64_t trained = piece->trained ? piece->rows * piece->columns : 0;
             if (stored != trained)

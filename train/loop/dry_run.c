@@ -2,8 +2,8 @@
 #include "shared/model/folder.h"
 #include "shared/model/presets/presets.h"
 #include "train/loop/commands.h"
-#include "train/loop/device.h"
-#include "train/loop/session.h"
+#include "train/session/device.h"
+#include "train/session/session.h"
 #include "train/report/messages.h"
 #include "train/weights/adapter.h"
 

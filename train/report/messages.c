@@ -87,7 +87,7 @@ void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_rec
     add_row(&text, "gradients", bytes->gradients, type_name(state->state_dtype));
     add_row(&text, "optimizer", bytes->optimizer, type_name(state->state_dtype));
     add_row(&text, "activations", plan->activation_bytes, packs);
-    add_row(&text, "buffers", bytes->buffers + plan->other_bytes, "");
+    add_row(&text, "buffers", bytes->buffers + plan->workspace_bytes, "");
     add_row(&text, "total", plan->total_bytes, room);
     add_row(&text, "in host memory", bytes->host, "the optimizer's state");
     vl_log("%s", text.data);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shared/data/summary.h"
-#include "train/state/plan.h"
+#include "train/model/plan.h"
 
 void vl_report_model(const char *name, const vl_model_config *config, const vl_parameters *parameters);
 void vl_report_batch(const vl_training_options *options, int ranks);

@@ -6,7 +6,7 @@
 
 /* Every sum adds up across ranks. */
 typedef struct {
-    vl_task task;
+    int task;
     int64_t classes; /* 0 for a regression */
     double *sums;
     size_t count;

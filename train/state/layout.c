@@ -76,7 +76,7 @@ static vl_flat_kind flat_kind(const vl_parameter *parameter, const vl_state_plan
 {
     if (parameter->quantised)
         return VL_QUANTISED_FLAT;
-    if (!plan->training || !vl_parameter_trained(parameter))
+    if (!plan->optimizer || !vl_parameter_trained(parameter))
         return VL_FROZEN_FLAT;
     return parameter->kind == VL_MATRIX || parameter->kind == VL_EMBEDDING ? VL_LARGE_FLAT : VL_SMALL_FLAT;
 }
@@ -133,8 +133,9 @@ static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
         return;
     vl_dtype dtype = flat->kind == VL_LARGE_FLAT ? plan->state_dtype : VL_F32;
     flat->arrays[VL_GRADIENT] = (vl_holding){NULL, dtype, plan->stage >= 2 ? shard : whole};
-    for (vl_array array = VL_MASTER; array < VL_ARRAYS; array++)
-        flat->arrays[array] = (vl_holding){NULL, dtype, flat->owned};
+    flat->arrays[VL_MASTER] = (vl_holding){NULL, dtype, flat->owned};
+    for (int i = 0; i < VL_MAX_STATE_ARRAYS && plan->optimizer->arrays[i]; i++)
+        flat->arrays[VL_STATE + i] = (vl_holding){NULL, dtype, flat->owned, plan->optimizer->arrays[i]};
 }
 
 void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int rank)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/base/memory.h"
+#include "train/state/optimizers/kind.h"
 #include "train/state/parameters.h"
 
 typedef enum {
@@ -13,14 +14,15 @@ typedef enum {
     VL_FLAT_KINDS
 } vl_flat_kind;
 
-typedef enum { VL_WEIGHTS, VL_GRADIENT, VL_MASTER, VL_FIRST_MOMENT, VL_SECOND_MOMENT, VL_ARRAYS } vl_array;
+/* The optimizer's arrays begin at VL_STATE. */
+typedef enum { VL_WEIGHTS, VL_GRADIENT, VL_MASTER, VL_STATE, VL_ARRAYS = VL_STATE + VL_MAX_STATE_ARRAYS } vl_array;
 
 /* What the memory plan chose for the state. */
 typedef struct {
     int ranks, stage; /* stage 1 shards the optimizer's state, 2 the gradients too, 3 the weights too */
     vl_dtype weights_dtype, state_dtype;
-    bool training; /* false: weights only */
-    bool offload;  /* master weights and moments are in host memory */
+    const vl_optimizer_kind *optimizer; /* NULL without training: weights only */
+    bool offload;  /* the master weights and the optimizer's state are in host memory */
 } vl_state_plan;
 
 /* The elements [first, first + count) of a flat. */
@@ -40,6 +42,7 @@ typedef struct {
     void *data; /* NULL if the flat has no such array */
     vl_dtype dtype;
     vl_interval held;
+    const char *name; /* of an array of the optimizer */
 } vl_holding;
 
 typedef struct {

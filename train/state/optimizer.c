@@ -65,54 +65,52 @@ vl_status vl_optimizer_measure(vl_optimizer *optimizer, double squares[VL_PARTS]
     return VL_OK;
 }
 
-static vl_adamw describe(const vl_update *update, const vl_flat *flat, const vl_range *range,
-                         vl_interval elements)
+static vl_range_update describe(const vl_update *update, const vl_flat *flat, const vl_range *range,
+                                vl_interval elements)
 {
-    vl_adamw adamw = {
+    vl_range_update part = {
         .master = vl_holding_view(&flat->arrays[VL_MASTER], elements),
         .gradient = vl_holding_view(&flat->arrays[VL_GRADIENT], elements),
-        .first_moment = vl_holding_view(&flat->arrays[VL_FIRST_MOMENT], elements),
-        .second_moment = vl_holding_view(&flat->arrays[VL_SECOND_MOMENT], elements),
         .learning_rate = update->learning_rates[range->part],
-        .beta1 = update->beta1,
-        .beta2 = update->beta2,
-        .epsilon = update->epsilon,
-        .weight_decay = range->decays ? update->weight_decay : 0,
-        .update = update->numbers[range->part],
+        .weight_decay = range->decays ? update->options->weight_decay : 0,
+        .number = update->numbers[range->part],
         .gradient_scale = (float)update->gradient_scale,
         .rounding_key = vl_random(update->key, flat->key),
         .first_element = elements.first,
     };
+    for (int i = 0; i < VL_MAX_STATE_ARRAYS && flat->arrays[VL_STATE + i].data; i++)
+        part.state[i] = vl_holding_view(&flat->arrays[VL_STATE + i], elements);
     if (vl_layout_is_separate(flat, VL_MASTER))
-        adamw.weights = vl_holding_view(&flat->arrays[VL_WEIGHTS], elements);
-    return adamw;
+        part.weights = vl_holding_view(&flat->arrays[VL_WEIGHTS], elements);
+    return part;
 }
 
 /* The state goes up, is updated on the device, and goes down again while the other lane's comes up. */
-static void update_in_lane(vl_optimizer *optimizer, const vl_flat *flat, vl_adamw adamw)
+static void update_in_lane(vl_optimizer *optimizer, const vl_training_options *options, const vl_flat *flat, vl_range_update part)
 {
     const vl_store *store = optimizer->store;
     const vl_kernels *k = store->k;
     int lane = optimizer->next_lane;
     optimizer->next_lane = (lane + 1) % VL_OFFLOAD_LANES;
-    vl_tensor *arrays[VL_OFFLOAD_ARRAYS] = {&adamw.master, &adamw.first_moment, &adamw.second_moment};
+    float *places = store->lanes + store->lane_elements * lane * VL_OFFLOAD_ARRAYS;
     void *homes[VL_OFFLOAD_ARRAYS] = {0};
-    int64_t bytes = adamw.master.columns * (int64_t)vl_dtype_size(adamw.master.dtype);
+    int64_t bytes = part.master.columns * (int64_t)vl_dtype_size(part.master.dtype);
 
     k->stream_wait(k, VL_UPLOAD_STREAM, optimizer->lane_free[lane]);
     for (int i = 0; i < VL_OFFLOAD_ARRAYS; i++) {
         if (!vl_store_is_on_host(store, flat, VL_MASTER + i))
             continue;
-        homes[i] = arrays[i]->data;
-        arrays[i]->data = store->lanes + (lane * VL_OFFLOAD_ARRAYS + i) * store->lane_elements;
-        k->copy(k, VL_UPLOAD_STREAM, arrays[i]->data, homes[i], bytes);
+        vl_tensor *array = i ? &part.state[i - 1] : &part.master;
+        homes[i] = array->data;
+        array->data = places + i * store->lane_elements;
+        k->copy(k, VL_UPLOAD_STREAM, array->data, homes[i], bytes);
     }
     vl_store_order_streams(optimizer->store, VL_UPLOAD_STREAM, VL_COMPUTE_STREAM);
-    k->adamw(k, &adamw);
+    store->plan.optimizer->update(k, options, &part);
     vl_store_order_streams(optimizer->store, VL_COMPUTE_STREAM, VL_DOWNLOAD_STREAM);
     for (int i = 0; i < VL_OFFLOAD_ARRAYS; i++)
         if (homes[i])
-            k->copy(k, VL_DOWNLOAD_STREAM, homes[i], arrays[i]->data, bytes);
+            k->copy(k, VL_DOWNLOAD_STREAM, homes[i], places + i * store->lane_elements, bytes);
     k->event_record(k, optimizer->lane_free[lane], VL_DOWNLOAD_STREAM);
 }
 
@@ -126,11 +124,11 @@ static void update_range(vl_optimizer *optimizer, const vl_update *update, const
     int64_t most = store->plan.offload ? store->lane_elements : owned.count;
     for (int64_t done = 0; done < owned.count; done += most) {
         vl_interval elements = {owned.first + done, VL_MIN(most, owned.count - done)};
-        vl_adamw adamw = describe(update, flat, range, elements);
+        vl_range_update part = describe(update, flat, range, elements);
         if (store->plan.offload)
-            update_in_lane(optimizer, flat, adamw);
+            update_in_lane(optimizer, update->options, flat, part);
         else
-            store->k->adamw(store->k, &adamw);
+            store->plan.optimizer->update(store->k, update->options, &part);
     }
 }
 

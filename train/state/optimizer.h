@@ -1,4 +1,4 @@
-/* The gradient's norm, and AdamW over the elements that this rank owns. */
+/* The gradient's norm, and the update of the elements that this rank owns. */
 #pragma once
 
 #include "train/state/store.h"
@@ -13,8 +13,8 @@ void vl_optimizer_destroy(vl_optimizer *optimizer); /* NULL is fine */
 vl_status vl_optimizer_measure(vl_optimizer *optimizer, double squares[VL_PARTS], vl_error *err);
 
 typedef struct {
+    const vl_training_options *options; /* for all that is the same in every step */
     double learning_rates[VL_PARTS];
-    double beta1, beta2, epsilon, weight_decay;
     int64_t numbers[VL_PARTS]; /* of this update among the part's own, from 1; 0 leaves the part alone */
     double gradient_scale;
     uint64_t key; /* of the seed and the step, for stochastic rounding */

@@ -2,8 +2,7 @@
 
 #include "shared/base/log.h"
 #include "shared/base/random.h"
-#include "train/state/sharding/gather.h"
-#include "train/state/sharding/reduce.h"
+#include "train/state/sharding.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -98,7 +97,7 @@ static void divide_memory(vl_store *store)
     store->lanes = take(&device, lanes_bytes(store->lane_elements));
     if (plan->stage >= 1)
         store->gatherer = vl_gatherer_create(store, take(&device, vl_gatherer_bytes(parameters, plan)));
-    if (plan->ranks > 1 && plan->training)
+    if (plan->ranks > 1 && plan->optimizer)
         store->reducer = vl_reducer_create(store, take(&device, vl_reducer_bytes(parameters, plan)));
 }
 
@@ -163,7 +162,7 @@ void vl_store_order_streams(const vl_store *store, vl_stream first, vl_stream th
 
 void vl_store_begin_pass(vl_store *store, vl_store_pass pass)
 {
-    VL_ASSERT(store->plan.training || !pass.training);
+    VL_ASSERT(store->plan.optimizer || !pass.training);
     store->pass = pass;
     store->sums = 0;
     for (size_t u = 0; pass.training && pass.first && u < store->parameters->units.count; u++)

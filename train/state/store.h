@@ -21,7 +21,7 @@ typedef struct {
 /* The most that one copy to or from a file moves. */
 enum { VL_CHUNK_ELEMENTS = 1 << 20, VL_CHUNK_BYTES = VL_CHUNK_ELEMENTS * sizeof(float) };
 
-/* Offloaded state passes through the device in lanes, each with room for a master and two moments. */
+/* Offloaded state passes through the device in lanes, each with room for a master and its state. */
 enum { VL_OFFLOAD_LANES = 2, VL_OFFLOAD_ARRAYS = VL_ARRAYS - VL_MASTER };
 
 typedef struct vl_store {

@@ -115,7 +115,7 @@ static void examine(vl_workshop *workshop, int64_t record, finding *found)
     if (found->status == VL_OK) {
         found->size = vl_draft_size(&workshop->processor, &draft);
         found->counts = count_draft(&workshop->processor, &draft);
-        if (workshop->processor.options->task == VL_TASK_CLASSIFY)
+        if (vl_tasks[workshop->processor.options->task].has_targets)
             found->label = json_incref(draft.conversation.label);
     } else {
         found->cause = vl_copy_text(err.message);
@@ -195,7 +195,7 @@ static vl_status enter(builder *build, int64_t record, finding *found, vl_error 
 {
     const vl_records *records = &build->workshop->records;
     /* Evaluation records add no class to those of the training records. */
-    if (records->options->task == VL_TASK_CLASSIFY &&
+    if (vl_tasks[records->options->task].has_targets &&
         vl_records_file(records, record)->split == VL_EVAL_SPLIT &&
         vl_records_file(records, 0)->split == VL_TRAIN_SPLIT)
         VL_TRY(vl_classes_close(&build->classes, build->index->sizes, record, err));
@@ -267,8 +267,8 @@ static vl_status index_records(builder *build, vl_pool *pool, vl_index_file *sto
 {
     const vl_processor *processor = &build->workshop->processor;
     vl_index *index = build->index;
-    bool classify = processor->options->task == VL_TASK_CLASSIFY;
-    if (classify)
+    bool has_targets = vl_tasks[processor->options->task].has_targets;
+    if (has_targets)
         VL_TRY(vl_classes_start(&build->classes, processor->options, &processor->head_labels, err));
     if (processor->options->val_size > 0)
         vl_groups_start(&build->groups, index->summary.records);
@@ -277,7 +277,7 @@ static vl_status index_records(builder *build, vl_pool *pool, vl_index_file *sto
         VL_TRY(index_batch(build, pool, store, err));
     vl_map_free(&build->stamped);
 
-    if (classify) {
+    if (has_targets) {
         VL_TRY(vl_classes_close(&build->classes, index->sizes, index->summary.records, err));
         vl_classes_describe(&build->classes, &index->summary);
     }

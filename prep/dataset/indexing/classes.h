@@ -1,4 +1,4 @@
-/* Numbers the classes of a classification task as the records' labels come by. */
+/* Numbers the classes of a task with targets as the records' labels come by. */
 #pragma once
 
 #include "prep/index/index.h"

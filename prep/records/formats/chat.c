@@ -1,5 +1,6 @@
 /* The default format: "messages" or "conversations", with marks or typed parts; or a prompt and a label. */
 #include "prep/records/formats/media.h"
+#include "shared/data/task.h"
 #include "prep/records/formats/tools.h"
 #include "prep/records/parse.h"
 #include "prep/records/reader.h"
@@ -176,9 +177,10 @@ static vl_status read_chat(const vl_reading *reading, vl_conversation *conversat
     if (!json_is_object(record))
         return vl_fail(err, VL_BAD_DATA, "a record must be a JSON object");
     conversation->label = vl_member(record, "label");
-    if (!messages && reading->options->task != VL_TASK_CLASSIFY)
-        return vl_fail(err, VL_BAD_DATA, "the record has no \"messages\" or \"conversations\"%s",
-                       conversation->label ? " (to learn its \"label\", pass --task classify)" : "");
+    if (!messages && vl_tasks[reading->options->task].learns_answers) {
+        vl_error_set(err, VL_BAD_DATA, "the record has no \"messages\" or \"conversations\"");
+        return conversation->label ? vl_error_advise(err, "to learn its \"label\", pass --task %s", vl_task_with_targets()) : VL_BAD_DATA;
+    }
 
     chat reader = {conversation, vl_media_queue_of(record, false), vl_media_queue_of(record, true),
                    reading->options->default_prompt};

@@ -3,7 +3,7 @@
 
 #include "shared/options/groups/recipes.h"
 
-typedef enum { VL_TASK_SFT, VL_TASK_CLASSIFY } vl_task;
+enum { VL_TASK_SFT, VL_TASK_CLASSIFY };
 typedef enum { VL_OVERLENGTH_ERROR, VL_OVERLENGTH_SKIP, VL_OVERLENGTH_TRUNCATE } vl_on_overlength;
 typedef enum { VL_BAD_RECORD_ERROR, VL_BAD_RECORD_SKIP } vl_on_bad_record;
 
@@ -19,7 +19,7 @@ typedef struct {
     vl_olmocr_options olmocr;
     vl_streaming_vlm_options streaming_vlm;
 
-    vl_task task;
+    int task; /* a row of vl_tasks */
     vl_strings labels, default_labels;
     int64_t num_labels;
     char *default_prompt;

@@ -37,6 +37,7 @@ typedef struct {
     vl_schedule_kind lr_scheduler_type;
     char *lr_scheduler_kwargs;
     double warmup_steps, warmup_ratio;
+    int optim; /* its place among the choices */
     double weight_decay, adam_beta1, adam_beta2, adam_epsilon, max_grad_norm;
     int64_t max_nonfinite_steps;
 

@@ -1,6 +1,6 @@
 /* The store on a table that behaves as a GPU may: bf16 weights, memory that the host cannot touch, and
  * streams that run only as far as events and waits force them to. Ranks are threads. */
-#include "train/state/loading/load.h"
+#include "train/state/load.h"
 #include "train/state/optimizer.h"
 
 #include <pthread.h>
@@ -324,12 +324,13 @@ static void run_backward(rank_state *r, float multiple)
 
 static void update(rank_state *r, int64_t number, double rate)
 {
+    static const vl_training_options options = {.adam_beta1 = 0.9, .adam_beta2 = 0.999, .adam_epsilon = 1e-8};
     double squares[VL_PARTS];
     vl_error err;
     VL_ASSERT(vl_optimizer_measure(r->optimizer, squares, &err) == VL_OK);
     r->squares = squares[VL_DECODER];
     vl_optimizer_update(r->optimizer,
-                        &(vl_update){{rate}, 0.9, 0.999, 1e-8, 0, {number}, 1, (uint64_t)number});
+                        &(vl_update){&options, {rate}, {number}, 1, (uint64_t)number});
 }
 
 /* The multiples of all ranks add up to 3, and one of three ranks has no gradient at all. */
@@ -361,7 +362,7 @@ static rank_state *train(int ranks, int stage, bool offload, vl_stream eager)
     pthread_t threads[MOST_RANKS];
     for (int rank = 0; rank < ranks; rank++) {
         states[rank].device = (device){.world = all, .rank = rank, .eager = eager};
-        states[rank].plan = (vl_state_plan){ranks, stage, VL_BF16, VL_F32, true, offload};
+        states[rank].plan = (vl_state_plan){ranks, stage, VL_BF16, VL_F32, &vl_adamw_optimizer, offload};
         pthread_create(&threads[rank], NULL, train_rank, &states[rank]);
     }
     for (int rank = 0; rank < ranks; rank++)
@@ -403,7 +404,7 @@ static void small_updates_add_up(void **state)
     (void)state;
     for (int lowered = 0; lowered <= 1; lowered++) {
         rank_state *r = vl_allocate(1, sizeof *r);
-        r->plan = (vl_state_plan){1, 0, VL_BF16, lowered ? VL_BF16 : VL_F32, true};
+        r->plan = (vl_state_plan){1, 0, VL_BF16, lowered ? VL_BF16 : VL_F32, &vl_adamw_optimizer};
         open_rank(r, true);
         vl_store_begin_pass(r->store, (vl_store_pass){true, true, true});
         run_backward(r, 1);

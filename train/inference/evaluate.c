@@ -1,0 +1,92 @@
+#include "train/inference/inference.h"
+
+#include "shared/base/log.h"
+#include "shared/base/progress.h"
+#include "train/checkpoint/record.h"
+#include "train/session/passes.h"
+#include "train/session/settle.h"
+#include "train/session/signals.h"
+#include "train/report/metrics.h"
+
+#include <stdio.h>
+
+static vl_status evaluate_step(vl_session *session, vl_packs *packs, vl_step_results *results,
+                               json_t *skipped, vl_tally *tally, vl_error *err)
+{
+    VL_TRY(vl_passes_run(session, packs, (vl_pass){.training = false}, INT64_MAX, results, err));
+    VL_TRY(vl_model_collect(session->model, err));
+    if (results->status == VL_OK && *vl_stop_flag())
+        results->status = vl_fail(&results->err, VL_STOPPED, "Stopped by a signal");
+    if (vl_session_agree(session, results->status, &results->err) != VL_OK) {
+        *err = results->err;
+        return err->status;
+    }
+    for (size_t i = 0; i < results->samples.count; i++)
+        if (results->samples.items[i].outcome)
+            vl_tally_add(tally, &results->samples.items[i].entry, results->samples.items[i].outcome);
+    return vl_passes_admit_faults(session, results, skipped, err);
+}
+
+static vl_status evaluate_steps(vl_session *session, const vl_route *route, json_t *skipped, vl_tally *tally,
+                                vl_error *err)
+{
+    vl_packs *packs = vl_feed_start(session->feed, route);
+    vl_progress *progress =
+        session->rank == 0 ? vl_progress_start("Evaluating", "batches", route->steps) : NULL;
+    vl_step_results results = {0};
+    vl_status status = VL_OK;
+    for (int64_t step = 0; status == VL_OK && step < route->steps; step++) {
+        status = evaluate_step(session, packs, &results, skipped, tally, err);
+        if (progress)
+            vl_progress_add(progress, 1);
+    }
+    if (progress)
+        vl_progress_finish(progress);
+    vl_step_results_free(&results);
+    vl_packs_close(packs);
+    return status;
+}
+
+vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, vl_error *err)
+{
+    double started = vl_seconds();
+    vl_route route = vl_session_route(session, split);
+    vl_tally tally = vl_tally_create(session->summary);
+    vl_status status = evaluate_steps(session, &route, skipped, &tally, err);
+    if (status == VL_OK) {
+        vl_ranks_reduce(session->ranks, VL_SUM, tally.sums, tally.count);
+        *metrics = vl_tally_metrics(&tally);
+        json_object_set_new(*metrics, "eval_samples", json_integer(vl_tally_samples(&tally)));
+        json_object_set_new(*metrics, "eval_runtime", vl_json_number(vl_seconds() - started));
+    }
+    vl_tally_free(&tally);
+    return status;
+}
+
+static vl_status evaluate_and_print(vl_session *session, vl_error *err)
+{
+    vl_plan_request request = vl_session_request(session);
+    VL_TRY(vl_session_load(session, &request, err));
+    vl_split split = session->summary->splits[VL_EVAL_SPLIT].samples ? VL_EVAL_SPLIT : VL_TRAIN_SPLIT;
+    json_t *skipped = json_array(), *metrics = NULL;
+    vl_status status = vl_evaluate(session, split, skipped, &metrics, err);
+    if (status == VL_OK && session->rank == 0) {
+        json_dumpf(metrics, stdout, 0);
+        putchar('\n');
+    }
+    json_decref(metrics);
+    json_decref(skipped);
+    return status;
+}
+
+vl_status vl_eval_command(vl_settings *settings, vl_error *err)
+{
+    VL_TRY(vl_training_settle(settings, err));
+    vl_session session;
+    vl_status status = vl_session_open(&session, settings, err);
+    if (status == VL_OK)
+        status = evaluate_and_print(&session, err);
+    vl_session_report(&session, status, err);
+    vl_session_close(&session);
+    return status;
+}

@@ -1,0 +1,260 @@
+#include "train/inference/inference.h"
+
+#include "shared/base/log.h"
+#include "shared/base/progress.h"
+#include "shared/files/files.h"
+#include "shared/model/adapted.h"
+#include "shared/model/json/documents.h"
+#include "shared/text/json_text.h"
+#include "train/session/passes.h"
+#include "train/session/settle.h"
+#include "train/inference/generate.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct {
+    int64_t ordinal;
+    json_t *content;
+} line;
+
+typedef struct {
+    vl_session *session;
+    vl_generator generator;
+    vl_tokenizer *tokenizer; /* NULL for a classifier */
+    json_t *skipped;
+    struct {
+        line *items;
+        size_t count, capacity;
+    } lines; /* of the step, whose packs do not follow the data's order */
+} predictor;
+
+static json_t *add_line(predictor *self, const vl_pack_entry *entry)
+{
+    const vl_sample *sample = &entry->sample;
+    json_t *content = json_pack("{s:I, s:o}", "record", (json_int_t)sample->record, "place",
+                                vl_json_text(sample->place ? sample->place : ""));
+    if (sample->fault)
+        json_object_set_new(content, "error", vl_json_text(sample->fault));
+    VL_PUSH(&self->lines, (line){entry->ordinal, content});
+    return content;
+}
+
+static json_t *decode(const predictor *self, const int32_t *ids, size_t count)
+{
+    vl_buffer text = {0};
+    vl_tokenizer_decode_text(self->tokenizer, ids, count, true, &text);
+    json_t *string = json_stringn(text.data ? text.data : "", text.size);
+    vl_buffer_free(&text);
+    return string;
+}
+
+static void describe_answer(const predictor *self, const vl_sample *sample, const vl_answer *answer,
+                            json_t *content)
+{
+    int32_t prompt = sample->prompt_tokens, end = prompt;
+    while (end < sample->tokens && !vl_ends_answer(&self->session->config, sample->ids[end]))
+        end++;
+    size_t tokens = answer->tokens.count - (size_t)prompt;
+    json_object_set_new(content, "prediction", decode(self, answer->tokens.items + prompt, tokens));
+    if (prompt < sample->tokens)
+        json_object_set_new(content, "reference", decode(self, sample->ids + prompt, (size_t)(end - prompt)));
+    json_object_set_new(content, "tokens", json_integer((json_int_t)tokens));
+    json_object_set_new(content, "finish", json_string(answer->ended ? "stop" : "length"));
+}
+
+static vl_status answer_pack(predictor *self, const vl_pack *pack, vl_error *err)
+{
+    vl_answer *answers = vl_allocate((size_t)pack->count, sizeof *answers);
+    vl_status status = vl_generate(&self->generator, pack, answers, err);
+    for (int32_t i = 0; i < pack->count; i++) {
+        json_t *content = add_line(self, &pack->entries[i]);
+        if (status == VL_OK && !pack->entries[i].sample.fault)
+            describe_answer(self, &pack->entries[i].sample, &answers[i], content);
+        free(answers[i].tokens.items);
+    }
+    free(answers);
+    return status;
+}
+
+static json_t *name_class(const vl_strings *classes, double value)
+{
+    if (classes->count)
+        return vl_json_text(classes->items[(size_t)value]);
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+static vl_status classify_pack(predictor *self, const vl_pack *pack, vl_error *err)
+{
+    const vl_strings *classes = &self->session->summary->classes;
+    vl_outcome *outcomes = vl_allocate((size_t)pack->count, sizeof *outcomes);
+    vl_status status = vl_model_run(self->session->model, pack, (vl_pass){0}, outcomes, err);
+    if (status == VL_OK)
+        status = vl_model_collect(self->session->model, err);
+    for (int32_t i = 0; status == VL_OK && i < pack->count; i++) {
+        const vl_sample *sample = &pack->entries[i].sample;
+        json_t *content = add_line(self, &pack->entries[i]);
+        if (!sample->fault)
+            json_object_set_new(content, "prediction", name_class(classes, outcomes[i].prediction));
+        if (!sample->fault && !isnan(sample->target))
+            json_object_set_new(content, "reference", name_class(classes, sample->target));
+    }
+    free(outcomes);
+    return status;
+}
+
+static vl_status admit_faults(predictor *self, const vl_pack *pack, vl_error *err)
+{
+    vl_step_results results = {0};
+    for (int32_t i = 0; i < pack->count; i++)
+        if (pack->entries[i].sample.fault)
+            VL_PUSH(&results.samples, (vl_sample_result){pack->entries[i]});
+    vl_status status = vl_passes_admit_faults(self->session, &results, self->skipped, err);
+    free(results.samples.items);
+    return status;
+}
+
+static int by_ordinal(const void *left, const void *right)
+{
+    const line *a = left, *b = right;
+    return (a->ordinal > b->ordinal) - (a->ordinal < b->ordinal);
+}
+
+static vl_status print_lines(predictor *self, vl_error *err)
+{
+    if (self->lines.count)
+        qsort(self->lines.items, self->lines.count, sizeof(line), by_ordinal);
+    for (size_t i = 0; i < self->lines.count; i++) {
+        json_dumpf(self->lines.items[i].content, stdout, 0);
+        putchar('\n');
+    }
+    return fflush(stdout) == 0 ? VL_OK : vl_fail_errno(err, "write", "standard output");
+}
+
+static vl_status predict_step(predictor *self, vl_packs *packs, vl_progress *progress, vl_error *err)
+{
+    vl_status status = VL_OK;
+    for (int32_t pass = 0, passes = 1; status == VL_OK && pass < passes; pass++) {
+        vl_pack pack = {0};
+        status = vl_packs_next(packs, &pack, NULL, err);
+        if (status == VL_OK)
+            status = admit_faults(self, &pack, err);
+        if (status == VL_OK)
+            status = self->tokenizer ? answer_pack(self, &pack, err) : classify_pack(self, &pack, err);
+        passes = pack.passes;
+        vl_progress_add(progress, pack.count);
+        vl_pack_free(&pack);
+    }
+    if (status == VL_OK)
+        status = print_lines(self, err);
+    while (self->lines.count)
+        json_decref(self->lines.items[--self->lines.count].content);
+    return status;
+}
+
+static vl_status predict_all(predictor *self, vl_error *err)
+{
+    vl_session *session = self->session;
+    vl_plan_request request = vl_session_request(session);
+    request.new_tokens = self->generator.new_tokens;
+    VL_TRY(vl_session_load(session, &request, err));
+
+    vl_route route = vl_session_route(
+        session, session->summary->splits[VL_EVAL_SPLIT].samples ? VL_EVAL_SPLIT : VL_TRAIN_SPLIT);
+    vl_packs *packs = vl_feed_start(session->feed, &route);
+    vl_progress *progress = vl_progress_start("Predicting", "records", route.epoch_samples);
+    vl_status status = VL_OK;
+    for (int64_t step = 0; status == VL_OK && step < route.steps; step++)
+        status = predict_step(self, packs, progress, err);
+    vl_progress_finish(progress);
+    vl_packs_close(packs);
+    return status;
+}
+
+static const char *text_folder(const vl_session *session)
+{
+    return vl_text_folder(session->model_folder, session->settings->model.adapter);
+}
+
+/* transformers applies the checkpoint's penalty to greedy answers too. */
+static vl_status read_penalty(const vl_session *session, double *penalty, vl_error *err)
+{
+    json_t *file;
+    VL_TRY(vl_json_read_in(text_folder(session), "generation_config.json", &file, err));
+    double stored = json_number_value(json_object_get(file, "repetition_penalty"));
+    *penalty = stored > 0 ? stored : 1;
+    json_decref(file);
+    return VL_OK;
+}
+
+static vl_status prepare_to_write(predictor *self, vl_error *err)
+{
+    vl_session *session = self->session;
+    const vl_command_options *options = &session->settings->command;
+    self->generator = (vl_generator){
+        .model = session->model,
+        .config = &session->config,
+        .sampling = {options->do_sample, options->temperature, options->top_p, options->repetition_penalty,
+                     options->top_k},
+        .new_tokens = (int32_t)options->max_new_tokens,
+        .seed = (uint64_t)session->settings->training.seed,
+    };
+    if (!VL_GIVEN(session->settings, command.repetition_penalty))
+        VL_TRY(read_penalty(session, &self->generator.sampling.repetition_penalty, err));
+    VL_TRY(vl_tokenizer_open(text_folder(session), &self->tokenizer, err));
+    for (size_t i = 0; i < session->summary->added_tokens.count; i++)
+        vl_tokenizer_add(self->tokenizer, session->summary->added_tokens.items[i]);
+    return VL_OK;
+}
+
+/* The session gives a model without a head a random one, which only training has a use for. */
+static vl_status check_head(const vl_session *session, vl_error *err)
+{
+    vl_model_config stored;
+    VL_TRY(vl_adapted_config_read(session->model_folder, session->settings->model.adapter, &stored, err));
+    if (!stored.classifier.labels)
+        return vl_fail(err, VL_USAGE,
+                       "%s has no classification head; train one first, or leave out --task classify",
+                       session->settings->model.model_name_or_path);
+    return VL_OK;
+}
+
+static vl_status predict(vl_session *session, vl_error *err)
+{
+    if (session->size > 1)
+        return vl_session_agree(
+            session, vl_fail(err, VL_USAGE, "predict runs as one process; start it without a launcher"), err);
+    predictor self = {session, .skipped = json_array()};
+    vl_status status =
+        session->config.classifier.labels ? check_head(session, err) : prepare_to_write(&self, err);
+    if (status == VL_OK)
+        status = predict_all(&self, err);
+    vl_tokenizer_close(self.tokenizer);
+    json_decref(self.skipped);
+    free(self.lines.items);
+    return status;
+}
+
+static vl_status settle(vl_settings *settings, vl_error *err)
+{
+    static const vl_option_id sampling[] = {VL_OPTION(command.temperature), VL_OPTION(command.top_k),
+                                            VL_OPTION(command.top_p)};
+    for (size_t i = 0; i < VL_COUNT(sampling) && !settings->command.do_sample; i++)
+        if (vl_settings_origin(settings, sampling[i]))
+            return vl_fail(err, VL_USAGE, "--%s needs --do_sample; without it, answers are greedy",
+                           vl_option_name(sampling[i]));
+    return vl_training_settle(settings, err);
+}
+
+vl_status vl_predict_command(vl_settings *settings, vl_error *err)
+{
+    VL_TRY(settle(settings, err));
+    vl_session session;
+    vl_status status = vl_session_open(&session, settings, err);
+    if (status == VL_OK)
+        status = predict(&session, err);
+    vl_session_report(&session, status, err);
+    vl_session_close(&session);
+    return status;
+}

@@ -1,0 +1,373 @@
+#include "train/loop/run.h"
+
+#include "shared/base/log.h"
+#include "shared/files/files.h"
+#include "train/state/load.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <xxhash.h>
+
+enum { SAMPLED_ELEMENTS = 32 };
+
+/* A few values of every tensor tell one model from another, wherever its folder is mounted. */
+static vl_status hash_base_weights(const vl_session *session, uint64_t *hash, vl_error *err)
+{
+    for (int64_t p = 0; p < vl_parameters_count(session->parameters); p++) {
+        const vl_parameter *parameter = vl_parameters_at(session->parameters, p);
+        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
+             piece++) {
+            if (piece->initial.kind != VL_FROM_FILE)
+                continue;
+            float values[SAMPLED_ELEMENTS];
+            int64_t count = VL_MIN(vl_piece_elements(piece), SAMPLED_ELEMENTS);
+            VL_TRY(vl_loader_read(session->loader, piece, 0, count, values, VL_F32, err));
+            *hash += XXH3_64bits(values, (size_t)count * sizeof(float));
+        }
+    }
+    return VL_OK;
+}
+
+static void add_options(const vl_settings *settings, vl_fingerprint *out)
+{
+    vl_fingerprint_add_training_options(out, settings, VL_CHANGING_RESULTS);
+    /* These follow another option unless they are given, and a change of that one should be named once. */
+    static const vl_option_id followers[] = {VL_OPTION(training.vision_lr), VL_OPTION(training.merger_lr),
+                                             VL_OPTION(training.head_lr), VL_OPTION(training.data_seed)};
+    for (size_t i = 0; i < VL_COUNT(followers); i++)
+        if (!vl_settings_origin(settings, followers[i]))
+            vl_fingerprint_set(out, vl_option_name(followers[i]), "unset");
+}
+
+/* The batch may be dealt in another way, unless the order or the loss depends on the dealing. */
+static void add_batch(const vl_run *run, vl_fingerprint *out)
+{
+    const vl_training_options *options = run->options;
+    vl_fingerprint_set(out, "the global batch", "%" PRId64, run->batch);
+    if (options->loss_reduction >= VL_BY_MICRO_BATCH ||
+        options->train_sampling_strategy == VL_SAMPLE_BY_LENGTH)
+        vl_fingerprint_set(out, "per_device_train_batch_size", "%" PRId64,
+                           options->per_device_train_batch_size);
+    if (options->loss_reduction == VL_BY_RANK || options->train_sampling_strategy == VL_SAMPLE_BY_LENGTH)
+        vl_fingerprint_set(out, "the number of ranks", "%d", run->session.size);
+    if (options->dataloader_drop_last)
+        vl_fingerprint_set(out, "the batch that dataloader_drop_last rounds to", "%" PRId64,
+                           options->per_device_train_batch_size * run->session.size);
+}
+
+static vl_status describe_run(vl_run *run, vl_error *err)
+{
+    const vl_session *session = &run->session;
+    const vl_training_options *options = run->options;
+    vl_fingerprint *settings = &run->record.settings;
+    add_options(session->settings, settings);
+    add_batch(run, settings);
+    vl_fingerprint_set(settings, "the device's precision", "%s", vl_dtype_name(session->k->dtype));
+    if (options->state_precision != VL_STATE_AUTO)
+        vl_fingerprint_set(settings, "state_precision",
+                           options->state_precision == VL_STATE_BF16 ? "bf16" : "fp32");
+    if (options->early_stopping_patience || options->load_best_model_at_end) {
+        vl_fingerprint_set(settings, "eval_strategy",
+                           options->eval_strategy == VL_BY_STEPS ? "steps" : "epoch");
+        if (options->eval_strategy == VL_BY_STEPS)
+            vl_fingerprint_set(settings, "eval_steps", "%.15g", options->eval_steps);
+        vl_fingerprint_set(settings, "eval_delay", "%.15g", options->eval_delay);
+    }
+    const vl_fingerprint *data = &session->summary->fingerprint;
+    for (size_t i = 0; i < data->count; i++)
+        vl_fingerprint_set(&run->record.data, data->items[i].name, "%s", data->items[i].value);
+    uint64_t hash = 0;
+    VL_TRY(hash_base_weights(session, &hash, err));
+    vl_fingerprint_set(settings, "the hash of the base model's weights", "%016" PRIx64, hash);
+    return VL_OK;
+}
+
+static vl_status check_settings(const vl_run *run, const vl_run_record *stored, const char *folder,
+                                vl_error *err)
+{
+    if (vl_record_compare(stored, &run->record, err) == VL_OK)
+        return VL_OK;
+    vl_error_locate(err, "%s was trained with other settings", folder);
+    if (!run->options->allow_changes) {
+        err->status = VL_FAILED;
+        return vl_error_advise(err,
+                               "pass --allow_changes to go on with these, or choose another --output_dir");
+    }
+    if (run->session.rank == 0)
+        vl_warn("%s", err->message);
+    return VL_OK;
+}
+
+/* Gives no state for a checkpoint that holds only a model. */
+static vl_status open_checkpoint(const char *folder, vl_run_record *stored, vl_shards **state, vl_error *err)
+{
+    VL_TRY(vl_record_read(folder, stored, err));
+    return stored->resumable ? vl_shards_open(folder, stored->ranks, state, err) : VL_OK;
+}
+
+static vl_status find_newest_whole(const vl_run *run, int64_t *step, vl_error *err)
+{
+    vl_step_list steps = {0};
+    vl_status status = vl_checkpoint_list(run->options->output_dir, &steps, err);
+    vl_run_record stored = {0};
+    for (size_t i = 0; status == VL_OK && !*step && i < steps.count; i++) {
+        char *folder = vl_checkpoint_path(run->options->output_dir, steps.items[i]);
+        vl_shards *state = NULL;
+        status = open_checkpoint(folder, &stored, &state, err);
+        if (status == VL_BAD_DATA) {
+            vl_warn("%s is not whole, and is passed over: %s", folder, err->message);
+            status = VL_OK;
+        } else if (status == VL_OK && !state) {
+            vl_warn("%s cannot be resumed, since it was saved with --save_only_model", folder);
+        }
+        *step = state ? steps.items[i] : 0;
+        vl_shards_close(state);
+        free(folder);
+    }
+    vl_record_free(&stored);
+    free(steps.items);
+    return status;
+}
+
+static const char *named_checkpoint(const vl_training_options *options)
+{
+    static const char *const switches[] = {"true", "false", "none", "auto", "latest", ""};
+    const char *name = options->resume_from_checkpoint;
+    for (size_t i = 0; name && i < VL_COUNT(switches); i++)
+        if (strcasecmp(name, switches[i]) == 0)
+            return NULL;
+    return name;
+}
+
+/* The named checkpoint is where a run begins; when the same command runs again, its own later ones go first.
+ */
+static vl_status choose_checkpoint(vl_run *run, int64_t newest, vl_error *err)
+{
+    const char *named = named_checkpoint(run->options);
+    vl_run_record stored = {0};
+    vl_status status = named ? vl_record_read(named, &stored, err) : VL_OK;
+    if (status == VL_BAD_DATA && newest && !vl_is_folder(named))
+        status = VL_OK;
+    if (named && stored.step >= newest)
+        run->resumed_from = vl_copy_text(named);
+    else if (newest)
+        run->resumed_from = vl_checkpoint_path(run->options->output_dir, newest);
+    if (status == VL_OK && named && stored.step < newest && run->session.rank == 0)
+        vl_log(
+            "note: --output_dir has a later checkpoint than --resume_from_checkpoint; to branch off from the "
+            "earlier one, choose another --output_dir");
+    vl_record_free(&stored);
+    const char *flag = run->options->resume_from_checkpoint;
+    if (newest && flag && strcasecmp(flag, "false") == 0)
+        return vl_fail(err, VL_USAGE,
+                       "--resume_from_checkpoint is False, but %s exists; choose another --output_dir",
+                       run->resumed_from);
+    return status;
+}
+
+/* The run keeps its own settings, and takes all else from the checkpoint. */
+static void adopt(vl_run_record *record, vl_run_record *stored)
+{
+    vl_run_record fresh = *record;
+    *record = *stored;
+    *stored = fresh;
+    stored->settings = record->settings;
+    stored->data = record->data;
+    record->settings = fresh.settings;
+    record->data = fresh.data;
+    record->epoch_samples = fresh.epoch_samples;
+    if (record->samples >= record->epoch_samples) {
+        record->epoch++;
+        record->samples = 0;
+    }
+}
+
+static vl_status resume(vl_run *run, vl_error *err)
+{
+    const char *folder = run->resumed_from;
+    vl_run_record stored = {0};
+    vl_status status = open_checkpoint(folder, &stored, &run->resumed_state, err);
+    if (status == VL_OK && !run->resumed_state)
+        status = vl_fail(err, VL_FAILED,
+                         "%s was saved with --save_only_model; give it as --model_name_or_path", folder);
+    if (status == VL_OK)
+        status = check_settings(run, &stored, folder, err);
+    if (status == VL_OK)
+        status = vl_shards_check(run->resumed_state, run->session.parameters, err);
+    /* Skipping or repairing a record changes the count, and must never block a resume. */
+    if (status == VL_OK && stored.epoch_samples != run->record.epoch_samples && run->session.rank == 0)
+        vl_warn("an epoch had %" PRId64 " samples and now has %" PRId64
+                ", so the rest of this one may repeat or miss some records",
+                stored.epoch_samples, run->record.epoch_samples);
+    if (status == VL_OK)
+        adopt(&run->record, &stored);
+    vl_record_free(&stored);
+    return status;
+}
+
+static vl_status check_finished(vl_run *run, vl_error *err)
+{
+    const char *folder = run->options->output_dir;
+    if (!vl_record_exists(folder))
+        return VL_OK;
+    vl_run_record stored = {0};
+    vl_status status = vl_record_read(folder, &stored, err);
+    if (status == VL_OK && stored.finished) {
+        run->record.finished = vl_record_compare(&stored, &run->record, err) == VL_OK;
+        if (!run->options->allow_changes)
+            status = check_settings(run, &stored, folder, err);
+    } else if (status == VL_BAD_DATA) {
+        vl_warn("%s", err->message);
+        status = VL_OK;
+    }
+    vl_record_free(&stored);
+    return status;
+}
+
+static vl_status survey(vl_run *run, int64_t *newest, vl_error *err)
+{
+    if (run->session.rank == 0)
+        VL_TRY(vl_folder_lock_take(run->options->output_dir, &run->lock, err));
+    VL_TRY(describe_run(run, err));
+    if (run->session.rank != 0)
+        return VL_OK;
+    const vl_training_options *options = run->options;
+    if (options->upload_to)
+        VL_TRY(vl_uploads_start(options->output_dir, options->upload_to, options->save_total_limit,
+                                &run->uploads, err));
+    VL_TRY(check_finished(run, err));
+    return run->record.finished ? VL_OK : find_newest_whole(run, newest, err);
+}
+
+/* Counted from the run's place, so that it also holds after --allow_changes has let the batch change. */
+static int64_t total_steps(const vl_run *run)
+{
+    const vl_run_record *record = &run->record;
+    if (run->options->max_steps > 0)
+        return run->options->max_steps;
+    int64_t in_epoch = vl_divide_up(record->epoch_samples, run->batch);
+    int64_t done = record->epoch * in_epoch + vl_divide_up(record->samples, run->batch);
+    return record->step + (int64_t)ceil(run->options->num_train_epochs * (double)in_epoch) - done;
+}
+
+vl_status vl_run_find_place(vl_run *run, vl_error *err)
+{
+    vl_session *session = &run->session;
+    int64_t newest = 0;
+    VL_TRY(vl_session_agree(session, survey(run, &newest, err), err));
+    vl_ranks_broadcast(session->ranks, &run->record.finished, sizeof run->record.finished);
+    vl_ranks_broadcast(session->ranks, &newest, sizeof newest);
+    if (run->record.finished)
+        return VL_OK;
+    vl_status status = choose_checkpoint(run, newest, err);
+    if (status == VL_OK && run->resumed_from)
+        status = resume(run, err);
+    run->record.total_steps = total_steps(run);
+    run->first_step = run->saved_step = run->scheduled_step = run->record.step;
+    return vl_session_agree(session, status, err);
+}
+
+/* They do not if the data or the batch has changed. */
+static bool suit(vl_pack_limits limits, const vl_plan_request *request)
+{
+    vl_pack_limits largest = request->largest;
+    return limits.samples == VL_MIN(request->step_samples, limits.tokens) &&
+           limits.tokens >= largest.tokens && limits.labels >= largest.labels &&
+           limits.patches >= largest.patches;
+}
+
+static void keep_choices(const vl_run *run, vl_plan_request *request)
+{
+    const vl_run_record *record = &run->record;
+    if (run->options->state_precision == VL_STATE_AUTO) {
+        request->only_bf16_state = record->bf16_state;
+        request->only_float32_state = !record->bf16_state;
+    }
+    if (record->ranks != request->ranks || !suit(vl_record_limits(record), request))
+        return;
+    vl_plan_request same = *request;
+    if (!request->pack_tokens)
+        same.limits = vl_record_limits(record);
+    same.stage = request->stage < 0 ? (int)record->stage : request->stage;
+    same.recomputation = request->recomputation < 0 ? (int)record->recomputation : request->recomputation;
+    if (vl_plan_fits(&same, run->session.parameters, run->session.model))
+        *request = same;
+}
+
+static void note_other_plan(const vl_run_record *record, const vl_memory_plan *plan)
+{
+    vl_pack_limits limits = vl_record_limits(record);
+    if (record->ranks != plan->state.ranks || record->stage != plan->state.stage ||
+        record->recomputation != plan->model.recomputation ||
+        memcmp(&limits, &plan->model.limits, sizeof limits) != 0)
+        vl_log(
+            "note: the checkpoint's plan (ranks %" PRId64 ", stage %" PRId64 ", recomputation %" PRId64
+            ", packs of %d tokens) cannot be kept, so results may differ by rounding from an unbroken run's",
+            record->ranks, record->stage, record->recomputation, limits.tokens);
+}
+
+vl_status vl_run_plan_memory(vl_run *run, vl_error *err)
+{
+    vl_session *session = &run->session;
+    vl_plan_request request = vl_session_request(session);
+    vl_request_training(&request, run->options);
+    if (run->resumed_from)
+        keep_choices(run, &request);
+    VL_TRY(vl_session_plan(session, &request, err));
+    if (run->resumed_from && session->rank == 0)
+        note_other_plan(&run->record, &session->plan);
+    vl_record_set_plan(&run->record, &session->plan);
+    vl_fingerprint_set(&run->record.settings, "state_precision", run->record.bf16_state ? "bf16" : "fp32");
+    return VL_OK;
+}
+
+vl_status vl_run_restore(vl_run *run, vl_error *err)
+{
+    if (!run->resumed_state)
+        return VL_OK;
+    if (run->session.rank == 0)
+        vl_log("Resuming from %s: step %" PRId64 ", epoch %.2f", run->resumed_from, run->record.step,
+               vl_record_epochs(&run->record));
+    vl_status status =
+        vl_store_restore(run->session.store, vl_shards_read_chunk, run->resumed_state, true, err);
+    vl_shards_close(run->resumed_state);
+    run->resumed_state = NULL;
+    return vl_session_agree(&run->session, status, err);
+}
+
+/* It lies beside --resume_from_checkpoint if the run has not bettered it since. */
+static char *best_checkpoint(const vl_run *run)
+{
+    char *folder = vl_checkpoint_path(run->options->output_dir, run->record.best_step);
+    if (vl_is_folder(folder) || !named_checkpoint(run->options))
+        return folder;
+    free(folder);
+    char *beside = vl_path_join(named_checkpoint(run->options), "..");
+    folder = vl_checkpoint_path(beside, run->record.best_step);
+    free(beside);
+    return folder;
+}
+
+vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err)
+{
+    vl_session *session = &run->session;
+    *folder = best_checkpoint(run);
+    vl_run_record stored = {0};
+    vl_shards *state = NULL;
+    vl_status status = vl_record_read(*folder, &stored, err);
+    if (status == VL_OK)
+        status = vl_shards_open(*folder, stored.ranks, &state, err);
+    status = vl_session_agree(session, status, err);
+    if (status == VL_OK)
+        status = vl_session_agree(
+            session, vl_store_restore(session->store, vl_shards_read_chunk, state, false, err), err);
+    if (status == VL_OK && session->rank == 0)
+        vl_log("The final model is that of %s, with %s %g", *folder, run->options->metric_for_best_model,
+               run->record.best_metric);
+    vl_shards_close(state);
+    vl_record_free(&stored);
+    return status == VL_OK ? VL_OK : vl_error_locate(err, "--load_best_model_at_end");
+}

@@ -1,0 +1,298 @@
+#include "train/loop/run.h"
+
+#include "shared/base/log.h"
+#include "shared/files/files.h"
+#include "shared/model/adapted.h"
+#include "shared/model/presets/letters.h"
+#include "shared/text/tokenizer.h"
+#include "train/loop/commands.h"
+#include "train/session/settle.h"
+#include "train/loop/checks.h"
+#include "train/session/signals.h"
+#include "train/report/messages.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void size_epoch(vl_run *run)
+{
+    const vl_training_options *options = run->options;
+    int64_t across_ranks = options->per_device_train_batch_size * run->session.size;
+    int64_t samples = run->session.summary->splits[VL_TRAIN_SPLIT].samples;
+    run->batch = across_ranks * options->gradient_accumulation_steps;
+    run->record.epoch_samples = options->dataloader_drop_last ? samples - samples % across_ranks : samples;
+}
+
+static void start_feed(vl_run *run)
+{
+    static const vl_ordering orderings[] = {
+        [VL_SAMPLE_RANDOM] = VL_SHUFFLED,
+        [VL_SAMPLE_SEQUENTIAL] = VL_IN_ORDER,
+        [VL_SAMPLE_BY_LENGTH] = VL_GROUPED_BY_LENGTH,
+    };
+    const vl_training_options *options = run->options;
+    vl_route route = vl_session_route(&run->session, VL_TRAIN_SPLIT);
+    route.first.ordering = orderings[options->train_sampling_strategy];
+    route.first.reduction = options->loss_reduction;
+    route.first.epoch = run->record.epoch;
+    route.first.first_sample = run->record.samples;
+    route.first.micro_batch = (int32_t)options->per_device_train_batch_size;
+    route.first.accumulation = (int32_t)options->gradient_accumulation_steps;
+    route.epoch_samples = run->record.epoch_samples;
+    route.steps = run->record.total_steps - run->record.step;
+    if (!vl_run_is_over(run))
+        run->packs = vl_feed_start(run->session.feed, &route);
+}
+
+static vl_export describe_export(const vl_session *session)
+{
+    const vl_summary *summary = session->summary;
+    const vl_tuning_options *tuning = &session->settings->tuning;
+    return (vl_export){
+        .loader = session->loader,
+        .settings = {.min_pixels = summary->image_pixels.min,
+                     .max_pixels = summary->image_pixels.max,
+                     .video_min_pixels = summary->has_videos ? summary->video_pixels.min : 0,
+                     .video_max_pixels = summary->has_videos ? summary->video_pixels.max : 0,
+                     .added_tokens = &summary->added_tokens,
+                     .end_token = session->settings->training.end_token,
+                     .labels = summary->classes.count ? &summary->classes : NULL,
+                     .head_dropout = tuning->mlp_head_dropout},
+        .adapter = {.base_model = session->settings->model.model_name_or_path,
+                    .alpha = vl_lora_alpha(tuning),
+                    .dropout = tuning->lora_dropout,
+                    .bias = vl_lora_bias_name(tuning->lora_bias),
+                    .bits = (int)tuning->bits,
+                    .quant_type = vl_quant_type_name(tuning->quant_type),
+                    .double_quant = tuning->double_quant},
+    };
+}
+
+static vl_status choose_chat_template(vl_run *run, vl_error *err)
+{
+    const vl_session *session = &run->session;
+    if (!run->options->save_chat_template)
+        return VL_OK;
+    char *own = NULL;
+    VL_TRY(vl_chat_template_read(vl_text_folder(session->model_folder, session->settings->model.adapter),
+                                 &own, err));
+    if (!own || !strstr(own, "<|im_start|>"))
+        run->export.settings.chat_template = vl_family_chat_template(session->config.family);
+    free(own);
+    return VL_OK;
+}
+
+static vl_status plan(vl_run *run, vl_error *err)
+{
+    vl_session *session = &run->session;
+    VL_TRY(vl_run_plan_memory(run, err));
+    VL_TRY(vl_schedule_make(run->options, run->record.total_steps, &run->schedule, err));
+    run->export = describe_export(session);
+    VL_TRY(choose_chat_template(run, err));
+    return session->rank == 0 ? vl_check_disk(run, err) : VL_OK;
+}
+
+static vl_status save_config(const vl_settings *settings, vl_error *err)
+{
+    char *path = vl_path_join(settings->training.output_dir, "config.yaml");
+    vl_status status = vl_file_write(path, settings->merged, strlen(settings->merged), err);
+    free(path);
+    return status;
+}
+
+static vl_status open_outputs(vl_run *run, vl_error *err)
+{
+    vl_session *session = &run->session;
+    const vl_training_options *options = run->options;
+    run->saver = vl_saver_create(options->output_dir, options->save_total_limit, run->uploads, session->ranks,
+                                 session->store, &run->export, vl_stop_flag());
+    VL_TRY(vl_optimizer_create(session->store, &run->optimizer, err));
+    if (session->rank == 0) {
+        if (options->save_config)
+            VL_TRY(save_config(session->settings, err));
+        VL_TRY(vl_journal_open(options, &run->record, &run->journal, err));
+        run->wandb = vl_wandb_start(options);
+    }
+    vl_journal_list_skipped(run->journal, session->summary, &run->record);
+    return VL_OK;
+}
+
+/* The first packs are prepared while the weights load. */
+static vl_status prepare(vl_run *run, vl_error *err)
+{
+    vl_session *session = &run->session;
+    VL_TRY(vl_session_agree(session, plan(run, err), err));
+    VL_TRY(vl_session_agree(session, vl_check_like_rank_0(run, err), err));
+    start_feed(run);
+    if (session->rank == 0) {
+        vl_report_batch(run->options, session->size);
+        vl_log("Steps: %lld in all, %lld in an epoch, %.0f of warm-up", (long long)run->record.total_steps,
+               (long long)vl_divide_up(run->record.epoch_samples, run->batch), run->schedule.warmup_steps);
+    }
+    VL_TRY(vl_session_load(session, NULL, err));
+    VL_TRY(vl_run_restore(run, err));
+    run->meter.peak_flops = session->k->peak_flops * session->size;
+    return vl_session_agree(session, open_outputs(run, err), err);
+}
+
+static vl_status train(vl_run *run, vl_error *err)
+{
+    vl_signals_defer();
+    run->saved_at = run->step_began_at = vl_seconds();
+    for (;;) {
+        VL_TRY(vl_run_edge(run, err));
+        if (vl_run_is_over(run))
+            return VL_OK;
+        if (run->signalled || run->out_of_time) {
+            vl_error_set(err, VL_STOPPED, "Stopped by %s", run->signalled ? "a signal" : "--max_run_minutes");
+            return vl_session_agree(&run->session, VL_STOPPED, err);
+        }
+        VL_TRY(vl_run_step(run, err));
+    }
+}
+
+static vl_status write_record(vl_run *run, vl_error *err)
+{
+    if (run->session.rank != 0)
+        return VL_OK;
+    run->record.resumable = false;
+    run->record.usage = vl_session_usage(&run->session);
+    json_t *json = vl_record_to_json(&run->record, run->options->output_dir, run->options->run_name);
+    vl_status status = vl_record_write(json, run->options->output_dir, err);
+    json_decref(json);
+    return status;
+}
+
+/* A failure that all ranks share leaves the state of the last step's end, and that is worth keeping. */
+static vl_status save_before_leaving(vl_run *run, vl_error *err)
+{
+    vl_error failure;
+    if (vl_run_save_now(run, &failure) != VL_OK) {
+        vl_error_advise(err, "%s", failure.message);
+        err->status = VL_FAILED;
+    } else if (run->record.step > 0 && run->saved_step == run->record.step) {
+        vl_error_advise(err, "step %lld is saved, and the same command resumes from it",
+                        (long long)run->record.step);
+    }
+    if (run->record.step > 0)
+        write_record(run, &failure);
+    return vl_session_agree(&run->session, err->status, err);
+}
+
+static vl_status export_model(vl_run *run, vl_error *err)
+{
+    const vl_training_options *options = run->options;
+    const vl_run_record *record = &run->record;
+    char *checkpoint = NULL;
+    vl_status status = VL_OK;
+    if (options->load_best_model_at_end && record->best_step && record->best_step != record->step)
+        status = vl_run_restore_best(run, &checkpoint, err);
+    else if (run->resumed_from && record->step == run->first_step)
+        checkpoint = vl_copy_text(run->resumed_from);
+    else if (run->saved_step == record->step && record->step > run->first_step)
+        checkpoint = vl_checkpoint_path(options->output_dir, record->step);
+    if (status == VL_OK)
+        status = vl_session_agree(
+            &run->session, vl_saver_export(run->saver, checkpoint, options->final_model_folder, err), err);
+    free(checkpoint);
+    return status;
+}
+
+static void report_end(const vl_run *run)
+{
+    const vl_session *session = &run->session;
+    const vl_run_record *record = &run->record;
+    if (run->profile.size)
+        vl_log("Profile of step %lld:\n%s", (long long)record->step, run->profile.data);
+    vl_log("Trained %lld steps on %lld tokens in %s; the peak of %s memory was %s", (long long)record->step,
+           (long long)record->tokens, vl_duration(record->seconds).text, session->k->is_gpu ? "GPU" : "host",
+           vl_size((double)record->usage.peak).text);
+    if (record->usage.shared)
+        vl_log("note: another process shares the GPU, so that peak leaves out what the driver took");
+    int64_t skipped = session->summary->skipped_count + (int64_t)json_array_size(record->skipped);
+    if (skipped)
+        vl_log("Skipped %lld record%s; skipped.jsonl lists why", (long long)skipped, vl_plural(skipped));
+    if (!record->finished)
+        return;
+    vl_log("The %s is in %s", session->settings->tuning.lora_enable ? "adapter" : "model",
+           run->options->final_model_folder);
+    vl_report_serving(session->settings, session->summary, &session->config,
+                      vl_export_obstacle(&run->export));
+}
+
+static vl_status finish(vl_run *run, vl_error *err)
+{
+    vl_session *session = &run->session;
+    VL_TRY(vl_session_agree(session, vl_saver_finish(run->saver, err), err));
+    if (run->options->save_final_model)
+        VL_TRY(export_model(run, err));
+    run->record.finished = run->options->save_final_model;
+    VL_TRY(vl_session_agree(session, write_record(run, err), err));
+    if (session->rank == 0)
+        report_end(run);
+    return VL_OK;
+}
+
+static vl_status start_to_end(vl_run *run, vl_settings *settings, vl_error *err)
+{
+    vl_session *session = &run->session;
+    VL_TRY(vl_session_open(session, settings, err));
+    size_epoch(run);
+    VL_TRY(vl_session_agree(session, vl_check_run(run, err), err));
+    VL_TRY(vl_run_find_place(run, err));
+    if (run->record.finished) {
+        if (session->rank == 0)
+            vl_log("This run is already finished; its model is in %s", run->options->final_model_folder);
+        return VL_OK;
+    }
+    VL_TRY(prepare(run, err));
+    vl_status status = train(run, err);
+    vl_ranks_be_patient(session->ranks, true);
+    if (status == VL_OK)
+        return finish(run, err);
+    return session->failure_is_shared ? save_before_leaving(run, err) : status;
+}
+
+/* The other ranks do not wait for the uploads. A failed one fails a run that went well otherwise. */
+static vl_status finish_reporting(vl_run *run, vl_status status, vl_error *err)
+{
+    vl_wandb_finish(run->wandb);
+    vl_error failure;
+    if (vl_uploads_finish(run->uploads, &failure) == VL_OK)
+        return status;
+    if (status == VL_OK)
+        *err = failure;
+    else
+        vl_warn("%s", failure.message);
+    return status == VL_OK ? VL_FAILED : status;
+}
+
+static vl_status close_run(vl_run *run, vl_status status, vl_error *err)
+{
+    vl_packs_close(run->packs);
+    vl_saver_destroy(run->saver);
+    vl_optimizer_destroy(run->optimizer);
+    vl_journal_close(run->journal);
+    vl_shards_close(run->resumed_state);
+    vl_session_close(&run->session);
+    status = finish_reporting(run, status, err);
+    vl_folder_lock_release(run->lock);
+    vl_step_results_free(&run->results);
+    vl_record_free(&run->record);
+    vl_buffer_free(&run->profile);
+    free(run->resumed_from);
+    return status;
+}
+
+vl_status vl_train_command(vl_settings *settings, vl_error *err)
+{
+    VL_TRY(vl_check_flags(settings, err));
+    VL_TRY(vl_training_settle(settings, err));
+    if (settings->training.dry_run)
+        return vl_dry_run(settings, err);
+    vl_signals_catch();
+    vl_run run = {.options = &settings->training, .started_at = vl_seconds()};
+    vl_record_init(&run.record);
+    vl_status status = vl_session_report(&run.session, start_to_end(&run, settings, err), err);
+    return close_run(&run, status, err);
+}

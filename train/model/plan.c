@@ -1,0 +1,255 @@
+#include "train/model/plan.h"
+
+#include "shared/base/log.h"
+
+/* Tokens in a pack. Past `enough` the products run no faster, so more is taken only if a whole step then
+ * fits in one pass. Below `good` they slow down by more than the first degree of recomputation costs, which
+ * repeats no product, and below `few` by more than sharding or any other degree does. */
+typedef struct {
+    int64_t few, good, enough, most;
+} pack_sizes;
+
+static const pack_sizes GPU_PACKS = {3072, 6144, 12288, 16384};
+static const pack_sizes CPU_PACKS = {512, 512, 2048, 2048};
+
+enum { MOST_RANKS_ADVISED = 1024, FEWEST_TOKENS_ADVISED = 256 };
+
+typedef struct {
+    const vl_plan_request *request;
+    vl_parameters *parameters;
+    const vl_model *model;
+} planner;
+
+/* As much of a sample's need as a pack of `tokens` has, if it is as dense as the densest usual sample. */
+static int32_t patches_for(const vl_plan_request *request, int64_t tokens)
+{
+    int64_t patches = request->largest.patches;
+    patches = VL_MAX(patches, vl_divide_up(tokens * patches, VL_MAX(request->largest.tokens, 1)));
+    patches =
+        VL_MAX(patches, vl_divide_up(tokens * request->typical.patches, VL_MAX(request->typical.tokens, 1)));
+    return (int32_t)VL_MIN(VL_MIN(patches, request->step_samples * request->largest.patches), INT32_MAX);
+}
+
+static vl_pack_limits limits_for(const vl_plan_request *request, int64_t tokens)
+{
+    if (request->limits.tokens)
+        return request->limits;
+    tokens = VL_MAX(VL_MIN(tokens, request->step_samples * request->largest.tokens), request->largest.tokens);
+    return (vl_pack_limits){
+        .samples = (int32_t)VL_MIN(request->step_samples, tokens),
+        .tokens = (int32_t)tokens,
+        .labels = (int32_t)VL_MIN(request->step_samples * request->largest.labels, tokens),
+        .patches = patches_for(request, tokens),
+    };
+}
+
+/* Where samples are all of about one length, room for a part of one would be wasted. */
+static int64_t token_grain(const vl_plan_request *request)
+{
+    int64_t largest = VL_MAX(request->largest.tokens, 1);
+    return largest * 20 <= request->typical.tokens * 21 && largest > 256 ? largest : 256;
+}
+
+static int64_t most_tokens(const vl_plan_request *request)
+{
+    if (request->pack_tokens)
+        return request->pack_tokens;
+    pack_sizes sizes = request->gpu ? GPU_PACKS : CPU_PACKS;
+    int64_t grain = token_grain(request);
+    int64_t tokens = request->step_samples * request->mean_tokens <= sizes.most ? sizes.most : sizes.enough;
+    return VL_MAX((tokens + grain / 2) / grain, 1) * grain;
+}
+
+/* Completes `plan`, whose state and recomputation are set, for packs of `tokens`. */
+static bool fits_with(const planner *p, int64_t tokens, vl_memory_plan *plan)
+{
+    const vl_store_bytes *store = &plan->store_bytes;
+    plan->model.limits = limits_for(p->request, tokens);
+    plan->activation_bytes = vl_model_bytes(p->model, &plan->model, plan->state.weights_dtype);
+    plan->total_bytes = store->weights + store->gradients + store->optimizer + store->buffers +
+                        plan->activation_bytes + plan->workspace_bytes + (p->request->gpu ? 0 : store->host);
+    return plan->total_bytes <= plan->budget;
+}
+
+/* Takes the largest packs that fit, but none below `fewest` tokens. */
+static bool fit_packs(const planner *p, int64_t fewest, vl_memory_plan *plan)
+{
+    int64_t most = most_tokens(p->request), grain = token_grain(p->request);
+    fewest = p->request->pack_tokens ? most : VL_MIN(vl_round_up(fewest, grain), most);
+    if (!fits_with(p, fewest, plan))
+        return false;
+    for (int64_t tokens = most; tokens > fewest; tokens -= grain)
+        if (fits_with(p, tokens, plan))
+            return true;
+    return fits_with(p, fewest, plan);
+}
+
+static bool fit_stage(const planner *p, int64_t fewest, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    for (int stage = 0; stage <= (request->ranks > 1 ? 3 : 0); stage++) {
+        if (request->ranks > 1 && request->stage >= 0 && stage != request->stage)
+            continue;
+        plan->state.stage = stage;
+        plan->store_bytes = vl_store_measure(p->parameters, &plan->state);
+        if (fit_packs(p, fewest, plan))
+            return true;
+    }
+    return false;
+}
+
+static bool fit_recomputation(const planner *p, int64_t fewest, vl_memory_plan *plan)
+{
+    int most = p->request->optimizer ? vl_model_most_recomputation(p->model) : 0, least = 0;
+    if (p->request->recomputation >= 0)
+        least = most = VL_MIN(p->request->recomputation, most);
+    for (plan->model.recomputation = least; plan->model.recomputation <= most; plan->model.recomputation++)
+        if (fit_stage(p, fewest, plan))
+            return true;
+    return false;
+}
+
+/* Takes the first degree of recomputation if that makes small packs half as large again, and so fewer. */
+static void trade_for_larger_packs(const planner *p, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    int64_t tokens = plan->model.limits.tokens;
+    if (!request->optimizer || request->recomputation >= 0 || plan->model.recomputation > 0 ||
+        tokens >= (request->gpu ? GPU_PACKS : CPU_PACKS).good)
+        return;
+    vl_memory_plan other = *plan;
+    other.model.recomputation = 1;
+    if (!fit_packs(p, 0, &other))
+        return;
+    int64_t larger = other.model.limits.tokens, in_step = request->step_samples * request->mean_tokens;
+    if (2 * larger >= 3 * tokens && vl_divide_up(in_step, larger) < vl_divide_up(in_step, tokens))
+        *plan = other;
+}
+
+/* If nothing fits, `plan` is left as the smallest one. */
+static bool search(const planner *p, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    *plan = (vl_memory_plan){
+        .state = {.ranks = request->ranks,
+                  .weights_dtype = request->gpu ? VL_BF16 : VL_F32,
+                  .optimizer = request->optimizer,
+                  .offload = request->offload && request->optimizer},
+        .model = {.training = request->optimizer != NULL, .fp8 = request->fp8, .new_tokens = request->new_tokens},
+        .workspace_bytes = request->gpu ? VL_CUDA_WORKSPACE_BYTES : 0,
+        .budget = request->budget,
+    };
+    int64_t few = (request->gpu ? GPU_PACKS : CPU_PACKS).few;
+    for (int lowered = request->only_bf16_state; lowered <= !request->only_float32_state; lowered++) {
+        plan->state.state_dtype = lowered ? VL_BF16 : VL_F32;
+        if (fit_recomputation(p, few, plan) || fit_recomputation(p, 0, plan)) {
+            trade_for_larger_packs(p, plan);
+            return true;
+        }
+    }
+    return false;
+}
+
+bool vl_plan_fits(const vl_plan_request *request, vl_parameters *parameters, const vl_model *model)
+{
+    vl_memory_plan plan;
+    return search(&(planner){request, parameters, model}, &plan);
+}
+
+static bool fits(const planner *p, const vl_plan_request *changed)
+{
+    return vl_plan_fits(changed, p->parameters, p->model);
+}
+
+/* Lifts what the user fixed, one thing after another, until the plan fits. */
+static void advise_freedom(const planner *p, vl_strings *advice)
+{
+    vl_plan_request changed = *p->request;
+    vl_strings flags = {0};
+    bool found = false;
+    if (changed.pack_tokens) {
+        changed.pack_tokens = 0;
+        vl_strings_add(&flags, "--pack_tokens 0");
+        found = fits(p, &changed);
+    }
+    if (!found && changed.ranks > 1 && changed.stage >= 0 && changed.stage < 3) {
+        changed.stage = 3;
+        vl_strings_add(&flags, "--zero_stage 3");
+        found = fits(p, &changed);
+    }
+    if (!found && changed.optimizer && changed.recomputation >= 0) {
+        changed.recomputation = -1;
+        vl_strings_add(&flags, "--gradient_checkpointing True --recomputation -1");
+        found = fits(p, &changed);
+    }
+    if (!found && changed.optimizer && changed.only_float32_state) {
+        changed.only_float32_state = false;
+        vl_strings_add(&flags, "--state_precision bf16");
+        found = fits(p, &changed);
+    }
+    if (found)
+        vl_strings_take(advice, vl_strings_join(&flags, " "));
+    vl_strings_free(&flags);
+}
+
+static void advise_shorter_samples(const planner *p, vl_strings *advice)
+{
+    vl_plan_request changed = *p->request;
+    vl_pack_limits *largest = &changed.largest;
+    while (largest->tokens / 2 >= FEWEST_TOKENS_ADVISED) {
+        *largest = (vl_pack_limits){1, largest->tokens / 2, VL_MIN(largest->labels, largest->tokens / 2),
+                                    largest->patches / 2};
+        changed.typical = *largest;
+        if (fits(p, &changed)) {
+            vl_strings_take(advice, vl_format("samples of at most %d tokens (a lower --max_pixels, or "
+                                              "--model_max_length %d --on_overlength skip)",
+                                              largest->tokens, largest->tokens));
+            return;
+        }
+    }
+}
+
+static void advise_hardware(const planner *p, vl_strings *advice)
+{
+    vl_plan_request changed = *p->request;
+    changed.offload = true;
+    if (changed.gpu && changed.optimizer && !p->request->offload && fits(p, &changed))
+        vl_strings_add(advice, "--offload_optimizer");
+    changed = *p->request;
+    for (changed.ranks *= 2; changed.gpu && changed.ranks <= MOST_RANKS_ADVISED; changed.ranks *= 2) {
+        if (fits(p, &changed)) {
+            vl_strings_take(advice, vl_format("%d GPUs", changed.ranks));
+            return;
+        }
+    }
+}
+
+static vl_status refuse(const planner *p, const vl_memory_plan *smallest, vl_error *err)
+{
+    vl_error_set(err, VL_FAILED,
+                 "the model does not fit in %s of %s memory: the smallest plan takes %s, of which %s are "
+                 "activations for packs of %d tokens (the largest sample has %d)",
+                 vl_size(smallest->budget).text, p->request->gpu ? "GPU" : "host",
+                 vl_size(smallest->total_bytes).text, vl_size(smallest->activation_bytes).text,
+                 smallest->model.limits.tokens, p->request->largest.tokens);
+    vl_strings advice = {0};
+    advise_freedom(p, &advice);
+    advise_shorter_samples(p, &advice);
+    advise_hardware(p, &advice);
+    for (size_t i = 0; i < advice.count; i++)
+        vl_error_advise(err, "it would fit with %s", advice.items[i]);
+    vl_strings_free(&advice);
+    return VL_FAILED;
+}
+
+vl_status vl_plan_memory(const vl_plan_request *request, vl_parameters *parameters, const vl_model *model,
+                         vl_memory_plan *plan, vl_error *err)
+{
+    if (request->pack_tokens && request->pack_tokens < request->largest.tokens)
+        return vl_fail(err, VL_USAGE,
+                       "--pack_tokens is %lld, but the largest sample has %d tokens; raise it, or lower "
+                       "--max_pixels or --model_max_length",
+                       (long long)request->pack_tokens, request->largest.tokens);
+    planner p = {request, parameters, model};
+    return search(&p, plan) ? VL_OK : refuse(&p, plan, err);
+}

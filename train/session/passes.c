@@ -1,0 +1,154 @@
+#include "train/session/passes.h"
+
+#include "shared/base/log.h"
+#include "shared/base/random.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void clear(vl_step_results *results)
+{
+    while (results->samples.count)
+        vl_sample_free(&results->samples.items[--results->samples.count].entry.sample);
+    while (results->outcomes.count)
+        free(results->outcomes.items[--results->outcomes.count]);
+    results->tokens = results->media = results->flops = 0;
+    results->status = VL_OK;
+}
+
+void vl_step_results_free(vl_step_results *results)
+{
+    clear(results);
+    free(results->samples.items);
+    free(results->outcomes.items);
+    *results = (vl_step_results){0};
+}
+
+static void keep_result(vl_step_results *results, const vl_pack_entry *entry, vl_outcome *outcome)
+{
+    const vl_sample *sample = &entry->sample;
+    vl_sample_result result = {*entry, outcome};
+    result.entry.sample = (vl_sample){.record = sample->record,
+                                      .place = vl_copy_text(sample->place ? sample->place : "a record"),
+                                      .fault = sample->fault ? vl_copy_text(sample->fault) : NULL,
+                                      .target = sample->target};
+    VL_PUSH(&results->samples, result);
+}
+
+/* Leaves in the pack only what the model is to see. */
+static vl_outcome *sort_out(vl_pack *pack, int64_t end, vl_step_results *results)
+{
+    vl_outcome *outcomes = vl_allocate((size_t)pack->count + 1, sizeof *outcomes);
+    VL_PUSH(&results->outcomes, outcomes);
+    int32_t kept = 0;
+    for (int32_t i = 0; i < pack->count; i++) {
+        vl_pack_entry *entry = &pack->entries[i];
+        bool runs = entry->ordinal < end && !entry->sample.fault;
+        if (entry->ordinal < end)
+            keep_result(results, entry, runs ? &outcomes[kept] : NULL);
+        if (runs) {
+            results->tokens += entry->sample.tokens;
+            results->media += entry->sample.media_count;
+            pack->entries[kept++] = *entry;
+        } else {
+            vl_sample_free(&entry->sample);
+        }
+    }
+    pack->count = kept;
+    return outcomes;
+}
+
+static vl_status run_pass(vl_session *session, vl_pack *pack, vl_pass pass, int64_t end,
+                          vl_step_results *results, vl_error *err)
+{
+    vl_outcome *outcomes = sort_out(pack, end, results);
+    results->flops += vl_model_flops(session->model, pack);
+    if (results->status == VL_OK)
+        results->status = vl_model_run(session->model, pack, pass, outcomes, &results->err);
+    if (results->status == VL_OK)
+        return VL_OK;
+    return vl_model_run(session->model, &(vl_pack){.passes = 1}, pass, outcomes, err);
+}
+
+vl_status vl_passes_run(vl_session *session, vl_packs *packs, vl_pass pass, int64_t end,
+                        vl_step_results *results, vl_error *err)
+{
+    clear(results);
+    vl_ranks_be_patient(session->ranks, false);
+    double waited_before = vl_feed_waited_seconds(session->feed);
+    vl_pack pack = {0};
+    vl_status status = vl_session_agree(session, vl_packs_next(packs, &pack, NULL, err), err);
+    for (int32_t number = 0, passes = pack.passes; status == VL_OK && number < passes; number++) {
+        if (number > 0 && results->status == VL_OK)
+            results->status = vl_packs_next(packs, &pack, NULL, &results->err);
+        vl_store_pass place = {pass.training, .first = number == 0, .last = number == passes - 1,
+                               .key = vl_random(~pass.key, (uint64_t)number)};
+        pass.continues = number > 0;
+        vl_store_begin_pass(session->store, place);
+        status = run_pass(session, &pack, pass, end, results, err);
+        vl_store_end_pass(session->store);
+        vl_pack_free(&pack);
+    }
+    vl_pack_free(&pack);
+    results->waited_seconds = vl_feed_waited_seconds(session->feed) - waited_before;
+    return status;
+}
+
+static json_t *gather_faults(vl_session *session, const vl_step_results *results)
+{
+    vl_buffer mine = {0}, all = {0};
+    for (size_t i = 0; i < results->samples.count; i++) {
+        const vl_sample *sample = &results->samples.items[i].entry.sample;
+        if (sample->fault)
+            vl_skipped_append_line(&(vl_skipped){sample->record, sample->place, sample->fault}, &mine);
+    }
+    vl_ranks_concatenate(session->ranks, &all, mine.data, mine.size);
+    json_t *faults = json_array();
+    for (size_t start = 0; start < all.size;) {
+        size_t size = strcspn(all.data + start, "\n");
+        json_array_append_new(faults, json_loadb(all.data + start, size, 0, NULL));
+        start += size + 1;
+    }
+    vl_buffer_free(&mine);
+    vl_buffer_free(&all);
+    return faults;
+}
+
+static bool is_listed(json_t *skipped, json_t *fault)
+{
+    for (size_t i = 0; i < json_array_size(skipped); i++)
+        if (json_equal(json_object_get(json_array_get(skipped, i), "record"),
+                       json_object_get(fault, "record")))
+            return true;
+    return false;
+}
+
+static vl_status admit(const vl_session *session, json_t *fault, json_t *skipped, vl_error *err)
+{
+    const vl_summary *summary = session->summary;
+    const char *place = json_string_value(json_object_get(fault, "place"));
+    const char *cause = json_string_value(json_object_get(fault, "cause"));
+    if (!summary->skip_bad_records)
+        return vl_fail(err, VL_BAD_DATA, "%s: %s; repair it or pass --on_bad_record skip", place, cause);
+    if (is_listed(skipped, fault))
+        return VL_OK;
+    if (summary->bad_count + (int64_t)json_array_size(skipped) >= summary->max_bad_records)
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s: %s; that makes more than %lld bad records; raise --max_bad_records to go on",
+                       place, cause, (long long)summary->max_bad_records);
+    if (session->rank == 0)
+        vl_warn("skipping %s: %s", place, cause);
+    json_array_append(skipped, fault);
+    return VL_OK;
+}
+
+vl_status vl_passes_admit_faults(vl_session *session, const vl_step_results *results, json_t *skipped,
+                                 vl_error *err)
+{
+    json_t *faults = gather_faults(session, results);
+    vl_status status = VL_OK;
+    for (size_t i = 0; status == VL_OK && i < json_array_size(faults); i++)
+        status = admit(session, json_array_get(faults, i), skipped, err);
+    json_decref(faults);
+    return vl_session_agree(session, status, err);
+}

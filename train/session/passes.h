@@ -1,0 +1,36 @@
+/* Runs the passes of one step, for training or for evaluation, and keeps what became of each sample. */
+#pragma once
+
+#include "train/session/session.h"
+
+typedef struct {
+    vl_pack_entry entry; /* its sample keeps only the record, the place, the fault and the target */
+    vl_outcome *outcome; /* NULL for a sample with a fault */
+} vl_sample_result;
+
+/* Of this rank. Start from {0}; it serves for step after step. */
+typedef struct {
+    struct {
+        vl_sample_result *items;
+        size_t count, capacity;
+    } samples;
+    struct {
+        vl_outcome **items; /* an array for each pass */
+        size_t count, capacity;
+    } outcomes;
+    double tokens, media, flops, waited_seconds;
+    /* A rank whose feed or model refuses a later pack runs empty ones, so that the others can finish. */
+    vl_status status;
+    vl_error err;
+} vl_step_results;
+
+/* Queues every pass. The outcomes are there after vl_model_collect(). Samples from the place `end` in the
+ * epoch on are left out. If any rank gets no first pack, all fail and nothing is queued. */
+vl_status vl_passes_run(vl_session *session, vl_packs *packs, vl_pass pass, int64_t end,
+                        vl_step_results *results, vl_error *err);
+void vl_step_results_free(vl_step_results *results);
+
+/* Adds the faults of all ranks' samples to `skipped`, each record once, or fails if the data's policy does
+ * not allow that. All ranks call it together. */
+vl_status vl_passes_admit_faults(vl_session *session, const vl_step_results *results, json_t *skipped,
+                                 vl_error *err);

@@ -1,0 +1,70 @@
+/* The set-up that train, eval and predict share: ranks, device, feed, model, memory plan and weights.
+ *
+ *     vl_session_open();  then look at the summary and the configuration;  vl_session_load();
+ *     for each pack: vl_store_begin_pass(session->store, ...), vl_model_run(), vl_store_end_pass()
+ *     vl_session_close();
+ */
+#pragma once
+
+#include "shared/data/summary.h"
+#include "train/feed/feed.h"
+#include "train/report/usage.h"
+#include "train/model/plan.h"
+#include "train/state/store.h"
+#include "train/weights/load.h"
+
+/* The session owns everything here but the settings. */
+typedef struct {
+    vl_settings *settings;
+    vl_ranks *ranks;
+    int rank, size;
+    vl_feed *feed;
+    const vl_summary *summary;
+    char *model_folder;
+    vl_model_config config;
+    vl_parameters *parameters;
+    vl_model *model;
+    vl_loader *loader;
+    vl_kernels *k;
+    const vl_kernels *counting; /* `k`, or the table inside its profiler */
+    vl_collectives *collectives;
+    /* From vl_session_load() on. */
+    vl_memory_plan plan;
+    vl_store *store;
+    int64_t free_at_start;
+    double *class_weights; /* NULL if all are equal */
+    bool failure_is_shared;
+} vl_session;
+
+/* Joins the other ranks, starts the feed and the device side by side, declares the model, and checks its
+ * files. Takes no memory for it yet. Close the session after a failure too. */
+vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *err);
+
+/* The part of that which needs neither ranks, device nor weights: declares the model of `session->config`,
+ * for the data of `session->summary` if there is one. */
+vl_status vl_session_declare(vl_session *session, vl_error *err);
+
+/* A request for forward passes over the session's data, which the caller may adjust. All ranks call it. */
+vl_plan_request vl_session_request(const vl_session *session);
+/* Sets the sizes of the samples in one. */
+void vl_request_data(vl_plan_request *request, const vl_summary *summary);
+/* Turns one into a request for training, as the flags ask for it. */
+void vl_request_training(vl_plan_request *request, const vl_training_options *options);
+/* vl_plan_memory(), whose refusal also tells if training less of the model would fit. */
+vl_status vl_session_plan(vl_session *session, const vl_plan_request *request, vl_error *err);
+
+/* Plans memory, prints the plan, allocates, loads the weights and prepares the model. Without a
+ * request, it follows the plan that vl_session_plan() has made. */
+vl_status vl_session_load(vl_session *session, const vl_plan_request *request, vl_error *err);
+
+/* One pass through a split in its order, by this rank, with the plan's limits. */
+vl_route vl_session_route(const vl_session *session, vl_split split);
+
+vl_memory_usage vl_session_usage(const vl_session *session);
+
+/* vl_ranks_agree(). After a failure, return it to vl_session_report() without another exchange. */
+vl_status vl_session_agree(vl_session *session, vl_status status, vl_error *err);
+/* Has rank 0 print a failure that all ranks share, and empties the message on all. Returns `status`. */
+vl_status vl_session_report(vl_session *session, vl_status status, vl_error *err);
+
+void vl_session_close(vl_session *session);

@@ -1,0 +1,183 @@
+#include "train/session/settle.h"
+
+#include "shared/base/log.h"
+#include "shared/files/files.h"
+#include "shared/files/json.h"
+#include "train/checkpoint/folder.h"
+#include "train/model/tuning/task.h"
+#include "train/weights/adapter.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static vl_status contradiction(const char *first, const char *second, vl_error *err)
+{
+    return vl_fail(err, VL_USAGE, "%s contradicts %s; leave one out", first, second);
+}
+
+static vl_status settle_order(vl_settings *settings, vl_error *err)
+{
+    vl_training_options *options = &settings->training;
+    if (!VL_GIVEN(settings, training.data_seed))
+        options->data_seed = options->seed;
+    if (options->group_by_length && !options->shuffle)
+        return contradiction("--group_by_length", "--shuffle False", err);
+    if (!options->group_by_length && options->shuffle)
+        return VL_OK;
+    vl_sampling_strategy implied = options->group_by_length ? VL_SAMPLE_BY_LENGTH : VL_SAMPLE_SEQUENTIAL;
+    if (VL_GIVEN(settings, training.train_sampling_strategy) && options->train_sampling_strategy != implied)
+        return contradiction("--train_sampling_strategy",
+                             options->group_by_length ? "--group_by_length" : "--shuffle False", err);
+    options->train_sampling_strategy = implied;
+    return VL_OK;
+}
+
+static void settle_rates(vl_settings *settings)
+{
+    vl_training_options *options = &settings->training;
+    if (!VL_GIVEN(settings, training.vision_lr))
+        options->vision_lr = options->learning_rate;
+    if (!VL_GIVEN(settings, training.merger_lr))
+        options->merger_lr = options->learning_rate;
+    if (!VL_GIVEN(settings, training.head_lr))
+        options->head_lr = options->learning_rate;
+}
+
+static vl_status adopt_deepspeed(vl_settings *settings, json_t *file, vl_error *err)
+{
+    vl_training_options *options = &settings->training;
+    json_t *zero = json_object_get(file, "zero_optimization"), *stage = json_object_get(zero, "stage");
+    if (stage && (!json_is_integer(stage) || json_integer_value(stage) < 0 || json_integer_value(stage) > 3))
+        return vl_fail(err, VL_USAGE, "zero_optimization.stage must be 0, 1, 2 or 3");
+    if (!VL_GIVEN(settings, training.zero_stage))
+        options->zero_stage = json_integer_value(stage);
+    const char *device =
+        json_string_value(json_object_get(json_object_get(zero, "offload_optimizer"), "device"));
+    if (!VL_GIVEN(settings, training.offload_optimizer))
+        options->offload_optimizer =
+            (device && strcmp(device, "none") != 0) || json_is_true(json_object_get(zero, "cpu_offload"));
+    return VL_OK;
+}
+
+static void note_disagreement(const char *path, json_t *value, const char *key, const char *flag, double used)
+{
+    if (json_is_number(value) && json_number_value(value) != used)
+        vl_warn("%s: %s is %g, but --%s %g is what counts", path, key, json_number_value(value), flag, used);
+}
+
+/* transformers refuses a file that disagrees with the flags, so a working launch line gets no warning. */
+static void note_unread_keys(const vl_training_options *options, json_t *file)
+{
+    const char *path = options->deepspeed;
+    note_disagreement(path, json_object_get(file, "train_micro_batch_size_per_gpu"), "the micro-batch",
+                      "per_device_train_batch_size", (double)options->per_device_train_batch_size);
+    note_disagreement(path, json_object_get(file, "gradient_accumulation_steps"), "the accumulation",
+                      "gradient_accumulation_steps", (double)options->gradient_accumulation_steps);
+    note_disagreement(path, json_object_get(file, "gradient_clipping"), "the clipping", "max_grad_norm",
+                      options->max_grad_norm);
+    if (json_object_get(file, "optimizer") || json_object_get(file, "scheduler"))
+        vl_warn("%s: its optimizer and scheduler are not read; the flags decide both", path);
+}
+
+static vl_status read_deepspeed(vl_settings *settings, vl_error *err)
+{
+    const char *path = settings->training.deepspeed;
+    json_t *file = NULL;
+    if (vl_json_read(path, &file, err) != VL_OK)
+        return vl_error_locate(err, "--deepspeed");
+    vl_status status = adopt_deepspeed(settings, file, err);
+    if (status == VL_OK)
+        note_unread_keys(&settings->training, file);
+    json_decref(file);
+    return status == VL_OK ? VL_OK : vl_error_locate(err, "%s", path);
+}
+
+static vl_status settle_running(vl_settings *settings, vl_error *err)
+{
+    vl_training_options *options = &settings->training;
+    if (options->use_cpu && options->device == VL_DEVICE_CUDA)
+        return contradiction("--use_cpu", "--device cuda", err);
+    if (options->use_cpu)
+        options->device = VL_DEVICE_CPU;
+    if (!options->gradient_checkpointing && options->recomputation > 0)
+        return contradiction("--recomputation", "--gradient_checkpointing False", err);
+    if (!options->gradient_checkpointing)
+        options->recomputation = 0;
+    if (options->world_size && !options->dry_run)
+        return vl_fail(err, VL_USAGE,
+                       "--world_size is for --dry_run; start ranks with torchrun, mpirun or srun");
+    if (!options->average_tokens_across_devices && !VL_GIVEN(settings, training.loss_reduction))
+        options->loss_reduction = VL_BY_RANK;
+    if (!options->average_tokens_across_devices && options->loss_reduction == VL_BY_TOKENS)
+        return contradiction("--loss_reduction tokens", "--average_tokens_across_devices False", err);
+    return options->deepspeed ? read_deepspeed(settings, err) : VL_OK;
+}
+
+static bool is_error(const char *metric)
+{
+    return vl_ends_with(metric, "loss") || vl_ends_with(metric, "mse") || vl_ends_with(metric, "mae");
+}
+
+/* The metric gets the name that it has in the log. */
+static void settle_metric(vl_settings *settings)
+{
+    vl_training_options *options = &settings->training;
+    const char *name = options->metric_for_best_model ? options->metric_for_best_model : "loss";
+    if (strcmp(name, "acc") == 0 || strcmp(name, "eval_acc") == 0)
+        name = "accuracy";
+    char *key = vl_format("%s%s", vl_starts_with(name, "eval_") ? "" : "eval_", name);
+    free(options->metric_for_best_model);
+    options->metric_for_best_model = key;
+    if (!VL_GIVEN(settings, training.greater_is_better))
+        options->greater_is_better = !is_error(key);
+}
+
+static vl_status settle_reports(vl_settings *settings, vl_error *err)
+{
+    vl_training_options *options = &settings->training;
+    settle_metric(settings);
+    if (!VL_GIVEN(settings, training.eval_loss_reduction))
+        options->eval_loss_reduction = options->loss_reduction;
+    if (options->eval_steps > 0 && !VL_GIVEN(settings, training.eval_strategy))
+        options->eval_strategy = VL_BY_STEPS;
+    if (options->eval_strategy == VL_BY_STEPS && options->eval_steps == 0)
+        options->eval_steps = options->logging_steps;
+    if (options->logging_strategy == VL_BY_STEPS && options->logging_steps == 0)
+        return vl_fail(err, VL_USAGE,
+                       "--logging_steps must be above 0; --logging_strategy no turns the log off");
+    if (options->eval_strategy == VL_BY_STEPS && options->eval_steps == 0)
+        return vl_fail(err, VL_USAGE, "--eval_strategy steps needs --eval_steps");
+    for (size_t i = 0; i < options->report_to.count; i++) {
+        const char *name = options->report_to.items[i];
+        if (strcmp(name, "tensorboard") != 0 && strcmp(name, "wandb") != 0 && strcmp(name, "none") != 0 &&
+            strcmp(name, "all") != 0)
+            vl_log("note: vltune does not report to %s; metrics.jsonl has every logged value", name);
+    }
+    return VL_OK;
+}
+
+/* --final_model_folder becomes a whole path. */
+static vl_status settle_folders(vl_training_options *options, vl_error *err)
+{
+    if (!options->output_dir)
+        return VL_OK;
+    char *name = options->final_model_folder;
+    options->final_model_folder =
+        name ? vl_path_join(options->output_dir, name) : vl_copy_text(options->output_dir);
+    free(name);
+    if (!options->resume_by_run_name || !options->run_name || options->resume_from_checkpoint)
+        return VL_OK;
+    return vl_checkpoint_of_namesake(options->output_dir, options->run_name, &options->resume_from_checkpoint,
+                                     err);
+}
+
+vl_status vl_training_settle(vl_settings *settings, vl_error *err)
+{
+    VL_TRY(vl_adapter_settle(settings, err));
+    VL_TRY(vl_tuning_settle(settings, err));
+    settle_rates(settings);
+    VL_TRY(settle_order(settings, err));
+    VL_TRY(settle_running(settings, err));
+    VL_TRY(settle_folders(&settings->training, err));
+    return settle_reports(settings, err);
+}
