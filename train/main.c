@@ -1,9 +1,9 @@
 /* vltune-train: the program that owns the model and the device. */
 #include "kernels/kernels.h"
 #include "shared/options/program/program.h"
+#include "train/inference/inference.h"
 #include "train/loop/commands.h"
 #include "train/page/report.h"
-#include "train/inference/inference.h"
 #include "train/weights/commands.h"
 
 #define RUNNING "device|pack_tokens|memory_limit_gib|zero_stage|ddp_timeout|fp8|seed"

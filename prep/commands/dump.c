@@ -38,7 +38,8 @@ static vl_status dump_sample(void *context, const vl_sample *sample, vl_error *e
     if (sample->fault)
         return note_fault(dump, sample, err);
     char *path = vl_format("%s/%" PRId64 ".safetensors", dump->folder, sample->record);
-    vl_status status = vl_sample_save(sample, dump->config, vl_tasks[dump->summary->task].has_targets, path, err);
+    vl_status status =
+        vl_sample_save(sample, dump->config, vl_tasks[dump->summary->task].has_targets, path, err);
     free(path);
     dump->written++;
     return status;

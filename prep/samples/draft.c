@@ -160,8 +160,8 @@ static vl_status limit_length(const vl_data_options *options, vl_draft *draft, v
     draft->was_truncated = true;
     vl_sequence_truncate(&draft->sequence, (int32_t)options->model_max_length);
     bool lost_answer = draft->sequence.lost_labels && !vl_sequence_labels(&draft->sequence);
-    bool lost_media =
-        options->task == VL_TASK_CLASSIFY && draft->conversation.media.count && !draft->sequence.media.count;
+    bool lost_media = vl_tasks[options->task].has_targets && draft->conversation.media.count &&
+                      !draft->sequence.media.count;
     if (lost_answer || lost_media || !draft->sequence.ids.count)
         return vl_fail(err, VL_BAD_DATA,
                        "cutting its %zu tokens to --model_max_length %" PRId64 " leaves no %s", tokens,
@@ -175,7 +175,7 @@ static vl_status check_answer(const vl_data_options *options, const vl_draft *dr
         return vl_fail(err, VL_BAD_DATA, "the record is empty");
     if (options->answers_optional)
         return VL_OK;
-    if (options->task == VL_TASK_CLASSIFY)
+    if (vl_tasks[options->task].has_targets)
         return draft->conversation.label ? VL_OK : vl_fail(err, VL_BAD_DATA, "the record has no \"label\"");
     if (!vl_sequence_labels(&draft->sequence))
         return vl_fail(err, VL_BAD_DATA, "the record has no answer to train on, so no labels");
@@ -210,7 +210,7 @@ vl_record_size vl_draft_size(const vl_processor *processor, const vl_draft *draf
 {
     const vl_sequence *sequence = &draft->sequence;
     vl_record_size size = {.tokens = (int32_t)sequence->ids.count};
-    size.labels = processor->options->task == VL_TASK_CLASSIFY ? 1 : vl_sequence_labels(sequence);
+    size.labels = vl_tasks[processor->options->task].learns_answers ? vl_sequence_labels(sequence) : 1;
     size.length = sequence->length ? sequence->length : size.tokens;
     double cost = vl_decoder_cost(&processor->config, size.tokens, size.labels);
     for (size_t i = 0; i < sequence->media.count; i++) {

@@ -31,19 +31,13 @@ static vl_status add_tokens(vl_processor *processor, vl_summary *summary, vl_err
 static vl_status read_head_labels(vl_processor *processor, const char *folder, const char *adapter,
                                   vl_error *err)
 {
-    if (processor->options->task != VL_TASK_CLASSIFY || !processor->config.classifier.labels)
+    if (!vl_tasks[processor->options->task].has_targets || !processor->config.classifier.labels)
         return VL_OK;
     vl_strings *labels = &processor->head_labels;
     VL_TRY(vl_model_labels_read(folder, adapter, labels, err));
     if (labels->count && strcmp(labels->items[0], "LABEL_0") == 0) /* transformers' stand-ins for no names */
         vl_strings_free(labels);
     return VL_OK;
-}
-
-static void describe(const vl_processor *processor, vl_summary *summary)
-{
-    vl_model_describe(&processor->config, processor->tokenizer, &summary->fingerprint);
-    vl_sizing_describe(&processor->sizing, summary);
 }
 
 static vl_status open_in(const char *folder, const vl_settings *settings, vl_processor *processor,
@@ -56,10 +50,11 @@ static vl_status open_in(const char *folder, const vl_settings *settings, vl_pro
     VL_TRY(vl_sizing_settle(settings, &processor->config, &processor->sizing, err));
     VL_TRY(vl_tokenizer_open(text_folder, &processor->tokenizer, err));
     VL_TRY(add_tokens(processor, summary, err));
+    vl_model_describe(&processor->config, processor->tokenizer, &summary->fingerprint);
     processor->chat = (vl_chat_writer){options, &processor->config, processor->tokenizer};
     VL_TRY(vl_chat_writer_open(&processor->chat, text_folder, summary, err));
     VL_TRY(read_head_labels(processor, folder, adapter, err));
-    describe(processor, summary);
+    vl_sizing_describe(&processor->sizing, summary);
     return VL_OK;
 }
 

@@ -49,7 +49,7 @@ typedef struct {
     bool skip_bad_records;   /* --on_bad_record, which also governs samples that arrive with a fault */
     int64_t max_bad_records; /* the cap on `bad_count` plus the records that arrive with a fault */
 
-    int task; /* a row of vl_tasks */
+    int task;              /* a row of vl_tasks */
     vl_strings classes;    /* names by class number; none for a regression, or a task without targets */
     int64_t *class_counts; /* training samples of each class */
 

@@ -5,8 +5,8 @@
 
 typedef struct {
     const char *name;
-    /* The answers' tokens are labels. Otherwise a sample ends where its last answer would begin, and the model
-     * gives one output there. */
+    /* The answers' tokens are labels. Otherwise a sample ends where its last answer would begin, and the
+     * model gives one output there. */
     bool learns_answers;
     /* A record's "label" becomes its sample's target: the number of a class, or a value. */
     bool has_targets;

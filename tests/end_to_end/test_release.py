@@ -97,7 +97,9 @@ def test_its_indexes_open(released, inputs, expected, tmp_path, task):
 
 @pytest.mark.parametrize("task", ["sft", "classify"])
 @pytest.mark.parametrize("older", ["vltune-prep", "vltune-train"])
-def test_either_program_works_with_the_other_of_the_release(released, inputs, expected, tmp_path, older, task):
+def test_either_program_works_with_the_other_of_the_release(
+    released, inputs, expected, tmp_path, older, task
+):
     host, trainer = (released, TODAY) if older == "vltune-prep" else (TODAY, released)
     with Processes() as processes:
         serve = command(host / "vltune-prep", "serve", **inputs[task], bind="tcp://127.0.0.1:*", threads=1)
@@ -117,7 +119,9 @@ def released_options():
         listed = {key: text.split("|") for key, text in re.findall(r'\.(aliases|choices) = "(.*?)"', rest)}
         default = re.findall(r'FIELD\(\w+\), "(.*?)"', rest)
         values = listed.get("choices") or default or ["true" if kind == "VL_SWITCH" else "1"]
-        options[name] = [f"--{flag}={value}" for flag in [name, *listed.get("aliases", [])] for value in values]
+        options[name] = [
+            f"--{flag}={value}" for flag in [name, *listed.get("aliases", [])] for value in values
+        ]
     return options
 
 

@@ -31,7 +31,9 @@ def released_programs():
         if not (folder / "built").exists():
             subprocess.run(["tar", "-x"], input=git("archive", COMMIT), cwd=folder, check=True)
             # The variables of the `make` that runs the tests must not reach this one.
-            plain = {name: os.environ[name] for name in ("PATH", "HOME", "PKG_CONFIG_PATH") if name in os.environ}
+            plain = {
+                name: os.environ[name] for name in ("PATH", "HOME", "PKG_CONFIG_PATH") if name in os.environ
+            }
             make = ["make", f"-j{os.cpu_count()}", "CUDA=0", "VIDEO=0", "CFLAGS=-O0", f"COMMIT={COMMIT}"]
             subprocess.run(make, cwd=folder, env=plain, check=True)
             (folder / "built").touch()

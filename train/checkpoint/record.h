@@ -3,8 +3,8 @@
 #pragma once
 
 #include "shared/data/fingerprint.h"
-#include "train/report/usage.h"
 #include "train/model/plan.h"
+#include "train/report/usage.h"
 
 #define VL_RECORD_FILE "trainer_state.json"
 enum { VL_RECORD_VERSION = 1 };

@@ -25,9 +25,9 @@ void vl_saver_start_pinning(vl_saver *saver);        /* for one rank alone too *
 
 typedef struct {
     int64_t step, best_step;
-    json_t *record;               /* the saver takes it over; only rank 0 needs one */
+    json_t *record;                 /* the saver takes it over; only rank 0 needs one */
     bool model, masters, optimizer; /* what the checkpoint holds */
-    double asked_at;              /* vl_seconds() when training stopped for it */
+    double asked_at;                /* vl_seconds() when training stopped for it */
 } vl_save_request;
 
 /* Waits for the last checkpoint first. Returns once the store may change again. */

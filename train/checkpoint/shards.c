@@ -55,8 +55,8 @@ static vl_status create_file(const vl_chunks *chunks, size_t count, const char *
     for (size_t i = 0; i < count; i++) {
         const vl_chunk *chunk = &chunks->items[i];
         if (starts_tensor(chunks, i)) {
-            char *name = vl_format("%s/%s@%lld", array_name(chunk), chunk->piece->name,
-                                   (long long)chunk->part.first);
+            char *name =
+                vl_format("%s/%s@%lld", array_name(chunk), chunk->piece->name, (long long)chunk->part.first);
             tensors[names.count] = (vl_stored_tensor){name, vl_chunk_view(chunk).dtype, .axes = 1};
             vl_strings_take(&names, name);
         }

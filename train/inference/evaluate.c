@@ -3,10 +3,10 @@
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
 #include "train/checkpoint/record.h"
+#include "train/report/metrics.h"
 #include "train/session/passes.h"
 #include "train/session/settle.h"
 #include "train/session/signals.h"
-#include "train/report/metrics.h"
 
 #include <stdio.h>
 

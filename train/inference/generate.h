@@ -1,8 +1,8 @@
 /* Answers the prompts of one pack, all at once and a token at a time, over the model's key-value cache. */
 #pragma once
 
-#include "train/model/model.h"
 #include "train/inference/sampler.h"
+#include "train/model/model.h"
 
 typedef struct {
     vl_model *model;

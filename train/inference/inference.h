@@ -4,8 +4,9 @@
 
 #include "train/session/session.h"
 
-/* Runs every sample of a split once, and gives all ranks the same object of eval_loss and its kin. Records that fail when decoded join `skipped`, where the data's
- * policy allows it. All ranks call it together; a signal ends it with VL_STOPPED. */
+/* Runs every sample of a split once, and gives all ranks the same object of eval_loss and its kin. Records
+ * that fail when decoded join `skipped`, where the data's policy allows it. All ranks call it together; a
+ * signal ends it with VL_STOPPED. */
 vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, vl_error *err);
 
 /* Prints that object: of the evaluation data if there is any, and else of all data. */

@@ -6,9 +6,9 @@
 #include "shared/model/adapted.h"
 #include "shared/model/json/documents.h"
 #include "shared/text/json_text.h"
+#include "train/inference/generate.h"
 #include "train/session/passes.h"
 #include "train/session/settle.h"
-#include "train/inference/generate.h"
 
 #include <math.h>
 #include <stdio.h>

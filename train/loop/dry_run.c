@@ -2,9 +2,9 @@
 #include "shared/model/folder.h"
 #include "shared/model/presets/presets.h"
 #include "train/loop/commands.h"
+#include "train/report/messages.h"
 #include "train/session/device.h"
 #include "train/session/session.h"
-#include "train/report/messages.h"
 #include "train/weights/adapter.h"
 
 #include <stdio.h>

@@ -1,8 +1,8 @@
 #include "train/loop/run.h"
 
 #include "shared/base/log.h"
-#include "train/session/device.h"
 #include "train/inference/inference.h"
+#include "train/session/device.h"
 
 #include <math.h>
 #include <string.h>
@@ -161,8 +161,9 @@ static vl_status save_if_due(vl_run *run, vl_error *err)
         return VL_OK;
     bool optimizer = !options->save_only_model || stops;
     return save(run,
-                (vl_save_request){
-                    .model = true, .masters = optimizer || options->load_best_model_at_end, .optimizer = optimizer},
+                (vl_save_request){.model = true,
+                                  .masters = optimizer || options->load_best_model_at_end,
+                                  .optimizer = optimizer},
                 err);
 }
 

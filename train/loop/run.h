@@ -5,11 +5,11 @@
 #include "train/checkpoint/folder.h"
 #include "train/checkpoint/saver.h"
 #include "train/checkpoint/shards.h"
-#include "train/session/passes.h"
 #include "train/loop/schedule.h"
 #include "train/remote/wandb.h"
 #include "train/report/log/journal.h"
 #include "train/report/meter.h"
+#include "train/session/passes.h"
 #include "train/state/optimizer.h"
 
 typedef struct {

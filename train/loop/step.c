@@ -3,8 +3,8 @@
 #include "kernels/profile.h"
 #include "shared/base/log.h"
 #include "shared/base/random.h"
-#include "train/session/signals.h"
 #include "train/report/gradients.h"
+#include "train/session/signals.h"
 
 #include <math.h>
 #include <stdlib.h>

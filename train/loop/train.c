@@ -5,11 +5,11 @@
 #include "shared/model/adapted.h"
 #include "shared/model/presets/letters.h"
 #include "shared/text/tokenizer.h"
-#include "train/loop/commands.h"
-#include "train/session/settle.h"
 #include "train/loop/checks.h"
-#include "train/session/signals.h"
+#include "train/loop/commands.h"
 #include "train/report/messages.h"
+#include "train/session/settle.h"
+#include "train/session/signals.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -135,7 +135,9 @@ static bool search(const planner *p, vl_memory_plan *plan)
                   .weights_dtype = request->gpu ? VL_BF16 : VL_F32,
                   .optimizer = request->optimizer,
                   .offload = request->offload && request->optimizer},
-        .model = {.training = request->optimizer != NULL, .fp8 = request->fp8, .new_tokens = request->new_tokens},
+        .model = {.training = request->optimizer != NULL,
+                  .fp8 = request->fp8,
+                  .new_tokens = request->new_tokens},
         .workspace_bytes = request->gpu ? VL_CUDA_WORKSPACE_BYTES : 0,
         .budget = request->budget,
     };

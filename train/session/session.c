@@ -4,10 +4,10 @@
 #include "shared/base/log.h"
 #include "shared/model/folder.h"
 #include "shared/options/program/program.h"
-#include "train/session/device.h"
-#include "train/session/signals.h"
 #include "train/model/tuning/task.h"
 #include "train/report/messages.h"
+#include "train/session/device.h"
+#include "train/session/signals.h"
 #include "train/state/load.h"
 #include "train/weights/adapter.h"
 

@@ -8,8 +8,8 @@
 
 #include "shared/data/summary.h"
 #include "train/feed/feed.h"
-#include "train/report/usage.h"
 #include "train/model/plan.h"
+#include "train/report/usage.h"
 #include "train/state/store.h"
 #include "train/weights/load.h"
 

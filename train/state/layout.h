@@ -15,14 +15,20 @@ typedef enum {
 } vl_flat_kind;
 
 /* The optimizer's arrays begin at VL_STATE. */
-typedef enum { VL_WEIGHTS, VL_GRADIENT, VL_MASTER, VL_STATE, VL_ARRAYS = VL_STATE + VL_MAX_STATE_ARRAYS } vl_array;
+typedef enum {
+    VL_WEIGHTS,
+    VL_GRADIENT,
+    VL_MASTER,
+    VL_STATE,
+    VL_ARRAYS = VL_STATE + VL_MAX_STATE_ARRAYS
+} vl_array;
 
 /* What the memory plan chose for the state. */
 typedef struct {
     int ranks, stage; /* stage 1 shards the optimizer's state, 2 the gradients too, 3 the weights too */
     vl_dtype weights_dtype, state_dtype;
     const vl_optimizer_kind *optimizer; /* NULL without training: weights only */
-    bool offload;  /* the master weights and the optimizer's state are in host memory */
+    bool offload;                       /* the master weights and the optimizer's state are in host memory */
 } vl_state_plan;
 
 /* The elements [first, first + count) of a flat. */

@@ -27,7 +27,7 @@ typedef struct {
 
 /* `bytes` is about what all its runs will move. */
 static vl_status open_uploader(const vl_store *store, vl_chunk_source *source, void *context, int64_t bytes,
-                           chunk_uploader **out, vl_error *err)
+                               chunk_uploader **out, vl_error *err)
 {
     const vl_kernels *k = store->k;
     int threads = vl_cpu_count();
@@ -86,7 +86,8 @@ static void upload_task(void *context, int64_t item, int worker)
 
 /* Waits until the device is idle, before and after. The chunks go to their places in the store; or, if
  * `piece` has data, they are all of one piece and go there, without padding. */
-static vl_status run_uploader(chunk_uploader *uploader, const vl_chunks *chunks, vl_tensor piece, vl_error *err)
+static vl_status run_uploader(chunk_uploader *uploader, const vl_chunks *chunks, vl_tensor piece,
+                              vl_error *err)
 {
     const vl_kernels *k = uploader->k;
     VL_TRY(k->host_wait(k, NULL, err));
@@ -164,8 +165,7 @@ static vl_status load_pieces(const vl_store *store, const held_pieces *pieces, v
     VL_TRY(k->allocate(k, VL_DEVICE_MEMORY, pieces->most_bytes + pieces->most_elements * element_size,
                        &scratch, err));
     chunk_uploader *uploader = NULL;
-    vl_status status =
-        open_uploader(store, source, context, pieces->elements * element_size, &uploader, err);
+    vl_status status = open_uploader(store, source, context, pieces->elements * element_size, &uploader, err);
     for (size_t i = 0; status == VL_OK && i < pieces->count; i++)
         status =
             load_piece(k, uploader, pieces->items[i], scratch, (char *)scratch + pieces->most_bytes, err);
@@ -178,8 +178,7 @@ static vl_status load_pieces(const vl_store *store, const held_pieces *pieces, v
 
 /* A piece's scales depend on all of it, so each passes whole through scratch memory, which is given back
  * before the activations take theirs. */
-static vl_status load_quantised(const vl_store *store, vl_chunk_source *source, void *context,
-                                  vl_error *err)
+static vl_status load_quantised(const vl_store *store, vl_chunk_source *source, void *context, vl_error *err)
 {
     held_pieces pieces = list_pieces(store->parameters);
     vl_status status = pieces.count ? load_pieces(store, &pieces, source, context, err) : VL_OK;

@@ -86,7 +86,8 @@ static vl_range_update describe(const vl_update *update, const vl_flat *flat, co
 }
 
 /* The state goes up, is updated on the device, and goes down again while the other lane's comes up. */
-static void update_in_lane(vl_optimizer *optimizer, const vl_training_options *options, const vl_flat *flat, vl_range_update part)
+static void update_in_lane(vl_optimizer *optimizer, const vl_training_options *options, const vl_flat *flat,
+                           vl_range_update part)
 {
     const vl_store *store = optimizer->store;
     const vl_kernels *k = store->k;

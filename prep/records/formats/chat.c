@@ -1,9 +1,9 @@
 /* The default format: "messages" or "conversations", with marks or typed parts; or a prompt and a label. */
 #include "prep/records/formats/media.h"
-#include "shared/data/task.h"
 #include "prep/records/formats/tools.h"
 #include "prep/records/parse.h"
 #include "prep/records/reader.h"
+#include "shared/data/task.h"
 
 #include <string.h>
 #include <strings.h>
@@ -179,7 +179,9 @@ static vl_status read_chat(const vl_reading *reading, vl_conversation *conversat
     conversation->label = vl_member(record, "label");
     if (!messages && vl_tasks[reading->options->task].learns_answers) {
         vl_error_set(err, VL_BAD_DATA, "the record has no \"messages\" or \"conversations\"");
-        return conversation->label ? vl_error_advise(err, "to learn its \"label\", pass --task %s", vl_task_with_targets()) : VL_BAD_DATA;
+        return conversation->label
+                   ? vl_error_advise(err, "to learn its \"label\", pass --task %s", vl_task_with_targets())
+                   : VL_BAD_DATA;
     }
 
     chat reader = {conversation, vl_media_queue_of(record, false), vl_media_queue_of(record, true),

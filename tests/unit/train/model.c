@@ -109,7 +109,8 @@ static bench *open_bench(const char *preset, int recomputation)
     assert_int_equal(vl_model_prepare(self->model, &self->k, &plan, &self->err), VL_OK);
     assert_int_equal(self->device_bytes, vl_model_bytes(self->model, &plan, VL_F32));
 
-    vl_state_plan state = {.ranks = 1, .weights_dtype = VL_F32, .state_dtype = VL_F32, .optimizer = &vl_adamw_optimizer};
+    vl_state_plan state = {
+        .ranks = 1, .weights_dtype = VL_F32, .state_dtype = VL_F32, .optimizer = &vl_adamw_optimizer};
     assert_int_equal(vl_store_create(self->parameters, &state, 0, self->cpu, NULL, &self->store, &self->err),
                      VL_OK);
     assert_int_equal(vl_store_load(self->store, read_noise, NULL, true, &self->err), VL_OK);
