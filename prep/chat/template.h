@@ -27,4 +27,4 @@ vl_status vl_template_check_no_tools(const vl_writing *writing, vl_error *err);
 vl_status vl_template_check_plain(const vl_writing *writing, vl_error *err);
 
 /* The one that `name` names, or the family's own if that is NULL. */
-vl_status vl_template_find(const char *name, vl_family_id family, const vl_template **out, vl_error *err);
+vl_status vl_template_find(const char *name, const vl_family *family, const vl_template **out, vl_error *err);

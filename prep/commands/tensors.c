@@ -1,5 +1,6 @@
 #include "prep/commands/tensors.h"
 
+#include "shared/model/family.h"
 #include "shared/model/safetensors.h"
 
 #include <math.h>
@@ -145,7 +146,7 @@ vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config,
     tensor_set set = {0};
     add_tokens(&set, sample);
     add_positions(&set, sample);
-    if (config->tower.image_size) {
+    if (config->family->pixel_layout == VL_PIXELS_AS_FRAMES) {
         add_whole_images(&set, sample, config);
     } else {
         add_patches(&set, sample, config, false);

@@ -2,6 +2,7 @@
 
 #include "prep/image/source.h"
 #include "shared/base/log.h"
+#include "shared/model/family.h"
 #include "shared/text/html.h"
 
 #include <inttypes.h>
@@ -47,17 +48,14 @@ static char *caption(const vl_view *view, int32_t number)
     return line.data;
 }
 
-static const char *coordinate_frame(vl_family_id family)
+static void append_coordinates_note(vl_buffer *page, const vl_family *family)
 {
-    if (family == VL_QWEN2_5_VL)
-        return "Numbers in the text are never rescaled. This model reads coordinates as pixels of the image "
-               "at the "
-               "size it is seen, upright, from the top left.";
-    if (family == VL_QWEN2_VL || family == VL_QWEN3_VL)
-        return "Numbers in the text are never rescaled. This model reads coordinates from 0 to 1000 across "
-               "the "
-               "upright image, from the top left.";
-    return "Numbers in the text are never rescaled.";
+    vl_buffer note = {0};
+    vl_buffer_append_text(&note, "Numbers in the text are never rescaled.");
+    if (family->coordinates)
+        vl_buffer_printf(&note, " This model reads coordinates %s.", family->coordinates);
+    vl_html_append_element(page, "p", note.data);
+    vl_buffer_free(&note);
 }
 
 typedef void text_appender(vl_buffer *out, const char *text, size_t size);
@@ -142,7 +140,7 @@ vl_status vl_view_page(const vl_view *view, vl_buffer *page, vl_error *err)
     append_tokens(view, vl_html_append_text, marks, page);
     vl_buffer_append_text(page, "</pre>\n");
     if (view->sample->media_count)
-        vl_html_append_element(page, "p", coordinate_frame(view->processor->config.family));
+        append_coordinates_note(page, view->processor->config.family);
     for (int32_t i = 0; i < view->sample->media_count; i++) {
         vl_buffer_append_text(page, "<figure>\n");
         append_element(page, "figcaption", caption(view, i));

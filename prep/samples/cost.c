@@ -18,7 +18,7 @@ double vl_tower_cost(const vl_model_config *config, const vl_medium *medium)
     const vl_tower_config *tower = &config->tower;
     vl_patch_grid grid = vl_medium_grid(config, medium);
     double width = tower->width, frame = (double)grid.rows * grid.columns, patches = frame * grid.time;
-    double mlp_matrices = tower->activation == VL_ACT_SILU ? 3 : 2;
+    double mlp_matrices = tower->gated_mlp ? 3 : 2;
     double weights = tower->layers * width * (4 * width + mlp_matrices * tower->mlp_width);
 
     double full_layers = tower->window_size ? tower->full_attention.count : tower->layers;

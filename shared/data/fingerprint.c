@@ -10,7 +10,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-static vl_field *find(const vl_fingerprint *fingerprint, const char *name)
+static vl_fingerprint_field *find(const vl_fingerprint *fingerprint, const char *name)
 {
     for (size_t i = 0; i < fingerprint->count; i++)
         if (strcmp(fingerprint->items[i].name, name) == 0)
@@ -26,18 +26,18 @@ void vl_fingerprint_set(vl_fingerprint *fingerprint, const char *name, const cha
     vl_buffer_vprintf(&value, format, arguments);
     va_end(arguments);
 
-    vl_field *field = find(fingerprint, name);
+    vl_fingerprint_field *field = find(fingerprint, name);
     if (field) {
         free(field->value);
         field->value = value.data;
     } else {
-        VL_PUSH(fingerprint, (vl_field){vl_copy_text(name), value.data});
+        VL_PUSH(fingerprint, (vl_fingerprint_field){vl_copy_text(name), value.data});
     }
 }
 
 const char *vl_fingerprint_get(const vl_fingerprint *fingerprint, const char *name)
 {
-    const vl_field *field = find(fingerprint, name);
+    const vl_fingerprint_field *field = find(fingerprint, name);
     return field ? field->value : NULL;
 }
 
@@ -137,12 +137,12 @@ vl_status vl_fingerprint_compare(const vl_fingerprint *first, const char *first_
 {
     vl_buffer differences = {0};
     for (size_t i = 0; i < first->count; i++) {
-        const vl_field *field = &first->items[i];
+        const vl_fingerprint_field *field = &first->items[i];
         append_difference(&differences, field->name, field->value, first_where,
                           vl_fingerprint_get(second, field->name), second_where);
     }
     for (size_t i = 0; i < second->count; i++) {
-        const vl_field *field = &second->items[i];
+        const vl_fingerprint_field *field = &second->items[i];
         if (!find(first, field->name))
             append_difference(&differences, field->name, NULL, first_where, field->value, second_where);
     }

@@ -6,11 +6,11 @@
 
 typedef struct {
     char *name, *value; /* a field that stands for a flag has the flag's name */
-} vl_field;
+} vl_fingerprint_field;
 
 /* Owns its fields. Start from {0}. */
 typedef struct {
-    vl_field *items;
+    vl_fingerprint_field *items;
     size_t count, capacity;
 } vl_fingerprint;
 

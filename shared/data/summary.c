@@ -101,7 +101,7 @@ vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *s
         status = describe_files(summary, "eval_path", &settings->data.eval_path, &own, err);
 
     for (size_t i = 0; i < own.count; i++) {
-        const vl_field *field = &own.items[i];
+        const vl_fingerprint_field *field = &own.items[i];
         const char *value = vl_fingerprint_get(&summary->fingerprint, field->name);
         if (!vl_settings_chosen(settings, field->name)) /* a host may have overridden a recipe's default */
             continue;

@@ -1,6 +1,7 @@
 #include "shared/model/adapted.h"
 
 #include "shared/files/files.h"
+#include "shared/model/family.h"
 #include "shared/model/folder.h"
 #include "shared/model/json/documents.h"
 #include "shared/model/safetensors.h"
@@ -62,7 +63,7 @@ vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_mod
         config->decoder.layers != base.decoder.layers)
         return vl_fail(err, VL_BAD_DATA,
                        "%s: it adapts a %s model of %d layers and width %d, which %s is not", adapter,
-                       vl_family_name(config->family), config->decoder.layers, config->decoder.width, folder);
+                       config->family->name, config->decoder.layers, config->decoder.width, folder);
     VL_TRY(adopt_untying(adapter, config, err));
     return adopt_table_rows(adapter, config, err);
 }

@@ -6,7 +6,8 @@
 #include "shared/base/error.h"
 #include "shared/data/sample.h"
 
-typedef enum { VL_QWEN2_VL, VL_QWEN2_5_VL, VL_QWEN3_VL, VL_MPLUG_OWL, VL_FAMILIES } vl_family_id;
+typedef struct vl_family vl_family; /* see family.h */
+
 typedef enum { VL_ACT_SILU, VL_ACT_GELU, VL_ACT_GELU_TANH, VL_ACT_QUICK_GELU } vl_config_activation;
 
 enum { VL_MAX_LISTED_LAYERS = 64, VL_MAX_END_TOKENS = 8, VL_MAX_VOCABULARY = 1 << 22 };
@@ -14,6 +15,13 @@ enum { VL_MAX_LISTED_LAYERS = 64, VL_MAX_END_TOKENS = 8, VL_MAX_VOCABULARY = 1 <
 typedef struct {
     int32_t count, items[VL_MAX_LISTED_LAYERS];
 } vl_layer_list;
+
+/* Llama 3.1's: waves longer than context / low are slowed by the factor, those shorter than context / high
+ * are kept, and those between are blended. */
+typedef struct {
+    double factor; /* 0 without scaling */
+    double low, high, context;
+} vl_rotary_scaling;
 
 typedef struct {
     int32_t layers, width, mlp_width, heads, key_value_heads, head_size;
@@ -25,23 +33,26 @@ typedef struct {
      * positions gives all to time. */
     int32_t rotary_sections[3];
     bool rotary_interleaved;
+    vl_rotary_scaling rotary_scaling;
 } vl_decoder_config;
 
 typedef struct {
     int32_t layers, width, mlp_width, heads, head_size;
     int32_t output_width;
-    int32_t patch_size, temporal_patch_size, merge_size; /* the last two are 1 in mPLUG-Owl */
+    int32_t patch_size, temporal_patch_size, merge_size; /* the last two are at least 1 */
     vl_config_activation activation;
+    bool gated_mlp;
     double norm_epsilon, rotary_base;
     int32_t window_size;          /* Qwen2.5-VL, in pixels */
     vl_layer_list full_attention; /* Qwen2.5-VL: the layers without windows */
     double tokens_per_second;     /* Qwen2.5-VL */
-    int32_t position_rows;        /* of the learned table: Qwen3-VL's square, or mPLUG-Owl's 1 + patches */
+    int32_t position_rows;        /* of the learned table */
     vl_layer_list deepstack;      /* Qwen3-VL: the layers whose output joins the first decoder layers */
-    int32_t image_size;           /* mPLUG-Owl: the side of every picture */
+    int32_t image_size;           /* the side of every frame or tile; 0 if the tower takes any size */
+    int32_t frame_tokens;         /* the tokens of each such frame */
 } vl_tower_config;
 
-/* mPLUG-Owl's. It gives queries + 1 tokens for a picture. */
+/* mPLUG-Owl's. */
 typedef struct {
     int32_t layers, width, mlp_width, heads, queries;
     double norm_epsilon, attention_dropout;
@@ -84,12 +95,22 @@ typedef enum {
     VL_MEDIA_ASPECTS,
 } vl_media_aspect;
 
+/* For a family that cuts pictures into tiles of the tower's image_size. */
+typedef struct {
+    int32_t longest_edge; /* a picture's longer side is brought to this first, even upwards */
+    bool splits_images;   /* or else a picture is one tile */
+    /* A frame of video is brought to this edge, and then to one tile. All 0 if the model takes no video. */
+    int32_t video_longest_edge, max_frames;
+    double fps;
+} vl_tiling_config;
+
 typedef struct {
     vl_pixel_limits image, video; /* Qwen3-VL's video limits are for a whole clip */
     float mean[3], deviation[3];  /* of values from 0 to 1 */
     /* The name of the file that turns do_resize off, or NULL. */
     const char *images_unresized_by, *video_unresized_by;
     int32_t frame_max_tokens; /* Qwen3-VL: what cap_pixels_per_frame asks for, or 0 */
+    vl_tiling_config tiling;
     vl_unmet_key unmet[VL_MEDIA_ASPECTS];
 } vl_processor_config;
 
@@ -97,7 +118,7 @@ typedef struct {
 vl_status vl_unmet_key_refuse(const vl_unmet_key *unmet, vl_error *err);
 
 typedef struct vl_model_config {
-    vl_family_id family;
+    const vl_family *family;
     vl_dtype dtype;
     vl_decoder_config decoder;
     vl_tower_config tower;
@@ -112,8 +133,6 @@ typedef struct vl_model_config {
     int32_t stored_vocabulary; /* the rows in the files */
     int32_t first_added_token, added_tokens;
 } vl_model_config;
-
-const char *vl_family_name(vl_family_id id); /* "qwen2.5-vl" */
 
 /* Reads config.json, generation_config.json and the processor files, but no weights. Refuses what
  * vltune cannot train faithfully. */
@@ -144,15 +163,26 @@ static inline int64_t vl_medium_patches(const vl_model_config *config, const vl_
 /* The decoder's tokens that the medium fills. */
 static inline int64_t vl_medium_tokens(const vl_model_config *config, const vl_medium *medium)
 {
-    if (config->abstractor.queries)
-        return (int64_t)medium->frames * (config->abstractor.queries + 1);
+    if (config->tower.image_size)
+        return (int64_t)medium->frames * config->tower.frame_tokens;
     return vl_medium_patches(config, medium) / ((int64_t)config->tower.merge_size * config->tower.merge_size);
 }
 
-/* A medium's height and width are multiples of this. */
+/* Where the tower takes any size, a medium's height and width are multiples of this. */
 static inline int32_t vl_medium_side_multiple(const vl_model_config *config)
 {
     return config->tower.patch_size * config->tower.merge_size;
+}
+
+static inline int32_t vl_medium_smallest_side(const vl_model_config *config)
+{
+    return config->tower.image_size ? config->tower.image_size : vl_medium_side_multiple(config);
+}
+
+static inline bool vl_medium_side_fits(const vl_model_config *config, int32_t side)
+{
+    int32_t smallest = vl_medium_smallest_side(config);
+    return config->tower.image_size ? side == smallest : side > 0 && side % smallest == 0;
 }
 
 static inline bool vl_layer_listed(const vl_layer_list *list, int32_t layer)

@@ -1,5 +1,6 @@
 #include "shared/model/identity.h"
 
+#include "shared/model/family.h"
 #include "shared/model/folder.h"
 
 #include <inttypes.h>
@@ -9,7 +10,7 @@ void vl_model_describe(const vl_model_config *config, const vl_tokenizer *tokeni
                        vl_fingerprint *fingerprint)
 {
     const vl_tower_config *tower = &config->tower;
-    vl_fingerprint_set(fingerprint, "the model family", "%s", vl_family_name(config->family));
+    vl_fingerprint_set(fingerprint, "the model family", "%s", config->family->name);
     vl_fingerprint_set(fingerprint, "tokenizer", "%016" PRIx64, vl_tokenizer_hash(tokenizer));
     vl_fingerprint_set(fingerprint, "the patch", "%d pixels, %d frames, merged by %d", tower->patch_size,
                        tower->temporal_patch_size, tower->merge_size);

@@ -236,7 +236,7 @@ uint64_t vl_data_id(const vl_summary *summary)
     /* A sum, since the fields' order means nothing. */
     uint64_t id = summary->plan_hash;
     for (size_t i = 0; i < summary->fingerprint.count; i++) {
-        const vl_field *field = &summary->fingerprint.items[i];
+        const vl_fingerprint_field *field = &summary->fingerprint.items[i];
         id += XXH3_64bits_withSeed(field->value, strlen(field->value),
                                    XXH3_64bits(field->name, strlen(field->name)));
     }

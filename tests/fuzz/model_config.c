@@ -10,7 +10,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     vl_model_config config;
     vl_error err;
     if (json_is_object(file) && vl_model_config_parse(&documents, &config, &err) == VL_OK) {
-        int32_t side = vl_medium_side_multiple(&config);
+        int32_t side = vl_medium_smallest_side(&config);
         VL_ASSERT(vl_medium_tokens(&config, &(vl_medium){.frames = 1, .height = side, .width = side}) > 0);
         VL_ASSERT(config.decoder.head_size > 0 && config.tower.head_size > 0);
     }

@@ -1,6 +1,5 @@
 /* The tokenizers. The input is tried as a text, as tokenizer.json, and as the end of a tokenizer.model. */
 #include "shared/files/files.h"
-#include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "shared/text/tokenizers/sentencepiece.h"
@@ -22,7 +21,7 @@ static vl_tokenizer *make_tokenizer(const char *preset, const char *folder)
     vl_error err;
     VL_ASSERT(vl_preset_config(preset, &config, &err) == VL_OK);
     config.decoder.vocabulary = 320;
-    VL_ASSERT(vl_letters_tokenizer_write(&config, folder, &err) == VL_OK);
+    VL_ASSERT(config.family->write_preset_tokenizer(&config, folder, &err) == VL_OK);
     VL_ASSERT(vl_tokenizer_open(folder, &tokenizer, &err) == VL_OK);
     return tokenizer;
 }

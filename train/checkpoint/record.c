@@ -217,7 +217,7 @@ vl_status vl_record_read(const char *folder, vl_run_record *record, vl_error *er
 static void add_comparable(vl_fingerprint *out, const vl_run_record *record, const vl_run_record *other)
 {
     for (size_t i = 0; i < record->settings.count; i++) {
-        const vl_field *setting = &record->settings.items[i];
+        const vl_fingerprint_field *setting = &record->settings.items[i];
         if (vl_fingerprint_get(&other->settings, setting->name))
             vl_fingerprint_set(out, setting->name, "%s", setting->value);
     }

@@ -10,12 +10,10 @@ typedef struct {
 
 static const char *media_flaw(const vl_sample *sample, const vl_model_config *config, totals *used)
 {
-    int32_t multiple = vl_medium_side_multiple(config), only_side = config->tower.image_size;
     int64_t tokens = 0;
     for (int32_t i = 0; i < sample->media_count; i++) {
         const vl_medium *medium = &sample->media[i];
-        if (medium->height % multiple != 0 || medium->width % multiple != 0 ||
-            (only_side && (medium->height != only_side || medium->width != only_side)))
+        if (!vl_medium_side_fits(config, medium->height) || !vl_medium_side_fits(config, medium->width))
             return "a picture's size does not fit the model's patches";
         tokens += vl_medium_tokens(config, medium);
         used->patches += vl_medium_patches(config, medium);

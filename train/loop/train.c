@@ -3,7 +3,7 @@
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
-#include "shared/model/presets/letters.h"
+#include "shared/model/family.h"
 #include "shared/text/tokenizer.h"
 #include "train/loop/checks.h"
 #include "train/loop/commands.h"
@@ -50,10 +50,10 @@ static vl_export describe_export(const vl_session *session)
     const vl_tuning_options *tuning = &session->settings->tuning;
     return (vl_export){
         .loader = session->loader,
-        .settings = {.min_pixels = summary->image_pixels.min,
-                     .max_pixels = summary->image_pixels.max,
-                     .video_min_pixels = summary->has_videos ? summary->video_pixels.min : 0,
-                     .video_max_pixels = summary->has_videos ? summary->video_pixels.max : 0,
+        .settings = {.media = {.min_pixels = summary->image_pixels.min,
+                               .max_pixels = summary->image_pixels.max,
+                               .video_min_pixels = summary->has_videos ? summary->video_pixels.min : 0,
+                               .video_max_pixels = summary->has_videos ? summary->video_pixels.max : 0},
                      .added_tokens = &summary->added_tokens,
                      .end_token = session->settings->training.end_token,
                      .labels = summary->classes.count ? &summary->classes : NULL,
@@ -77,7 +77,7 @@ static vl_status choose_chat_template(vl_run *run, vl_error *err)
     VL_TRY(vl_chat_template_read(vl_text_folder(session->model_folder, session->settings->model.adapter),
                                  &own, err));
     if (!own || !strstr(own, "<|im_start|>"))
-        run->export.settings.chat_template = vl_family_chat_template(session->config.family);
+        run->export.settings.chat_template = session->config.family->chat_template;
     free(own);
     return VL_OK;
 }

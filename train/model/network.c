@@ -1,33 +1,22 @@
 #include "train/model/network.h"
 
+#include "shared/model/family.h"
 #include "train/model/tuning/choose.h"
 
 #include <stdlib.h>
 
-typedef struct {
-    vl_tower *(*declare_tower)(vl_inventory *inventory, const vl_model_config *config);
-    const char *decoder_prefix, *head_name;
-} family;
-
-static const family families[VL_FAMILIES] = {
-    [VL_QWEN2_VL] = {vl_qwen_tower_declare, "model.language_model", "lm_head"},
-    [VL_QWEN2_5_VL] = {vl_qwen_tower_declare, "model.language_model", "lm_head"},
-    [VL_QWEN3_VL] = {vl_qwen_tower_declare, "model.language_model", "lm_head"},
-    [VL_MPLUG_OWL] = {vl_owl_tower_declare, "language_model.model", "language_model.lm_head"},
-};
-
 vl_status vl_network_declare(vl_network *network, const vl_model_config *config,
                              const vl_tuning_options *tuning, vl_parameters *parameters, vl_error *err)
 {
-    const family *kind = &families[config->family];
+    const vl_family *family = config->family;
     vl_inventory *inventory = &network->inventory;
     *network = (vl_network){.config = *config, .inventory.parameters = parameters};
-    network->tower = kind->declare_tower(inventory, &network->config);
-    vl_decoder_declare(&network->decoder, inventory, &network->config.decoder, kind->decoder_prefix);
+    network->tower = vl_tower_declare(inventory, &network->config);
+    vl_decoder_declare(&network->decoder, inventory, &network->config.decoder, family->decoder_prefix);
     if (vl_network_classifies(network))
         vl_classifier_declare(&network->head, inventory, config, tuning);
     else
-        vl_language_head_declare(&network->head, inventory, kind->head_name, &network->decoder, tuning);
+        vl_language_head_declare(&network->head, inventory, family->head_name, &network->decoder, tuning);
     return vl_choose_trained(inventory, tuning, config->added_tokens > 0, err);
 }
 

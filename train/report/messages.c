@@ -1,6 +1,7 @@
 #include "train/report/messages.h"
 
 #include "shared/base/log.h"
+#include "shared/model/family.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,8 +35,8 @@ void vl_report_model(const char *name, const vl_model_config *config, const vl_p
         if (trained[part])
             vl_buffer_printf(&parts, "%s%s in the %s", parts.size ? ", " : "", amount(trained[part]).text,
                              vl_part_name(part));
-    vl_log("Model: %s (%s), %s parameters; training %s", name, vl_family_name(config->family),
-           amount(all).text, parts.size ? parts.data : "none");
+    vl_log("Model: %s (%s), %s parameters; training %s", name, config->family->name, amount(all).text,
+           parts.size ? parts.data : "none");
     vl_buffer_free(&parts);
 }
 
@@ -142,7 +143,8 @@ static void append_merge_line(vl_buffer *out, const vl_settings *settings, const
     vl_buffer_append_text(out, " --output_dir merged");
 }
 
-static void append_serve_line(vl_buffer *out, const vl_settings *settings, const vl_summary *summary)
+static void append_serve_line(vl_buffer *out, const vl_settings *settings, const vl_summary *summary,
+                              const vl_family *family)
 {
     bool adapted = settings->tuning.lora_enable;
     vl_buffer_append_text(out, "To serve it as it was trained:\n  vllm serve ");
@@ -154,21 +156,22 @@ static void append_serve_line(vl_buffer *out, const vl_settings *settings, const
         vl_buffer_printf(out, " --enable-lora --max-lora-rank %lld --lora-modules tuned=", (long long)rank);
         append_word(out, settings->training.final_model_folder);
     }
-    vl_buffer_printf(out, " --mm-processor-kwargs '{\"min_pixels\": %lld, \"max_pixels\": %lld}'",
-                     (long long)summary->image_pixels.min, (long long)summary->image_pixels.max);
+    if (family->vllm_takes_pixel_limits)
+        vl_buffer_printf(out, " --mm-processor-kwargs '{\"min_pixels\": %lld, \"max_pixels\": %lld}'",
+                         (long long)summary->image_pixels.min, (long long)summary->image_pixels.max);
 }
 
 void vl_report_serving(const vl_settings *settings, const vl_summary *summary, const vl_model_config *config,
                        const char *obstacle)
 {
     vl_buffer text = {0};
-    if (summary->task == VL_TASK_CLASSIFY || config->family == VL_MPLUG_OWL)
+    if (summary->task == VL_TASK_CLASSIFY || !config->family->vllm_serves)
         vl_buffer_append_text(&text,
                               "vLLM does not serve this kind of model; `vltune-train predict` runs it");
     else if (settings->tuning.lora_enable && obstacle)
         append_merge_line(&text, settings, obstacle);
     else
-        append_serve_line(&text, settings, summary);
+        append_serve_line(&text, settings, summary, config->family);
     vl_log("%s", text.data);
     vl_buffer_free(&text);
 }

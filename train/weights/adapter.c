@@ -1,8 +1,10 @@
 #include "train/weights/adapter.h"
 
 #include "shared/files/files.h"
+#include "shared/model/folder.h"
 #include "shared/model/json/documents.h"
 #include "shared/model/json/fields.h"
+#include "shared/model/presets/presets.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"
 
@@ -81,18 +83,31 @@ static bool is_listed(const json_t *modules, const char *module)
     return listed;
 }
 
+static vl_status read_model(const vl_settings *settings, vl_model_config *model, vl_error *err)
+{
+    if (settings->command.preset)
+        return vl_preset_config(settings->command.preset, model, err);
+    char *folder;
+    VL_TRY(vl_model_folder(&settings->model, VL_WITHOUT_WEIGHTS, &folder, err));
+    vl_status status = vl_model_config_read(folder, model, err);
+    free(folder);
+    return status;
+}
+
 /* The tensors say which modules are meant, whatever patterns chose them and whatever they were called then.
  */
 static vl_status adopt_modules(vl_settings *settings, const json_t *config, const vl_safetensors *file,
                                vl_error *err)
 {
+    vl_model_config model;
+    VL_TRY(read_model(settings, &model, err));
     vl_tuning_options *tuning = &settings->tuning;
     bool saved_are_given = VL_GIVEN(settings, tuning.modules_to_save);
     vl_strings_free(&tuning->lora_target_modules);
     vl_strings_free(&tuning->lora_exclude_modules);
     tuning->num_lora_modules = -1;
     for (size_t i = 0; i < vl_safetensors_count(file); i++) {
-        char *name = vl_memory_name(vl_safetensors_at(file, i)->name);
+        char *name = vl_memory_name(model.family, vl_safetensors_at(file, i)->name);
         char *adapted = vl_adapted_module(name), *module = vl_module_of(name);
         if (adapted && vl_strings_find(&tuning->lora_target_modules, adapted) < 0)
             vl_strings_add(&tuning->lora_target_modules, adapted);

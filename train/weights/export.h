@@ -3,6 +3,7 @@
  * generation and processor files. */
 #pragma once
 
+#include "shared/model/family.h"
 #include "train/weights/load.h"
 
 /* Fills host memory with `count` elements of a trained piece from `first` on, counted as vl_loader_read()
@@ -15,7 +16,7 @@ enum { VL_EXPORT_CHUNK = 1 << 24 };
 
 /* What training settled, for the files beside the weights. Zero keeps what the source says. */
 typedef struct {
-    int64_t min_pixels, max_pixels, video_min_pixels, video_max_pixels;
+    vl_media_settings media;
     const vl_strings *added_tokens; /* in the order of their ids */
     const char *end_token;          /* such as "<|diff_marker|>" */
     const char *chat_template;

@@ -1,6 +1,5 @@
 #include "shared/base/log.h"
 #include "shared/files/files.h"
-#include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
 #include "train/model/model.h"
 #include "train/weights/commands.h"
@@ -22,7 +21,7 @@ static vl_status fill(const void *context, const char *folder, vl_error *err)
         return vl_fail(err, VL_IO, "the checkpoint needs %s, but its disk has %s free",
                        vl_size((double)needed).text, vl_size((double)room).text);
     VL_TRY(vl_documents_write(&model->documents, folder, err));
-    VL_TRY(vl_letters_tokenizer_write(&model->config, folder, err));
+    VL_TRY(model->config.family->write_preset_tokenizer(&model->config, folder, err));
     return vl_export_tensors(&model->export, folder, err);
 }
 

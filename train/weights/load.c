@@ -1,6 +1,7 @@
 #include "train/weights/load.h"
 
 #include "shared/base/random.h"
+#include "shared/model/family.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"
 
@@ -40,7 +41,7 @@ static void list_pieces(vl_loader *self, const vl_parameters *parameters)
         const vl_parameter *parameter = vl_parameters_at(parameters, i);
         for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
              piece++) {
-            vl_origin origin = {parameter, piece, vl_memory_name(piece->name)};
+            vl_origin origin = {parameter, piece, vl_memory_name(self->config.family, piece->name)};
             json_object_set_new(self->places, origin.name, json_integer((json_int_t)self->origins.count));
             json_object_set_new(self->places, piece->name, json_integer((json_int_t)self->origins.count));
             VL_PUSH(&self->origins, origin);
@@ -106,13 +107,13 @@ static vl_status match_files(vl_loader *self, int set, vl_error *err)
         const vl_stored_tensor *tensor = vl_safetensors_at(self->files[set], i);
         if (vl_is_redundant_name(tensor->name))
             continue;
-        char *name = vl_memory_name(tensor->name);
+        char *name = vl_memory_name(self->config.family, tensor->name);
         vl_origin *origin = find_origin(self, name);
         bool is_head = vl_is_head_name(name);
         free(name);
         if (!origin && !is_head)
             return vl_fail(err, VL_BAD_DATA, "%s: tensor %s: this %s model has no place for it", tensor->path,
-                           tensor->name, vl_family_name(self->config.family));
+                           tensor->name, self->config.family->name);
         if (!origin) {
             spare_head = tensor;
             continue;

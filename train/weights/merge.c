@@ -105,7 +105,7 @@ static vl_status inspect_adapter(merging *self, vl_error *err)
                 quantisation);
     bool differs = false;
     for (size_t i = 0; i < vl_safetensors_count(file); i++) {
-        char *name = vl_memory_name(vl_safetensors_at(file, i)->name);
+        char *name = vl_memory_name(self->config.family, vl_safetensors_at(file, i)->name);
         differs |= strstr(name, "lm_head.lora_") || strstr(name, "embed_tokens.lora_");
         free(name);
     }

@@ -25,27 +25,34 @@ static char *without_peft_parts(const char *stored_name)
     return name;
 }
 
-char *vl_memory_name(const char *stored_name)
+/* The rename of which the name already has the form in memory, or NULL. */
+static const vl_rename *rename_to(const vl_family *family, const char *name)
 {
-    char *name = without_peft_parts(stored_name), *renamed = NULL;
-    const char *inner = after(name, "model.");
-    if (after(name, "visual."))
-        renamed = vl_format("model.%s", name);
-    else if (inner && !after(inner, "visual.") && !after(inner, "language_model."))
-        renamed = vl_format("model.language_model.%s", inner);
-    if (!renamed)
-        return name;
-    free(name);
-    return renamed;
+    for (const vl_rename *rename = family->renames; rename && rename->stored; rename++)
+        if (vl_starts_with(name, rename->in_memory))
+            return rename;
+    return NULL;
 }
 
-char *vl_published_name(vl_family_id family, const char *memory_name)
+char *vl_memory_name(const vl_family *family, const char *stored_name)
 {
-    const char *tower = after(memory_name, "model.visual."),
-               *decoder = after(memory_name, "model.language_model.");
-    if ((family != VL_QWEN2_VL && family != VL_QWEN2_5_VL) || (!tower && !decoder))
-        return vl_copy_text(memory_name);
-    return tower ? vl_format("visual.%s", tower) : vl_format("model.%s", decoder);
+    char *name = without_peft_parts(stored_name);
+    if (rename_to(family, name))
+        return name;
+    for (const vl_rename *rename = family->renames; rename && rename->stored; rename++)
+        if (vl_starts_with(name, rename->stored)) {
+            char *renamed = vl_format("%s%s", rename->in_memory, name + strlen(rename->stored));
+            free(name);
+            return renamed;
+        }
+    return name;
+}
+
+char *vl_published_name(const vl_family *family, const char *memory_name)
+{
+    const vl_rename *rename = family->publishes_stored_names ? rename_to(family, memory_name) : NULL;
+    return rename ? vl_format("%s%s", rename->stored, memory_name + strlen(rename->in_memory))
+                  : vl_copy_text(memory_name);
 }
 
 char *vl_adapted_module(const char *memory_name)

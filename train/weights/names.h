@@ -1,13 +1,14 @@
-/* Tensor names. transformers 4.52 renamed Qwen's in memory, files have either, and peft wraps them. Returned
+/* Tensor names. A family may have others in its files than in memory, and peft wraps either. Returned
  * strings are the caller's. */
 #pragma once
 
-#include "shared/model/config.h"
+#include "shared/model/family.h"
 
 #define VL_PEFT_PREFIX "base_model.model."
 
-char *vl_memory_name(const char *stored_name); /* as transformers 5 has it in memory */
-char *vl_published_name(vl_family_id family, const char *memory_name);
+char *vl_memory_name(const vl_family *family,
+                     const char *stored_name); /* as transformers 5 has it in memory */
+char *vl_published_name(const vl_family *family, const char *memory_name);
 
 /* The module that an adapter's tensor adapts, or NULL for any other tensor. */
 char *vl_adapted_module(const char *memory_name);

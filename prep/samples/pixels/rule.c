@@ -2,6 +2,7 @@
 
 #include "prep/image/fit.h"
 #include "prep/records/choice.h"
+#include "shared/model/family.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -11,13 +12,6 @@ enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768 };
 static const void *const rules[] = {
     &vl_qwen2_pixels,       &vl_qwen3_pixels,  &vl_mplug_owl_pixels, &vl_qwen_vl_utils_pixels,
     &vl_qwen_vl_cls_pixels, &vl_aguvis_pixels, &vl_olmocr_pixels,
-};
-
-static const char *const family_rules[VL_FAMILIES] = {
-    [VL_QWEN2_VL] = "qwen2-vl",
-    [VL_QWEN2_5_VL] = "qwen2-vl",
-    [VL_QWEN3_VL] = "qwen3-vl",
-    [VL_MPLUG_OWL] = "mplug-owl",
 };
 
 /* A limit that the user gave moves an inherited one out of its way. */
@@ -54,7 +48,7 @@ vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *c
 {
     const vl_data_options *options = &settings->data;
     size_t chosen;
-    VL_TRY(vl_choose("pixel_rule", options->pixel_rule ? options->pixel_rule : family_rules[config->family],
+    VL_TRY(vl_choose("pixel_rule", options->pixel_rule ? options->pixel_rule : config->family->pixel_rule,
                      rules, VL_COUNT(rules), &chosen, err));
     *sizing =
         (vl_sizing){.rule = rules[chosen],
@@ -69,7 +63,7 @@ vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *c
                     .augmenting = {options->random_crop, options->random_flip, options->rand_augment}};
     if (sizing->rule->has_one_size != (config->tower.image_size > 0))
         return vl_fail(err, VL_USAGE, "the %s pixel rule does not suit a %s model", sizing->rule->name,
-                       vl_family_name(config->family));
+                       config->family->name);
     if (!options->image_resized_width != !options->image_resized_height ||
         !options->video_resized_width != !options->video_resized_height)
         return vl_fail(err, VL_USAGE, "a --*_resized_width and its --*_resized_height go together");

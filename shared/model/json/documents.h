@@ -35,13 +35,6 @@ json_t *vl_documents_processor(const vl_model_documents *documents, bool video, 
 
 /* An error names the file, but not its folder. */
 vl_status vl_model_config_parse(const vl_model_documents *documents, vl_model_config *config, vl_error *err);
-/* Its second half, for a configuration that has its family and tower. */
-vl_status vl_processor_config_parse(const vl_model_documents *documents, vl_model_config *config,
-                                    vl_error *err);
-
-/* Records pixel limits, and makes the file for them where there is none. Zero keeps a limit as it is. */
-void vl_documents_set_limits(vl_model_documents *documents, const vl_model_config *config, bool video,
-                             int64_t min_pixels, int64_t max_pixels);
 vl_status vl_documents_write(const vl_model_documents *documents, const char *folder, vl_error *err);
 
 /* For the other JSON files of a model's folder. Reading gives NULL if the file is absent. */

@@ -1,7 +1,7 @@
 #include "shared/model/presets/letters.h"
 
 #include "shared/files/files.h"
-#include "shared/model/presets/presets.h"
+#include "shared/model/json/documents.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "shared/text/tokenizers/sentencepiece.h"
 
@@ -10,31 +10,6 @@
 #include <string.h>
 
 enum { LETTERS = 26, STARTS = LETTERS + 1, LONGEST_RUN = 8 };
-
-static const char word_pattern[] =
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|"
-    "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
-
-#define DEFAULT_SYSTEM_TURN                 \
-    "{% if messages[0].role != 'system' %}" \
-    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
-
-#define TURNS                                                                    \
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"                    \
-    "{% if turn.content is string %}{{ turn.content }}"                          \
-    "{% else %}{% for part in turn.content %}"                                   \
-    "{% if part.type == 'text' %}{{ part.text }}"                                \
-    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>" \
-    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"           \
-    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"                            \
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-
-const char *vl_family_chat_template(vl_family_id family)
-{
-    if (family == VL_MPLUG_OWL)
-        return NULL;
-    return family == VL_QWEN3_VL ? TURNS : DEFAULT_SYSTEM_TURN TURNS;
-}
 
 /* Runs 0 to 26 are a space and each letter. Every later one is an earlier one and a letter. */
 static size_t spell_run(int32_t number, char text[LONGEST_RUN])
@@ -66,55 +41,40 @@ static json_t *byte_level_model(int32_t size)
     return json_pack("{s:s, s:o, s:o}", "type", "BPE", "vocab", vocabulary, "merges", merges);
 }
 
-static json_t *byte_level_step(void)
+json_t *vl_byte_level_step(bool splits_words)
 {
     return json_pack("{s:s, s:b, s:b, s:b}", "type", "ByteLevel", "add_prefix_space", false, "trim_offsets",
-                     false, "use_regex", false);
+                     false, "use_regex", splits_words);
 }
 
-static json_t *byte_level_file(const vl_model_config *config)
+json_t *vl_letters_byte_level(const char *const *special, int count, int32_t first, json_t *normalizer,
+                              json_t *split, json_t *byte_level)
 {
-    int32_t first = config->tokens.video - (VL_QWEN_ADDED_TOKENS - 1);
     json_t *added = json_array();
-    for (int i = 0; i < VL_QWEN_ADDED_TOKENS; i++) {
-        json_t *entry = vl_special_token_entry(vl_qwen_added_tokens[i]);
+    for (int i = 0; i < count; i++) {
+        json_t *entry = vl_special_token_entry(special[i]);
         json_object_set_new(entry, "id", json_integer(first + i));
         json_array_append_new(added, entry);
     }
-    json_t *split = json_pack("{s:s, s:{s:s}, s:s, s:b}", "type", "Split", "pattern", "Regex", word_pattern,
-                              "behavior", "Isolated", "invert", false);
-    return json_pack("{s:s, s:o, s:{s:s}, s:{s:s, s:[oo]}, s:o, s:o, s:o}", "version", "1.0", "added_tokens",
-                     added, "normalizer", "type", "NFC", "pre_tokenizer", "type", "Sequence", "pretokenizers",
-                     split, byte_level_step(), "post_processor", byte_level_step(), "decoder",
-                     byte_level_step(), "model", byte_level_model(first));
+    return json_pack("{s:s, s:o, s:o?, s:{s:s, s:[oo]}, s:o, s:o, s:o}", "version", "1.0", "added_tokens",
+                     added, "normalizer", normalizer, "pre_tokenizer", "type", "Sequence", "pretokenizers",
+                     split, byte_level, "post_processor", vl_byte_level_step(false), "decoder",
+                     vl_byte_level_step(false), "model", byte_level_model(first));
 }
 
-/* Takes `content`. */
-static vl_status write_json(const char *folder, const char *name, json_t *content, vl_error *err)
+vl_status vl_tokenizer_file_write(const char *folder, const char *name, json_t *content, vl_error *err)
 {
     vl_status status = vl_json_write_in(folder, name, content, err);
     json_decref(content);
     return status;
 }
 
-static vl_status write_qwen(const vl_model_config *config, const char *folder, vl_error *err)
-{
-    const char *template = vl_family_chat_template(config->family);
-    VL_TRY(write_json(folder, "tokenizer.json", byte_level_file(config), err));
-    VL_TRY(write_json(folder, "chat_template.json", json_pack("{s:s}", "chat_template", template), err));
-    return write_json(folder, "tokenizer_config.json",
-                      json_pack("{s:s, s:s, s:s, s:n, s:s}", "tokenizer_class", "Qwen2Tokenizer", "eos_token",
-                                "<|im_end|>", "pad_token", "<|endoftext|>", "unk_token", "chat_template",
-                                template),
-                      err);
-}
-
-static vl_status write_llama(const vl_model_config *config, const char *folder, vl_error *err)
+vl_status vl_letters_sentencepiece_write(int32_t vocabulary, const char *folder, vl_error *err)
 {
     static const char *const control[] = {"<unk>", "<s>", "</s>"};
     const int32_t first_byte = VL_COUNT(control), first_run = first_byte + 256;
     vl_buffer file = {0};
-    for (int32_t id = 0; id < config->decoder.vocabulary; id++) {
+    for (int32_t id = 0; id < vocabulary; id++) {
         char text[LONGEST_RUN] = "";
         if (id < first_byte) {
             vl_sentencepiece_append(&file, control[id], 0, id ? VL_PIECE_CONTROL : VL_PIECE_UNKNOWN);
@@ -132,14 +92,9 @@ static vl_status write_llama(const vl_model_config *config, const char *folder, 
     free(path);
     vl_buffer_free(&file);
     VL_TRY(status);
-    return write_json(folder, "tokenizer_config.json",
-                      json_pack("{s:s, s:s, s:s, s:s}", "tokenizer_class", "LlamaTokenizer", "unk_token",
-                                control[0], "bos_token", control[1], "eos_token", control[2]),
-                      err);
-}
-
-vl_status vl_letters_tokenizer_write(const vl_model_config *config, const char *folder, vl_error *err)
-{
-    return config->family == VL_MPLUG_OWL ? write_llama(config, folder, err)
-                                          : write_qwen(config, folder, err);
+    return vl_tokenizer_file_write(folder, "tokenizer_config.json",
+                                   json_pack("{s:s, s:s, s:s, s:s}", "tokenizer_class", "LlamaTokenizer",
+                                             "unk_token", control[0], "bos_token", control[1], "eos_token",
+                                             control[2]),
+                                   err);
 }

@@ -1,10 +1,20 @@
-/* A tokenizer for a model with random weights. It has the family's format, size and special tokens, and its
- * other tokens are the bytes and then every run of small letters, shortest first. */
+/* Tokenizers for models with random weights. Beside a family's special tokens, they have the bytes and then
+ * every run of small letters, shortest first. */
 #pragma once
 
-#include "shared/model/config.h"
+#include "shared/base/error.h"
 
-/* Writes the tokenizer's files, and the chat template if the family has one. */
-vl_status vl_letters_tokenizer_write(const vl_model_config *config, const char *folder, vl_error *err);
+#include <jansson.h>
+#include <stdbool.h>
 
-const char *vl_family_chat_template(vl_family_id family); /* in Jinja, without tools; NULL if it has none */
+/* The content of a tokenizer.json, whose `count` special tokens have the ids from `first` on. It takes the
+ * normalizer, which may be NULL, and the pre-tokenizer's two steps. */
+json_t *vl_letters_byte_level(const char *const *special, int count, int32_t first, json_t *normalizer,
+                              json_t *split, json_t *byte_level);
+json_t *vl_byte_level_step(bool splits_words);
+
+/* Writes Llama's tokenizer.model and tokenizer_config.json. */
+vl_status vl_letters_sentencepiece_write(int32_t vocabulary, const char *folder, vl_error *err);
+
+/* Takes `content`. */
+vl_status vl_tokenizer_file_write(const char *folder, const char *name, json_t *content, vl_error *err);

@@ -1,10 +1,10 @@
 /* The decoder of every family: embeddings with the tower's features among them, causal blocks, and a norm. */
 #pragma once
 
-#include "train/model/families/tower.h"
 #include "train/model/layers/block.h"
 #include "train/model/layers/rotary.h"
 #include "train/model/matrices/embedding.h"
+#include "train/model/towers/tower.h"
 
 typedef struct {
     const vl_decoder_config *config;

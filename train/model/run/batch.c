@@ -21,9 +21,7 @@ int64_t vl_sample_outputs(const vl_sample *sample, vl_outputs outputs)
 
 static bool fits_side(const vl_model_config *config, int32_t side)
 {
-    if (config->tower.image_size)
-        return side == config->tower.image_size;
-    return side > 0 && side <= LONGEST_SIDE && side % vl_medium_side_multiple(config) == 0;
+    return side <= LONGEST_SIDE && vl_medium_side_fits(config, side);
 }
 
 static vl_status check_media(const vl_model_config *config, const vl_sample *sample, vl_batch_size *size,
@@ -108,7 +106,7 @@ vl_status vl_batch_check(const vl_batch_source *source, vl_pack_limits limits, v
 vl_batch_size vl_batch_largest(const vl_model_config *config, vl_pack_limits limits, vl_outputs outputs)
 {
     const vl_tower_config *tower = &config->tower;
-    int32_t side = tower->image_size ? tower->image_size : vl_medium_side_multiple(config);
+    int32_t side = vl_medium_smallest_side(config);
     vl_medium smallest = {.frames = tower->temporal_patch_size, .height = side, .width = side};
     int64_t tokens = vl_medium_tokens(config, &smallest), patches = vl_medium_patches(config, &smallest);
     int64_t media = VL_MIN(limits.patches / patches, limits.tokens / tokens);

@@ -1,5 +1,6 @@
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
+#include "shared/model/family.h"
 #include "shared/model/folder.h"
 #include "shared/model/json/documents.h"
 #include "shared/text/tokenizers/byte_level.h"
@@ -184,11 +185,8 @@ static void edit_documents(const changes *change, const vl_export *export, vl_mo
     }
     if (config->classifier.labels)
         describe_classifier(change, file);
-    /* Qwen3-VL's file limits a whole clip, which limits per frame do not translate to. */
-    if (config->family != VL_QWEN3_VL)
-        vl_documents_set_limits(documents, config, true, settings->video_min_pixels,
-                                settings->video_max_pixels);
-    vl_documents_set_limits(documents, config, false, settings->min_pixels, settings->max_pixels);
+    if (config->family->record_media)
+        config->family->record_media(documents, config, &settings->media);
 }
 
 /* Reads the ids from the tokenizer as it was exported. */

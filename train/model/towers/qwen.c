@@ -1,10 +1,10 @@
 /* The towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: patches, blocks, and mergers that make one token of
  * merge x merge patches. The second has windows. The third has a position embedding, and taps some blocks
  * with mergers of their own (DeepStack). */
-#include "train/model/families/qwen_grid.h"
-#include "train/model/families/tower.h"
 #include "train/model/layers/block.h"
 #include "train/model/matrices/embedding.h"
+#include "train/model/towers/qwen_grid.h"
+#include "train/model/towers/tower.h"
 
 typedef struct {
     vl_norm_kind norm;
@@ -12,19 +12,6 @@ typedef struct {
     const char *up_names[2], *down_name;
     const char *merger_norm_name, *merger_up_name, *merger_down_name;
 } tower_design;
-
-static const tower_design designs[] = {
-    [VL_QWEN2_VL] = {VL_LAYER_NORM, false, {".mlp.fc1"}, ".mlp.fc2", ".ln_q", ".mlp.0", ".mlp.2"},
-    [VL_QWEN2_5_VL] = {VL_RMS_NORM,
-                       false,
-                       {".mlp.gate_proj", ".mlp.up_proj"},
-                       ".mlp.down_proj",
-                       ".ln_q",
-                       ".mlp.0",
-                       ".mlp.2"},
-    [VL_QWEN3_VL] =
-        {VL_LAYER_NORM, true, {".mlp.linear_fc1"}, ".mlp.linear_fc2", ".norm", ".linear_fc1", ".linear_fc2"},
-};
 
 typedef struct {
     vl_layer *layer;
@@ -221,9 +208,8 @@ static void declare_merger(qwen_tower *tower, vl_inventory *inventory, const tow
     vl_mlp_declare(&merging->mlp, inventory, &design);
 }
 
-vl_tower *vl_qwen_tower_declare(vl_inventory *inventory, const vl_model_config *config)
+static vl_tower *declare(vl_inventory *inventory, const vl_model_config *config, const tower_design *family)
 {
-    const tower_design *family = &designs[config->family];
     const vl_tower_config *sizes = &config->tower;
     qwen_tower *tower = vl_inventory_allocate(inventory, 1, sizeof *tower);
     tower->base = (vl_tower){1 + sizes->deepstack.count, reserve, arrange, forward, backward};
@@ -241,4 +227,26 @@ vl_tower *vl_qwen_tower_declare(vl_inventory *inventory, const vl_model_config *
     for (int set = 0; set < tower->base.feature_sets; set++)
         declare_merger(tower, inventory, family, set);
     return &tower->base;
+}
+
+vl_tower *vl_qwen2_tower_declare(vl_inventory *inventory, const vl_model_config *config)
+{
+    static const tower_design design = {VL_LAYER_NORM, false,    {".mlp.fc1"}, ".mlp.fc2",
+                                        ".ln_q",       ".mlp.0", ".mlp.2"};
+    return declare(inventory, config, &design);
+}
+
+vl_tower *vl_qwen2_5_tower_declare(vl_inventory *inventory, const vl_model_config *config)
+{
+    static const tower_design design = {VL_RMS_NORM,      false,   {".mlp.gate_proj", ".mlp.up_proj"},
+                                        ".mlp.down_proj", ".ln_q", ".mlp.0",
+                                        ".mlp.2"};
+    return declare(inventory, config, &design);
+}
+
+vl_tower *vl_qwen3_tower_declare(vl_inventory *inventory, const vl_model_config *config)
+{
+    static const tower_design design = {VL_LAYER_NORM, true,          {".mlp.linear_fc1"}, ".mlp.linear_fc2",
+                                        ".norm",       ".linear_fc1", ".linear_fc2"};
+    return declare(inventory, config, &design);
 }

@@ -1,7 +1,7 @@
-#include "train/model/families/abstractor.h"
+#include "train/model/towers/abstractor.h"
 
-#include "train/model/families/row_map.h"
 #include "train/model/layers/attention.h"
+#include "train/model/towers/row_map.h"
 
 #define TORCH_NORM ((vl_norm_design){VL_LAYER_NORM, 1e-5})
 

@@ -25,9 +25,13 @@ struct vl_tower {
     void (*backward)(vl_tower *tower, vl_runner *run, const vl_features *gradients);
 };
 
-/* `config` must outlive the tower. */
-vl_tower *vl_qwen_tower_declare(vl_inventory *inventory, const vl_model_config *config);
-vl_tower *vl_owl_tower_declare(vl_inventory *inventory, const vl_model_config *config);
+/* Declares the tower that the family names. `config` must outlive it. */
+typedef vl_tower *vl_tower_declarer(vl_inventory *inventory, const vl_model_config *config);
+vl_tower_declarer vl_tower_declare;
+
+/* The rows of the table in tower.c. */
+vl_tower_declarer vl_qwen2_tower_declare, vl_qwen2_5_tower_declare, vl_qwen3_tower_declare,
+    vl_owl_tower_declare;
 
 static inline vl_activation vl_tower_activation(const vl_tower_config *tower)
 {

@@ -1,4 +1,4 @@
-#include "train/model/families/qwen_grid.h"
+#include "train/model/towers/qwen_grid.h"
 
 #include <math.h>
 

@@ -1,9 +1,9 @@
 /* mPLUG-Owl's tower: CLIP, with a class token, learned positions and a norm at each end; then the abstractor.
  */
-#include "train/model/families/abstractor.h"
-#include "train/model/families/row_map.h"
-#include "train/model/families/tower.h"
 #include "train/model/layers/block.h"
+#include "train/model/towers/abstractor.h"
+#include "train/model/towers/row_map.h"
+#include "train/model/towers/tower.h"
 
 typedef struct {
     vl_tower base;

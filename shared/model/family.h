@@ -1,0 +1,69 @@
+/* A model family: all that sets it apart from the others. Each has a file in shared/families/, and a row in
+ * the table there. Other code reads these fields and the configuration, and never asks which family it has.
+ */
+#pragma once
+
+#include "shared/model/json/documents.h"
+#include "shared/model/json/fields.h"
+
+/* Tensors whose names begin with `stored` in a file begin with `in_memory` in transformers 5. */
+typedef struct {
+    const char *stored, *in_memory;
+} vl_rename;
+
+typedef struct {
+    int layers, width, mlp_width, heads;
+} vl_stack_sizes;
+
+/* The sizes of a published model, or of a tiny one. */
+typedef struct {
+    const char *name;
+    vl_stack_sizes decoder;
+    int key_value_heads, vocabulary;
+    bool tied;
+    vl_stack_sizes tower;
+    const void *details; /* for the family's `describe_preset` */
+} vl_preset;
+
+/* How a run prepared pictures and video. Zero keeps what the processor's files say. */
+typedef struct {
+    int64_t min_pixels, max_pixels, video_min_pixels, video_max_pixels;
+    vl_tiling_config tiling; /* all of it counts, if it has a longest edge */
+} vl_media_settings;
+
+/* How transformers' model takes `pixel_values`. */
+typedef enum { VL_PIXELS_AS_PATCHES, VL_PIXELS_AS_FRAMES } vl_pixel_layout;
+
+struct vl_family {
+    const char *name, *model_type;
+
+    /* Fills the decoder, the tower and the tokens from config.json. `text` is its part for the decoder. */
+    void (*read)(vl_fields root, vl_fields text, vl_model_config *config);
+    /* Then fills `config->processor`. An error names the file. */
+    vl_status (*read_processor)(const vl_model_documents *documents, vl_model_config *config, vl_error *err);
+    /* Writes a run's settings into the processor's files. NULL if they hold none. */
+    void (*record_media)(vl_model_documents *documents, const vl_model_config *config,
+                         const vl_media_settings *settings);
+
+    /* Rows of the tables in train/model/towers/, prep/samples/pixels/ and prep/chat/. The
+     * built-in template may be NULL. */
+    const char *tower, *pixel_rule, *media_form, *template;
+    vl_pixel_layout pixel_layout;
+    const char *chat_template; /* in Jinja and without tools, for folders that lack one; may be NULL */
+
+    const char *decoder_prefix, *head_name;
+    const vl_rename *renames; /* the first that fits applies; ends with {0}; may be NULL */
+    bool publishes_stored_names;
+
+    const vl_preset *presets; /* ends with {0} */
+    /* Makes a preset's config.json and the files beside it. */
+    vl_status (*describe_preset)(const vl_preset *preset, vl_model_documents *documents, vl_error *err);
+    vl_status (*write_preset_tokenizer)(const vl_model_config *config, const char *folder, vl_error *err);
+
+    const char *coordinates; /* how the model reads them, to follow "coordinates"; NULL if it is not known */
+    bool vllm_serves, vllm_takes_pixel_limits;
+
+    const void *details; /* for functions that several families share */
+};
+
+extern const vl_family *const vl_families[]; /* ends with NULL */

@@ -1,0 +1,142 @@
+#include "shared/model/json/sections.h"
+
+#include <string.h>
+
+vl_fields vl_vision_section(vl_fields root)
+{
+    return (vl_fields){vl_field(root, "vision_config"), "vision_config.", root.err};
+}
+
+static const char *const activations[] = {[VL_ACT_SILU] = "silu",
+                                          [VL_ACT_GELU] = "gelu",
+                                          [VL_ACT_GELU_TANH] = "gelu_pytorch_tanh",
+                                          [VL_ACT_QUICK_GELU] = "quick_gelu"};
+
+vl_config_activation vl_read_activation(vl_fields fields, vl_config_activation fallback)
+{
+    const char *name = vl_field_text(fields, "hidden_act", activations[fallback]);
+    for (size_t i = 0; i < VL_COUNT(activations); i++)
+        if (strcmp(name, activations[i]) == 0)
+            return (vl_config_activation)i;
+    vl_field_fault(fields, "hidden_act", "is %s; silu, gelu, gelu_pytorch_tanh and quick_gelu are supported",
+                   name);
+    return fallback;
+}
+
+void vl_require_silu(vl_fields fields)
+{
+    if (vl_read_activation(fields, VL_ACT_SILU) != VL_ACT_SILU)
+        vl_field_fault(fields, "hidden_act", "is not supported here: it must be silu");
+}
+
+static void refuse_dropout(vl_fields fields)
+{
+    if (vl_field_number(fields, "attention_dropout", 0) != 0)
+        vl_field_fault(fields, "attention_dropout", "is not supported: it must be 0");
+}
+
+int32_t vl_head_size_of(vl_fields fields, const char *heads_key, int32_t width, int32_t heads)
+{
+    if (width % heads != 0)
+        vl_field_fault(fields, heads_key, "is %d, which does not divide the width, %d", heads, width);
+    return width / heads;
+}
+
+void vl_read_encoder(vl_fields vision, vl_tower_config *tower)
+{
+    tower->layers = vl_field_size(vision, "num_hidden_layers", tower->layers, VL_MAX_LAYERS);
+    tower->width = vl_field_size(vision, "hidden_size", tower->width, VL_MAX_WIDTH);
+    tower->mlp_width = vl_field_size(vision, "intermediate_size", tower->mlp_width, VL_MAX_WIDTH);
+    tower->heads = vl_field_size(vision, "num_attention_heads", 16, VL_MAX_HEADS);
+    tower->head_size = vl_head_size_of(vision, "num_attention_heads", tower->width, tower->heads);
+    tower->patch_size = vl_field_size(vision, "patch_size", tower->patch_size, VL_MAX_PATCH);
+    tower->temporal_patch_size = tower->merge_size = 1;
+    tower->activation = vl_read_activation(vision, tower->activation);
+    tower->norm_epsilon = vl_field_number(vision, "layer_norm_eps", 1e-6);
+    tower->image_size = vl_field_size(vision, "image_size", 224, 4096);
+    refuse_dropout(vision);
+}
+
+static void read_rotary(vl_fields text, vl_decoder_config *decoder)
+{
+    const char *key = vl_field(text, "rope_scaling") ? "rope_scaling" : "rope_parameters";
+    vl_fields rope = {vl_field(text, key), text.prefix, text.err};
+    decoder->rotary_base = vl_field_number(text, "rope_theta", decoder->rotary_base);
+    decoder->rotary_base = vl_field_number(rope, "rope_theta", decoder->rotary_base);
+    const char *type = vl_field_text(rope, "rope_type", vl_field_text(rope, "type", "default"));
+    if (strcmp(type, "default") != 0 && strcmp(type, "mrope") != 0)
+        vl_field_fault(text, key, "has the type %s; only default and mrope are supported", type);
+    if (decoder->rotary_base < 1)
+        vl_field_fault(text, "rope_theta", "must be 1 or more");
+    if (decoder->head_size % 2 != 0)
+        vl_field_fault(text, "num_attention_heads", "gives heads of %d, which is odd", decoder->head_size);
+
+    int32_t *sections = decoder->rotary_sections;
+    if (sections[0] == 0) {
+        sections[0] = decoder->head_size / 2;
+        return;
+    }
+    vl_layer_list list =
+        vl_field_list(rope, "mrope_section", (vl_layer_list){3, {sections[0], sections[1], sections[2]}});
+    memcpy(sections, list.items, sizeof decoder->rotary_sections);
+    if (list.count != 3 || (int64_t)sections[0] + sections[1] + sections[2] != decoder->head_size / 2)
+        vl_field_fault(text, key, "needs an mrope_section of three numbers that add up to %d, half a head",
+                       decoder->head_size / 2);
+}
+
+static void refuse_windows(vl_fields text, int32_t layers)
+{
+    const json_t *types = vl_field(text, "layer_types");
+    bool sliding = !types && vl_field_flag(text, "use_sliding_window", false) &&
+                   vl_field_integer(text, "max_window_layers", 80, 0, INT32_MAX) < layers;
+    for (size_t i = 0; i < json_array_size(types); i++) {
+        const char *type = json_string_value(json_array_get(types, i));
+        sliding |= !type || strcmp(type, "full_attention") != 0;
+    }
+    if (sliding)
+        vl_field_fault(text, types ? "layer_types" : "use_sliding_window",
+                       "asks for sliding windows in the decoder; only full attention is supported");
+}
+
+static void read_size(vl_fields text, const char *key, int32_t max, int32_t *size)
+{
+    *size = vl_field_size(text, key, *size ? *size : VL_REQUIRED, max);
+}
+
+void vl_read_decoder(vl_fields root, vl_fields text, vl_decoder_config *decoder)
+{
+    read_size(text, "num_hidden_layers", VL_MAX_LAYERS, &decoder->layers);
+    read_size(text, "hidden_size", VL_MAX_WIDTH, &decoder->width);
+    read_size(text, "intermediate_size", VL_MAX_WIDTH, &decoder->mlp_width);
+    read_size(text, "vocab_size", VL_MAX_VOCABULARY, &decoder->vocabulary);
+    read_size(text, "num_attention_heads", VL_MAX_HEADS, &decoder->heads);
+    if (!decoder->key_value_heads || json_is_null(json_object_get(text.object, "num_key_value_heads")))
+        decoder->key_value_heads = decoder->heads;
+    decoder->key_value_heads =
+        vl_field_size(text, "num_key_value_heads", decoder->key_value_heads, VL_MAX_HEADS);
+    if (!decoder->head_size)
+        decoder->head_size = vl_head_size_of(text, "num_attention_heads", decoder->width, decoder->heads);
+    decoder->head_size = vl_field_size(text, "head_dim", decoder->head_size, 1024);
+    decoder->max_positions =
+        vl_field_size(text, "max_position_embeddings", decoder->max_positions, INT32_MAX);
+    decoder->norm_epsilon = vl_field_number(text, "rms_norm_eps", decoder->norm_epsilon);
+    decoder->tied_head = vl_field_flag(root, "tie_word_embeddings", false) ||
+                         vl_field_flag(text, "tie_word_embeddings", false);
+    if (!decoder->qkv_bias)
+        decoder->qkv_bias = decoder->output_bias = vl_field_flag(text, "attention_bias", false);
+    if (decoder->heads % decoder->key_value_heads != 0)
+        vl_field_fault(text, "num_key_value_heads", "is %d, which does not divide the %d heads",
+                       decoder->key_value_heads, decoder->heads);
+    read_rotary(text, decoder);
+    vl_require_silu(text);
+    refuse_dropout(text);
+    refuse_windows(text, decoder->layers);
+}
+
+int32_t vl_read_token(vl_fields fields, const char *key, int32_t fallback, const vl_model_config *config)
+{
+    int32_t id = (int32_t)vl_field_integer(fields, key, fallback, -1, INT32_MAX);
+    if (id >= config->decoder.vocabulary)
+        vl_field_fault(fields, key, "is %d, but there are only %d tokens", id, config->decoder.vocabulary);
+    return id;
+}
