@@ -1,8 +1,8 @@
 #include "shared/model/folder.h"
 
 #include "shared/files/files.h"
-#include "shared/model/config.h"
-#include "shared/model/hub/hub.h"
+#include "shared/hub/repository.h"
+#include "shared/model/hub.h"
 
 #include <stdlib.h>
 
@@ -25,19 +25,6 @@ bool vl_folder_has(const char *folder, const char *file)
     return found;
 }
 
-/* The configuration comes first, so that a model that cannot be trained is refused before its weights come.
- */
-static vl_status fetch(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
-{
-    VL_TRY(vl_hub_fetch(options, VL_WITHOUT_WEIGHTS, folder, err));
-    if (files == VL_WITHOUT_WEIGHTS)
-        return VL_OK;
-    vl_status status = vl_model_config_read(*folder, &(vl_model_config){0}, err);
-    free(*folder);
-    *folder = NULL;
-    return status == VL_OK ? vl_hub_fetch(options, files, folder, err) : status;
-}
-
 vl_status vl_model_folder(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
 {
     const char *name = options->model_name_or_path;
@@ -51,7 +38,7 @@ vl_status vl_model_folder(const vl_model_options *options, vl_model_files files,
     if (vl_is_file(name))
         return vl_fail(err, VL_BAD_DATA, "%s is a file; give the model's folder", name);
     if (!vl_is_folder(name) && vl_is_hub_name(name))
-        return fetch(options, files, folder, err);
+        return vl_model_fetch(options, files, folder, err);
     if (!vl_is_folder(name))
         return vl_fail(err, VL_BAD_DATA, "%s: no such model folder", name);
     *folder = vl_copy_text(name);

@@ -44,3 +44,11 @@ def train(*words, **flags):
 def tool(name):
     """A program built from tests/tools/NAME.c."""
     return BUILD / "tests/tools" / name
+
+
+def preloading(name, folder):
+    """The environment in which tests/support/NAME.c, built in `folder`, goes before the C library."""
+    library = folder / f"{name}.so"
+    run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", ROOT / f"tests/support/{name}.c", "-o", library)
+    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": sanitizer}
