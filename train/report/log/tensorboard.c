@@ -1,14 +1,9 @@
 #include "train/report/log/tensorboard.h"
 
-#include "shared/files/protobuf.h"
+#include "proto/tensorboard.pb-c.h"
 
-#include <string.h>
 #include <time.h>
 #include <unistd.h>
-
-/* Field numbers of TensorFlow's event.proto and summary.proto. */
-enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
-enum { SUMMARY_VALUE = 1, VALUE_TAG = 1, VALUE_NUMBER = 2, SESSION_STATUS = 1, SESSION_START = 1 };
 
 /* The bytes, then their masked CRC-32C. */
 static void append_checked(vl_buffer *out, const void *bytes, size_t size)
@@ -32,40 +27,30 @@ static struct timespec wall_clock(void)
     return now;
 }
 
-static void append_event(vl_buffer *out, int64_t step, int field, const void *content, size_t content_size)
+static void append_event(vl_buffer *out, Tb__Event event)
 {
     struct timespec now = wall_clock();
-    double seconds = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-    vl_buffer event = {0};
-    vl_protobuf_append(&event, EVENT_TIME, VL_FIELD_FIXED_64, &seconds, sizeof seconds);
-    vl_protobuf_append_whole(&event, EVENT_STEP, (uint64_t)step);
-    vl_protobuf_append(&event, field, VL_FIELD_SIZED, content, content_size);
-    uint64_t size = event.size;
+    event.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&tb__event__descriptor);
+    event.seconds = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    uint64_t size = tb__event__get_packed_size(&event);
+    vl_buffer packed = {0};
+    tb__event__pack(&event, (uint8_t *)vl_buffer_extend(&packed, size));
     append_checked(out, &size, sizeof size);
-    append_checked(out, event.data, event.size);
-    vl_buffer_free(&event);
+    append_checked(out, packed.data, size);
+    vl_buffer_free(&packed);
 }
 
 void vl_events_append_start(vl_buffer *out, int64_t first_step)
 {
-    const char *version = "brain.Event:2";
-    append_event(out, 0, EVENT_VERSION, version, strlen(version));
-    vl_buffer session = {0};
-    vl_protobuf_append_whole(&session, SESSION_STATUS, SESSION_START);
-    append_event(out, first_step, EVENT_SESSION, session.data, session.size);
-    vl_buffer_free(&session);
+    append_event(out, (Tb__Event){.file_version = "brain.Event:2"});
+    append_event(out, (Tb__Event){.step = first_step, .session = &(Tb__Session)TB__SESSION__INIT});
 }
 
 void vl_events_append_scalar(vl_buffer *out, const char *tag, int64_t step, double value)
 {
-    float number = (float)value;
-    vl_buffer tagged = {0}, summary = {0};
-    vl_protobuf_append(&tagged, VALUE_TAG, VL_FIELD_SIZED, tag, strlen(tag));
-    vl_protobuf_append(&tagged, VALUE_NUMBER, VL_FIELD_FIXED_32, &number, sizeof number);
-    vl_protobuf_append(&summary, SUMMARY_VALUE, VL_FIELD_SIZED, tagged.data, tagged.size);
-    append_event(out, step, EVENT_SUMMARY, summary.data, summary.size);
-    vl_buffer_free(&summary);
-    vl_buffer_free(&tagged);
+    Tb__Scalar scalar = {PROTOBUF_C_MESSAGE_INIT(&tb__scalar__descriptor), (char *)tag, (float)value};
+    Tb__Scalars scalars = {PROTOBUF_C_MESSAGE_INIT(&tb__scalars__descriptor), &scalar};
+    append_event(out, (Tb__Event){.step = step, .scalars = &scalars});
 }
 
 char *vl_events_file_name(void)
