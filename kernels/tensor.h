@@ -11,7 +11,7 @@ typedef struct {
     vl_dtype dtype;
     int64_t rows, columns;
     int64_t stride; /* elements from one row to the next */
-    float *largest; /* optional, on the device: its largest magnitude, for FP8; see to_fp8 in kernels.h */
+    float *largest; /* optional, on the device: its largest magnitude, for FP8; see operations/fp8.h */
 } vl_tensor;
 
 static inline vl_tensor vl_matrix(void *data, vl_dtype dtype, int64_t rows, int64_t columns)
@@ -36,9 +36,20 @@ static inline vl_tensor vl_columns(vl_tensor whole, int64_t first, int64_t count
     return whole;
 }
 
+static inline double vl_bytes_of(vl_tensor x)
+{
+    return x.data ? (double)(x.rows * x.columns) * (double)vl_dtype_size(x.dtype) : 0;
+}
+
 /* Where an operation adds its result: a weight's gradient, mostly. The sum is made in float32. */
 typedef struct {
     vl_tensor tensor;
     bool empty;            /* it holds nothing yet, so it is overwritten and never read */
     uint64_t rounding_key; /* if not 0, a bf16 sum is rounded stochastically, by this key and the element */
 } vl_accumulator;
+
+/* The bytes that adding to it reads and writes. */
+static inline double vl_traffic_of(vl_accumulator sum)
+{
+    return vl_bytes_of(sum.tensor) * (sum.empty ? 1 : 2);
+}

@@ -1,7 +1,6 @@
 /* Attention in float32, a tile of scores at a time, so that its memory does not grow with a span.
  * One task makes each sum, in a fixed order, so the thread count does not change the result. */
 #include "kernels/cpu/operations.h"
-#include "kernels/shapes.h"
 
 #include <math.h>
 #include <string.h>
@@ -12,7 +11,7 @@ enum { TILE_QUERIES = 64, TILE_KEYS = 128 };
 typedef struct {
     const vl_attention *attention;
     int span_index, head;
-    vl_span span;
+    vl_attention_span span;
     int query, queries, key, keys;
 } tile;
 
@@ -102,7 +101,7 @@ static vl_tensor dot_rows(float *storage, vl_tensor a, vl_tensor b, float scale)
     return dots;
 }
 
-static void add_product(vl_tensor sum, vl_tensor a, bool transpose_a, vl_tensor b)
+static void add_matmul(vl_tensor sum, vl_tensor a, bool transpose_a, vl_tensor b)
 {
     vl_cpu_multiply(sum, a, transpose_a, b, false, 1, 1);
 }
@@ -145,7 +144,7 @@ static void forward_queries(tile *t)
         vl_tensor scores = dot_rows(storage, query_part(t, a->queries), key_part(t, a->keys), a->scale);
         for (int row = 0; row < t->queries; row++)
             scale_row(out, row, weigh_row(t, row, row_of(scores, row), &softmax[row]));
-        add_product(out, scores, false, key_part(t, a->values));
+        add_matmul(out, scores, false, key_part(t, a->values));
     }
     for (int row = 0; row < t->queries; row++) {
         if (softmax[row].sum != 0)
@@ -189,15 +188,15 @@ static void backward_queries(tile *t, const vl_attention_gradients *g)
         vl_tensor gradients = dot_rows(gradient_storage, out_gradient, key_part(t, a->values), 1);
         for (int row = 0; row < t->queries; row++)
             differentiate_row(t, row, row_of(scores, row), row_of(gradients, row), mean_gradients[row]);
-        add_product(key_part(t, g->values), scores, true, out_gradient);
-        add_product(key_part(t, g->keys), gradients, true, queries);
-        add_product(query_gradient, gradients, false, key_part(t, a->keys));
+        add_matmul(key_part(t, g->values), scores, true, out_gradient);
+        add_matmul(key_part(t, g->keys), gradients, true, queries);
+        add_matmul(query_gradient, gradients, false, key_part(t, a->keys));
     }
 }
 
 static tile whole_span(const vl_attention *a, int span_index, int head)
 {
-    vl_span span = a->host_spans[span_index];
+    vl_attention_span span = a->host_spans[span_index];
     return (tile){a, span_index, head, span, .queries = span.queries, .keys = span.keys};
 }
 
@@ -223,23 +222,29 @@ static void backward_key_head(void *context, int64_t item, int worker)
             backward_queries(&t, g);
 }
 
-void vl_cpu_attention(const vl_kernels *k, const vl_attention *attention)
+static void attend(const vl_kernels *k, const vl_attention *attention)
 {
     job work = {attention, NULL};
     vl_pool_run(vl_cpu_pool(k), (int64_t)attention->span_count * attention->heads, forward_head, &work);
     vl_cpu_note_largest(attention->out);
 }
 
-void vl_cpu_attention_backward(const vl_kernels *k, const vl_attention *attention,
-                               const vl_attention_gradients *gradients)
+static void attend_backward(const vl_kernels *k, const vl_attention *attention,
+                            const vl_attention_gradients *gradients)
 {
     job work = {attention, gradients};
     vl_pool_run(vl_cpu_pool(k), (int64_t)attention->span_count * attention->key_heads, backward_key_head,
                 &work);
     vl_cpu_note_largest(gradients->values);
-    vl_turn_gradients_back(k, gradients);
+    vl_rotate_gradients_back(k, gradients);
     if (vl_gradients_largest(gradients) && !gradients->angles.data) {
         vl_cpu_raise_largest(gradients->queries);
         vl_cpu_raise_largest(gradients->keys);
     }
+}
+
+void vl_cpu_add_attention(vl_kernels *k)
+{
+    static const vl_attention_kernels attention_kernels = {.forward = attend, .backward = attend_backward};
+    k->attention = &attention_kernels;
 }

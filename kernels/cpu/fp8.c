@@ -1,4 +1,4 @@
-/* FP8, emulated: the same codes as on a GPU, which products widen to float32 again. */
+/* FP8, emulated: the same codes as on a GPU, which matmuls widen to float32 again. */
 #include "kernels/cpu/operations.h"
 
 typedef struct {
@@ -39,7 +39,7 @@ static float decode(format f, uint8_t code)
     return (float)(code & SIGN ? -steps : steps) * power_of_two(exponent - f.bias - f.mantissa_bits);
 }
 
-void vl_cpu_from_fp8(float *values, vl_tensor x, vl_run run)
+void vl_cpu_from_fp8(float *values, vl_tensor x, vl_cpu_run run)
 {
     const uint8_t *codes = vl_cpu_at(x, run.row, run.column);
     format f = format_of(x.dtype);
@@ -53,7 +53,7 @@ void vl_cpu_raise_largest(vl_tensor x)
     if (!x.largest)
         return;
     float values[VL_RUN], largest = *x.largest;
-    for (vl_run run = {0}; run.row < x.rows; run.row++)
+    for (vl_cpu_run run = {0}; run.row < x.rows; run.row++)
         for (run.column = 0; run.column < x.columns; run.column += VL_RUN) {
             run.count = (int)VL_MIN(VL_RUN, x.columns - run.column);
             vl_cpu_load(values, x, run);
@@ -75,7 +75,7 @@ typedef struct {
     float largest;
 } rounding_pass;
 
-static void round_run(const void *context, vl_run run)
+static void round_run(const void *context, vl_cpu_run run)
 {
     const rounding_pass *pass = context;
     vl_dtype dtype = pass->out.data ? pass->out.dtype : pass->transposed.dtype;
@@ -102,11 +102,12 @@ static void to_fp8(const vl_kernels *k, vl_tensor out, vl_tensor transposed, vl_
     *largest = given ? *given : found;
     vl_cpu_each_run(k, x, round_run, &(rounding_pass){out, transposed, x, *largest});
     if (transposed.data)
-        k->zero(k, vl_columns(transposed, x.rows, transposed.columns - x.rows));
+        k->add->zero(k, vl_columns(transposed, x.rows, transposed.columns - x.rows));
 }
 
 void vl_cpu_add_fp8(vl_kernels *k)
 {
-    k->to_fp8 = to_fp8;
+    static const vl_fp8_kernels fp8_kernels = {.round = to_fp8};
+    k->fp8 = &fp8_kernels;
     k->has_fp8 = true;
 }

@@ -1,4 +1,4 @@
-/* The light layers between products: patches, rotary positions, activations and dropout. */
+/* The light layers between matmuls: patches, rotary positions, activations and dropout. */
 #include "kernels/cpu/operations.h"
 
 typedef struct {
@@ -166,7 +166,7 @@ typedef struct {
     vl_tensor x;
 } dropout_pass;
 
-static void drop_run(const void *context, vl_run run)
+static void drop_run(const void *context, vl_cpu_run run)
 {
     const dropout_pass *pass = context;
     float values[VL_RUN], probability = pass->dropout->probability, scale = vl_dropout_scale(probability);
@@ -185,12 +185,15 @@ static void drop_out(const vl_kernels *k, const vl_dropout *dropout, vl_accumula
 
 void vl_cpu_add_layers(vl_kernels *k)
 {
-    k->patches = patches;
-    k->rotary_angles = rotary_angles;
-    k->rotary = rotary;
-    k->activate = activate;
-    k->activate_backward = activate_backward;
-    k->swiglu = swiglu;
-    k->swiglu_backward = swiglu_backward;
-    k->dropout = drop_out;
+    static const vl_patches_kernels patches_kernels = {.cut = patches};
+    static const vl_rotary_kernels rotary_kernels = {.angles = rotary_angles, .rotate = rotary};
+    static const vl_activation_kernels activation_kernels = {.forward = activate,
+                                                             .backward = activate_backward,
+                                                             .swiglu = swiglu,
+                                                             .swiglu_backward = swiglu_backward};
+    static const vl_dropout_kernels dropout_kernels = {.run = drop_out};
+    k->patches = &patches_kernels;
+    k->rotary = &rotary_kernels;
+    k->activation = &activation_kernels;
+    k->dropout = &dropout_kernels;
 }

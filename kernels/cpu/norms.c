@@ -3,7 +3,7 @@
 
 typedef struct {
     const vl_norm *norm;
-    vl_tensor out, x, branch, sum;
+    vl_tensor out, x;
 } forward_pass;
 
 static void normalise_group(const vl_norm *norm, float *out, const float *x, float *statistics)
@@ -34,24 +34,16 @@ static float *statistics_of(const vl_norm *norm, vl_tensor x, int64_t row, int64
 static void normalise_row(const void *context, int64_t row)
 {
     const forward_pass *pass = context;
-    const float *x = vl_cpu_row(pass->x, row), *branch = vl_cpu_row(pass->branch, row);
-    if (branch) {
-        float *sum = vl_cpu_row(pass->sum, row);
-        for (int64_t i = 0; i < pass->x.columns; i++)
-            sum[i] = x[i] + branch[i];
-        x = sum;
-    }
+    const float *x = vl_cpu_row(pass->x, row);
     for (int64_t first = 0; first < pass->x.columns; first += pass->norm->weight.columns)
         normalise_group(pass->norm, vl_cpu_row(pass->out, row) + first, x + first,
                         statistics_of(pass->norm, pass->x, row, first));
 }
 
-static void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_tensor x,
-                         vl_tensor branch, vl_tensor sum)
+static void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_tensor x)
 {
     VL_ASSERT(vl_same_shape(out, x) && x.columns % norm->weight.columns == 0);
-    VL_ASSERT(!branch.data || (vl_same_shape(branch, x) && vl_same_shape(sum, x) && sum.data));
-    vl_cpu_each_row(k, x, normalise_row, &(forward_pass){norm, out, x, branch, sum});
+    vl_cpu_each_row(k, x, normalise_row, &(forward_pass){norm, out, x});
     vl_cpu_note_largest(out);
 }
 
@@ -61,7 +53,7 @@ typedef struct {
     const vl_norm_gradients *gradients;
 } backward_pass;
 
-static void sum_parameter_gradients(const void *context, vl_run strip)
+static void sum_parameter_gradients(const void *context, vl_cpu_run strip)
 {
     const backward_pass *pass = context;
     const vl_norm_gradients *gradients = pass->gradients;
@@ -124,6 +116,6 @@ static void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x,
 
 void vl_cpu_add_norms(vl_kernels *k)
 {
-    k->norm = norm_forward;
-    k->norm_backward = norm_backward;
+    static const vl_norm_kernels norm_kernels = {.forward = norm_forward, .backward = norm_backward};
+    k->norm = &norm_kernels;
 }

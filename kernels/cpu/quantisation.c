@@ -1,5 +1,5 @@
 /* Frozen weights to 4 or 8 bits, and back. */
-#include "kernels/codebook.h"
+#include "kernels/common/codebook.h"
 #include "kernels/cpu/operations.h"
 
 #include <stdlib.h>
@@ -14,7 +14,7 @@ typedef struct {
 static void load_flat(float *values, vl_tensor x, int64_t first, int count)
 {
     for (int done = 0; done < count;) {
-        vl_run run = {(first + done) / x.columns, (first + done) % x.columns};
+        vl_cpu_run run = {(first + done) / x.columns, (first + done) % x.columns};
         run.count = (int)VL_MIN(count - done, x.columns - run.column);
         vl_cpu_load(values + done, x, run);
         done += run.count;
@@ -61,7 +61,7 @@ static void quantise(const vl_kernels *k, const vl_quantised *out, vl_tensor wei
     free(pass.block_scales);
 }
 
-static void decode_run(const void *context, vl_run run)
+static void decode_run(const void *context, vl_cpu_run run)
 {
     const coding_pass *pass = context;
     float values[VL_RUN];
@@ -80,6 +80,6 @@ static void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *w
 
 void vl_cpu_add_quantisation(vl_kernels *k)
 {
-    k->quantise = quantise;
-    k->dequantise = dequantise;
+    static const vl_quantise_kernels quantise_kernels = {.quantise = quantise, .dequantise = dequantise};
+    k->quantise = &quantise_kernels;
 }

@@ -14,7 +14,7 @@ typedef struct {
 } move;
 
 /* values += scale * that run of `row` */
-static void add_run(float *values, vl_tensor from, int64_t row, vl_run run, float scale)
+static void add_run(float *values, vl_tensor from, int64_t row, vl_cpu_run run, float scale)
 {
     float added[VL_RUN];
     run.row = row;
@@ -23,7 +23,7 @@ static void add_run(float *values, vl_tensor from, int64_t row, vl_run run, floa
         values[i] += scale * added[i];
 }
 
-static void move_run(const void *context, vl_run run)
+static void move_run(const void *context, vl_cpu_run run)
 {
     const move *work = context;
     int64_t row = work->indices ? work->indices[run.row] : run.row;
@@ -34,7 +34,7 @@ static void move_run(const void *context, vl_run run)
     if (row < 0) {
         memset(values, 0, (size_t)run.count * sizeof(float));
     } else {
-        vl_cpu_load(values, work->from, (vl_run){row, run.column, run.count});
+        vl_cpu_load(values, work->from, (vl_cpu_run){row, run.column, run.count});
         for (int i = 0; i < run.count; i++)
             values[i] *= scale;
     }
@@ -54,12 +54,12 @@ static void add(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scal
     vl_cpu_each_run(k, x, move_run, &(move){sum, x, .scale = scale});
 }
 
-static void transpose_run(const void *context, vl_run run)
+static void transpose_run(const void *context, vl_cpu_run run)
 {
     const move *work = context;
     float values[VL_RUN];
     for (int i = 0; i < run.count; i++)
-        vl_cpu_load(&values[i], work->from, (vl_run){run.column + i, run.row, 1});
+        vl_cpu_load(&values[i], work->from, (vl_cpu_run){run.column + i, run.row, 1});
     vl_cpu_accumulate(&work->to, run, values);
 }
 
@@ -69,7 +69,7 @@ static void transpose(const vl_kernels *k, vl_accumulator to, vl_tensor from)
     vl_cpu_each_run(k, to.tensor, transpose_run, &(move){to, from});
 }
 
-static void zero_run(const void *context, vl_run run)
+static void zero_run(const void *context, vl_cpu_run run)
 {
     const vl_tensor *x = context;
     memset(vl_cpu_at(*x, run.row, run.column), 0, (size_t)run.count * vl_dtype_size(x->dtype));
@@ -81,7 +81,7 @@ static void zero(const vl_kernels *k, vl_tensor x)
 }
 
 /* The first place in the order with a given index sums all the rows that have it. */
-static void scatter_run(const void *context, vl_run run)
+static void scatter_run(const void *context, vl_cpu_run run)
 {
     const move *work = context;
     uint64_t index = work->order[run.row] >> 32;
@@ -122,7 +122,7 @@ static void scatter_rows(const vl_kernels *k, vl_accumulator to, vl_tensor from,
     free(order);
 }
 
-static void sum_strip(const void *context, vl_run strip)
+static void sum_strip(const void *context, vl_cpu_run strip)
 {
     const move *work = context;
     float values[VL_RUN] = {0};
@@ -139,10 +139,9 @@ static void sum_rows(const vl_kernels *k, vl_accumulator sum, vl_tensor x)
 
 void vl_cpu_add_rows(vl_kernels *k)
 {
-    k->gather_rows = gather_rows;
-    k->scatter_rows = scatter_rows;
-    k->zero = zero;
-    k->add = add;
-    k->transpose = transpose;
-    k->sum_rows = sum_rows;
+    static const vl_gather_kernels gather_kernels = {.gather = gather_rows, .scatter = scatter_rows};
+    static const vl_add_kernels add_kernels = {
+        .zero = zero, .add = add, .transpose = transpose, .sum_rows = sum_rows};
+    k->gather = &gather_kernels;
+    k->add = &add_kernels;
 }

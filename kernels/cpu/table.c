@@ -184,11 +184,10 @@ vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings)
         .host_wait = host_wait,
         .stream_handle = stream_handle,
         .range = range,
-        .attention = vl_cpu_attention,
-        .attention_backward = vl_cpu_attention_backward,
     };
     snprintf(k->name, sizeof k->name, "CPU, %d thread%s", threads, vl_plural(threads));
-    vl_cpu_add_products(k);
+    vl_cpu_add_matmuls(k);
+    vl_cpu_add_attention(k);
     vl_cpu_add_norms(k);
     vl_cpu_add_layers(k);
     vl_cpu_add_rows(k);

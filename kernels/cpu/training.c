@@ -47,7 +47,7 @@ typedef struct {
     double *sums; /* one for each run */
 } squares_pass;
 
-static void square_run(const void *context, vl_run run)
+static void square_run(const void *context, vl_cpu_run run)
 {
     const squares_pass *pass = context;
     float values[VL_RUN];
@@ -73,7 +73,7 @@ typedef struct {
     vl_adamw_factors factors;
 } adamw_pass;
 
-static void adamw_run(const void *context, vl_run run)
+static void adamw_run(const void *context, vl_cpu_run run)
 {
     const adamw_pass *pass = context;
     const vl_adamw *update = pass->update;
@@ -100,7 +100,8 @@ static void adamw(const vl_kernels *k, const vl_adamw *update)
 
 void vl_cpu_add_training(vl_kernels *k)
 {
-    k->cross_entropy = cross_entropy;
-    k->sum_squares = sum_squares;
-    k->adamw = adamw;
+    static const vl_cross_entropy_kernels cross_entropy_kernels = {.run = cross_entropy};
+    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw};
+    k->cross_entropy = &cross_entropy_kernels;
+    k->optimizer = &optimizer_kernels;
 }

@@ -1,4 +1,4 @@
-/* Activations and their gradients, a chunk at a time: for kernels of their own, and for products' epilogues.
+/* Activations and their gradients, a chunk at a time: for kernels of their own, and for matmuls' epilogues.
  */
 #pragma once
 

@@ -41,12 +41,6 @@ static inline __device__ uint32_t bf16_pair(float low, float high)
     return pair;
 }
 
-/* The value that a tensor of this dtype would hold. */
-static inline __device__ float as_stored(vl_dtype dtype, float value)
-{
-    return dtype == VL_BF16 ? __uint_as_float(bf16_pair(0, value)) : value;
-}
-
 static inline __device__ float element(const vl_tensor &x, int64_t row, int64_t column)
 {
     int64_t at = row * x.stride + column;

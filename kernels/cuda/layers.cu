@@ -1,4 +1,4 @@
-/* The light layers between products: patches, rotary positions, activations and dropout. */
+/* The light layers between matmuls: patches, rotary positions, activations and dropout. */
 #include "kernels/cuda/activations.cuh"
 #include "kernels/cuda/rotary.cuh"
 
@@ -84,11 +84,11 @@ struct rotate {
         chunk<FAST> low = load<FAST>(x, low_at), high = load<FAST>(x, high_at);
         chunk<false> cosines = load<false>(angles, {at.row, first, count});
         chunk<false> sines = load<false>(angles, {at.row, half + first, count});
-        turned_chunks turned(low, high, cosines, sines, direction);
-        peaks[0].see<FAST>(turned.low, low_at);
-        peaks[0].see<FAST>(turned.high, high_at);
-        store<FAST>(x, low_at, turned.low);
-        store<FAST>(x, high_at, turned.high);
+        rotated_chunks rotated(low, high, cosines, sines, direction);
+        peaks[0].see<FAST>(rotated.low, low_at);
+        peaks[0].see<FAST>(rotated.high, high_at);
+        store<FAST>(x, low_at, rotated.low);
+        store<FAST>(x, high_at, rotated.high);
     }
 };
 
@@ -204,12 +204,15 @@ void drop_out(const vl_kernels *k, const vl_dropout *dropout, vl_accumulator out
 
 void vl_cuda_add_layers(vl_kernels *k)
 {
-    k->patches = patches;
-    k->rotary_angles = rotary_angles;
-    k->rotary = rotary;
-    k->activate = activate;
-    k->activate_backward = activate_backward;
-    k->swiglu = swiglu;
-    k->swiglu_backward = swiglu_backward;
-    k->dropout = drop_out;
+    static const vl_patches_kernels patches_kernels = {.cut = patches};
+    static const vl_rotary_kernels rotary_kernels = {.angles = rotary_angles, .rotate = rotary};
+    static const vl_activation_kernels activation_kernels = {.forward = activate,
+                                                             .backward = activate_backward,
+                                                             .swiglu = swiglu,
+                                                             .swiglu_backward = swiglu_backward};
+    static const vl_dropout_kernels dropout_kernels = {.run = drop_out};
+    k->patches = &patches_kernels;
+    k->rotary = &rotary_kernels;
+    k->activation = &activation_kernels;
+    k->dropout = &dropout_kernels;
 }

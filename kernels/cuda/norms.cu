@@ -61,25 +61,8 @@ struct seat {
 
 struct forward_pass {
     vl_norm norm;
-    vl_tensor out, x, branch, sum;
+    vl_tensor out, x;
 };
-
-template <bool FAST, int COUNT>
-__device__ void add_branch(const forward_pass &pass, const seat &mine, float (&x)[COUNT][CHUNK])
-{
-    chunk<FAST> branch[COUNT];
-#pragma unroll(FAST ? COUNT : 1)
-    for (int h = 0; h < COUNT; h++)
-        branch[h] = mine.from_row<FAST>(pass.branch, h);
-#pragma unroll(FAST ? COUNT : 1)
-    for (int h = 0; h < COUNT; h++) {
-#pragma unroll
-        for (int i = 0; i < CHUNK; i++)
-            x[h][i] = as_stored(FAST ? VL_BF16 : pass.sum.dtype, x[h][i] + branch[h][i]);
-        if (mine.in_row(h).count > 0)
-            store<FAST>(pass.sum, mine.in_row(h), x[h]);
-    }
-}
 
 /* Subtracts the group's mean, and returns it. */
 template <bool FAST, int COUNT>
@@ -116,8 +99,6 @@ template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_ker
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
             x[h][i] = loaded[h][i];
-    if (pass.branch.data)
-        add_branch<FAST>(pass, mine, x);
     float mean = norm.kind == VL_LAYER_NORM ? centre<FAST>(mine, x, share) : 0;
 #pragma unroll(FAST ? COUNT : 1)
     for (int h = 0; h < COUNT; h++)
@@ -245,15 +226,13 @@ launch plan(const vl_kernels *k, const vl_norm *norm, vl_tensor x, bool tensors_
             unsigned(vl_divide_up(x.rows * (x.columns / width), teams))};
 }
 
-void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_tensor x, vl_tensor branch,
-                  vl_tensor sum)
+void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_tensor x)
 {
     VL_ASSERT(vl_same_shape(out, x));
-    VL_ASSERT(!branch.data || (vl_same_shape(branch, x) && vl_same_shape(sum, x) && sum.data));
-    launch shape = plan(k, norm, x, all_fast(out, x, branch, sum), HELD_FORWARD<true>);
+    launch shape = plan(k, norm, x, all_fast(out, x), HELD_FORWARD<true>);
     clear_largest(k, out.largest);
     auto kernel = shape.fast ? forward_kernel<true> : forward_kernel<false>;
-    launch_early(k, "norm", kernel, {shape.turns, shape.block}, forward_pass{*norm, out, x, branch, sum});
+    launch_early(k, "norm", kernel, {shape.turns, shape.block}, forward_pass{*norm, out, x});
 }
 
 void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const vl_norm_gradients *gradients)
@@ -288,6 +267,6 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
 
 void vl_cuda_add_norms(vl_kernels *k)
 {
-    k->norm = norm_forward;
-    k->norm_backward = norm_backward;
+    static const vl_norm_kernels norm_kernels = {.forward = norm_forward, .backward = norm_backward};
+    k->norm = &norm_kernels;
 }

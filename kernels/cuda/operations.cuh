@@ -2,10 +2,9 @@
 #pragma once
 
 #include "kernels/cuda/state.cuh"
-#include "kernels/shapes.h"
 
 /* Each fills in its part of the table. */
-void vl_cuda_add_products(vl_kernels *k);
+void vl_cuda_add_matmuls(vl_kernels *k);
 void vl_cuda_add_norms(vl_kernels *k);
 void vl_cuda_add_layers(vl_kernels *k);
 void vl_cuda_add_rows(vl_kernels *k);
@@ -16,7 +15,7 @@ void vl_cuda_add_quantisation(vl_kernels *k);
 /* What the code that this card runs was compiled for, which may be older than the card: 80, 86, 90, ... */
 int vl_cuda_code_capability(const vl_kernels *k);
 
-void vl_cuda_destroy_products(vl_cuda_products *products);
+void vl_cuda_destroy_matmuls(vl_cuda_matmuls *matmuls);
 
 /* Adds x to the rows of `sum` from `first_row` on, rounding each element by its place in the whole. */
 void vl_cuda_add_to_rows(const vl_kernels *k, vl_accumulator sum, int64_t first_row, vl_tensor x,

@@ -4,12 +4,12 @@
 #include "kernels/cuda/elements.cuh"
 
 /* The chunks at one place in the two halves of a head. A `direction` of -1 is the inverse. */
-struct turned_chunks {
+struct rotated_chunks {
     float low[CHUNK], high[CHUNK];
 
     template <typename Chunk>
-    __device__ turned_chunks(const Chunk &x, const Chunk &y, const chunk<false> &cosines,
-                             const chunk<false> &sines, float direction)
+    __device__ rotated_chunks(const Chunk &x, const Chunk &y, const chunk<false> &cosines,
+                              const chunk<false> &sines, float direction)
     {
 #pragma unroll
         for (int i = 0; i < CHUNK; i++) {

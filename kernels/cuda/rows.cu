@@ -42,7 +42,7 @@ void add(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scale)
     vl_cuda_add_to_rows(k, sum, 0, x, scale);
 }
 
-struct turn_over {
+struct transposing {
     vl_accumulator to;
     vl_tensor from;
 
@@ -59,7 +59,7 @@ struct turn_over {
 void transpose(const vl_kernels *k, vl_accumulator to, vl_tensor from)
 {
     VL_ASSERT(to.tensor.rows == from.columns && to.tensor.columns == from.rows);
-    each_chunk<false>(k, "transpose", {from.columns, from.rows}, turn_over{to, from});
+    each_chunk<false>(k, "transpose", {from.columns, from.rows}, transposing{to, from});
 }
 
 void zero(const vl_kernels *k, vl_tensor x)
@@ -208,10 +208,9 @@ void vl_cuda_sum_rows(const vl_kernels *k, vl_accumulator sum, vl_tensor x)
 
 void vl_cuda_add_rows(vl_kernels *k)
 {
-    k->gather_rows = gather_rows;
-    k->scatter_rows = scatter_rows;
-    k->zero = zero;
-    k->add = add;
-    k->transpose = transpose;
-    k->sum_rows = vl_cuda_sum_rows;
+    static const vl_gather_kernels gather_kernels = {.gather = gather_rows, .scatter = scatter_rows};
+    static const vl_add_kernels add_kernels = {
+        .zero = zero, .add = add, .transpose = transpose, .sum_rows = vl_cuda_sum_rows};
+    k->gather = &gather_kernels;
+    k->add = &add_kernels;
 }

@@ -2,17 +2,17 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 extern "C" {
-#include "kernels/kernels.h"
-#include "shared/base/memory.h"
-#include "shared/base/random.h"
+#include "kernels/common/shapes.h"
 }
 
-struct vl_cuda_products;
+struct vl_cuda_matmuls;
 
 struct vl_cuda {
     int device;
@@ -24,12 +24,12 @@ struct vl_cuda {
     cudaStream_t streams[VL_STREAMS];
     void *scratch;   /* VL_CUDA_SCRATCH_BYTES, which any one operation may use while it runs */
     unsigned *draws; /* counts the items that a kernel's blocks have taken; each kernel leaves it at 0 */
-    vl_cuda_products *products;
+    vl_cuda_matmuls *matmuls;
     int failure_state; /* atomic; see vl_cuda_fail() */
     char failure[256];
 };
 
-/* The workspace is the scratch, then what the library's products use, and ends with `draws`. */
+/* The workspace is the scratch, then what the library's matmuls use, and ends with `draws`. */
 enum { VL_CUDA_SCRATCH_BYTES = VL_CUDA_WORKSPACE_BYTES / 3 * 2 };
 
 static inline vl_cuda *vl_cuda_state(const vl_kernels *k)

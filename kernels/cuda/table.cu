@@ -186,7 +186,7 @@ static void destroy(vl_kernels *k)
 {
     vl_cuda *cuda = enter(k);
     cudaDeviceSynchronize();
-    vl_cuda_destroy_products(cuda->products);
+    vl_cuda_destroy_matmuls(cuda->matmuls);
     cudaFree(cuda->scratch);
     for (cudaStream_t stream : cuda->streams)
         if (stream)
@@ -282,9 +282,10 @@ static void fill_table(vl_kernels *k)
     k->host_wait = host_wait;
     k->stream_handle = stream_handle;
     k->range = range;
-    k->attention = vl_cuda_attention;
-    k->attention_backward = vl_cuda_attention_backward;
-    vl_cuda_add_products(k);
+    static const vl_attention_kernels attention_kernels = {.forward = vl_cuda_attention,
+                                                           .backward = vl_cuda_attention_backward};
+    k->attention = &attention_kernels;
+    vl_cuda_add_matmuls(k);
     vl_cuda_add_norms(k);
     vl_cuda_add_layers(k);
     vl_cuda_add_rows(k);

@@ -153,7 +153,8 @@ void adamw(const vl_kernels *k, const vl_adamw *update)
 
 void vl_cuda_add_training(vl_kernels *k)
 {
-    k->cross_entropy = cross_entropy;
-    k->sum_squares = sum_squares;
-    k->adamw = adamw;
+    static const vl_cross_entropy_kernels cross_entropy_kernels = {.run = cross_entropy};
+    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw};
+    k->cross_entropy = &cross_entropy_kernels;
+    k->optimizer = &optimizer_kernels;
 }

@@ -125,17 +125,17 @@ def test_profile_lists_operations(tmp_path):
     [{}, {"bits": 4}, {"lora_target_modules": "all", "vision_lora": True}],
     ids=["blocks", "quantised", "merger and output layer"],
 )
-def test_adapters_make_the_same_products_for_a_pack_of_any_size(tmp_path, flags):
-    """A GPU rounds each product to bf16, so others would make the result depend on how samples are dealt."""
+def test_adapters_make_the_same_matmuls_for_a_pack_of_any_size(tmp_path, flags):
+    """A GPU rounds each matmul to bf16, so others would make the result depend on how samples are dealt."""
 
-    def products(side, words):
+    def matmuls(side, words):
         picture(tmp_path / f"{side}.png", (side, side))
         record = chat("<image>?", "So. " * words, images=[f"{side}.png"])
         data = {"data_path": write_records(tmp_path / f"{side}.jsonl", [record]), "max_pixels": side * side}
         job = Job(tmp_path / str(side), **data, **flags, lora_enable=True, max_steps=1, profile=True)
-        return sum(int(calls) for calls in re.findall(r"^product.{41} +(\d+) ", job.run().log, re.MULTILINE))
+        return sum(int(calls) for calls in re.findall(r"^matmul.{42} +(\d+) ", job.run().log, re.MULTILINE))
 
-    assert products(56, 1) == products(448, 60) > 0
+    assert matmuls(56, 1) == matmuls(448, 60) > 0
 
 
 def plan(status=0, **flags):

@@ -11,7 +11,7 @@ from support.programs import TRAIN, run
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Over 3,000 tokens for a Qwen model: enough for the products to take their fast paths."""
+    """Over 3,000 tokens for a Qwen model: enough for the matmuls to take their fast paths."""
     folder = tmp_path_factory.mktemp("data")
     for seed, (width, height) in enumerate([(1288, 728), (700, 500), (1120, 950)]):
         size = (width // 8, height // 8) if REHEARSING else (width, height)

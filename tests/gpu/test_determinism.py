@@ -18,7 +18,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_two_runs_write_the_same_weights(case, folder, data, tmp_path):
-    """Enough steps that, without the flag, products would be chosen by timing."""
+    """Enough steps that, without the flag, matmuls would be chosen by timing."""
     flags = {"model_name_or_path": folder, "data_path": data, "device": DEVICE, "full_determinism": True}
     flags |= {"max_steps": 20, "learning_rate": 1e-5, "save_strategy": "no", **CASES[case]}
     try:

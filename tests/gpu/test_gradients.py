@@ -1,6 +1,6 @@
 """At the published widths, each gradient is at most twice as far from float32 as PyTorch's own bf16.
 
-With --fp8, PyTorch rounds the same products' operands to FP8. Run with -s to see the worst ratios.
+With --fp8, PyTorch rounds the same matmuls' operands to FP8. Run with -s to see the worst ratios.
 """
 
 import shutil
@@ -59,7 +59,7 @@ def check(yardstick, folder, data, scratch, repeats=1, **flags):
 
 
 TOWERS = ("model.visual.", "vision_model.")
-# Over 18 packs, gradients add up, and the products' algorithms are chosen by timing.
+# Over 18 packs, gradients add up, and the matmuls' algorithms are chosen by timing.
 PATHS = {
     "default": {},
     "many_packs": {"repeats": 18},

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD, TURNED, MEASURED };
+enum { HEADS, KEY_HEADS, HEAD_SIZE, CAUSAL, PACK, DROPOUT_PERCENT, SCORE_SPREAD, TRANSPOSED, MEASURED };
 enum {
     SMALL,
     RAGGED,
@@ -68,12 +68,12 @@ static void lay_out_spans(trial *t, problem *p, const pack *shape)
     int count = 0;
     for (const equal_spans *run = shape->runs; run->count; run++)
         count += run->count;
-    vl_span *spans = trial_host(t, count * (int64_t)sizeof *spans);
+    vl_attention_span *spans = trial_host(t, count * (int64_t)sizeof *spans);
     uint64_t *keys = trial_host(t, count * (int64_t)sizeof *keys);
     p->query_rows = p->key_rows = shape->gap;
     for (const equal_spans *run = shape->runs; run->count; run++)
         for (int i = 0; i < run->count; i++, a->span_count++) {
-            spans[a->span_count] = (vl_span){p->query_rows, run->queries, p->key_rows, run->keys};
+            spans[a->span_count] = (vl_attention_span){p->query_rows, run->queries, p->key_rows, run->keys};
             keys[a->span_count] = vl_random(7, (uint64_t)a->span_count);
             p->query_rows += run->queries + shape->gap;
             p->key_rows += run->keys + shape->gap;
@@ -94,7 +94,7 @@ static void split(const vl_attention *a, vl_tensor fused, vl_tensor *queries, vl
     *values = vl_columns(fused, width + key_width, key_width);
 }
 
-/* As a model has them: views of one product. */
+/* As a model has them: views of one matmul. */
 static void make_fused_tensors(trial *t, problem *p, vl_dtype dtype)
 {
     vl_attention *a = &p->a;
@@ -120,7 +120,7 @@ static vl_tensor input_with_gaps(trial *t, const problem *p, vl_dtype dtype, boo
     float *values = trial_host(t, rows * width * (int64_t)sizeof *values);
     for (int64_t i = 0; i < rows * width; i++)
         values[i] = NAN;
-    for (const vl_span *span = p->a.host_spans; span < p->a.host_spans + p->a.span_count; span++) {
+    for (const vl_attention_span *span = p->a.host_spans; span < p->a.host_spans + p->a.span_count; span++) {
         int first = by_keys ? span->first_key : span->first_query,
             count = by_keys ? span->keys : span->queries;
         for (int64_t i = first * width; i < (first + count) * width; i++)
@@ -161,7 +161,7 @@ static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes)
     /* On the GPU, skewed rows go to the plain kernels, which would take minutes over a long pack. */
     if (sizes[PACK] >= MANY)
         trial_limit_layout(t, PADDED);
-    if (sizes[TURNED]) /* any angles serve, but the gradient is then no longer that of the inputs */
+    if (sizes[TRANSPOSED]) /* any angles serve, but the gradient is then no longer that of the inputs */
         p.g.angles = trial_input(t, VL_F32, p.query_rows, p.a.head_size, 0.7f);
     if (p.gaps)
         make_tensors_with_gaps(t, &p, k->dtype);
@@ -185,9 +185,9 @@ static void both_passes(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     problem p = make_problem(t, k, sizes);
     while (trial_repeat(t, "forward", p.flops, 0))
-        k->attention(k, &p.a);
+        vl_op_attention(k, &p.a);
     while (trial_repeat(t, "backward", 2.5 * p.flops, 0))
-        k->attention_backward(k, &p.a, &p.g);
+        vl_op_attention_backward(k, &p.a, &p.g);
 }
 
 typedef struct {
@@ -198,7 +198,7 @@ typedef struct {
 static double formula_error(const vl_attention *a, const host_copy *x, int span_index, int head, int query)
 {
     enum { LARGEST_HEAD = 160 };
-    vl_span span = a->host_spans[span_index];
+    vl_attention_span span = a->host_spans[span_index];
     int64_t at = (span.first_query + query) * a->queries.columns + head * a->head_size;
     double sums[LARGEST_HEAD] = {0}, total = 0, error = 0;
     for (int key = 0; key < span.keys && (!a->causal || span.keys - key >= span.queries - query); key++) {
@@ -225,7 +225,7 @@ static void against_formula(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     problem p = make_problem(t, k, sizes);
     p.a.log_sums = NULL;
-    k->attention(k, &p.a);
+    vl_op_attention(k, &p.a);
     host_copy x = {trial_read(t, p.a.queries), trial_read(t, p.a.keys), trial_read(t, p.a.values),
                    trial_read(t, p.a.out)};
     double error = 0;
@@ -278,27 +278,27 @@ const kernel_case attention_cases[] = {
     {"attention/128 windows causal", FULL, both_passes, {2, 1, 128, true, WINDOWS}},
     {"attention/128 cache", FULL, both_passes, {4, 2, 128, true, CACHE}},
     {"attention/24 many spans", FULL, both_passes, {2, 1, 24, true, MANY}},
-    {"attention/128 grouped, turned", QUICK, both_passes, {4, 2, 128, true, RAGGED, 0, 0, true}},
-    {"attention/80 turned", FULL, both_passes, {2, 2, 80, false, RAGGED, 0, 0, true}},
-    {"attention/96 grouped, turned", FULL, both_passes, {2, 1, 96, true, RAGGED, 0, 0, true}},
-    {"attention/72 turned", FULL, both_passes, {1, 1, 72, false, RAGGED, 0, 0, true}},
-    {"attention/80 windows, turned", QUICK, both_passes, {3, 3, 80, false, WINDOWS, 0, 0, true}},
-    {"attention/64 windows, turned", FULL, both_passes, {2, 2, 64, false, WINDOWS, 0, 0, true}},
-    {"attention/128 windows, turned", FULL, both_passes, {2, 2, 128, true, WINDOWS, 0, 0, true}},
+    {"attention/128 grouped, rotated", QUICK, both_passes, {4, 2, 128, true, RAGGED, 0, 0, true}},
+    {"attention/80 rotated", FULL, both_passes, {2, 2, 80, false, RAGGED, 0, 0, true}},
+    {"attention/96 grouped, rotated", FULL, both_passes, {2, 1, 96, true, RAGGED, 0, 0, true}},
+    {"attention/72 rotated", FULL, both_passes, {1, 1, 72, false, RAGGED, 0, 0, true}},
+    {"attention/80 windows, rotated", QUICK, both_passes, {3, 3, 80, false, WINDOWS, 0, 0, true}},
+    {"attention/64 windows, rotated", FULL, both_passes, {2, 2, 64, false, WINDOWS, 0, 0, true}},
+    {"attention/128 windows, rotated", FULL, both_passes, {2, 2, 128, true, WINDOWS, 0, 0, true}},
     {"attention/80 uneven windows", QUICK, both_passes, {2, 2, 80, false, UNEVEN_WINDOWS}},
     {"attention/40 uneven windows causal", FULL, both_passes, {2, 2, 40, true, UNEVEN_WINDOWS, 0, 3}},
     {"attention/72 largest", FULL, both_passes, {2, 2, 72, false, RAGGED, [MEASURED] = true}},
-    {"attention/80 turned, largest", FULL, both_passes, {2, 2, 80, false, RAGGED, 0, 3, true, true}},
-    {"attention/128 grouped, turned, largest",
+    {"attention/80 rotated, largest", FULL, both_passes, {2, 2, 80, false, RAGGED, 0, 3, true, true}},
+    {"attention/128 grouped, rotated, largest",
      QUICK,
      both_passes,
      {4, 2, 128, true, RAGGED, 0, 3, true, true}},
-    {"attention/80 windows, turned, largest",
+    {"attention/80 windows, rotated, largest",
      FULL,
      both_passes,
      {2, 2, 80, false, WINDOWS, 0, 3, true, true}},
     {"attention/80 windows, flat, largest", FULL, both_passes, {2, 2, 80, true, WINDOWS, [MEASURED] = true}},
-    {"attention/48 windows, turned, largest",
+    {"attention/48 windows, rotated, largest",
      FULL,
      both_passes,
      {2, 2, 48, false, WINDOWS, 0, 3, true, true}},
@@ -312,12 +312,12 @@ const kernel_case attention_cases[] = {
     {"attention/tower 8 x 4784, head 72", TIMED, both_passes, {16, 16, 72, false, TOWER}},
     {"attention/tower 8 x 4784, head 64", TIMED, both_passes, {16, 16, 64, false, TOWER}},
     {"attention/windows 598 x 64", TIMED, both_passes, {16, 16, 80, false, PICTURE_WINDOWS}},
-    {"attention/windows 598 x 64, turned",
+    {"attention/windows 598 x 64, rotated",
      TIMED,
      both_passes,
      {16, 16, 80, false, PICTURE_WINDOWS, 0, 0, true}},
     {"attention/decoder 8 x 1536", TIMED, both_passes, {12, 2, 128, true, DECODER}},
-    {"attention/decoder 8 x 1536, turned", TIMED, both_passes, {12, 2, 128, true, DECODER, 0, 0, true}},
+    {"attention/decoder 8 x 1536, rotated", TIMED, both_passes, {12, 2, 128, true, DECODER, 0, 0, true}},
     {"attention/3B decoder 8 x 1536", TIMED, both_passes, {16, 2, 128, true, DECODER}},
     {"attention/decoder 16384", TIMED, both_passes, {28, 4, 128, true, SEQUENCE}},
     {"attention/abstractor 8 x 64 x 321, dropout", TIMED, both_passes, {16, 16, 64, false, ABSTRACTOR, 10}},

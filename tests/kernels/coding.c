@@ -21,11 +21,11 @@ static void quantise(trial *t, const vl_kernels *k, const int64_t *sizes)
     matrix.data = trial_scratch(t, vl_quantised_bytes(&matrix));
     vl_tensor weights = trial_input(t, VL_BF16, sizes[0], sizes[1], sizes[4] ? 0 : 0.02f);
     vl_tensor out = trial_output(t, "out", k->dtype, sizes[0], sizes[1], EXACT);
-    double bytes = bytes_of(out) + (double)vl_quantised_bytes(&matrix);
+    double bytes = vl_bytes_of(out) + (double)vl_quantised_bytes(&matrix);
     while (trial_repeat(t, "quantise", 0, bytes))
-        k->quantise(k, &matrix, weights);
+        vl_op_quantise(k, &matrix, weights);
     while (trial_repeat(t, "dequantise", 0, bytes))
-        k->dequantise(k, out, &matrix);
+        vl_op_dequantise(k, out, &matrix);
     if (trial_is_timed(t))
         return;
     double error = relative_error(trial_read(t, out), trial_read(t, weights), sizes[0] * sizes[1]);
@@ -58,9 +58,9 @@ static void to_fp8(trial *t, const vl_kernels *k, const int64_t *sizes)
     if (flags & TRANSPOSED)
         transposed = trial_output(t, "transposed codes", dtype, sizes[1], vl_round_up(sizes[0], 16), EXACT);
     out.largest = transposed.largest = trial_output(t, "largest", VL_F32, 1, 1, EXACT).data;
-    while (
-        trial_repeat(t, "", 0, (flags & KNOWN ? 1 : 2) * bytes_of(x) + bytes_of(out) + bytes_of(transposed)))
-        k->to_fp8(k, out, transposed, x);
+    while (trial_repeat(
+        t, "", 0, (flags & KNOWN ? 1 : 2) * vl_bytes_of(x) + vl_bytes_of(out) + vl_bytes_of(transposed)))
+        vl_op_to_fp8(k, out, transposed, x);
 }
 
 typedef struct {
@@ -75,17 +75,17 @@ static fp8_operand make_operand(trial *t, const vl_kernels *k, vl_dtype dtype, i
     x.plain = vl_matrix(trial_scratch(t, rows * columns), dtype, rows, columns);
     x.transposed = vl_matrix(trial_scratch(t, columns * padded), dtype, columns, padded);
     x.plain.largest = x.transposed.largest = trial_scratch(t, sizeof(float));
-    k->to_fp8(k, x.plain, x.transposed, x.original);
+    vl_op_to_fp8(k, x.plain, x.transposed, x.original);
     return x;
 }
 
-static void expect_near(trial *t, const vl_kernels *k, vl_tensor found, vl_product exact, double most_error)
+static void expect_near(trial *t, const vl_kernels *k, vl_tensor found, vl_matmul exact, double most_error)
 {
     exact.out =
         vl_matrix(trial_scratch(t, found.rows * found.columns * 4), k->dtype, found.rows, found.columns);
-    k->product(k, &exact);
+    vl_op_matmul(k, &exact);
     double error = relative_error(trial_read(t, found), trial_read(t, exact.out), found.rows * found.columns);
-    trial_expect(t, error < most_error, "an FP8 product is %.3f from the exact one", error);
+    trial_expect(t, error < most_error, "an FP8 matmul is %.3f from the exact one", error);
 }
 
 /* rows, outputs, inputs, flags. Hopper's FP8 tensor cores keep about 14 bits of a partial sum. */
@@ -98,29 +98,29 @@ static void fp8_linear(trial *t, const vl_kernels *k, const int64_t *sizes)
     fp8_operand weights = make_operand(t, k, VL_F8_E4M3, outputs, inputs, 0.02f);
     fp8_operand gradient =
         make_operand(t, k, sizes[3] & E5M2 ? VL_F8_E5M2 : VL_F8_E4M3, rows, outputs, 1e-6f);
-    vl_product forward = {trial_output(t, "out", k->dtype, rows, outputs, BF16_ERROR), x.plain, weights.plain,
-                          false, true};
+    vl_matmul forward = {trial_output(t, "out", k->dtype, rows, outputs, BF16_ERROR), x.plain, weights.plain,
+                         false, true};
     if (sizes[3] & BIAS) {
         forward.bias = trial_input(t, k->dtype, 1, outputs, 0.1f);
         forward.addend = trial_input(t, k->dtype, rows, outputs, 0.1f);
     }
-    vl_product backward = {trial_output(t, "x's gradient", k->dtype, rows, inputs, BF16_ERROR),
-                           gradient.plain, weights.transposed, false, true};
+    vl_matmul backward = {trial_output(t, "x's gradient", k->dtype, rows, inputs, BF16_ERROR), gradient.plain,
+                          weights.transposed, false, true};
     vl_tensor sum = trial_output(t, "the weights' gradient", VL_F32, outputs, inputs, 5e-4);
-    k->accumulate_product(k, (vl_accumulator){sum, true}, gradient.transposed, x.transposed, 0.25f);
+    vl_op_accumulate_matmul(k, (vl_accumulator){sum, true}, gradient.transposed, x.transposed, 0.25f);
     while (trial_repeat(t, "forward", flops, 0))
-        k->product(k, &forward);
+        vl_op_matmul(k, &forward);
     while (trial_repeat(t, "backward", flops, 0))
-        k->product(k, &backward);
+        vl_op_matmul(k, &backward);
     while (trial_repeat(t, "gradient", flops, 0))
-        k->accumulate_product(k, (vl_accumulator){sum}, gradient.transposed, x.transposed, 0.75f);
+        vl_op_accumulate_matmul(k, (vl_accumulator){sum}, gradient.transposed, x.transposed, 0.75f);
     if (trial_is_timed(t))
         return;
     forward.a = x.original;
     forward.b = weights.original;
     expect_near(t, k, forward.out, forward, 0.04);
-    expect_near(t, k, backward.out, (vl_product){.a = gradient.original, .b = weights.original}, 0.065);
-    expect_near(t, k, sum, (vl_product){.a = gradient.original, .b = x.original, .transpose_a = true}, 0.065);
+    expect_near(t, k, backward.out, (vl_matmul){.a = gradient.original, .b = weights.original}, 0.065);
+    expect_near(t, k, sum, (vl_matmul){.a = gradient.original, .b = x.original, .transpose_a = true}, 0.065);
 }
 
 const kernel_case coding_cases[] = {

@@ -19,8 +19,8 @@ static void patches(trial *t, const vl_kernels *k, const int64_t *sizes)
         vl_divide_up(p.frames, p.temporal_patch_size) * (p.height / p.patch_size) * (p.width / p.patch_size);
     vl_tensor out =
         trial_output(t, "patches", k->dtype, rows, 3 * sizes[4] * sizes[3] * sizes[3] + sizes[6], EXACT);
-    while (trial_repeat(t, "", 0, bytes_of(out) + (double)bytes))
-        k->patches(k, out, &p);
+    while (trial_repeat(t, "", 0, vl_bytes_of(out) + (double)bytes))
+        vl_op_patches(k, out, &p);
 }
 
 static vl_tensor make_angles(trial *t, const vl_kernels *k, int64_t rows, int64_t head_size)
@@ -35,7 +35,7 @@ static vl_tensor make_angles(trial *t, const vl_kernels *k, int64_t rows, int64_
     vl_tensor positions = trial_input(t, VL_F32, 3, rows, 20000);
     vl_tensor angles = trial_output(t, "angles", VL_F32, rows, head_size, 1e-6);
     const int32_t *device_axes = trial_upload(t, axes, half * 4);
-    k->rotary_angles(k, angles, positions, device_axes, trial_upload(t, frequencies, half * 4));
+    vl_op_rotary_angles(k, angles, positions, device_axes, trial_upload(t, frequencies, half * 4));
     return angles;
 }
 
@@ -47,9 +47,9 @@ static void rotary(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_tensor gradient = trial_input(t, k->dtype, sizes[0], sizes[1] * sizes[2], 1);
     trial_changes(t, "x", x, BF16_ERROR);
     trial_changes(t, "x's gradient", gradient, BF16_ERROR);
-    while (trial_repeat(t, "", 0, 2 * bytes_of(x) + bytes_of(angles)))
-        k->rotary(k, x, angles, false);
-    k->rotary(k, gradient, angles, true);
+    while (trial_repeat(t, "", 0, 2 * vl_bytes_of(x) + vl_bytes_of(angles)))
+        vl_op_rotary(k, x, angles, false);
+    vl_op_rotary(k, gradient, angles, true);
     trial_objective(t, x, gradient);
     trial_gradient(t, x, gradient);
 }
@@ -66,10 +66,10 @@ static void activate(trial *t, const vl_kernels *k, const int64_t *sizes)
         out.largest = trial_largest(t, "the largest output");
         gradient.largest = trial_largest(t, "the largest gradient");
     }
-    while (trial_repeat(t, "forward", 0, 2 * bytes_of(x)))
-        k->activate(k, kind, out, x);
-    while (trial_repeat(t, "backward", 0, 3 * bytes_of(x)))
-        k->activate_backward(k, kind, gradient, x);
+    while (trial_repeat(t, "forward", 0, 2 * vl_bytes_of(x)))
+        vl_op_activate(k, kind, out, x);
+    while (trial_repeat(t, "backward", 0, 3 * vl_bytes_of(x)))
+        vl_op_activate_backward(k, kind, gradient, x);
     trial_objective(t, out, gradient);
     if (sizes[3] < 10) /* beyond that, a step jumps over the bend */
         trial_gradient(t, x, gradient);
@@ -93,10 +93,10 @@ static void swiglu(trial *t, const vl_kernels *k, const int64_t *sizes)
         again.largest = trial_largest(t, "the largest output, again");
         gate_up.largest = trial_largest(t, "the largest gradient");
     }
-    while (trial_repeat(t, "forward", 0, 3 * bytes_of(out)))
-        k->swiglu(k, out, gate_up);
-    while (trial_repeat(t, "backward", 0, 5 * bytes_of(out) + bytes_of(again)))
-        k->swiglu_backward(k, gate_up, gradient, again);
+    while (trial_repeat(t, "forward", 0, 3 * vl_bytes_of(out)))
+        vl_op_swiglu(k, out, gate_up);
+    while (trial_repeat(t, "backward", 0, 5 * vl_bytes_of(out) + vl_bytes_of(again)))
+        vl_op_swiglu_backward(k, gate_up, gradient, again);
     trial_objective(t, again.data ? again : out, gradient);
     trial_gradient(t, gate_up, gate_up);
 }
@@ -116,8 +116,8 @@ static void dropout(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_tensor x = trial_input(t, k->dtype, sizes[0], sizes[1], 1),
               out = trial_input(t, k->dtype, sizes[0], sizes[1], 1);
     trial_changes(t, "out", out, BF16_ERROR);
-    while (trial_repeat(t, "", 0, (sizes[3] ? 3 : 2) * bytes_of(x)))
-        k->dropout(k, &d, (vl_accumulator){out, !sizes[3]}, x);
+    while (trial_repeat(t, "", 0, (sizes[3] ? 3 : 2) * vl_bytes_of(x)))
+        vl_op_dropout(k, &d, (vl_accumulator){out, !sizes[3]}, x);
 }
 
 static void dropout_share(trial *t, const vl_kernels *k, const int64_t *sizes)
@@ -129,7 +129,7 @@ static void dropout_share(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_dropout d = make_dropout(t, sizes[0], 0.75f);
     vl_tensor x = trial_values(t, k->dtype, sizes[0], sizes[1], ones);
     trial_changes(t, "x", x, EXACT);
-    k->dropout(k, &d, (vl_accumulator){x, true}, x);
+    vl_op_dropout(k, &d, (vl_accumulator){x, true}, x);
     const float *values = trial_read(t, x);
     for (int64_t i = 0; i < count; i++)
         kept += values[i] == 4;

@@ -3,12 +3,11 @@
 
 enum {
     LAYER = 1 << 0, /* with a bias */
-    BRANCH = 1 << 1,
-    SKIP = 1 << 2,
-    IN_PLACE = 1 << 3,
-    FROZEN = 1 << 4,
-    ADDED = 1 << 5, /* to the parameters' gradients */
-    PEAK = 1 << 6,
+    SKIP = 1 << 1,
+    IN_PLACE = 1 << 2,
+    FROZEN = 1 << 3,
+    ADDED = 1 << 4, /* to the parameters' gradients */
+    PEAK = 1 << 5,
 };
 
 static vl_norm make_norm(trial *t, const vl_kernels *k, const int64_t *sizes)
@@ -24,16 +23,11 @@ static void forward(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     int64_t rows = sizes[0], columns = sizes[1] * sizes[2], flags = sizes[3];
     vl_norm norm = make_norm(t, k, sizes);
-    vl_tensor x = trial_input(t, k->dtype, rows, columns, 2), branch = {0}, sum = {0};
-    if (flags & BRANCH) {
-        branch = trial_input(t, k->dtype, rows, columns, 1);
-        sum = flags & IN_PLACE ? x : trial_output(t, "sum", k->dtype, rows, columns, EXACT);
-        trial_changes(t, "sum", sum, EXACT);
-    }
+    vl_tensor x = trial_input(t, k->dtype, rows, columns, 2);
     vl_tensor out = trial_output(t, "out", k->dtype, rows, columns, BF16_ERROR);
     out.largest = flags & PEAK ? trial_largest(t, "largest") : NULL;
-    while (trial_repeat(t, "forward", 0, 2 * (bytes_of(x) + bytes_of(branch))))
-        k->norm(k, &norm, out, x, branch, sum);
+    while (trial_repeat(t, "forward", 0, 2 * vl_bytes_of(x)))
+        vl_op_norm(k, &norm, out, x);
 }
 
 static vl_accumulator parameter_gradient(trial *t, const char *name, vl_tensor parameter, int64_t flags)
@@ -67,16 +61,16 @@ static void both_ways(trial *t, const vl_kernels *k, const int64_t *sizes)
     gradients.weight = parameter_gradient(t, "the weight's gradient", norm.weight, flags);
     gradients.bias = parameter_gradient(t, "the bias's gradient", norm.bias, flags);
 
-    while (trial_repeat(t, "forward", 0, 2 * bytes_of(x)))
-        k->norm(k, &norm, out, x, (vl_tensor){0}, (vl_tensor){0});
-    while (trial_repeat(t, "backward", 0, 3 * bytes_of(x) + bytes_of(gradients.skip)))
-        k->norm_backward(k, &norm, x, &gradients);
+    while (trial_repeat(t, "forward", 0, 2 * vl_bytes_of(x)))
+        vl_op_norm(k, &norm, out, x);
+    while (trial_repeat(t, "backward", 0, 3 * vl_bytes_of(x) + vl_bytes_of(gradients.skip)))
+        vl_op_norm_backward(k, &norm, x, &gradients);
 
     trial_objective(t, out, gradients.out);
     trial_gradient(t, x, gradients.x);
     if (flags & SKIP) {
         vl_tensor around = trial_output(t, "x, around the branch", k->dtype, rows, columns, EXACT);
-        k->add(k, (vl_accumulator){around, true}, x, 1);
+        vl_op_add(k, (vl_accumulator){around, true}, x, 1);
         trial_objective(t, around, gradients.skip);
     }
 }
@@ -93,13 +87,12 @@ const kernel_case norm_cases[] = {
     {"norm/wide", FULL, both_ways, {5, 9000, 1, LAYER}},
     {"norm/no rows", QUICK, both_ways, {0, 40, 1, LAYER}},
     {"norm/many rows", FULL, both_ways, {1100, 72, 1, ADDED}},
-    {"norm/branch", QUICK, forward, {33, 1536, 1, BRANCH | PEAK}},
-    {"norm/branch in place, ragged", QUICK, forward, {17, 45, 1, LAYER | BRANCH | IN_PLACE | PEAK}},
+    {"norm/no statistics", QUICK, forward, {33, 1536, 1, PEAK}},
+    {"norm/no statistics, ragged", QUICK, forward, {17, 45, 1, LAYER | PEAK}},
     {"norm/2B decoder", LARGE, both_ways, {2111, 1536, 1, SKIP | IN_PLACE | ADDED}},
     {"norm/many heads", LARGE, both_ways, {1003, 128, 16, LAYER}},
 
     {"norm/tower", TIMED, both_ways, {PACK_PATCHES, 1280, 1, LAYER | SKIP | IN_PLACE}},
-    {"norm/tower, branch", TIMED, forward, {PACK_PATCHES, 1280, 1, LAYER | BRANCH | IN_PLACE}},
     {"norm/tower, for FP8", TIMED, forward, {PACK_PATCHES, 1280, 1, LAYER | PEAK}},
     {"norm/2B decoder", TIMED, both_ways, {PACK_TOKENS, 1536, 1, SKIP | IN_PLACE}},
     {"norm/7B decoder", TIMED, both_ways, {PACK_TOKENS, 3584, 1, SKIP | IN_PLACE}},

@@ -43,8 +43,8 @@ static void gather(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_tensor table = make_input(t, sizes[2], sizes[1], sizes[3]);
     const int32_t *indices = make_indices(t, sizes[0], sizes[2]);
     const float *scales = make_scales(t, sizes[0], sizes[3]);
-    while (trial_repeat(t, "", 0, 2 * bytes_of(to.tensor)))
-        k->gather_rows(k, to, table, indices, scales);
+    while (trial_repeat(t, "", 0, 2 * vl_bytes_of(to.tensor)))
+        vl_op_gather_rows(k, to, table, indices, scales);
 }
 
 static void scatter(trial *t, const vl_kernels *k, const int64_t *sizes)
@@ -53,8 +53,8 @@ static void scatter(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_tensor from = make_input(t, sizes[0], sizes[1], sizes[3]);
     const int32_t *indices = make_indices(t, sizes[0], sizes[2]);
     const float *scales = make_scales(t, sizes[0], sizes[3]);
-    while (trial_repeat(t, "", 0, bytes_of(from)))
-        k->scatter_rows(k, table, from, indices, scales);
+    while (trial_repeat(t, "", 0, vl_bytes_of(from)))
+        vl_op_scatter_rows(k, table, from, indices, scales);
 }
 
 static void embedding(trial *t, const vl_kernels *k, const int64_t *sizes)
@@ -65,8 +65,8 @@ static void embedding(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_accumulator gradient = make_sum(t, sizes[2], sizes[1], WIDE_SUM, EXACT);
     const int32_t *indices = make_indices(t, sizes[0], sizes[2]);
     const float *scales = make_scales(t, sizes[0], SCALES);
-    k->gather_rows(k, (vl_accumulator){out, true}, table, indices, scales);
-    k->scatter_rows(k, gradient, out_gradient, indices, scales);
+    vl_op_gather_rows(k, (vl_accumulator){out, true}, table, indices, scales);
+    vl_op_scatter_rows(k, gradient, out_gradient, indices, scales);
     trial_objective(t, out, out_gradient);
     trial_gradient(t, table, gradient.tensor);
 }
@@ -76,8 +76,8 @@ static void add(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     vl_accumulator sum = make_sum(t, sizes[0], sizes[1], sizes[2], EXACT);
     vl_tensor x = make_input(t, sizes[0], sizes[1], sizes[2]);
-    while (trial_repeat(t, "", 0, (sum.empty ? 1 : 2) * bytes_of(sum.tensor) + bytes_of(x)))
-        k->add(k, sum, x, 0.3f);
+    while (trial_repeat(t, "", 0, (sum.empty ? 1 : 2) * vl_bytes_of(sum.tensor) + vl_bytes_of(x)))
+        vl_op_add(k, sum, x, 0.3f);
 }
 
 /* Steps far below bf16's own add up, where rounding to nearest would lose every one. */
@@ -90,7 +90,7 @@ static void small_steps(trial *t, const vl_kernels *k, const int64_t *sizes)
               x = trial_values(t, VL_BF16, 1, sizes[0], ones);
     trial_changes(t, "sum", sum, EXACT);
     for (uint64_t step = 0; step < 50; step++)
-        k->add(k, (vl_accumulator){sum, false, vl_random(2, step)}, x, 1e-3f);
+        vl_op_add(k, (vl_accumulator){sum, false, vl_random(2, step)}, x, 1e-3f);
     const float *values = trial_read(t, sum);
     double mean = 0;
     for (int64_t i = 0; i < sizes[0]; i++)
@@ -102,7 +102,7 @@ static void transpose(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     vl_accumulator to = make_sum(t, sizes[0], sizes[1], sizes[2], EXACT);
     vl_tensor from = make_input(t, sizes[1], sizes[0], sizes[2]);
-    k->transpose(k, to, from);
+    vl_op_transpose(k, to, from);
     trial_expect(t, !to.empty || trial_read(t, to.tensor)[1] == trial_read(t, from)[sizes[0]],
                  "it is not transposed");
 }
@@ -110,7 +110,7 @@ static void transpose(trial *t, const vl_kernels *k, const int64_t *sizes)
 static void zero(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     vl_tensor x = make_sum(t, sizes[0], sizes[1], sizes[2], EXACT).tensor;
-    k->zero(k, x);
+    vl_op_zero(k, x);
     const float *values = trial_read(t, x);
     for (int64_t i = 0; i < sizes[0] * sizes[1]; i++)
         trial_expect(t, values[i] == 0, "element %ld is not zero", (long)i);
@@ -120,8 +120,8 @@ static void sum_rows(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     vl_accumulator sum = make_sum(t, 1, sizes[1], sizes[2] | WIDE_SUM, FLOAT_ERROR);
     vl_tensor x = make_input(t, sizes[0], sizes[1], sizes[2]);
-    while (trial_repeat(t, "", 0, bytes_of(x)))
-        k->sum_rows(k, sum, x);
+    while (trial_repeat(t, "", 0, vl_bytes_of(x)))
+        vl_op_sum_rows(k, sum, x);
 }
 
 /* An upload, a sum and a download, each on its own stream, in the order that events give them. */
@@ -141,7 +141,7 @@ static void streams(trial *t, const vl_kernels *k, const int64_t *sizes)
     k->copy(k, VL_UPLOAD_STREAM, x.data, values, sizes[0] * 4);
     k->event_record(k, event, VL_UPLOAD_STREAM);
     k->stream_wait(k, VL_COMPUTE_STREAM, event);
-    k->add(k, (vl_accumulator){x}, x, 2);
+    vl_op_add(k, (vl_accumulator){x}, x, 2);
     k->event_record(k, event, VL_COMPUTE_STREAM);
     k->stream_wait(k, VL_DOWNLOAD_STREAM, event);
     k->copy(k, VL_DOWNLOAD_STREAM, values, x.data, sizes[0] * 4);

@@ -14,8 +14,8 @@ def test_the_cpu_table():
 
 def test_a_profile_passes_operations_on_and_rates_them():
     lines = run(HARNESS, "--cpu", "--quick", "--profile").stdout.splitlines()
-    product = next(line.split() for line in lines if line.startswith("product 40 -> 72 "))
-    assert (product[4], product[-1]) == ("3", "TFLOP/s")
+    matmul = next(line.split() for line in lines if line.startswith("matmul 40 -> 72 "))
+    assert (matmul[4], matmul[-1]) == ("3", "TFLOP/s")
     assert next(line for line in lines if line.startswith("swiglu 264 ")).endswith("GB/s")
     assert "100.0%" in next(line for line in lines if line.startswith("total "))
 

@@ -31,8 +31,8 @@ static void cross_entropy(trial *t, const vl_kernels *k, const int64_t *sizes)
         if (!(flags & EXTREME))
             trial_gradient(t, loss.logits, loss.logits);
     }
-    while (trial_repeat(t, "", 0, 2 * bytes_of(loss.logits)))
-        k->cross_entropy(k, &loss);
+    while (trial_repeat(t, "", 0, 2 * vl_bytes_of(loss.logits)))
+        vl_op_cross_entropy(k, &loss);
 }
 
 /* rows, columns, flags */
@@ -42,8 +42,8 @@ static void sum_squares(trial *t, const vl_kernels *k, const int64_t *sizes)
     double *sum = trial_scratch(t, sizeof *sum), *found = trial_host(t, 2 * sizeof *found), wanted = 5;
     found[0] = wanted;
     k->copy(k, VL_COMPUTE_STREAM, sum, &found[0], sizeof *sum);
-    while (trial_repeat(t, "", 0, bytes_of(x)))
-        k->sum_squares(k, sum, x);
+    while (trial_repeat(t, "", 0, vl_bytes_of(x)))
+        vl_op_sum_squares(k, sum, x);
     if (trial_is_timed(t))
         return;
     k->copy(k, VL_COMPUTE_STREAM, &found[1], sum, sizeof *sum);
@@ -72,13 +72,13 @@ static void adamw(trial *t, const vl_kernels *k, const int64_t *sizes)
     update.second_moment = trial_output(t, "the second moment", dtype, 1, sizes[0], tolerance);
     if (wide)
         update.weights = trial_output(t, "weights", k->dtype, 1, sizes[0], BF16_ERROR);
-    k->zero(k, update.first_moment);
-    k->zero(k, update.second_moment);
+    vl_op_zero(k, update.first_moment);
+    vl_op_zero(k, update.second_moment);
     for (update.update = 1; update.update <= (trial_is_timed(t) ? 1 : 3); update.update++) {
         update.gradient = trial_input(t, dtype, 1, sizes[0], 0.01f);
         update.rounding_key = vl_random(6, (uint64_t)update.update);
-        while (trial_repeat(t, "", 0, 7 * bytes_of(update.master) + bytes_of(update.weights)))
-            k->adamw(k, &update);
+        while (trial_repeat(t, "", 0, 7 * vl_bytes_of(update.master) + vl_bytes_of(update.weights)))
+            vl_op_adamw(k, &update);
     }
 }
 
@@ -90,25 +90,25 @@ static void adamw_in_shards(trial *t, const vl_kernels *k, const int64_t *sizes)
     const float *results[2];
     for (int sharded = 0; sharded < 2; sharded++) {
         vl_tensor state = trial_output(t, "state", VL_BF16, 3, length, 3e-4);
-        k->zero(k, state);
-        k->add(k, (vl_accumulator){vl_rows(state, 0, 1), true}, start, 1);
+        vl_op_zero(k, state);
+        vl_op_add(k, (vl_accumulator){vl_rows(state, 0, 1), true}, start, 1);
         int64_t edges[] = {0, sharded ? cut : 0, length};
         for (int part = 0; part < 2; part++) {
             vl_tensor range = vl_columns(state, edges[part], edges[part + 1] - edges[part]);
-            k->adamw(k, &(vl_adamw){vl_rows(range, 0, 1),
-                                    {0},
-                                    vl_columns(gradient, edges[part], range.columns),
-                                    vl_rows(range, 1, 1),
-                                    vl_rows(range, 2, 1),
-                                    1e-3,
-                                    0.9,
-                                    0.999,
-                                    1e-8,
-                                    0,
-                                    1,
-                                    1,
-                                    42,
-                                    edges[part]});
+            vl_op_adamw(k, &(vl_adamw){vl_rows(range, 0, 1),
+                                       {0},
+                                       vl_columns(gradient, edges[part], range.columns),
+                                       vl_rows(range, 1, 1),
+                                       vl_rows(range, 2, 1),
+                                       1e-3,
+                                       0.9,
+                                       0.999,
+                                       1e-8,
+                                       0,
+                                       1,
+                                       1,
+                                       42,
+                                       edges[part]});
         }
         results[sharded] = trial_read(t, state);
     }

@@ -9,8 +9,7 @@
  * The trial owns all that it hands out, until the case has returned and been judged. */
 #pragma once
 
-#include "kernels/kernels.h"
-#include "shared/base/memory.h"
+#include "kernels/common/shapes.h"
 
 typedef struct trial trial;
 
@@ -50,7 +49,7 @@ void trial_objective(trial *t, vl_tensor output, vl_tensor weights);
 /* Claims that `gradient` ends as the objective's gradient by what `input` held at the start. */
 void trial_gradient(trial *t, vl_tensor input, vl_tensor gradient);
 
-/* Goes around an operation: `while (trial_repeat(t, "forward", flops, 0)) k->product(k, &product);`.
+/* Goes around an operation: `while (trial_repeat(t, "forward", flops, 0)) vl_op_matmul(k, &matmul);`.
  * The body runs once in a check, and often in a timing, which reports `flops` or else `bytes` per second. */
 bool trial_repeat(trial *t, const char *label, double flops, double bytes);
 bool trial_is_timed(const trial *t);
@@ -75,16 +74,11 @@ typedef struct {
 } kernel_case;
 
 enum { PACK_PATCHES = 38272, PACK_TOKENS = 12288 }; /* of 8 samples, each with a 1288 x 728 picture */
-enum { CONTEST_CALLS = 64 }; /* by then, the CUDA table has chosen a product's algorithm */
+enum { CONTEST_CALLS = 64 }; /* by then, the CUDA table has chosen a matmul's algorithm */
 
 /* Each list ends with {0}. */
-extern const kernel_case attention_cases[], product_cases[], norm_cases[], layer_cases[], row_cases[],
+extern const kernel_case attention_cases[], matmul_cases[], norm_cases[], layer_cases[], row_cases[],
     training_cases[], coding_cases[];
-
-static inline double bytes_of(vl_tensor x)
-{
-    return x.data ? (double)(x.rows * x.columns) * (double)vl_dtype_size(x.dtype) : 0;
-}
 
 /* A float32 output of one element, as a tensor's `largest`. */
 static inline float *trial_largest(trial *t, const char *name)

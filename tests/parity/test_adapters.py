@@ -51,7 +51,7 @@ def test_gradients_of_an_adapter_from_peft(case, data, tmp_path):
     ours = our_step(folder, data, tmp_path / "out", adapter=adapter)
     assert_same_step(ours, model, samples)
 
-    # Whether an adapter is folded into its base product depends on the pack's size.
+    # Whether an adapter is folded into its base matmul depends on the pack's size.
     longest = max(len(sample["input_ids"]) for sample in samples)
     for degree in (1, 4):
         flags = dict(adapter=adapter, recomputation=degree, pack_tokens=longest)

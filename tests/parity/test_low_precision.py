@@ -1,4 +1,4 @@
-"""QLoRA against PyTorch on bitsandbytes' dequantised weights, and FP8 products as the CPU emulates them."""
+"""QLoRA against PyTorch on bitsandbytes' dequantised weights, and FP8 matmuls as the CPU emulates them."""
 
 import re
 

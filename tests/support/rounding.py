@@ -17,7 +17,7 @@ def to_fp8(x, dtype):
     return (x / scale).clamp(-most, most).to(dtype).float() * scale
 
 
-class Fp8Product(torch.autograd.Function):
+class Fp8Matmul(torch.autograd.Function):
     """The usual recipe: E4M3 for inputs and weights, E5M2 for gradients, and float32 sums."""
 
     @staticmethod
@@ -35,13 +35,13 @@ class Fp8Product(torch.autograd.Function):
 
 
 def fp8_linear(module, x):
-    y = Fp8Product.apply(x, module.weight)
+    y = Fp8Matmul.apply(x, module.weight)
     return y if module.bias is None else y + module.bias
 
 
 @contextlib.contextmanager
 def fp8_blocks(model):
-    """Within it, the large products of the tower's and the decoder's blocks are made in FP8."""
+    """Within it, the large matmuls of the tower's and the decoder's blocks are made in FP8."""
     chosen = [
         module
         for name, module in model.named_modules()

@@ -1,5 +1,7 @@
 #include "train/inference/generate.h"
 
+#include "shared/base/random.h"
+
 #include <stdlib.h>
 
 /* What a sample gives the model next: its prompt, then one token at a time, and nothing once it has ended. */

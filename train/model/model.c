@@ -1,7 +1,6 @@
 #include "train/model/model.h"
 
 #include "train/model/network.h"
-#include "train/model/run/rehearsal.h"
 
 #include <stdlib.h>
 
@@ -159,7 +158,7 @@ int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtyp
 vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_plan *plan, vl_error *err)
 {
     if (plan->fp8 && !k->has_fp8)
-        return vl_fail(err, VL_USAGE, "--fp8 needs a GPU with FP8 products, and %s has none", k->name);
+        return vl_fail(err, VL_USAGE, "--fp8 needs a GPU with FP8 matmuls, and %s has none", k->name);
     footprint bytes = measure(model->network, plan, k->dtype);
     release_memory(model);
     *model = (vl_model){model->network, k, *plan, .stage_bytes = bytes.stage, .arena_bytes = bytes.arena};

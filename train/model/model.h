@@ -14,7 +14,7 @@ typedef struct {
     vl_pack_limits limits;
     int recomputation;  /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
     bool training;      /* false: forward passes only */
-    bool fp8;           /* for the layers' large products; the kernels must have it */
+    bool fp8;           /* for the layers' large matmuls; the kernels must have it */
     int32_t new_tokens; /* the most that generation may add to a sample; 0 if there is none */
 } vl_model_plan;
 

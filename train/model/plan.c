@@ -2,9 +2,9 @@
 
 #include "shared/base/log.h"
 
-/* Tokens in a pack. Past `enough` the products run no faster, so more is taken only if a whole step then
+/* Tokens in a pack. Past `enough` the matmuls run no faster, so more is taken only if a whole step then
  * fits in one pass. Below `good` they slow down by more than the first degree of recomputation costs, which
- * repeats no product, and below `few` by more than sharding or any other degree does. */
+ * repeats no matmul, and below `few` by more than sharding or any other degree does. */
 typedef struct {
     int64_t few, good, enough, most;
 } pack_sizes;

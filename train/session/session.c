@@ -84,11 +84,11 @@ static vl_status open_model_and_device(vl_session *session, vl_error *err)
     vl_status device_status = vl_device_finish(opening, &session->k, status == VL_OK ? err : &unreported);
     VL_TRY(status);
     VL_TRY(device_status);
-    session->counting = session->k = vl_counting_kernels(session->k);
+    session->k = vl_counting_kernels(session->k);
     if (session->settings->training.profile)
-        session->k = vl_profile_kernels(session->k);
+        vl_profile_start(session->k);
     if (session->settings->training.fp8 && !session->k->has_fp8)
-        return vl_fail(err, VL_USAGE, "--fp8: the %s has no FP8 products", session->k->name);
+        return vl_fail(err, VL_USAGE, "--fp8: the %s has no FP8 matmuls", session->k->name);
     return VL_OK;
 }
 
@@ -260,7 +260,7 @@ vl_route vl_session_route(const vl_session *session, vl_split split)
 
 vl_memory_usage vl_session_usage(const vl_session *session)
 {
-    return vl_measure_usage(session->counting, session->free_at_start);
+    return vl_measure_usage(session->k, session->free_at_start);
 }
 
 void vl_session_close(vl_session *session)
@@ -275,8 +275,10 @@ void vl_session_close(vl_session *session)
     vl_parameters_destroy(session->parameters);
     if (session->collectives)
         session->collectives->destroy(session->collectives);
-    if (session->k)
+    if (session->k) {
+        vl_profile_stop(session->k);
         session->k->destroy(session->k);
+    }
     vl_feed_close(session->feed);
     vl_ranks_leave(session->ranks);
     free(session->class_weights);

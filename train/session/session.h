@@ -26,7 +26,6 @@ typedef struct {
     vl_model *model;
     vl_loader *loader;
     vl_kernels *k;
-    const vl_kernels *counting; /* `k`, or the table inside its profiler */
     vl_collectives *collectives;
     /* From vl_session_load() on. */
     vl_memory_plan plan;

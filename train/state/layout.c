@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-/* In elements. Parameters and shards start at multiples of 256 bytes, which the fastest products need. */
+/* In elements. Parameters and shards start at multiples of 256 bytes, which the fastest matmuls need. */
 enum { ALIGNMENT = 128, BYTE_ALIGNMENT = 256 };
 
 vl_interval vl_intersect(vl_interval a, vl_interval b)

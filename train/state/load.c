@@ -1,5 +1,6 @@
 #include "train/state/load.h"
 
+#include "kernels/operations/add.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 #include "shared/base/progress.h"
@@ -149,7 +150,7 @@ static vl_status load_piece(const vl_kernels *k, chunk_uploader *uploader, held_
 
     vl_quantised matrix = vl_quantised_form(held.parameter, held.index);
     matrix.data = codes;
-    k->quantise(k, &matrix, vl_matrix(values, k->dtype, piece->rows, piece->columns));
+    vl_op_quantise(k, &matrix, vl_matrix(values, k->dtype, piece->rows, piece->columns));
     vl_tensor home = vl_holding_view(&held.parameter->placement->flat->arrays[VL_WEIGHTS], held.held);
     int64_t skipped = held.held.first - vl_quantised_interval(held.parameter, held.index).first;
     k->copy(k, VL_COMPUTE_STREAM, home.data, codes + skipped, held.held.count);
@@ -265,7 +266,7 @@ vl_status vl_store_load(vl_store *store, vl_chunk_source *source, void *context,
         if (!vl_layout_is_separate(flat, VL_MASTER))
             continue;
         vl_accumulator master = {vl_holding_view(&flat->arrays[VL_MASTER], flat->owned), .empty = true};
-        store->k->add(store->k, master, vl_holding_view(&flat->arrays[VL_WEIGHTS], flat->owned), 1);
+        vl_op_add(store->k, master, vl_holding_view(&flat->arrays[VL_WEIGHTS], flat->owned), 1);
     }
     return load_quantised(store, source, context, err);
 }

@@ -1,5 +1,7 @@
 #include "train/state/optimizer.h"
 
+#include "kernels/operations/add.h"
+#include "kernels/operations/optimizer.h"
 #include "shared/base/random.h"
 
 #include <stdlib.h>
@@ -44,8 +46,8 @@ static void measure_flat(const vl_store *store, const vl_flat *flat)
         const vl_range *range = &flat->ranges.items[i];
         vl_interval elements = vl_intersect(range->elements, flat->shard);
         if (elements.count)
-            store->k->sum_squares(store->k, store->squares + range->part,
-                                  vl_holding_view(&flat->arrays[VL_GRADIENT], elements));
+            vl_op_sum_squares(store->k, store->squares + range->part,
+                              vl_holding_view(&flat->arrays[VL_GRADIENT], elements));
     }
 }
 
@@ -54,7 +56,7 @@ vl_status vl_optimizer_measure(vl_optimizer *optimizer, double squares[VL_PARTS]
     const vl_store *store = optimizer->store;
     const vl_kernels *k = store->k;
     const int64_t bytes = VL_PARTS * sizeof(double);
-    k->zero(k, vl_matrix(store->squares, VL_F32, 1, bytes / (int64_t)sizeof(float)));
+    vl_op_zero(k, vl_matrix(store->squares, VL_F32, 1, bytes / (int64_t)sizeof(float)));
     for (size_t u = 0; u < store->parameters->units.count; u++)
         for (vl_flat_kind kind = VL_LARGE_FLAT; kind < VL_FLAT_KINDS; kind++)
             measure_flat(store, &store->parameters->units.items[u]->flats[kind]);

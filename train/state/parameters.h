@@ -2,7 +2,7 @@
  * a unit's weights and gradients only between acquire and release: sharding and offload attach there. */
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/operations/quantise.h"
 
 typedef struct vl_parameters vl_parameters;
 typedef struct vl_unit vl_unit;
@@ -34,7 +34,7 @@ typedef struct {
     vl_initial initial;
 } vl_piece;
 
-/* One matrix on the device. Its pieces, such as Q, K and V, share a product. What no piece covers is
+/* One matrix on the device. Its pieces, such as Q, K and V, share a matmul. What no piece covers is
  * padding, which is zero and stays so, unless the matrix is wholly frozen and its layer writes there. */
 typedef struct {
     vl_model_part part;

@@ -1,5 +1,6 @@
 #include "train/state/sharding.h"
 
+#include "kernels/operations/add.h"
 #include "shared/base/random.h"
 
 #include <stdlib.h>
@@ -65,7 +66,7 @@ void vl_unit_complete_gradients(const vl_kernels *k, vl_unit *unit)
     for (size_t i = 0; i < unit->parameters.count; i++) {
         const vl_parameter *parameter = unit->parameters.items[i];
         if (vl_flat_trained(parameter->placement->flat) && !parameter->placement->has_gradient)
-            k->zero(k, vl_whole_view(parameter, VL_GRADIENT));
+            vl_op_zero(k, vl_whole_view(parameter, VL_GRADIENT));
         parameter->placement->has_gradient = true;
     }
 }
@@ -109,7 +110,7 @@ static void empty_slot(vl_reducer *reducer, gradient_slot *slot)
         uint64_t key = vl_random(reducer->store->pass.key ^ flat->key, (uint64_t)progress->releases);
         vl_accumulator sum = {vl_holding_view(&flat->arrays[VL_GRADIENT], flat->shard), !progress->reduced,
                               key};
-        k->add(k, sum, shard_in_whole(flat), 1);
+        vl_op_add(k, sum, shard_in_whole(flat), 1);
         flat->gradient = NULL;
     }
     progress->reduced = true;
@@ -188,8 +189,7 @@ static void finish_unit(vl_reducer *reducer, vl_unit *unit)
     for (vl_flat_kind kind = VL_LARGE_FLAT; kind < VL_FLAT_KINDS; kind++) {
         const vl_flat *flat = &unit->flats[kind];
         if (flat->elements)
-            reducer->store->k->zero(reducer->store->k,
-                                    vl_holding_view(&flat->arrays[VL_GRADIENT], flat->shard));
+            vl_op_zero(reducer->store->k, vl_holding_view(&flat->arrays[VL_GRADIENT], flat->shard));
     }
 }
 

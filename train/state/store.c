@@ -1,5 +1,6 @@
 #include "train/state/store.h"
 
+#include "kernels/operations/add.h"
 #include "shared/base/log.h"
 #include "shared/base/random.h"
 #include "train/state/sharding.h"
@@ -107,7 +108,7 @@ static vl_status allocate_zeros(vl_store *store, vl_error *err)
     vl_store_bytes bytes = count_bytes(store->parameters, &store->plan);
     int64_t device_bytes = bytes.weights + bytes.gradients + bytes.optimizer + bytes.buffers;
     VL_TRY(k->allocate(k, VL_DEVICE_MEMORY, device_bytes, &store->device_memory, err));
-    k->zero(k, vl_matrix(store->device_memory, VL_F32, 1, device_bytes / (int64_t)sizeof(float)));
+    vl_op_zero(k, vl_matrix(store->device_memory, VL_F32, 1, device_bytes / (int64_t)sizeof(float)));
     VL_TRY(k->allocate(k, VL_PINNED_MEMORY, VL_CHUNK_BYTES, &store->staging, err));
     if (!bytes.host)
         return VL_OK;

@@ -1,7 +1,6 @@
 /* Chooses the fastest attention kernels that can take a call. docs/attention.md has the rules. */
 #include "kernels/cuda/attention/schedule.cuh"
 #include "kernels/cuda/rotary.cuh"
-#include "kernels/shapes.h"
 
 #include <algorithm>
 #include <initializer_list>
@@ -98,8 +97,8 @@ void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attenti
     vl_attention_gradients g = *gradients;
     path chosen = choose_backward_path(k, a, g);
     VL_ASSERT(!g.angles.data || (g.angles.columns == a.head_size && g.angles.rows >= a.queries.rows));
-    bool turned_later = g.angles.data && !takes_angles(chosen, a, g.angles);
-    if (turned_later) {
+    bool rotated_later = g.angles.data && !takes_angles(chosen, a, g.angles);
+    if (rotated_later) {
         g.angles = {};
         g.queries.largest = g.keys.largest = nullptr;
     }
@@ -112,6 +111,6 @@ void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attenti
         sm80::run_backward(k, a, g);
     else if (chosen == path::plain)
         plain::run_backward(k, a, g);
-    if (turned_later)
-        vl_turn_gradients_back(k, gradients);
+    if (rotated_later)
+        vl_rotate_gradients_back(k, gradients);
 }

@@ -19,8 +19,8 @@ struct head_view {
     int rows, columns;
     float *largest; /* the tensor's */
 
-    __device__ head_view(const vl_attention &a, const vl_tensor &x, const vl_span &span, side of, int head,
-                         int first = 0)
+    __device__ head_view(const vl_attention &a, const vl_tensor &x, const vl_attention_span &span, side of,
+                         int head, int first = 0)
         : data(static_cast<bf16 *>(x.data) + (first_row(span, of) + first) * x.stride + head * a.head_size),
           stride(x.stride), rows(row_count(span, of) - first), columns(a.head_size), largest(x.largest)
     {

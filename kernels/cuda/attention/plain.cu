@@ -33,7 +33,7 @@ __device__ float dot(const bf16 *x, const bf16 *y, int count)
 /* One head of one span. */
 struct head_problem {
     const vl_attention &a;
-    vl_span span;
+    vl_attention_span span;
     int span_index, head;
 
     __device__ const bf16 *query_row(const vl_tensor &x, int query) const

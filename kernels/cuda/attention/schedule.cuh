@@ -13,17 +13,17 @@ namespace attention
 enum class side { queries, keys };
 
 struct work {
-    vl_span span;
+    vl_attention_span span;
     int span_index, head;
     int row; /* the tile's first, counted from the start of the span; negative if the item is empty */
 };
 
-__host__ __device__ inline int first_row(const vl_span &span, side of)
+__host__ __device__ inline int first_row(const vl_attention_span &span, side of)
 {
     return of == side::queries ? span.first_query : span.first_key;
 }
 
-__host__ __device__ inline int row_count(const vl_span &span, side of)
+__host__ __device__ inline int row_count(const vl_attention_span &span, side of)
 {
     return of == side::queries ? span.queries : span.keys;
 }
@@ -43,7 +43,7 @@ inline int longest_span(const vl_attention &a, side of)
 }
 
 struct schedule {
-    const vl_span *spans;
+    const vl_attention_span *spans;
     int span_count;
     side tiled;
     int tile_rows, heads, section_heads;
@@ -53,7 +53,7 @@ struct schedule {
     schedule(const vl_attention &a, side tiled, int tile_rows, int heads)
         : spans(a.spans), span_count(a.span_count), tiled(tiled), tile_rows(tile_rows), heads(heads)
     {
-        const vl_span &last = a.host_spans[span_count - 1];
+        const vl_attention_span &last = a.host_spans[span_count - 1];
         int slots = first_slot(first_row(last, tiled) + row_count(last, tiled), span_count, tile_rows);
         int64_t most_tiles = vl_divide_up(longest_span(a, tiled), tile_rows);
         slots_each = most_tiles * span_count <= slots ? (int)most_tiles : 0;
@@ -90,7 +90,7 @@ struct schedule {
     __device__ work find(int item) const
     {
         int span_index = span_at(item / heads);
-        vl_span span = spans[span_index];
+        vl_attention_span span = spans[span_index];
         int tiles = (row_count(span, tiled) + tile_rows - 1) / tile_rows;
         int place = item - first_slot_of(span_index) * heads;
         if (place < 0 || place >= tiles * heads)
@@ -107,13 +107,13 @@ struct schedule {
 };
 
 /* How many of its span's keys a query sees. */
-__device__ inline int keys_seen(const vl_span &span, bool causal, int query)
+__device__ inline int keys_seen(const vl_attention_span &span, bool causal, int query)
 {
     return causal ? max(min(query + 1 + span.keys - span.queries, span.keys), 0) : span.keys;
 }
 
 /* The first of its span's queries that sees a key. None sees one beyond the span's end. */
-__device__ inline int first_query_seeing(const vl_span &span, bool causal, int key)
+__device__ inline int first_query_seeing(const vl_attention_span &span, bool causal, int key)
 {
     if (key >= span.keys)
         return INT32_MAX;
@@ -126,7 +126,8 @@ __device__ inline int key_head_of(const vl_attention &a, int head)
 }
 
 /* A query's place in an array of heads x query rows, such as the log sums. */
-__device__ inline int64_t statistic_index(const vl_attention &a, const vl_span &span, int head, int query)
+__device__ inline int64_t statistic_index(const vl_attention &a, const vl_attention_span &span, int head,
+                                          int query)
 {
     return head * a.queries.rows + span.first_query + query;
 }

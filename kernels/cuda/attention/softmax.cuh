@@ -23,7 +23,8 @@ __device__ inline float weight_of(float score, float scale, float shift)
 
 /* For scores whose rows are queries from `query` on, and whose columns are keys from `key` on. */
 template <int KEYS>
-__device__ void mask_by_query(fragment<KEYS> &scores, const vl_span &span, bool causal, int query, int key)
+__device__ void mask_by_query(fragment<KEYS> &scores, const vl_attention_span &span, bool causal, int query,
+                              int key)
 {
     int ends[2];
     for (int half = 0; half < 2; half++)
@@ -36,7 +37,8 @@ __device__ void mask_by_query(fragment<KEYS> &scores, const vl_span &span, bool 
 
 /* For transposed scores. Queries beyond the span need no mask: see backward_shift(). */
 template <int QUERIES>
-__device__ void mask_by_key(fragment<QUERIES> &scores, const vl_span &span, bool causal, int key, int query)
+__device__ void mask_by_key(fragment<QUERIES> &scores, const vl_attention_span &span, bool causal, int key,
+                            int query)
 {
     int starts[2];
     for (int half = 0; half < 2; half++)
@@ -124,7 +126,8 @@ struct running_softmax {
 
 /* What the backward pass subtracts from a query's exponents to get its probabilities. It is infinite for a
  * query that is beyond the span or sees no key, which makes them zeros. */
-__device__ inline float backward_shift(const vl_attention &a, const vl_span &span, int head, int query)
+__device__ inline float backward_shift(const vl_attention &a, const vl_attention_span &span, int head,
+                                       int query)
 {
     float log_sum = query < span.queries ? a.log_sums[statistic_index(a, span, head, query)] : -INFINITY;
     return log_sum == -INFINITY ? INFINITY : log_sum * LOG2_E;

@@ -107,7 +107,7 @@ template <int STAGES> struct ring {
     }
 };
 
-/* Makes GROUPS groups start their products in rotation, so that one's softmax runs under another's products.
+/* Makes GROUPS groups start their matmuls in rotation, so that one's softmax runs under another's matmuls.
  */
 template <int GROUPS> struct turns {
     int group;

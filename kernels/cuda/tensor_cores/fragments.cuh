@@ -58,7 +58,7 @@ template <typename Storage> __device__ Storage &shared_storage()
     return *reinterpret_cast<Storage *>(bytes);
 }
 
-/* 16 x COLUMNS in bf16. Each four pairs are the left operand of one step of a product. */
+/* 16 x COLUMNS in bf16. Each four pairs are the left operand of one step of a matmul. */
 template <int COLUMNS> struct operand {
     uint32_t pairs[COLUMNS / 4];
 
@@ -68,7 +68,7 @@ template <int COLUMNS> struct operand {
     }
 };
 
-/* 16 x COLUMNS in float32: the result of a product. */
+/* 16 x COLUMNS in float32: the result of a matmul. */
 template <int COLUMNS> struct fragment {
     static constexpr int SIZE = COLUMNS / 2;
     float values[SIZE];

@@ -38,13 +38,13 @@ template <int ROWS, int WIDTH> struct alignas(1024) tile {
         }
     };
 
-    /* For a product over the columns, of the rows from `row` on. */
+    /* For a matmul over the columns, of the rows from `row` on. */
     __device__ operands<false> over_columns(int row = 0) const
     {
         return {start() + offset(row, 0) / 16};
     }
 
-    /* For a product over the rows, of the columns from `column` on, which starts a panel. */
+    /* For a matmul over the rows, of the columns from `column` on, which starts a panel. */
     __device__ operands<true> over_rows(int column = 0) const
     {
         return {start() + offset(0, column) / 16};

@@ -1,5 +1,5 @@
-/* Hopper's asynchronous products, in which a group of four warps makes 64 rows. A series goes between
- * begin_products() and commit_products(), and its registers are not touched until await_products(). */
+/* Hopper's asynchronous matmuls, in which a group of four warps makes 64 rows. A series goes between
+ * begin_matmuls() and commit_matmuls(), and its registers are not touched until await_matmuls(). */
 #pragma once
 
 #include "kernels/cuda/tensor_cores/fragments.cuh"
@@ -9,7 +9,7 @@ namespace hopper
 
 using namespace tensor_cores;
 
-/* 16 steps of a product's inner dimension, in shared memory. They run along a row, or if TRANSPOSED, down
+/* 16 steps of a matmul's inner dimension, in shared memory. They run along a row, or if TRANSPOSED, down
  * the rows. */
 template <bool TRANSPOSED> struct shared_operand {
     uint64_t descriptor;
@@ -31,19 +31,19 @@ template <int COLUMNS> __device__ void pin(operand<COLUMNS> &x)
 }
 
 /* Takes the registers that were written since the last series, and that this one reads. */
-template <typename... Registers> __device__ void begin_products(Registers &...inputs)
+template <typename... Registers> __device__ void begin_matmuls(Registers &...inputs)
 {
     (pin(inputs), ...);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void commit_products()
+__device__ inline void commit_matmuls()
 {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 /* Waits for all but the latest PENDING series. */
-template <int PENDING, typename... Registers> __device__ void await_products(Registers &...results)
+template <int PENDING, typename... Registers> __device__ void await_matmuls(Registers &...results)
 {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     (pin(results), ...);
@@ -102,13 +102,13 @@ __device__ void wgmma(fragment<COLUMNS> &sum, const uint32_t *a, shared_operand<
 
 /* Commits one series over an inner dimension of DEPTH. `a` and `b` give the operands at each 16 of it. */
 template <bool ADD, int DEPTH, int COLUMNS, typename Left, typename Right>
-__device__ void start_product(fragment<COLUMNS> &sum, const Left &a, const Right &b)
+__device__ void start_matmul(fragment<COLUMNS> &sum, const Left &a, const Right &b)
 {
     wgmma<ADD>(sum, a.at(0), b.at(0));
 #pragma unroll
     for (int depth = 16; depth < DEPTH; depth += 16)
         wgmma<true>(sum, a.at(depth), b.at(depth));
-    commit_products();
+    commit_matmuls();
 }
 
 } // namespace hopper

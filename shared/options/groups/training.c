@@ -45,7 +45,7 @@ static const vl_option rows[] = {
     {"state_precision", VL_CHOICE, FIELD(state_precision), "auto", .choices = "auto|fp32|bf16", .help = "Of gradients, master weights and moments; auto takes fp32 if it fits"},
     {"gradient_checkpointing", VL_SWITCH, FIELD(gradient_checkpointing), "true", .help = "Whether the memory plan may recompute activations"},
     {"recomputation", VL_INT, FIELD(recomputation), "-1", .min = -1, .help = "The degree of recomputation, from 0; -1 leaves it to the memory plan"},
-    {"fp8", VL_SWITCH, FIELD(fp8), "false", .changes_results = true, .help = "Make the large products in FP8"},
+    {"fp8", VL_SWITCH, FIELD(fp8), "false", .changes_results = true, .help = "Make the large matmuls in FP8"},
     {"full_determinism", VL_SWITCH, FIELD(full_determinism), "false", .help = "Make a GPU repeat its results bit for bit, at a cost in speed"},
     {"dry_run", VL_SWITCH, FIELD(dry_run), "false", .help = "Print the memory plan and stop; needs no GPU and no weights"},
     {"profile", VL_SWITCH, FIELD(profile), "false", .help = "Print the last step's time by operation"},

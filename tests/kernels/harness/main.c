@@ -19,7 +19,7 @@ static const char usage[] = "usage: harness [FLAG...] [WORD...]\n"
                             "  --portable       time the kernels that every supported card runs\n"
                             "  --profile        end with a profile of the CPU's checks\n";
 
-static const kernel_case *const suites[] = {product_cases,  norm_cases,   layer_cases,    row_cases,
+static const kernel_case *const suites[] = {matmul_cases,   norm_cases,   layer_cases,    row_cases,
                                             training_cases, coding_cases, attention_cases};
 static const char *const layout_names[LAYOUTS] = {"dense", "padded", "skewed"};
 
@@ -64,7 +64,7 @@ static vl_status open_tables(harness *h, vl_error *err)
     h->cpu = vl_cpu_kernels(&(vl_kernel_settings){.threads = h->gpu_only || h->timing_seconds > 0 ? 0 : 1});
     h->threaded = vl_cpu_kernels(&(vl_kernel_settings){.threads = 3});
     if (h->profile)
-        h->threaded = vl_profile_kernels(h->threaded);
+        vl_profile_start(h->threaded);
     if (h->cpu_only || (!h->gpu_only && vl_gpu_count() == 0))
         return VL_OK;
     if (h->timing_seconds > 0)
@@ -78,8 +78,10 @@ static void close_tables(harness *h)
 {
     vl_kernels *tables[] = {h->cpu, h->threaded, h->gpu, h->deterministic, h->portable};
     for (size_t i = 0; i < VL_COUNT(tables); i++)
-        if (tables[i])
+        if (tables[i]) {
+            vl_profile_stop(tables[i]);
             tables[i]->destroy(tables[i]);
+        }
 }
 
 static bool chosen(const harness *h, const kernel_case *test)

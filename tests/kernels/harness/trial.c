@@ -1,7 +1,7 @@
 /* A trial's tensors, with their margins and their poison. */
 #include "tests/kernels/harness/record.h"
 
-#include "kernels/formulas.h"
+#include "kernels/common/formulas.h"
 #include "shared/base/log.h"
 
 #include <stdlib.h>

@@ -1,5 +1,7 @@
 /* codes FORMAT ROWS COLUMNS FILE: replaces the file's float32 matrix by what is left of it in that format. */
-#include "kernels/kernels.h"
+#include "kernels/operations/add.h"
+#include "kernels/operations/fp8.h"
+#include "kernels/operations/quantise.h"
 #include "shared/base/memory.h"
 
 #include <stdio.h>
@@ -11,8 +13,8 @@ static void through_fp8(const vl_kernels *k, vl_tensor x, vl_dtype dtype)
     float largest;
     vl_tensor codes = vl_matrix(vl_allocate((size_t)(x.rows * x.columns), 1), dtype, x.rows, x.columns);
     codes.largest = &largest;
-    k->to_fp8(k, codes, (vl_tensor){0}, x);
-    k->add(k, (vl_accumulator){x, true}, codes, 1);
+    vl_op_to_fp8(k, codes, (vl_tensor){0}, x);
+    vl_op_add(k, (vl_accumulator){x, true}, codes, 1);
     free(codes.data);
 }
 
@@ -23,8 +25,8 @@ static void through_quantisation(const vl_kernels *k, vl_tensor x, const char *f
                                                            : VL_INT8;
     vl_quantised matrix = {kind, vl_ends_with(format, "-nested"), x.rows, x.columns};
     matrix.data = vl_allocate((size_t)vl_quantised_bytes(&matrix), 1);
-    k->quantise(k, &matrix, x);
-    k->dequantise(k, x, &matrix);
+    vl_op_quantise(k, &matrix, x);
+    vl_op_dequantise(k, x, &matrix);
     free(matrix.data);
 }
 

@@ -1,5 +1,7 @@
 /* The model's contract with the loop, for each family, on memory that starts as NaN. */
 #include "train/model/model.h"
+#include "kernels/operations/optimizer.h"
+#include "shared/base/random.h"
 #include "shared/model/presets/presets.h"
 #include "train/state/load.h"
 
@@ -138,8 +140,8 @@ static double step(bench *self, const vl_pack *pack)
     assert_int_equal(vl_model_collect(self->model, &self->err), VL_OK);
     double squares = 0;
     for (int64_t i = 0; i < vl_parameters_count(self->parameters); i++)
-        self->cpu->sum_squares(self->cpu, &squares,
-                               vl_whole_view(vl_parameters_at(self->parameters, i), VL_GRADIENT));
+        vl_op_sum_squares(self->cpu, &squares,
+                          vl_whole_view(vl_parameters_at(self->parameters, i), VL_GRADIENT));
     return squares;
 }
 
@@ -228,9 +230,9 @@ static void flops_follow_the_formula(void **state)
     bench *self = open_bench("qwen2-vl-tiny", 4);
     vl_pack_entry text = make_entry(&self->config, 0, 3);
     double qkv = 128 * 256, rest = 128 * 128 + 3 * 128 * 384, head = 128 * 1024;
-    double products = TEXT_TOKENS * (2 * qkv + rest) + LABELS * (rest + head);
+    double matmuls = TEXT_TOKENS * (2 * qkv + rest) + LABELS * (rest + head);
     double attention = 2 * (TEXT_TOKENS * TEXT_TOKENS / 2.0) * 2 * 128;
-    assert_true(vl_model_flops(self->model, &(vl_pack){1, 1, &text}) == 6 * (products + attention));
+    assert_true(vl_model_flops(self->model, &(vl_pack){1, 1, &text}) == 6 * (matmuls + attention));
     vl_sample_free(&text.sample);
     close_bench(self);
 }

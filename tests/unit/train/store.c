@@ -1,5 +1,8 @@
 /* The store on a table that behaves as a GPU may: bf16 weights, memory that the host cannot touch, and
  * streams that run only as far as events and waits force them to. Ranks are threads. */
+#include "kernels/operations/add.h"
+#include "kernels/operations/optimizer.h"
+#include "shared/base/random.h"
 #include "train/state/load.h"
 #include "train/state/optimizer.h"
 
@@ -65,8 +68,8 @@ static void exchange(device *d, const operation *op)
         if (op->kind == GATHER)
             memcpy((char *)op->to.tensor.data + (size_t)rank * bytes, theirs.data, bytes);
         else
-            d->cpu->add(d->cpu, (vl_accumulator){op->to.tensor, rank == 0},
-                        vl_columns(theirs, op->kind == SCATTER ? d->rank * count : 0, count), 1);
+            vl_op_add(d->cpu, (vl_accumulator){op->to.tensor, rank == 0},
+                      vl_columns(theirs, op->kind == SCATTER ? d->rank * count : 0, count), 1);
     }
     pthread_barrier_wait(&d->world->barrier);
 }
@@ -77,13 +80,13 @@ static void execute(device *d, const operation *op)
     if (op->kind == COPY)
         memmove(op->to.tensor.data, op->from.data, (size_t)op->from.columns);
     else if (op->kind == ZERO)
-        d->cpu->zero(d->cpu, op->to.tensor);
+        vl_op_zero(d->cpu, op->to.tensor);
     else if (op->kind == ADD)
-        d->cpu->add(d->cpu, op->to, op->from, op->scale);
+        vl_op_add(d->cpu, op->to, op->from, op->scale);
     else if (op->kind == SQUARES)
-        d->cpu->sum_squares(d->cpu, op->to.tensor.data, op->from);
+        vl_op_sum_squares(d->cpu, op->to.tensor.data, op->from);
     else if (op->kind == ADAMW)
-        d->cpu->adamw(d->cpu, &op->adamw);
+        vl_op_adamw(d->cpu, &op->adamw);
     else
         exchange(d, op);
     mprotect(d->memory, d->bytes, PROT_NONE);
@@ -194,6 +197,9 @@ static void adamw(const vl_kernels *k, const vl_adamw *update)
     queue(k, VL_COMPUTE_STREAM, (operation){ADAMW, .adamw = *update});
 }
 
+static const vl_add_kernels queued_adds = {.zero = zero, .add = add};
+static const vl_optimizer_kernels queued_updates = {.sum_squares = sum_squares, .adamw = adamw};
+
 static void all_gather(const vl_collectives *c, void *whole, const void *shard, int64_t bytes)
 {
     queue(c->state, VL_COLLECTIVE_STREAM,
@@ -257,10 +263,8 @@ static void open_rank(rank_state *r, bool ones)
                         .event_record = event_record,
                         .stream_wait = stream_wait,
                         .host_wait = host_wait,
-                        .zero = zero,
-                        .add = add,
-                        .sum_squares = sum_squares,
-                        .adamw = adamw};
+                        .add = &queued_adds,
+                        .optimizer = &queued_updates};
     d->collectives = (vl_collectives){
         .state = d, .all_reduce = all_reduce, .reduce_scatter = reduce_scatter, .all_gather = all_gather};
     r->parameters = vl_parameters_create();

@@ -1,5 +1,7 @@
 #include "train/model/decoder/decoder.h"
 
+#include "kernels/operations/gather.h"
+
 #include <stdlib.h>
 
 void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_decoder_config *config,
@@ -67,7 +69,7 @@ vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64
     const vl_decoder_config *config = decoder->config;
     vl_tensor cache = vl_take(run, config->layers * rows,
                               2 * (int64_t)config->key_value_heads * config->head_size, VL_KEPT);
-    run->k->zero(run->k, cache);
+    vl_op_zero(run->k, cache);
     return cache;
 }
 
@@ -80,7 +82,7 @@ static void add_features(const vl_runner *run, const vl_features *features, int 
                          const vl_batch_rows *rows)
 {
     if (set < features->count && features->sets[set].rows > 0)
-        run->k->gather_rows(run->k, vl_onto(x), features->sets[set], rows->features.device, NULL);
+        vl_op_gather_rows(run->k, vl_onto(x), features->sets[set], rows->features.device, NULL);
 }
 
 /* Only the outputs pass through the second part of the last block. */
@@ -121,7 +123,7 @@ static void features_backward(const vl_runner *run, const vl_decoder *decoder, c
                               int set, vl_tensor dx, vl_staged rows)
 {
     if (set < gradients->count && decoder->embedding->trained_below)
-        run->k->gather_rows(run->k, vl_into(gradients->sets[set]), dx, rows.device, NULL);
+        vl_op_gather_rows(run->k, vl_into(gradients->sets[set]), dx, rows.device, NULL);
 }
 
 void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,

@@ -1,4 +1,6 @@
 /* scores = score(dropout(gelu(bridge(x)))), or score(x), of each sample's last row. */
+#include "kernels/operations/dropout.h"
+#include "kernels/operations/gather.h"
 #include "train/model/heads/head.h"
 
 #include <math.h>
@@ -36,7 +38,7 @@ static vl_tensor drop(vl_runner *run, const vl_head *head, const vl_batch *batch
     if (!run->training || head->dropout == 0)
         return x;
     vl_tensor dropped = vl_take(run, x.rows, x.columns, VL_SCRATCH);
-    run->k->dropout(run->k, &(vl_dropout){head->dropout, 0, batch->outputs.keys.device}, vl_into(dropped), x);
+    vl_op_dropout(run->k, &(vl_dropout){head->dropout, 0, batch->outputs.keys.device}, vl_into(dropped), x);
     return dropped;
 }
 
@@ -45,9 +47,9 @@ static void regression_gradient(vl_runner *run, const vl_batch *batch, vl_tensor
 {
     const vl_kernels *k = run->k;
     vl_tensor errors = vl_take_as(run, VL_F32, scores.rows, 1, VL_SCRATCH);
-    k->add(k, vl_into(errors), scores, 2);
-    k->add(k, vl_onto(errors), vl_matrix(batch->targets.device, VL_F32, scores.rows, 1), -2);
-    k->gather_rows(k, vl_into(scores), errors, batch->output_numbers.device, batch->weights.device);
+    vl_op_add(k, vl_into(errors), scores, 2);
+    vl_op_add(k, vl_onto(errors), vl_matrix(batch->targets.device, VL_F32, scores.rows, 1), -2);
+    vl_op_gather_rows(k, vl_into(scores), errors, batch->output_numbers.device, batch->weights.device);
 }
 
 void vl_classifier_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results,
@@ -74,7 +76,7 @@ void vl_classifier_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl
         vl_tensor d_hidden = vl_take(run, x.rows, inner.columns, VL_SCRATCH);
         vl_linear_backward(run, &head->score, d_hidden, logits, hidden);
         d_hidden = drop(run, head, batch, d_hidden);
-        run->k->activate_backward(run->k, VL_GELU, d_hidden, inner);
+        vl_op_activate_backward(run->k, VL_GELU, d_hidden, inner);
         vl_linear_backward(run, &head->bridge, dx, d_hidden, x);
     } else if (run->training) {
         vl_linear_backward(run, &head->score, dx, logits, x);

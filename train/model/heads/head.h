@@ -2,6 +2,7 @@
  * A head makes its gradients at once, so that logits never outlive it. */
 #pragma once
 
+#include "kernels/operations/cross_entropy.h"
 #include "shared/options/groups/tuning.h"
 #include "train/model/decoder/decoder.h"
 
@@ -46,5 +47,5 @@ static inline void vl_head_cross_entropy(const vl_runner *run, const vl_head *he
         .label_smoothing = head->label_smoothing,
         .focal_gamma = head->focal_gamma,
     };
-    run->k->cross_entropy(run->k, &loss);
+    vl_op_cross_entropy(run->k, &loss);
 }

@@ -1,5 +1,8 @@
 #include "train/model/layers/attention.h"
 
+#include "kernels/operations/gather.h"
+#include "kernels/operations/rotary.h"
+
 #include <math.h>
 
 void vl_self_attention_declare(vl_self_attention *self, vl_inventory *inventory,
@@ -52,7 +55,7 @@ void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_hea
     vl_attention_gradients all = {
         d_out, gradients.queries, gradients.keys, gradients.values, vl_take_bytes(run, bytes, VL_SCRATCH),
         angles};
-    run->k->attention_backward(run->k, attention, &all);
+    vl_op_attention_backward(run->k, attention, &all);
     vl_drop_scratch(run, mark);
 }
 
@@ -64,7 +67,7 @@ static vl_heads split(const vl_attention_design *design, vl_tensor qkv)
                       vl_columns(qkv, queries + keys, keys)};
 }
 
-/* Memory for the heads of an interleaved product. */
+/* Memory for the heads of an interleaved matmul. */
 static vl_heads take_sorted(vl_runner *run, vl_tensor qkv, vl_life life)
 {
     vl_tensor all = vl_take(run, 3 * qkv.rows, qkv.columns / 3, life);
@@ -73,7 +76,7 @@ static vl_heads take_sorted(vl_runner *run, vl_tensor qkv, vl_life life)
                       vl_rows(all, 2 * qkv.rows, qkv.rows)};
 }
 
-/* Copies an interleaved product to its sorted heads or, going backward, from them. */
+/* Copies an interleaved matmul to its sorted heads or, going backward, from them. */
 static void sort_heads(const vl_runner *run, vl_heads sorted, vl_tensor qkv, int head_size,
                        vl_direction direction)
 {
@@ -108,7 +111,7 @@ static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor norme
         vl_heads out = split(design, both);
         vl_norm_forward(run, &self->query_norm, out.queries, heads.queries);
         vl_norm_forward(run, &self->key_norm, out.keys, heads.keys);
-        run->k->rotary(run->k, both, angles, false);
+        vl_op_rotary(run->k, both, angles, false);
         heads = (vl_heads){out.queries, out.keys, heads.values};
     }
     return heads;
@@ -119,8 +122,8 @@ static vl_heads extend_cache(const vl_runner *run, const vl_attention_context *c
     int64_t width = heads.keys.columns;
     vl_heads cached = {heads.queries, vl_columns(context->cache, 0, width),
                        vl_columns(context->cache, width, width)};
-    run->k->scatter_rows(run->k, vl_onto(cached.keys), heads.keys, context->cache_rows, NULL);
-    run->k->scatter_rows(run->k, vl_onto(cached.values), heads.values, context->cache_rows, NULL);
+    vl_op_scatter_rows(run->k, vl_onto(cached.keys), heads.keys, context->cache_rows, NULL);
+    vl_op_scatter_rows(run->k, vl_onto(cached.values), heads.values, context->cache_rows, NULL);
     return cached;
 }
 
@@ -150,7 +153,7 @@ vl_tensor vl_self_attention_forward(vl_runner *run, vl_self_attention *self,
     vl_heads heads = project(run, self, normed, context->angles);
     vl_attention attention =
         describe(self, context, context->cache.data ? extend_cache(run, context, heads) : heads, attended);
-    run->k->attention(run->k, &attention);
+    vl_op_attention(run->k, &attention);
 
     self->saved.normed = vl_if_kept(run, normed);
     self->saved.heads = vl_if_kept(run, heads.queries).data ? heads : (vl_heads){0};

@@ -1,5 +1,7 @@
 #include "train/model/layers/block.h"
 
+#include "kernels/operations/gather.h"
+
 void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_model_part part, const char *prefix,
                       int index, int count, const vl_block_design *design)
 {
@@ -20,7 +22,7 @@ static vl_tensor select_rows(vl_runner *run, const vl_row_selection *selection, 
     if (!selection)
         return x;
     vl_tensor selected = vl_take(run, selection->count, x.columns, VL_SCRATCH);
-    run->k->gather_rows(run->k, vl_into(selected), x, selection->rows, NULL);
+    vl_op_gather_rows(run->k, vl_into(selected), x, selection->rows, NULL);
     run->row_keys = selection->row_keys;
     return selected;
 }
@@ -77,8 +79,8 @@ void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor 
     if (selection) {
         vl_tensor d_selected = d_attended;
         d_attended = vl_take(run, x.rows, attended.columns, VL_SCRATCH);
-        run->k->gather_rows(run->k, vl_into(d_attended), d_selected, selection->places, NULL);
-        run->k->gather_rows(run->k, vl_into(dx), dy, selection->places, NULL);
+        vl_op_gather_rows(run->k, vl_into(d_attended), d_selected, selection->places, NULL);
+        vl_op_gather_rows(run->k, vl_into(dx), dy, selection->places, NULL);
     }
     run->row_keys = context->row_keys;
     vl_self_attention_backward(run, &block->attention, &context->attention,

@@ -2,7 +2,7 @@
 
 void vl_mlp_declare(vl_mlp *mlp, vl_inventory *inventory, const vl_mlp_design *design)
 {
-    mlp->activation = design->activation;
+    mlp->activation = design->up_names[1] ? VL_SWIGLU : design->activation;
     vl_norm_declare(&mlp->norm, inventory, design->norm_name, design->norm_width, design->norm);
     vl_linear_declare(&mlp->up, inventory,
                       &(vl_linear_design){{design->up_names[0], design->up_names[1]},
@@ -24,7 +24,7 @@ static bool is_gated(const vl_mlp *mlp)
 void vl_mlp_forward(vl_runner *run, vl_mlp *mlp, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_life life = vl_kept_until(run, VL_KEEP_PRODUCTS);
+    vl_life life = vl_kept_until(run, VL_KEEP_MATMULS);
     vl_tensor normed = vl_norm_as_input(run, &mlp->norm, &mlp->up, x);
     vl_tensor hidden = vl_linear_take_input(run, &mlp->down, x.rows);
     bool in_place = !is_gated(mlp) && life == VL_SCRATCH;

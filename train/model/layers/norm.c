@@ -27,7 +27,7 @@ void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tens
     norm->saved.statistics =
         run->keeping == VL_KEEP_NOTHING ? NULL : vl_take_as(run, VL_F32, groups, 2, VL_KEPT).data;
     vl_norm operation = describe(run, norm);
-    run->k->norm(run->k, &operation, out, x, VL_NONE, VL_NONE);
+    vl_op_norm(run->k, &operation, out, x);
 }
 
 vl_tensor vl_norm_as_input(vl_runner *run, vl_norm_layer *norm, vl_linear *next, vl_tensor x)
@@ -44,5 +44,5 @@ void vl_norm_backward(vl_runner *run, const vl_norm_layer *norm, vl_tensor dx, v
     vl_norm operation = describe(run, norm);
     vl_norm_gradients gradients = {dy, skip, dx.data ? dx : dy, vl_gradient_in(run, norm->weight),
                                    vl_gradient_in(run, norm->bias)};
-    run->k->norm_backward(run->k, &operation, norm->saved.x, &gradients);
+    vl_op_norm_backward(run->k, &operation, norm->saved.x, &gradients);
 }

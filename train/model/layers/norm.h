@@ -1,6 +1,7 @@
 /* RMS norm and layer norm. A row that is several times as wide as the norm is so many groups. */
 #pragma once
 
+#include "kernels/operations/norm.h"
 #include "train/model/matrices/linear.h"
 #include "train/model/run/inventory.h"
 

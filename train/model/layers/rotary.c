@@ -1,5 +1,7 @@
 #include "train/model/layers/rotary.h"
 
+#include "kernels/operations/rotary.h"
+
 #include <math.h>
 
 void vl_rotary_reserve(vl_rotary *rotary, vl_staging *stage, int head_size)
@@ -20,7 +22,7 @@ vl_tensor vl_rotary_angles(vl_runner *run, const vl_rotary *rotary, vl_staged po
                            int64_t rows)
 {
     vl_tensor angles = vl_take_as(run, VL_F32, rows, 2 * (int64_t)rotary->pairs, VL_KEPT);
-    run->k->rotary_angles(run->k, angles, vl_matrix(positions.device, VL_F32, axes, rows),
-                          rotary->axes.device, rotary->frequencies.device);
+    vl_op_rotary_angles(run->k, angles, vl_matrix(positions.device, VL_F32, axes, rows), rotary->axes.device,
+                        rotary->frequencies.device);
     return angles;
 }

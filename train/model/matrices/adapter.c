@@ -1,5 +1,7 @@
 #include "train/model/matrices/adapter.h"
 
+#include "kernels/operations/dropout.h"
+
 #include <math.h>
 
 void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_design design, uint64_t key)
@@ -46,7 +48,7 @@ static vl_tensor outputs_of(const vl_adapted_piece *piece, vl_tensor y)
 static void drop(const vl_runner *run, const vl_adapter *adapter, int piece, vl_accumulator out, vl_tensor x)
 {
     vl_dropout dropout = {adapter->design.dropout, adapter->pieces[piece].key, run->row_keys};
-    run->k->dropout(run->k, &dropout, out, x);
+    vl_op_dropout(run->k, &dropout, out, x);
 }
 
 void vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor low, vl_tensor x)
@@ -55,15 +57,15 @@ void vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor low, vl
     vl_tensor a = vl_weights_in(run, adapter->a);
     float scale = adapter->design.scale;
     if (!vl_adapter_drops(run, adapter)) {
-        k->product(k, &(vl_product){low, x, a, .transpose_b = true, .scale = scale});
+        vl_op_matmul(k, &(vl_matmul){low, x, a, .transpose_b = true, .scale = scale});
         return;
     }
     vl_mark mark = vl_mark_arena(run);
     vl_tensor dropped = vl_take(run, x.rows, x.columns, VL_SCRATCH);
     for (int i = 0; i < adapter->count; i++) {
         drop(run, adapter, i, vl_into(dropped), x);
-        k->product(k, &(vl_product){low_of(adapter, i, low), dropped, a_of(adapter, i, a),
-                                    .transpose_b = true, .scale = scale});
+        vl_op_matmul(k, &(vl_matmul){low_of(adapter, i, low), dropped, a_of(adapter, i, a),
+                                     .transpose_b = true, .scale = scale});
     }
     vl_drop_scratch(run, mark);
 }
@@ -81,7 +83,7 @@ vl_tensor vl_adapter_joined_b(const vl_runner *run, const vl_adapter *adapter, v
 {
     if (adapter->pieces[0].b->rows == room.rows)
         return vl_weights_in(run, adapter->pieces[0].b);
-    run->k->zero(run->k, room);
+    vl_op_zero(run->k, room);
     vl_adapter_write_b(run, adapter, room);
     return room;
 }
@@ -91,10 +93,9 @@ void vl_adapter_backward_b(const vl_runner *run, const vl_adapter *adapter, vl_t
 {
     for (int i = 0; i < adapter->count; i++) {
         const vl_adapted_piece *piece = &adapter->pieces[i];
-        vl_product product = {low_of(adapter, i, low_gradient), outputs_of(piece, dy),
-                              vl_weights_in(run, piece->b), .scale = adapter->design.scale};
-        run->k->product_and_gradient(run->k, &product, vl_gradient_in(run, piece->b),
-                                     low_of(adapter, i, low));
+        vl_matmul matmul = {low_of(adapter, i, low_gradient), outputs_of(piece, dy),
+                            vl_weights_in(run, piece->b), .scale = adapter->design.scale};
+        vl_op_matmul_and_gradient(run->k, &matmul, vl_gradient_in(run, piece->b), low_of(adapter, i, low));
     }
 }
 
@@ -105,7 +106,7 @@ void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_t
     vl_tensor a = vl_weights_in(run, adapter->a);
     vl_tensor share = vl_take(run, dx.rows, dx.columns, VL_SCRATCH);
     for (int i = 0; i < adapter->count; i++) {
-        run->k->product(run->k, &(vl_product){share, low_of(adapter, i, low_gradient), a_of(adapter, i, a)});
+        vl_op_matmul(run->k, &(vl_matmul){share, low_of(adapter, i, low_gradient), a_of(adapter, i, a)});
         drop(run, adapter, i, i == 0 ? vl_into(dx) : vl_onto(dx), share);
     }
     vl_drop_scratch(run, mark);
@@ -116,7 +117,7 @@ void vl_adapter_backward_a(vl_runner *run, const vl_adapter *adapter, vl_tensor 
     const vl_kernels *k = run->k;
     vl_accumulator da = vl_gradient_in(run, adapter->a);
     if (!vl_adapter_drops(run, adapter)) {
-        k->accumulate_product(k, da, low_gradient, x, 1);
+        vl_op_accumulate_matmul(k, da, low_gradient, x, 1);
         return;
     }
     vl_mark mark = vl_mark_arena(run);
@@ -124,7 +125,7 @@ void vl_adapter_backward_a(vl_runner *run, const vl_adapter *adapter, vl_tensor 
     for (int i = 0; i < adapter->count; i++) {
         vl_accumulator rows = {a_of(adapter, i, da.tensor), da.empty};
         drop(run, adapter, i, vl_into(dropped), x);
-        k->accumulate_product(k, rows, low_of(adapter, i, low_gradient), dropped, 1);
+        vl_op_accumulate_matmul(k, rows, low_of(adapter, i, low_gradient), dropped, 1);
     }
     vl_drop_scratch(run, mark);
 }

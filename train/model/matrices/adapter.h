@@ -2,6 +2,7 @@
  * matrix, so that x is read once. What is in the brackets, for all pieces side by side, is called `low`. */
 #pragma once
 
+#include "kernels/operations/matmul.h"
 #include "train/model/run/inventory.h"
 
 typedef struct {

@@ -1,5 +1,7 @@
 #include "train/model/matrices/embedding.h"
 
+#include "kernels/operations/gather.h"
+
 void vl_embedding_declare(vl_embedding *embedding, vl_inventory *inventory, const char *name, int64_t rows,
                           int64_t width)
 {
@@ -47,30 +49,30 @@ void vl_embedding_forward(vl_runner *run, vl_embedding *embedding, vl_accumulato
 {
     const vl_kernels *k = run->k;
     int64_t rows = y.tensor.rows;
-    move_taps(run, k->gather_rows, y, vl_weights_in(run, embedding->weight), lookup, rows);
+    move_taps(run, vl_op_gather_rows, y, vl_weights_in(run, embedding->weight), lookup, rows);
     if (!embedding->a)
         return;
     vl_tensor a_transposed = vl_take(run, embedding->a->columns, embedding->a->rows, VL_SCRATCH);
     vl_tensor low = embedding->saved.low =
         vl_take(run, rows, embedding->a->rows, vl_kept_until(run, VL_KEEP_INPUT));
-    k->transpose(k, vl_into(a_transposed), vl_weights_in(run, embedding->a));
-    move_taps(run, k->gather_rows, vl_into(low), a_transposed, lookup, rows);
-    k->product(k, &(vl_product){y.tensor, low, vl_weights_in(run, embedding->b), .transpose_b = true,
-                                .scale = embedding->scale, .addend = y.tensor});
+    vl_op_transpose(k, vl_into(a_transposed), vl_weights_in(run, embedding->a));
+    move_taps(run, vl_op_gather_rows, vl_into(low), a_transposed, lookup, rows);
+    vl_op_matmul(k, &(vl_matmul){y.tensor, low, vl_weights_in(run, embedding->b), .transpose_b = true,
+                                 .scale = embedding->scale, .addend = y.tensor});
 }
 
 void vl_embedding_backward(vl_runner *run, const vl_embedding *embedding, vl_tensor dy, vl_lookup lookup)
 {
     const vl_kernels *k = run->k;
     if (vl_is_trained(embedding->weight))
-        move_taps(run, k->scatter_rows, vl_gradient_in(run, embedding->weight), dy, lookup, dy.rows);
+        move_taps(run, vl_op_scatter_rows, vl_gradient_in(run, embedding->weight), dy, lookup, dy.rows);
     if (!embedding->a)
         return;
     vl_tensor low_gradient = vl_take(run, dy.rows, embedding->a->rows, VL_SCRATCH);
     vl_tensor da_transposed = vl_take_as(run, VL_F32, embedding->a->columns, embedding->a->rows, VL_SCRATCH);
-    k->accumulate_product(k, vl_gradient_in(run, embedding->b), dy, embedding->saved.low, embedding->scale);
-    k->product(k,
-               &(vl_product){low_gradient, dy, vl_weights_in(run, embedding->b), .scale = embedding->scale});
-    move_taps(run, k->scatter_rows, vl_into(da_transposed), low_gradient, lookup, dy.rows);
-    k->transpose(k, vl_gradient_in(run, embedding->a), da_transposed);
+    vl_op_accumulate_matmul(k, vl_gradient_in(run, embedding->b), dy, embedding->saved.low, embedding->scale);
+    vl_op_matmul(k,
+                 &(vl_matmul){low_gradient, dy, vl_weights_in(run, embedding->b), .scale = embedding->scale});
+    move_taps(run, vl_op_scatter_rows, vl_into(da_transposed), low_gradient, lookup, dy.rows);
+    vl_op_transpose(k, vl_gradient_in(run, embedding->a), da_transposed);
 }

@@ -134,12 +134,12 @@ static void dequantise(const vl_runner *run, const vl_linear *linear, vl_tensor 
     for (int i = 0; i < weight->piece_count; i++)
         elements += weight->pieces[i].rows * weight->pieces[i].columns;
     if (elements < weight->rows * weight->columns)
-        run->k->zero(run->k, out);
-    for (int i = 0; i < weight->piece_count && !run->rehearsal; i++) {
+        vl_op_zero(run->k, out);
+    for (int i = 0; i < weight->piece_count && !run->k->rehearses; i++) {
         const vl_piece *piece = &weight->pieces[i];
         vl_quantised codes = vl_quantised_weights(weight, i);
-        run->k->dequantise(run->k, vl_columns(vl_rows(out, piece->first_row, piece->rows), 0, piece->columns),
-                           &codes);
+        vl_op_dequantise(run->k, vl_columns(vl_rows(out, piece->first_row, piece->rows), 0, piece->columns),
+                         &codes);
     }
 }
 
@@ -170,7 +170,7 @@ static fp8_copies round_to_fp8(vl_runner *run, fp8_copies copies, vl_tensor x, v
     if (!copies.plain.data && !copies.turned.data)
         return copies;
     copies.plain.largest = copies.turned.largest = vl_take_bytes(run, sizeof(float), life);
-    run->k->to_fp8(run->k, copies.plain, copies.turned, x);
+    vl_op_to_fp8(run->k, copies.plain, copies.turned, x);
     return copies;
 }
 
@@ -184,18 +184,18 @@ static vl_tensor fp8_matrix(vl_runner *run, vl_linear *linear, vl_direction dire
     if (linear->measured_version == run->weights_version)
         weights.largest = codes.largest;
     linear->measured_version = run->weights_version;
-    run->k->to_fp8(run->k, turned ? VL_NONE : codes, turned ? codes : VL_NONE, weights);
+    vl_op_to_fp8(run->k, turned ? VL_NONE : codes, turned ? codes : VL_NONE, weights);
     return codes;
 }
 
 /* Whether the copy of x that folding may need moves fewer bytes than writing and reading the result once
  * more. The two ways round differently, so the size of a pack must not decide. Hence W is never copied just
  * to fold; a quantised W is written out in either case. */
-static bool folding_pays(const vl_linear *linear, const vl_product *product)
+static bool folding_pays(const vl_linear *linear, const vl_matmul *matmul)
 {
-    if (product->out.rows == 0 || !(has_margin(linear) || linear->weight->quantised))
+    if (matmul->out.rows == 0 || !(has_margin(linear) || linear->weight->quantised))
         return false;
-    return lends_gap(linear, product->a) || 4 * product->a.columns < 3 * product->out.columns;
+    return lends_gap(linear, matmul->a) || 4 * matmul->a.columns < 3 * matmul->out.columns;
 }
 
 /* [x, thin], where `thin` came from take_thin(). */
@@ -225,7 +225,7 @@ static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_directi
                          VL_SCRATCH);
         dequantise(run, linear, vl_columns(vl_rows(joined, 0, outputs), 0, inputs));
         joined = vl_columns(joined, 0, inputs + more_columns);
-        run->k->zero(run->k, vl_columns(joined, inputs, more_columns));
+        vl_op_zero(run->k, vl_columns(joined, inputs, more_columns));
     }
     if (direction == VL_BACKWARD)
         vl_copy(run, vl_rows(joined, outputs, more_rows), vl_weights_in(run, adapter->a));
@@ -234,27 +234,27 @@ static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_directi
     return joined;
 }
 
-/* Completes a product whose `b` is to be W, so that it also adds the adapter's share if `thin` is given. That
- * is folded in, or else made first and added in the large product's epilogue. */
-static void complete(vl_runner *run, vl_linear *linear, vl_product *product, vl_tensor thin,
+/* Completes a matmul whose `b` is to be W, so that it also adds the adapter's share if `thin` is given. That
+ * is folded in, or else made first and added in the large matmul's epilogue. */
+static void complete(vl_runner *run, vl_linear *linear, vl_matmul *matmul, vl_tensor thin,
                      vl_direction direction)
 {
     bool fp8 = uses_fp8(run, linear), forward = direction == VL_FORWARD;
-    product->transpose_b = forward || fp8;
+    matmul->transpose_b = forward || fp8;
     if (thin.data) {
         /* Taken in either case, so that an empty pack never takes more than a full one that folds. */
         vl_tensor b = vl_take(run, linear->outputs, thin.columns, VL_SCRATCH);
-        if (!fp8 && folding_pays(linear, product)) {
-            product->a = join(run, linear, product->a, thin);
-            product->b = join_matrix(run, linear, direction);
+        if (!fp8 && folding_pays(linear, matmul)) {
+            matmul->a = join(run, linear, matmul->a, thin);
+            matmul->b = join_matrix(run, linear, direction);
             return;
         }
         b = forward ? vl_adapter_joined_b(run, &linear->adapter, b) : vl_weights_in(run, linear->adapter.a);
-        run->k->product(
-            run->k, &(vl_product){product->out, thin, b, .transpose_b = forward, .addend = product->addend});
-        product->addend = product->out;
+        vl_op_matmul(run->k,
+                     &(vl_matmul){matmul->out, thin, b, .transpose_b = forward, .addend = matmul->addend});
+        matmul->addend = matmul->out;
     }
-    product->b = fp8 ? fp8_matrix(run, linear, direction) : matrix(run, linear);
+    matmul->b = fp8 ? fp8_matrix(run, linear, direction) : matrix(run, linear);
 }
 
 /* At every degree of recomputation: it is thin, and making it again would read all of x. */
@@ -269,10 +269,9 @@ static vl_tensor keep_low(vl_runner *run, const vl_linear *linear, vl_tensor x, 
     return kept;
 }
 
-static vl_product forward_product(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x,
-                                  vl_tensor addend)
+static vl_matmul forward_matmul(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
-    vl_product product = {y, x, .bias = vl_weights_in(run, linear->bias), .addend = addend};
+    vl_matmul matmul = {y, x, .bias = vl_weights_in(run, linear->bias), .addend = addend};
     vl_tensor low = VL_NONE;
     if (linear->adapter.a) {
         low = take_thin(run, linear, x);
@@ -285,18 +284,18 @@ static vl_product forward_product(vl_runner *run, vl_linear *linear, vl_tensor y
         if (keeps_turned_x(run, linear))
             copies.turned = take_fp8(run, x, VL_F8_E4M3, true, VL_KEPT);
         copies = round_to_fp8(run, copies, x, vl_kept_until(run, VL_KEEP_ALL));
-        product.a = copies.plain;
+        matmul.a = copies.plain;
     }
     linear->saved.turned_x = copies.turned;
-    complete(run, linear, &product, low, VL_FORWARD);
-    return product;
+    complete(run, linear, &matmul, low, VL_FORWARD);
+    return matmul;
 }
 
 void vl_linear_forward(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_product product = forward_product(run, linear, y, x, addend);
-    run->k->product(run->k, &product);
+    vl_matmul matmul = forward_matmul(run, linear, y, x, addend);
+    vl_op_matmul(run->k, &matmul);
     vl_drop_scratch(run, mark);
 }
 
@@ -304,8 +303,8 @@ void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tenso
                         vl_tensor activated)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_product product = forward_product(run, linear, y, x, VL_NONE);
-    run->k->product_activate(run->k, &product, kind, activated, vl_if_kept(run, y).data != NULL);
+    vl_matmul matmul = forward_matmul(run, linear, y, x, VL_NONE);
+    vl_op_matmul_activate(run->k, &matmul, kind, activated, vl_if_kept(run, y).data != NULL);
     vl_drop_scratch(run, mark);
 }
 
@@ -313,12 +312,12 @@ void vl_linear_turn(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x,
                     int64_t columns)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_product product = forward_product(run, linear, y, x, VL_NONE);
-    run->k->product_rotary(run->k, &product, angles, columns);
+    vl_matmul matmul = forward_matmul(run, linear, y, x, VL_NONE);
+    vl_op_matmul_rotary(run->k, &matmul, angles, columns);
     vl_drop_scratch(run, mark);
 }
 
-/* dy in the forms that the backward products read, in scratch. Making them also adds to B's gradient. */
+/* dy in the forms that the backward matmuls read, in scratch. Making them also adds to B's gradient. */
 typedef struct {
     vl_tensor dy, low_gradient;
     fp8_copies rounded;
@@ -340,18 +339,18 @@ static incoming receive(vl_runner *run, const vl_linear *linear, vl_tensor dy, b
     return gradient;
 }
 
-/* The product that gives dx. */
-static vl_product backward_product(vl_runner *run, vl_linear *linear, vl_tensor dx, const incoming *gradient)
+/* The matmul that gives dx. */
+static vl_matmul backward_matmul(vl_runner *run, vl_linear *linear, vl_tensor dx, const incoming *gradient)
 {
     const vl_adapter *adapter = &linear->adapter;
-    vl_product product = {dx, uses_fp8(run, linear) ? gradient->rounded.plain : gradient->dy};
+    vl_matmul matmul = {dx, uses_fp8(run, linear) ? gradient->rounded.plain : gradient->dy};
     bool drops = vl_adapter_drops(run, adapter);
     if (drops) {
         vl_adapter_dropped_gradient(run, adapter, dx, gradient->low_gradient);
-        product.addend = dx;
+        matmul.addend = dx;
     }
-    complete(run, linear, &product, drops ? VL_NONE : gradient->low_gradient, VL_BACKWARD);
-    return product;
+    complete(run, linear, &matmul, drops ? VL_NONE : gradient->low_gradient, VL_BACKWARD);
+    return matmul;
 }
 
 static vl_tensor turned_x(vl_runner *run, const vl_linear *linear, vl_tensor x)
@@ -367,11 +366,11 @@ static void backward_weights(vl_runner *run, const vl_linear *linear, const inco
     const vl_kernels *k = run->k;
     vl_accumulator dw = vl_gradient_in(run, linear->weight);
     if (dw.tensor.data && uses_fp8(run, linear))
-        k->accumulate_product(k, dw, gradient->rounded.turned, turned_x(run, linear, x), 1);
+        vl_op_accumulate_matmul(k, dw, gradient->rounded.turned, turned_x(run, linear, x), 1);
     else if (dw.tensor.data)
-        k->accumulate_product(k, dw, gradient->dy, x, 1);
+        vl_op_accumulate_matmul(k, dw, gradient->dy, x, 1);
     if (vl_is_trained(linear->bias))
-        k->sum_rows(k, vl_gradient_in(run, linear->bias), gradient->dy);
+        vl_op_sum_rows(k, vl_gradient_in(run, linear->bias), gradient->dy);
     if (linear->adapter.a)
         vl_adapter_backward_a(run, &linear->adapter, gradient->low_gradient, x);
 }
@@ -381,10 +380,10 @@ void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tens
     vl_mark mark = vl_mark_arena(run);
     incoming gradient = receive(run, linear, dy, dx.data != NULL);
     if (dx.data) {
-        vl_mark before_product = vl_mark_arena(run);
-        vl_product product = backward_product(run, linear, dx, &gradient);
-        run->k->product(run->k, &product);
-        vl_drop_scratch(run, before_product);
+        vl_mark before_matmul = vl_mark_arena(run);
+        vl_matmul matmul = backward_matmul(run, linear, dx, &gradient);
+        vl_op_matmul(run->k, &matmul);
+        vl_drop_scratch(run, before_matmul);
     }
     backward_weights(run, linear, &gradient, x);
     vl_drop_scratch(run, mark);
@@ -403,10 +402,10 @@ vl_tensor vl_linear_backward_activated(vl_runner *run, vl_linear *linear, vl_act
 
     vl_mark mark = vl_mark_arena(run);
     incoming gradient = receive(run, linear, dy, true);
-    vl_mark before_product = vl_mark_arena(run);
-    vl_product product = backward_product(run, linear, dx, &gradient);
-    run->k->product_activate_backward(run->k, &product, kind, inner, again);
-    vl_drop_scratch(run, before_product);
+    vl_mark before_matmul = vl_mark_arena(run);
+    vl_matmul matmul = backward_matmul(run, linear, dx, &gradient);
+    vl_op_matmul_activate_backward(run->k, &matmul, kind, inner, again);
+    vl_drop_scratch(run, before_matmul);
     backward_weights(run, linear, &gradient, x);
     vl_drop_scratch(run, mark);
     return *d_inner;

@@ -1,9 +1,9 @@
 /* y = x * W^T + bias: the one way to a weight matrix, be it frozen, trained, adapted or quantised.
  *
- * An adapter adds low * B^T. That is cheapest folded into the one product [x, low] * [W, B]^T, and its
+ * An adapter adds low * B^T. That is cheapest folded into the one matmul [x, low] * [W, B]^T, and its
  * backward pass into [dy, low_gradient] * [W; A]. So an adapted W has a margin for B and A, and an x or a dy
  * whose rows have a gap between them lends it. Without a gap, a narrow x or dy is copied. Otherwise, and
- * without a margin, the two products stay apart. A quantised W gets its margin as it is written out. */
+ * without a margin, the two matmuls stay apart. A quantised W gets its margin as it is written out. */
 #pragma once
 
 #include "train/model/matrices/adapter.h"
@@ -22,7 +22,7 @@ typedef struct vl_linear {
     vl_parameter *weight, *bias;
     int64_t inputs, outputs; /* with the padding, and without the margin */
     vl_adapter adapter;
-    bool in_block;            /* one of the large products, which may run in FP8 or have a margin */
+    bool in_block;            /* one of the large matmuls, which may run in FP8 or have a margin */
     int64_t number;           /* W's, among the parameters */
     int64_t measured_version; /* of the weights, when W's largest magnitude was last found */
     /* Each is none unless the forward pass kept it. */
@@ -61,7 +61,7 @@ vl_tensor vl_linear_take_input(vl_runner *run, const vl_linear *linear, int64_t 
 /* y = linear(x) + addend, which is optional and may be y. */
 void vl_linear_forward(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend);
 
-/* As product_activate: activated = activate(y), or swiglu(y) if it is half as wide. y holds the product only
+/* As matmul_activate: activated = activate(y), or swiglu(y) if it is half as wide. y holds the matmul only
  * if it is kept. */
 void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_activation kind,
                         vl_tensor activated);

@@ -1,5 +1,7 @@
 #include "train/model/run/batch.h"
 
+#include "kernels/operations/patches.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -237,7 +239,7 @@ void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t
         if (tokens == 0)
             continue;
         vl_cache_place keys = source->cache ? source->cache[i] : (vl_cache_place){at.row, 0};
-        vl_spans_add(&batch->spans, (vl_span){at.row, tokens, keys.first, keys.filled + tokens});
+        vl_spans_add(&batch->spans, (vl_attention_span){at.row, tokens, keys.first, keys.filled + tokens});
         fill_sample(batch, source, entry, keys.first + keys.filled, &at);
     }
 }
@@ -274,7 +276,7 @@ void vl_batch_patches(const vl_batch *batch, const vl_runner *run, const vl_mode
         memcpy(patching.mean, config->processor.mean, sizeof patching.mean);
         memcpy(patching.deviation, config->processor.deviation, sizeof patching.deviation);
         int64_t rows = vl_medium_patches(config, &item->medium);
-        run->k->patches(run->k, vl_rows(out, first_row, rows), &patching);
+        vl_op_patches(run->k, vl_rows(out, first_row, rows), &patching);
         first_row += rows;
     }
 }

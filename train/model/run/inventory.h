@@ -58,5 +58,5 @@ vl_piece *vl_parameter_add_matrix(vl_parameter *parameter, const char *module, c
  * file. */
 vl_parameter *vl_inventory_add_rows(vl_inventory *inventory, const char *name, int64_t rows, int64_t columns);
 
-/* Products are fastest on widths that are multiples of this. */
+/* Matmuls are fastest on widths that are multiples of this. */
 enum { VL_PADDED_WIDTH = 64 };

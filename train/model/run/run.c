@@ -2,6 +2,16 @@
 
 enum { ALIGNMENT = 256 };
 
+void vl_rehearsal_start(vl_rehearsal *rehearsal, vl_dtype dtype)
+{
+    rehearsal->k = (vl_kernels){
+        .dtype = dtype, .rehearses = true, .flops = rehearsal->has_spans ? &rehearsal->flops : NULL};
+    rehearsal->run.k = &rehearsal->k;
+    /* Any address serves as the arena's, since nothing reads or writes it. */
+    rehearsal->run.arena = (char *)rehearsal;
+    rehearsal->run.size = INT64_C(1) << 60;
+}
+
 void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life)
 {
     /* Even an empty tensor has an address of its own, which tells its life. */
@@ -47,7 +57,7 @@ void vl_drop_scratch(vl_runner *run, vl_mark mark)
 
 vl_visit vl_enter(vl_runner *run, const vl_layer *layer, vl_direction direction)
 {
-    if (!run->rehearsal) {
+    if (!run->k->rehearses) {
         run->k->range(run->k, layer->name);
         vl_unit_acquire(layer->unit, direction);
     }
@@ -63,7 +73,7 @@ void vl_leave(vl_runner *run, vl_visit visit)
     vl_drop_scratch(run, visit.mark);
     if (visit.direction == VL_BACKWARD)
         run->kept = visit.mark.kept;
-    if (!run->rehearsal) {
+    if (!run->k->rehearses) {
         vl_unit_release(visit.layer->unit);
         run->k->range(run->k, NULL);
     }
@@ -78,14 +88,14 @@ vl_tensor vl_weights_in(const vl_runner *run, const vl_parameter *parameter)
 {
     if (!parameter)
         return VL_NONE;
-    return run->rehearsal ? stand_in(run, parameter) : vl_weights(parameter);
+    return run->k->rehearses ? stand_in(run, parameter) : vl_weights(parameter);
 }
 
 vl_accumulator vl_gradient_in(const vl_runner *run, const vl_parameter *parameter)
 {
     if (!vl_is_trained(parameter))
         return vl_onto(VL_NONE);
-    return run->rehearsal ? vl_onto(stand_in(run, parameter)) : vl_gradient(parameter);
+    return run->k->rehearses ? vl_onto(stand_in(run, parameter)) : vl_gradient(parameter);
 }
 
 vl_tensor vl_reshape(vl_tensor tensor, int64_t columns)

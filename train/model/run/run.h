@@ -5,14 +5,14 @@
  * a smaller pack must never take more than a larger one at the same place in the code. */
 #pragma once
 
-#include "shared/base/memory.h"
+#include "kernels/operations/add.h"
 #include "train/state/parameters.h"
 
 /* The degrees of recomputation. Each keeps less of a block than the one before. */
 typedef enum {
     VL_KEEP_ALL,
-    VL_KEEP_PRODUCTS,  /* norms and activations are made again */
-    VL_KEEP_ATTENTION, /* so is the MLP's first product */
+    VL_KEEP_MATMULS,   /* norms and activations are made again */
+    VL_KEEP_ATTENTION, /* so is the MLP's first matmul */
     VL_KEEP_ATTENDED,  /* so is all but the attention's output */
     VL_KEEP_INPUT,
     VL_KEEP_NOTHING, /* no backward pass follows */
@@ -33,7 +33,7 @@ typedef struct vl_layer {
 
 typedef struct {
     const vl_kernels *k;
-    bool rehearsal, training, fp8;
+    bool training, fp8;
     vl_keeping recomputation; /* the plan's */
     vl_keeping keeping;       /* in the layer that runs now */
     const uint64_t *row_keys; /* on the device: dropout's key for each row that runs now */
@@ -43,6 +43,17 @@ typedef struct {
     char *arena;
     int64_t size, kept, scratch, peak; /* bytes */
 } vl_runner;
+
+/* A pass that computes nothing. It measures the arena and counts FLOPs with the code that really runs. */
+typedef struct {
+    vl_kernels k;
+    vl_runner run;
+    bool has_spans; /* FLOPs are counted only if the batch was filled, since attention's depend on it */
+    double flops;
+} vl_rehearsal;
+
+/* Gives `rehearsal->run` its kernels and an arena without memory. The rehearsal must not move afterwards. */
+void vl_rehearsal_start(vl_rehearsal *rehearsal, vl_dtype dtype);
 
 #define VL_NONE ((vl_tensor){0})
 
@@ -105,7 +116,7 @@ static inline vl_accumulator vl_onto(vl_tensor tensor)
 
 static inline void vl_copy(const vl_runner *run, vl_tensor to, vl_tensor from)
 {
-    run->k->add(run->k, vl_into(to), from, 1);
+    vl_op_add(run->k, vl_into(to), from, 1);
 }
 
 /* The same elements in rows of another width. The tensor must have no gaps. */

@@ -1,7 +1,7 @@
 /* Arrays that the host fills and the device reads: one block of pinned memory, and its twin on the device. */
 #pragma once
 
-#include "kernels/attention.h"
+#include "kernels/operations/attention.h"
 #include "shared/base/memory.h"
 
 typedef struct {
@@ -28,16 +28,16 @@ typedef struct {
 
 static inline vl_spans vl_stage_spans(vl_staging *stage, int64_t most)
 {
-    return (vl_spans){vl_stage_take(stage, most, sizeof(vl_span)), (int)most};
+    return (vl_spans){vl_stage_take(stage, most, sizeof(vl_attention_span)), (int)most};
 }
 
-static inline void vl_spans_add(vl_spans *spans, vl_span span)
+static inline void vl_spans_add(vl_spans *spans, vl_attention_span span)
 {
-    ((vl_span *)spans->items.host)[spans->count++] = span;
+    ((vl_attention_span *)spans->items.host)[spans->count++] = span;
 }
 
 /* Adds rows that attend to each other. */
 static inline void vl_spans_add_rows(vl_spans *spans, int32_t first, int32_t rows)
 {
-    vl_spans_add(spans, (vl_span){first, rows, first, rows});
+    vl_spans_add(spans, (vl_attention_span){first, rows, first, rows});
 }

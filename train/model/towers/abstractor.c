@@ -112,8 +112,8 @@ void vl_abstractor_arrange(vl_abstractor *abstractor, int32_t picture, uint64_t 
     for (size_t i = 0; i < VL_COUNT(maps); i++)
         vl_row_map_fill(maps[i], picture);
     int32_t queries = abstractor->learned_queries.rows, keys = abstractor->memory_in_keys.stride;
-    ((vl_span *)abstractor->spans.items.host)[picture] =
-        (vl_span){picture * queries, queries, picture * keys, keys};
+    ((vl_attention_span *)abstractor->spans.items.host)[picture] =
+        (vl_attention_span){picture * queries, queries, picture * keys, keys};
     vl_fill_row_keys(abstractor->query_keys, picture, queries, key);
     vl_fill_row_keys(abstractor->memory_keys, picture, abstractor->memory_in_keys.rows, key);
     for (int i = 0; i < abstractor->config->abstractor.layers; i++)
@@ -170,7 +170,7 @@ static void heads_backward(vl_runner *run, vl_abstractor *abstractor, abstractor
 
     vl_attention_backward(run, &layer->saved.attention, gradients, d_attended, VL_NONE);
     vl_linear_backward(run, &layer->query, d_attended, gradients.queries, layer->saved.q);
-    run->k->add(run->k, vl_onto(dq), d_attended, 1);
+    vl_op_add(run->k, vl_onto(dq), d_attended, 1);
     if (layer->last_key) {
         vl_row_map_backward(run, &abstractor->memory_in_keys, vl_into(d_projected), d_key_values);
         vl_row_map_backward(run, &abstractor->last_in_keys, vl_gradient_in(run, layer->last_key),
@@ -195,7 +195,7 @@ static vl_tensor attend(vl_runner *run, vl_abstractor *abstractor, abstractor_la
     attention->log_sums = vl_take_as(run, VL_F32, config->heads, attended.rows, life).data;
     attention->dropout = run->training ? (float)config->attention_dropout : 0;
     attention->dropout_keys = layer->dropout_keys.device;
-    run->k->attention(run->k, attention);
+    vl_op_attention(run->k, attention);
     return attended;
 }
 
@@ -217,7 +217,7 @@ static vl_tensor layer_forward(vl_runner *run, vl_abstractor *abstractor, abstra
     vl_tensor attended = attend(run, abstractor, layer, heads_forward(run, abstractor, layer, q, pictures));
     vl_linear_forward(run, &layer->out, middle, attended, q);
     vl_norm_forward(run, &layer->middle_norm, normed, middle);
-    vl_linear_activate(run, &layer->gate_up, inner, normed, VL_SILU, hidden);
+    vl_linear_activate(run, &layer->gate_up, inner, normed, VL_SWIGLU, hidden);
     vl_norm_forward(run, &layer->hidden_norm, normed_hidden, hidden);
     vl_linear_forward(run, &layer->down, y, normed_hidden, middle);
     vl_leave(run, visit);
@@ -237,7 +237,7 @@ static void layer_backward(vl_runner *run, vl_abstractor *abstractor, abstractor
     run->row_keys = abstractor->query_keys.device;
     vl_linear_backward(run, &layer->down, d_hidden, gradient, layer->saved.normed_hidden);
     vl_norm_backward(run, &layer->hidden_norm, d_hidden, d_hidden, VL_NONE);
-    run->k->swiglu_backward(run->k, layer->saved.inner, d_hidden, VL_NONE);
+    vl_op_swiglu_backward(run->k, layer->saved.inner, d_hidden, VL_NONE);
     vl_linear_backward(run, &layer->gate_up, d_branch, layer->saved.inner, layer->saved.normed);
     vl_norm_backward(run, &layer->middle_norm, gradient, d_branch, gradient);
     vl_linear_backward(run, &layer->out, d_branch, gradient, layer->saved.attention.out);
@@ -286,7 +286,7 @@ void vl_abstractor_backward(vl_runner *run, vl_abstractor *abstractor, vl_tensor
     vl_leave(run, visit);
 
     if (d_pictures.data)
-        run->k->zero(run->k, d_pictures);
+        vl_op_zero(run->k, d_pictures);
     for (int i = abstractor->config->abstractor.layers - 1; i >= 0; i--)
         layer_backward(run, abstractor, &abstractor->layers[i], dx, d_pictures);
 

@@ -1,6 +1,7 @@
 /* The towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: patches, blocks, and mergers that make one token of
  * merge x merge patches. The second has windows. The third has a position embedding, and taps some blocks
  * with mergers of their own (DeepStack). */
+#include "kernels/operations/gather.h"
 #include "train/model/layers/block.h"
 #include "train/model/matrices/embedding.h"
 #include "train/model/towers/qwen_grid.h"
@@ -61,7 +62,7 @@ static vl_tensor embed_forward(qwen_tower *tower, vl_runner *run, const vl_batch
     if (tower->config->tower.window_size) {
         vl_tensor unsorted = vl_take(run, patches.rows, patches.columns, VL_SCRATCH);
         vl_batch_patches(batch, run, tower->config, unsorted);
-        run->k->gather_rows(run->k, vl_into(patches), unsorted, tower->grid.sources.device, NULL);
+        vl_op_gather_rows(run->k, vl_into(patches), unsorted, tower->grid.sources.device, NULL);
     } else {
         vl_batch_patches(batch, run, tower->config, patches);
     }

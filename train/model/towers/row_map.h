@@ -2,6 +2,7 @@
  * say. */
 #pragma once
 
+#include "kernels/operations/gather.h"
 #include "train/model/run/run.h"
 #include "train/model/run/stage.h"
 
@@ -30,7 +31,7 @@ static inline void vl_row_map_fill(const vl_row_map *map, int32_t picture)
 static inline void vl_row_map_forward(const vl_runner *run, const vl_row_map *map, vl_accumulator long_runs,
                                       vl_tensor short_runs)
 {
-    run->k->gather_rows(run->k, long_runs, short_runs, map->indices.device, NULL);
+    vl_op_gather_rows(run->k, long_runs, short_runs, map->indices.device, NULL);
 }
 
 /* Does nothing without a `d_short_runs`, which is what a frozen tensor has. */
@@ -38,7 +39,7 @@ static inline void vl_row_map_backward(const vl_runner *run, const vl_row_map *m
                                        vl_accumulator d_short_runs, vl_tensor d_long_runs)
 {
     if (d_short_runs.tensor.data)
-        run->k->scatter_rows(run->k, d_short_runs, d_long_runs, map->indices.device, NULL);
+        vl_op_scatter_rows(run->k, d_short_runs, d_long_runs, map->indices.device, NULL);
 }
 
 /* Gives each of a picture's `rows` rows its key for dropout. */

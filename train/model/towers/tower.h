@@ -2,6 +2,7 @@
  * which starts with this struct and belongs to the inventory. */
 #pragma once
 
+#include "kernels/operations/activation.h"
 #include "train/model/run/batch.h"
 #include "train/model/run/inventory.h"
 

@@ -1,3 +1,4 @@
+#include "kernels/operations/optimizer.h"
 #include "train/state/optimizers/kind.h"
 
 static void update(const vl_kernels *k, const vl_training_options *options, const vl_range_update *range)
@@ -18,7 +19,7 @@ static void update(const vl_kernels *k, const vl_training_options *options, cons
         .rounding_key = range->rounding_key,
         .first_element = range->first_element,
     };
-    k->adamw(k, &adamw);
+    vl_op_adamw(k, &adamw);
 }
 
 const vl_optimizer_kind vl_adamw_optimizer = {{"first_moment", "second_moment"}, update};

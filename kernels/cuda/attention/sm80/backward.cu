@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
             gradients.values[i] = weight_of(scores.values[i], a.scale, shifts[half_of(i)]) *
                                   (gradients.values[i] - means[half_of(i)]);
         operand<TILE> score_gradients = gradients.rounded();
-        add_product<1>(&sum, &score_gradients, shared.keys);
+        add_matmul<1>(&sum, &score_gradients, shared.keys);
     }
     sum.scale_rows({a.scale, a.scale});
     write_head(head_view(a, g.queries, w.span, side::queries, w.head, query), sum);
@@ -104,12 +104,12 @@ __device__ void add_head(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum, c
         shared.statistics.to_probabilities(scores, a.scale);
         shared.statistics.to_score_gradients(gradients, scores);
         operand<TILE> probabilities = scores.rounded(), score_gradients = gradients.rounded();
-        add_product<1>(&value_sum, &probabilities, shared.out_gradients);
+        add_matmul<1>(&value_sum, &probabilities, shared.out_gradients);
 
         __syncthreads();
         if (query + TILE < w.span.queries)
             shared.out_gradients.load(out_gradients.from(query + TILE));
-        add_product<1>(&key_sum, &score_gradients, shared.queries);
+        add_matmul<1>(&key_sum, &score_gradients, shared.queries);
     }
 }
 

@@ -1,5 +1,5 @@
 /* Flash attention's forward pass for sm_80 and newer. A block takes a tile of queries past their keys. Values
- * load during the product with the keys, and the next keys during the product with the values. */
+ * load during the matmul with the keys, and the next keys during the matmul with the values. */
 #include "kernels/cuda/attention/sm80/tiles.cuh"
 
 namespace attention::sm80
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(THREADS, STRIPS == 1 && WIDTH <= 80 ? 4 : 2)
 #pragma unroll
         for (int strip = 0; strip < STRIPS; strip++)
             weights[strip] = softmax[strip].weigh(scores[strip], out[strip], a.scale);
-        add_product<STRIPS>(out, weights, shared.values);
+        add_matmul<STRIPS>(out, weights, shared.values);
     }
 #pragma unroll
     for (int strip = 0; strip < STRIPS; strip++)

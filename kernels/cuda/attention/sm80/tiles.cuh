@@ -1,4 +1,4 @@
-/* Tiles in shared memory, filled by cp.async, and a warp's products with them through mma.sync. */
+/* Tiles in shared memory, filled by cp.async, and a warp's matmuls with them through mma.sync. */
 #pragma once
 
 #include "kernels/cuda/attention/softmax.cuh"
@@ -89,7 +89,7 @@ __device__ void add_dots(fragment<TILE> *sums, const tile<STRIPS * TILE, WIDTH> 
 
 /* sums += a * b, for each strip */
 template <int STRIPS, int WIDTH>
-__device__ void add_product(fragment<WIDTH> *sums, const operand<TILE> *a, const tile<TILE, WIDTH> &b)
+__device__ void add_matmul(fragment<WIDTH> *sums, const operand<TILE> *a, const tile<TILE, WIDTH> &b)
 {
 #pragma unroll
     for (int row = 0; row < TILE; row += 16) {

@@ -85,10 +85,10 @@ __device__ void sum_query_gradients(backward_block<WIDTH> &shared, const vl_atte
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             fragment<PART> gradient;
-            begin_products();
-            start_product<false, KEYS>(gradient, shared.score_gradients[count % 2].over_rows(),
-                                       shared.keys.over_rows(part * PART));
-            await_products<0>(gradient);
+            begin_matmuls();
+            start_matmul<false, KEYS>(gradient, shared.score_gradients[count % 2].over_rows(),
+                                      shared.keys.over_rows(part * PART));
+            await_matmuls<0>(gradient);
             if (part == PARTS - 1) {
                 shared.gradient_ring.release(count);
                 if (count + 1 == end)
@@ -111,7 +111,7 @@ template <int WIDTH> __device__ auto left_operand(const tile<KEYS, WIDTH> &rows,
         return rows.over_columns(strip_row / 64 * 64);
 }
 
-/* Each step has two halves, and each half starts two products: one that gives 64 x 64 dots, and one that
+/* Each step has two halves, and each half starts two matmuls: one that gives 64 x 64 dots, and one that
  * takes the factors that the half before made of its dots. So only one set of each is in registers. */
 template <int WIDTH>
 __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum,
@@ -124,19 +124,19 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
     operand<QUERIES> factors;
 
     auto start_dots = [&](fragment<QUERIES> &dots, const auto &left, const tile<QUERIES, WIDTH> *stages) {
-        begin_products();
-        start_product<false, WIDTH>(dots, left, stages[count % STAGES].over_columns());
+        begin_matmuls();
+        start_matmul<false, WIDTH>(dots, left, stages[count % STAGES].over_columns());
     };
     auto start_sum = [&](fragment<WIDTH> &sum, const tile<QUERIES, WIDTH> &right) {
-        begin_products(sum, factors);
-        start_product<true, QUERIES>(sum, factors, right.over_rows());
+        begin_matmuls(sum, factors);
+        start_matmul<true, QUERIES>(sum, factors, right.over_rows());
     };
     auto to_probabilities = [&](fragment<QUERIES> &scores) {
         if (query < masked_end)
             mask_by_key(scores, w.span, a.causal, w.row + strip_row, query);
         shared.statistics[count % STAGES].to_probabilities(scores, a.scale);
         pin(scores);
-        /* Here, its branch also keeps ptxas from moving the next wait for products above the exponentials. */
+        /* Here, its branch also keeps ptxas from moving the next wait for matmuls above the exponentials. */
         shared.out_ring.await_full(count);
     };
     auto set_factors = [&](const fragment<QUERIES> &dots) {
@@ -147,7 +147,7 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
     fragment<QUERIES> first_scores;
     shared.query_ring.await_full(count);
     start_dots(first_scores, keys, shared.queries);
-    await_products<0>(first_scores);
+    await_matmuls<0>(first_scores);
     to_probabilities(first_scores);
     set_factors(first_scores);
 #pragma unroll 1
@@ -156,7 +156,7 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
         fragment<QUERIES> gradients, scores;
         start_dots(gradients, values, shared.out_gradients);
         start_sum(value_sum, shared.out_gradients[stage]);
-        await_products<0>(gradients, value_sum);
+        await_matmuls<0>(gradients, value_sum);
         shared.out_ring.release(count);
         shared.statistics[stage].to_score_gradients(gradients, widened(factors));
         set_factors(gradients);
@@ -169,7 +169,7 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
             written.arrive_after_writes();
             shared.items.release();
             start_sum(key_sum, shared.queries[stage]);
-            await_products<0>(key_sum);
+            await_matmuls<0>(key_sum);
             shared.query_ring.release(count - 1);
             return;
         }
@@ -177,9 +177,9 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
         start_dots(scores, keys, shared.queries);
         start_sum(key_sum, shared.queries[stage]);
         written.arrive_after_writes();
-        await_products<1>(scores);
+        await_matmuls<1>(scores);
         to_probabilities(scores);
-        await_products<0>(key_sum, scores);
+        await_matmuls<0>(key_sum, scores);
         shared.query_ring.release(count - 1);
         set_factors(scores);
     }
@@ -256,10 +256,10 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
         block::query_tile::map(k, a, a.queries, a.heads), block::query_tile::map(k, a, g.out, a.heads),
         block::key_tile::map(k, a, a.keys, a.key_heads), block::key_tile::map(k, a, a.values, a.key_heads)};
     item_source source(k, schedule(a, side::keys, KEYS, a.heads));
-    vl_attention_gradients unturned = g;
+    vl_attention_gradients unrotated = g;
     if (g.angles.data)
-        unturned.keys.largest = nullptr;
-    launch(k, backward<WIDTH>, source.blocks, THREADS, sizeof(block), a, unturned, maps, source, scratch);
+        unrotated.keys.largest = nullptr;
+    launch(k, backward<WIDTH>, source.blocks, THREADS, sizeof(block), a, unrotated, maps, source, scratch);
 
     bool keys_summed = a.heads > a.key_heads;
     roundings<WIDTH> all = {{{queries, scratch.queries, g.queries, g.angles, a.scale},
@@ -267,7 +267,7 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
                              {keys, scratch.values, g.values, {}, 1}}};
     launch(k, round_sums<WIDTH>, queries.items + (keys_summed ? 2 * keys.items : 0), 2 * WIDTH, 0, a, all);
     if (g.angles.data && !keys_summed)
-        k->rotary(k, g.keys, g.angles, true);
+        k->rotary->rotate(k, g.keys, g.angles, true);
 }
 
 } // namespace

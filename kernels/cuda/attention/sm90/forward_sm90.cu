@@ -72,9 +72,9 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
     operand<KEYS> weights;
 
     auto start_scores = [&](fragment<KEYS> &scores) {
-        begin_products();
-        start_product<false, WIDTH>(scores, shared.queries.over_columns(64 * turn.group),
-                                    shared.keys[count % STAGES].over_columns());
+        begin_matmuls();
+        start_matmul<false, WIDTH>(scores, shared.queries.over_columns(64 * turn.group),
+                                   shared.keys[count % STAGES].over_columns());
     };
     auto receive_scores = [&](fragment<KEYS> &scores) {
         shared.key_ring.release(count);
@@ -84,19 +84,19 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
             mask_by_query(scores, w.span, a.causal, w.row + strip, key);
     };
     auto start_values = [&](uint32_t place) {
-        begin_products(out, weights);
-        start_product<true, KEYS>(out, weights, shared.values[place % STAGES].over_rows());
+        begin_matmuls(out, weights);
+        start_matmul<true, KEYS>(out, weights, shared.values[place % STAGES].over_rows());
     };
 
     fragment<KEYS> first_scores;
     shared.key_ring.await_full(count);
     start_scores(first_scores);
-    await_products<0>(first_scores);
+    await_matmuls<0>(first_scores);
     receive_scores(first_scores);
     weights = softmax.weigh(first_scores, out, a.scale);
     pin(weights);
 
-    /* In its turn, a group starts a tile's scores, and the product of the tile before with its values. */
+    /* In its turn, a group starts a tile's scores, and the matmul of the tile before with its values. */
 #pragma unroll 1
     for (count++, key -= KEYS; key >= 0; count++, key -= KEYS) {
         fragment<KEYS> scores;
@@ -106,17 +106,17 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
         start_scores(scores);
         start_values(count - 1);
         turn.pass();
-        await_products<0>(scores, out);
+        await_matmuls<0>(scores, out);
         shared.value_ring.release(count - 1);
         receive_scores(scores);
-        /* A wide head's products leave time for the more exact way. */
+        /* A wide head's matmuls leave time for the more exact way. */
         weights =
             WIDTH <= 80 ? softmax.weigh_quickly(scores, out, a.scale) : softmax.weigh(scores, out, a.scale);
         pin(weights);
     }
     shared.value_ring.await_full(count - 1);
     start_values(count - 1);
-    await_products<0>(out);
+    await_matmuls<0>(out);
     shared.value_ring.release(count - 1);
     softmax.finish(out, a, w, w.row + strip);
 }

@@ -157,7 +157,7 @@ struct quad_sums {
     }
 };
 
-/* A thread takes a quad's sums in two pieces, which with angles are those that turn together. */
+/* A thread takes a quad's sums in two pieces, which with angles are those that rotate together. */
 template <int WIDTH>
 __device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, const work &w, peak &written)
 {
@@ -180,10 +180,11 @@ __device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, cons
             store<true>(r.gradient, at, values);
         };
         if (r.angles.data) {
-            turned_chunks turned(low.rows[half], high.rows[half], load<false>(r.angles, {row, column, CHUNK}),
-                                 load<false>(r.angles, {row, distance + column, CHUNK}), -1);
-            write(column, turned.low);
-            write(column + distance, turned.high);
+            rotated_chunks rotated(low.rows[half], high.rows[half],
+                                   load<false>(r.angles, {row, column, CHUNK}),
+                                   load<false>(r.angles, {row, distance + column, CHUNK}), -1);
+            write(column, rotated.low);
+            write(column + distance, rotated.high);
         } else {
             write(column, low.rows[half].values);
             write(column + distance, high.rows[half].values);

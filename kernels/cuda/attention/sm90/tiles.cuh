@@ -30,7 +30,7 @@ template <int ROWS, int WIDTH> struct tile : hopper::tile<ROWS, WIDTH> {
     }
 
     /* One thread starts the copy. What lies beyond the span or the head becomes zeros. */
-    __device__ void load(const CUtensorMap &from, const vl_span &span, side of, int head, int row,
+    __device__ void load(const CUtensorMap &from, const vl_attention_span &span, side of, int head, int row,
                          barrier &done)
     {
         int rows = row_count(span, of);

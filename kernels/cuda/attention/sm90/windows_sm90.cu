@@ -50,8 +50,8 @@ template <int WIDTH, int COUNT> struct input_tiles {
     /* Each row of `left` with each row of `right`. */
     __device__ void start_dots(fragment<ROWS> &dots, input left, input right) const
     {
-        begin_products();
-        start_product<false, WIDTH>(dots, of[left].over_columns(), of[right].over_columns());
+        begin_matmuls();
+        start_matmul<false, WIDTH>(dots, of[left].over_columns(), of[right].over_columns());
     }
 };
 
@@ -73,15 +73,15 @@ __global__ void __launch_bounds__(GROUP_THREADS, WIDTH <= 80 ? 5 : 4)
     fragment<ROWS> scores;
     inputs.loaded.await_phase(0);
     inputs.start_dots(scores, QUERIES, KEYS);
-    await_products<0>(scores);
+    await_matmuls<0>(scores);
     mask_by_query(scores, w.span, a.causal, row, 0);
 
     fragment<WIDTH> out = {};
     running_softmax softmax;
     operand<ROWS> weights = softmax.weigh(scores, out, a.scale);
-    begin_products(weights);
-    start_product<false, ROWS>(out, weights, inputs.of[VALUES].over_rows());
-    await_products<0>(out);
+    begin_matmuls(weights);
+    start_matmul<false, ROWS>(out, weights, inputs.of[VALUES].over_rows());
+    await_matmuls<0>(out);
     softmax.finish(out, a, w, row);
 }
 
@@ -105,7 +105,8 @@ __device__ void differentiate_softmax(fragment<ROWS> &scores, fragment<ROWS> &gr
 
 /* The inverse of rotary(), for rows from `row` on. A head that is not padded has each pair in one lane. */
 template <int WIDTH>
-__device__ void turn_back(fragment<WIDTH> &x, const vl_tensor &angles, const vl_span &span, int row)
+__device__ void rotate_back(fragment<WIDTH> &x, const vl_tensor &angles, const vl_attention_span &span,
+                            int row)
 {
     constexpr int PAIRS = fragment<WIDTH>::SIZE / 2;
 #pragma unroll
@@ -147,7 +148,7 @@ __global__ void __launch_bounds__(GROUP_THREADS, WIDTH <= 80 ? 3 : 2)
     inputs.loaded.await_phase(0);
     inputs.start_dots(scores, QUERIES, KEYS);
     inputs.start_dots(gradients, OUT_GRADIENTS, VALUES);
-    await_products<0>(scores, gradients);
+    await_matmuls<0>(scores, gradients);
     mask_by_query(scores, w.span, a.causal, row, 0);
     differentiate_softmax(scores, gradients, shifts, a.scale);
     operand<ROWS> score_gradients = gradients.rounded();
@@ -157,19 +158,19 @@ __global__ void __launch_bounds__(GROUP_THREADS, WIDTH <= 80 ? 3 : 2)
     __syncthreads();
 
     fragment<WIDTH> of_queries, of_keys, of_values;
-    begin_products(score_gradients);
-    start_product<false, ROWS>(of_queries, score_gradients, inputs.of[KEYS].over_rows());
-    start_product<false, ROWS>(of_keys, shared.score_gradients.over_rows(), inputs.of[QUERIES].over_rows());
-    start_product<false, ROWS>(of_values, shared.probabilities.over_rows(),
-                               inputs.of[OUT_GRADIENTS].over_rows());
-    await_products<0>(of_queries, of_keys, of_values);
+    begin_matmuls(score_gradients);
+    start_matmul<false, ROWS>(of_queries, score_gradients, inputs.of[KEYS].over_rows());
+    start_matmul<false, ROWS>(of_keys, shared.score_gradients.over_rows(), inputs.of[QUERIES].over_rows());
+    start_matmul<false, ROWS>(of_values, shared.probabilities.over_rows(),
+                              inputs.of[OUT_GRADIENTS].over_rows());
+    await_matmuls<0>(of_queries, of_keys, of_values);
 
     write_head(head_view(a, g.values, w.span, side::keys, w.head, row), of_values);
     of_queries.scale_rows({a.scale, a.scale});
     of_keys.scale_rows({a.scale, a.scale});
     if (g.angles.data) {
-        turn_back(of_queries, g.angles, w.span, row);
-        turn_back(of_keys, g.angles, w.span, row);
+        rotate_back(of_queries, g.angles, w.span, row);
+        rotate_back(of_keys, g.angles, w.span, row);
     }
     write_head(head_view(a, g.queries, w.span, side::queries, w.head, row), of_queries);
     write_head(head_view(a, g.keys, w.span, side::keys, w.head, row), of_keys);

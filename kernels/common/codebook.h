@@ -1,10 +1,11 @@
-/* How a quantised matrix is laid out, coded and decoded, for both back ends. Private to kernels/.
+/* How a quantised matrix is laid out, coded and decoded, for both back ends. Private to the back ends.
  *
  * Each block has a scale, its largest magnitude: a block is 64 elements for 4 bits, and a row for 8. Nested
  * scales are coded in their turn: less their mean, in groups of 256, in a byte each. */
 #pragma once
 
-#include "kernels/formulas.h"
+#include "kernels/common/formulas.h"
+#include "kernels/operations/quantise.h"
 
 enum { VL_FOUR_BIT_BLOCK = 64, VL_SCALE_GROUP = 256, VL_LEVELS = 16, VL_SCALE_LEVELS = 256 };
 

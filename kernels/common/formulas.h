@@ -1,7 +1,11 @@
-/* The arithmetic of single elements, which both back ends compile. Private to kernels/. */
+/* The arithmetic of single elements, which both back ends compile. Private to the back ends. */
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/operations/activation.h"
+#include "kernels/operations/cross_entropy.h"
+#include "kernels/operations/fp8.h"
+#include "kernels/operations/optimizer.h"
+#include "kernels/operations/patches.h"
 #include "shared/base/random.h"
 
 #include <math.h>
@@ -174,11 +178,6 @@ VL_INLINE vl_patch_corner vl_patch_corner_of(const vl_patching *patching, int ro
 VL_INLINE float vl_pixel_value(int level, float mean, float deviation)
 {
     return ((float)level / 255 - mean) / deviation;
-}
-
-VL_INLINE bool vl_is_fp8(vl_dtype dtype)
-{
-    return dtype == VL_F8_E4M3 || dtype == VL_F8_E5M2;
 }
 
 /* What a code of 1 stands for, so that the tensor's largest magnitude gets the largest code. The floor keeps

@@ -2,7 +2,7 @@
 #include "kernels/cuda/elements.cuh"
 
 extern "C" {
-#include "kernels/codebook.h"
+#include "kernels/common/codebook.h"
 }
 
 namespace
@@ -133,6 +133,6 @@ void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights)
 
 void vl_cuda_add_quantisation(vl_kernels *k)
 {
-    k->quantise = quantise;
-    k->dequantise = dequantise;
+    static const vl_quantise_kernels quantise_kernels = {.quantise = quantise, .dequantise = dequantise};
+    k->quantise = &quantise_kernels;
 }

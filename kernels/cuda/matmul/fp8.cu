@@ -1,4 +1,4 @@
-/* Rounding a product's operands to FP8. A thread takes 8 x 8 elements, and transposes them in registers. */
+/* Rounding a matmul's operands to FP8. A thread takes 8 x 8 elements, and transposes them in registers. */
 #include "kernels/cuda/elements.cuh"
 
 namespace
@@ -132,5 +132,6 @@ void to_fp8(const vl_kernels *k, vl_tensor out, vl_tensor transposed, vl_tensor 
 void vl_cuda_add_fp8(vl_kernels *k)
 {
     k->has_fp8 = vl_cuda_code_capability(k) >= FIRST_FP8_CAPABILITY;
-    k->to_fp8 = to_fp8;
+    static const vl_fp8_kernels fp8_kernels = {.round = to_fp8};
+    k->fp8 = &fp8_kernels;
 }

@@ -3,7 +3,7 @@
  * A shape starts with the algorithm that the library's heuristics rank first. Once a large shape has proved
  * common, its next calls take turns among the first few, between events that are read whenever they have
  * passed. So choosing adds no work and no wait, and it times real operands at the clocks of real training. */
-#include "kernels/cuda/products/library.cuh"
+#include "kernels/cuda/matmul/library.cuh"
 
 #include <cublasLt.h>
 #include <stdlib.h>
@@ -38,9 +38,9 @@ struct choice {
 
 } // namespace
 
-struct vl_cuda_products {
+struct vl_cuda_matmuls {
     cublasLtHandle_t library;
-    char *workspace; /* the library's, then the two scales of an FP8 product */
+    char *workspace; /* the library's, then the two scales of an FP8 matmul */
     choice choices[SLOTS];
     int used;
 };
@@ -48,11 +48,11 @@ struct vl_cuda_products {
 namespace
 {
 
-/* A product in the library's words. */
+/* A matmul in the library's words. */
 struct call {
     const vl_kernels *k;
-    vl_cuda_products *products;
-    const vl_product *product;
+    vl_cuda_matmuls *matmuls;
+    const vl_matmul *matmul;
     vl_tensor addend;
     cublasLtMatmulDescOpaque_t operation;
     cublasLtMatrixLayoutOpaque_t a, b, c, d;
@@ -97,31 +97,31 @@ __global__ void scales_kernel(float *of_a, float *of_b, vl_tensor a, vl_tensor b
  * gradient sums over every token, so it is promoted to float32 as it goes. */
 void describe_fp8(call &c)
 {
-    float *of_a = reinterpret_cast<float *>(c.products->workspace + LIBRARY_BYTES);
+    float *of_a = reinterpret_cast<float *>(c.matmuls->workspace + LIBRARY_BYTES);
     float *of_b = of_a + SCALE_SPACING / sizeof(float);
-    scales_kernel<<<1, 1, 0, vl_cuda_stream(c.k)>>>(of_a, of_b, c.product->a, c.product->b);
-    vl_cuda_check(c.k, "product", cudaGetLastError());
+    scales_kernel<<<1, 1, 0, vl_cuda_stream(c.k)>>>(of_a, of_b, c.matmul->a, c.matmul->b);
+    vl_cuda_check(c.k, "matmul", cudaGetLastError());
     set(c, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_b);
     set(c, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_a);
-    set(c, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(c.product->out.dtype == VL_BF16));
+    set(c, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(c.matmul->out.dtype == VL_BF16));
 }
 
 void describe(call &c)
 {
-    const vl_product *product = c.product;
+    const vl_matmul *matmul = c.matmul;
     cublasLtMatmulDescInit(&c.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    set(c, CUBLASLT_MATMUL_DESC_TRANSA, product->transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(c, CUBLASLT_MATMUL_DESC_TRANSB, product->transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (product->bias.data) {
+    set(c, CUBLASLT_MATMUL_DESC_TRANSA, matmul->transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(c, CUBLASLT_MATMUL_DESC_TRANSB, matmul->transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (matmul->bias.data) {
         set(c, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-        set(c, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product->bias.data);
+        set(c, CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul->bias.data);
     }
-    if (vl_is_fp8(product->a.dtype))
+    if (vl_is_fp8(matmul->a.dtype))
         describe_fp8(c);
-    describe(&c.a, product->b);
-    describe(&c.b, product->a);
+    describe(&c.a, matmul->b);
+    describe(&c.b, matmul->a);
     describe(&c.c, c.addend);
-    describe(&c.d, product->out);
+    describe(&c.d, matmul->out);
 }
 
 /* In bytes, up to 16: of the rows' starts, and with `ends` of their lengths too. */
@@ -134,22 +134,22 @@ uint32_t alignment(vl_tensor x, bool ends = false)
 
 int find_candidates(call &c, cublasLtMatmulAlgo_t *candidates, int wanted)
 {
-    const vl_product *product = c.product;
-    uint32_t out_alignment = alignment(product->out);
-    if (product->bias.data)
-        out_alignment = VL_MIN(out_alignment, alignment(product->bias));
+    const vl_matmul *matmul = c.matmul;
+    uint32_t out_alignment = alignment(matmul->out);
+    if (matmul->bias.data)
+        out_alignment = VL_MIN(out_alignment, alignment(matmul->bias));
     cublasLtMatmulPreferenceOpaque_t preference;
     cublasLtMatmulPreferenceInit(&preference);
     set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(LIBRARY_BYTES));
     set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
         uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
-    set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(product->b));
-    set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(product->a));
+    set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(matmul->b));
+    set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(matmul->a));
     set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, VL_MIN(alignment(c.addend), out_alignment));
     set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, VL_MIN(alignment(c.addend), out_alignment));
     cublasLtMatmulHeuristicResult_t results[CANDIDATES];
     int found = 0;
-    if (cublasLtMatmulAlgoGetHeuristic(c.products->library, &c.operation, &c.a, &c.b, &c.c, &c.d, &preference,
+    if (cublasLtMatmulAlgoGetHeuristic(c.matmuls->library, &c.operation, &c.a, &c.b, &c.c, &c.d, &preference,
                                        wanted, results, &found) != CUBLAS_STATUS_SUCCESS)
         return 0;
     for (int i = 0; i < found; i++)
@@ -159,27 +159,27 @@ int find_candidates(call &c, cublasLtMatmulAlgo_t *candidates, int wanted)
 
 cublasStatus_t run(call &c, const cublasLtMatmulAlgo_t *algorithm)
 {
-    const vl_product *product = c.product;
-    float scale = product->scale == 0 ? 1 : product->scale, keep = product->addend.data ? 1 : 0;
-    return cublasLtMatmul(c.products->library, &c.operation, &scale, product->b.data, &c.a, product->a.data,
-                          &c.b, &keep, c.addend.data, &c.c, product->out.data, &c.d, algorithm,
-                          c.products->workspace, LIBRARY_BYTES, vl_cuda_stream(c.k));
+    const vl_matmul *matmul = c.matmul;
+    float scale = matmul->scale == 0 ? 1 : matmul->scale, keep = matmul->addend.data ? 1 : 0;
+    return cublasLtMatmul(c.matmuls->library, &c.operation, &scale, matmul->b.data, &c.a, matmul->a.data,
+                          &c.b, &keep, c.addend.data, &c.c, matmul->out.data, &c.d, algorithm,
+                          c.matmuls->workspace, LIBRARY_BYTES, vl_cuda_stream(c.k));
 }
 
 /* Packs differ in their rows, so large sizes share a choice with their neighbours. Not when deterministic:
  * the choice would depend on which came first, and a resumed run would differ. */
 shape shape_of(const call &c, bool exact)
 {
-    const vl_product *product = c.product;
+    const vl_matmul *matmul = c.matmul;
     auto rounded = [exact](int64_t size) { return exact || size < 1024 ? size : vl_round_up(size, 256); };
-    int64_t traits = product->transpose_a | product->transpose_b << 1 | (product->addend.data != NULL) << 2 |
-                     (product->addend.data == product->out.data) << 3;
-    const vl_tensor tensors[] = {product->a, product->b, product->out, c.addend, product->bias};
+    int64_t traits = matmul->transpose_a | matmul->transpose_b << 1 | (matmul->addend.data != NULL) << 2 |
+                     (matmul->addend.data == matmul->out.data) << 3;
+    const vl_tensor tensors[] = {matmul->a, matmul->b, matmul->out, c.addend, matmul->bias};
     for (const vl_tensor &x : tensors)
         traits = traits << 10 |
                  (x.data ? x.dtype << 6 | __builtin_ctz(alignment(x)) << 3 | __builtin_ctz(alignment(x, true))
                          : 0x3ff);
-    return {rounded(product->out.rows), product->out.columns, rounded(vl_product_depth(product)), traits};
+    return {rounded(matmul->out.rows), matmul->out.columns, rounded(vl_matmul_depth(matmul)), traits};
 }
 
 void end_contest(choice &entry)
@@ -193,33 +193,33 @@ void end_contest(choice &entry)
     entry.settled = true;
 }
 
-void forget_choices(vl_cuda_products *products)
+void forget_choices(vl_cuda_matmuls *matmuls)
 {
-    for (choice &entry : products->choices) {
+    for (choice &entry : matmuls->choices) {
         end_contest(entry);
         entry = {};
     }
-    products->used = 0;
+    matmuls->used = 0;
 }
 
 choice &choice_for(call &c, double flops)
 {
-    vl_cuda_products *products = c.products;
-    if (products->used > SLOTS / 2)
-        forget_choices(products);
+    vl_cuda_matmuls *matmuls = c.matmuls;
+    if (matmuls->used > SLOTS / 2)
+        forget_choices(matmuls);
     bool deterministic = vl_cuda_state(c.k)->deterministic;
     shape key = shape_of(c, deterministic);
     uint64_t slot = vl_random(vl_random(vl_random(key.traits, key.rows), key.columns), key.depth) % SLOTS;
-    while (products->choices[slot].used && memcmp(&products->choices[slot].key, &key, sizeof key) != 0)
+    while (matmuls->choices[slot].used && memcmp(&matmuls->choices[slot].key, &key, sizeof key) != 0)
         slot = (slot + 1) % SLOTS;
-    choice &entry = products->choices[slot];
+    choice &entry = matmuls->choices[slot];
     if (!entry.used) {
         entry.key = key;
         entry.used = true;
         entry.count = find_candidates(c, entry.candidates,
                                       deterministic || flops < LEAST_CONTEST_FLOPS ? 1 : CANDIDATES);
         entry.settled = entry.count < 2;
-        products->used++;
+        matmuls->used++;
     }
     return entry;
 }
@@ -269,11 +269,11 @@ cublasStatus_t run_choice(call &c, choice &entry, double flops)
 
 } // namespace
 
-bool vl_cuda_library_product(const vl_kernels *k, const vl_product *product)
+bool vl_cuda_library_matmul(const vl_kernels *k, const vl_matmul *matmul)
 {
-    call c = {k, vl_cuda_state(k)->products, product, product->addend.data ? product->addend : product->out};
+    call c = {k, vl_cuda_state(k)->matmuls, matmul, matmul->addend.data ? matmul->addend : matmul->out};
     describe(c);
-    double flops = 2.0 * double(product->out.rows * product->out.columns) * double(vl_product_depth(product));
+    double flops = 2.0 * double(matmul->out.rows * matmul->out.columns) * double(vl_matmul_depth(matmul));
     cublasStatus_t status = run_choice(c, choice_for(c, flops), flops);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) {
         /* A neighbour's algorithm need not suit these very sizes. */
@@ -281,24 +281,24 @@ bool vl_cuda_library_product(const vl_kernels *k, const vl_product *product)
         status = find_candidates(c, &own, 1) ? run(c, &own) : CUBLAS_STATUS_NOT_SUPPORTED;
     }
     if (status != CUBLAS_STATUS_SUCCESS && status != CUBLAS_STATUS_NOT_SUPPORTED)
-        vl_cuda_fail(k, "product", cublasLtGetStatusString(status));
+        vl_cuda_fail(k, "matmul", cublasLtGetStatusString(status));
     return status != CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-vl_cuda_products *vl_cuda_create_products(const vl_kernels *k)
+vl_cuda_matmuls *vl_cuda_create_matmuls(const vl_kernels *k)
 {
-    vl_cuda_products *products = static_cast<vl_cuda_products *>(vl_allocate(1, sizeof *products));
-    products->workspace = static_cast<char *>(vl_cuda_state(k)->scratch) + VL_CUDA_SCRATCH_BYTES;
-    cublasStatus_t status = cublasLtCreate(&products->library);
+    vl_cuda_matmuls *matmuls = static_cast<vl_cuda_matmuls *>(vl_allocate(1, sizeof *matmuls));
+    matmuls->workspace = static_cast<char *>(vl_cuda_state(k)->scratch) + VL_CUDA_SCRATCH_BYTES;
+    cublasStatus_t status = cublasLtCreate(&matmuls->library);
     if (status != CUBLAS_STATUS_SUCCESS)
         vl_cuda_fail(k, "starting cuBLASLt", cublasLtGetStatusString(status));
-    return products;
+    return matmuls;
 }
 
-void vl_cuda_destroy_products(vl_cuda_products *products)
+void vl_cuda_destroy_matmuls(vl_cuda_matmuls *matmuls)
 {
-    forget_choices(products);
-    if (products->library)
-        cublasLtDestroy(products->library);
-    free(products);
+    forget_choices(matmuls);
+    if (matmuls->library)
+        cublasLtDestroy(matmuls->library);
+    free(matmuls);
 }

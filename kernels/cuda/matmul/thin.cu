@@ -1,9 +1,9 @@
-/* One product sums along the wide tensor's rows and the other down its columns. A block takes a rectangle of
+/* One matmul sums along the wide tensor's rows and the other down its columns. A block takes a rectangle of
  * it and leaves its share of both sums in the scratch, and a second kernel adds the shares in a fixed order.
  *
  * The wide tensor goes straight to registers. A lane's chunk counts as its pairs of four 8 x 8 matrices,
  * which permutes the columns: lane 4g + t has columns 8t + 2j and 8t + 2j + 1 of row g in matrix j. */
-#include "kernels/cuda/products/thin.cuh"
+#include "kernels/cuda/matmul/thin.cuh"
 
 #include "kernels/cuda/tensor_cores/fragments.cuh"
 
@@ -228,7 +228,7 @@ __global__ void __launch_bounds__(THREADS)
         accumulate(mine.to, at, load_sum<false>(mine.to, at), values);
 }
 
-bool suits(const vl_product &p, vl_accumulator sum, vl_tensor x)
+bool suits(const vl_matmul &p, vl_accumulator sum, vl_tensor x)
 {
     return !p.transpose_a && !p.transpose_b && !p.bias.data && !p.addend.data && p.a.rows > 0 &&
            p.a.columns >= LEAST_COLUMNS && p.out.columns <= RANK && x.columns <= RANK && sum.tensor.data &&
@@ -237,11 +237,11 @@ bool suits(const vl_product &p, vl_accumulator sum, vl_tensor x)
 
 } // namespace
 
-bool vl_cuda_thin_gradients(const vl_kernels *k, const vl_product *product, vl_accumulator sum, vl_tensor x)
+bool vl_cuda_thin_gradients(const vl_kernels *k, const vl_matmul *matmul, vl_accumulator sum, vl_tensor x)
 {
-    int64_t rows = product->out.rows, columns = vl_product_depth(product);
+    int64_t rows = matmul->out.rows, columns = vl_matmul_depth(matmul);
     VL_ASSERT(x.rows == rows && sum.tensor.rows == columns && sum.tensor.columns == x.columns);
-    if (!suits(*product, sum, x))
+    if (!suits(*matmul, sum, x))
         return false;
     const vl_cuda *cuda = vl_cuda_state(k);
     int64_t across = vl_divide_up(columns, BLOCK_COLUMNS);
@@ -253,12 +253,12 @@ bool vl_cuda_thin_gradients(const vl_kernels *k, const vl_product *product, vl_a
 
     shares of_out = {static_cast<float *>(cuda->scratch), int(across), int(rows)};
     shares of_sum = {of_out.values + across * rows * RANK, int(down), int(columns)};
-    launch_early(k, "product_and_gradient", share_kernel, {dim3(unsigned(across), unsigned(down)), THREADS},
-                 job{product->a, product->b, x, int(block_rows), of_out, of_sum});
+    launch_early(k, "matmul_and_gradient", share_kernel, {dim3(unsigned(across), unsigned(down)), THREADS},
+                 job{matmul->a, matmul->b, x, int(block_rows), of_out, of_sum});
     int64_t blocks_of_out = vl_divide_up(rows, TOTAL_ROWS);
-    launch_early(k, "product_and_gradient", total_kernel,
+    launch_early(k, "matmul_and_gradient", total_kernel,
                  {unsigned(blocks_of_out + vl_divide_up(columns, TOTAL_ROWS)), THREADS},
-                 total{of_out, {product->out, true}, product->scale == 0 ? 1 : product->scale},
+                 total{of_out, {matmul->out, true}, matmul->scale == 0 ? 1 : matmul->scale},
                  total{of_sum, sum, 1}, int(blocks_of_out));
     return true;
 }

@@ -1,8 +1,8 @@
-/* The epilogues of Hopper's fused products. */
-#include "kernels/cuda/products/fused.cuh"
+/* The epilogues of Hopper's fused matmuls. */
+#include "kernels/cuda/matmul/fused.cuh"
 
 #include "kernels/cuda/activations.cuh"
-#include "kernels/cuda/products/pipeline.cuh"
+#include "kernels/cuda/matmul/pipeline.cuh"
 #include "kernels/cuda/rotary.cuh"
 
 using pipeline::BATCH, pipeline::operands, pipeline::result;
@@ -122,11 +122,11 @@ struct rotation {
     static constexpr int INPUTS = 2;
     float *largest[2];
     vl_tensor out, inputs[INPUTS];
-    unsigned head_size, turned_columns;
+    unsigned head_size, rotated_columns;
 
     __device__ place in_inputs(place at) const
     {
-        return {at.row, 2 * (unsigned(at.column) % head_size), at.column < turned_columns ? at.count : 0};
+        return {at.row, 2 * (unsigned(at.column) % head_size), at.column < rotated_columns ? at.count : 0};
     }
 
     static __device__ chunk<false> angles_of(const result &x)
@@ -138,13 +138,13 @@ struct rotation {
 
     __device__ void finish(const result (&chunks)[BATCH], peak *) const
     {
-        if (chunks[0].at.column < turned_columns)
+        if (chunks[0].at.column < rotated_columns)
 #pragma unroll
             for (int c = 0; c < BATCH; c += 2) {
                 const result &low = chunks[c], &high = chunks[c + 1];
-                turned_chunks turned(low.values, high.values, angles_of(low), angles_of(high), 1);
-                store<true>(out, low.at, turned.low);
-                store<true>(out, high.at, turned.high);
+                rotated_chunks rotated(low.values, high.values, angles_of(low), angles_of(high), 1);
+                store<true>(out, low.at, rotated.low);
+                store<true>(out, high.at, rotated.high);
             }
         else
 #pragma unroll
@@ -155,30 +155,29 @@ struct rotation {
 
 } // namespace
 
-bool vl_cuda_fused_activate(const vl_kernels *k, const vl_product *product, vl_activation kind,
+bool vl_cuda_fused_activate(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind,
                             vl_tensor activated, bool keep)
 {
-    bool gated = vl_is_gated(product->out, activated);
-    activation epilogue = {{},       {activated.largest}, kind, gated, keep ? product->out : vl_tensor{},
-                           activated};
+    bool gated = vl_is_gated(kind, matmul->out, activated);
+    activation epilogue = {{}, {activated.largest}, kind, gated, keep ? matmul->out : vl_tensor{}, activated};
     int pairing = gated ? int(activated.columns) : 0;
-    return !product->addend.data && all_fast(product->out, activated) &&
-           (pipeline::run<operands<VL_BF16, false, false>>(k, *product, pairing, epilogue) ||
-            pipeline::run<operands<VL_F8_E4M3, false, false>>(k, *product, pairing, epilogue));
+    return !matmul->addend.data && all_fast(matmul->out, activated) &&
+           (pipeline::run<operands<VL_BF16, false, false>>(k, *matmul, pairing, epilogue) ||
+            pipeline::run<operands<VL_F8_E4M3, false, false>>(k, *matmul, pairing, epilogue));
 }
 
-bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *product, vl_activation kind,
+bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind,
                                      vl_tensor inner, vl_tensor activated)
 {
-    bool gated = vl_is_gated(inner, product->out);
-    int64_t width = product->out.columns;
-    vl_tensor gradient = gated ? inner : product->out,
+    bool gated = vl_is_gated(kind, inner, matmul->out);
+    int64_t width = matmul->out.columns;
+    vl_tensor gradient = gated ? inner : matmul->out,
               up = gated ? vl_columns(inner, width, width) : vl_tensor{};
     auto run = [&](const auto &epilogue) {
-        return pipeline::run<operands<VL_BF16, false, true>>(k, *product, 0, epilogue) ||
-               pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *product, 0, epilogue);
+        return pipeline::run<operands<VL_BF16, false, true>>(k, *matmul, 0, epilogue) ||
+               pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *matmul, 0, epilogue);
     };
-    if (product->addend.data || !all_fast(product->out, inner, activated))
+    if (matmul->addend.data || !all_fast(matmul->out, inner, activated))
         return false;
     if (activated.data)
         return run(activation_backward{
@@ -188,15 +187,15 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_product *prod
     return run(slope_backward{{}, {gradient.largest}, kind, gradient, {inner}});
 }
 
-bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_product *product)
+bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_matmul *matmul)
 {
-    accumulation epilogue = {{}, {}, sum, {product->addend}};
-    return all_fast(sum.tensor) && pipeline::run<operands<VL_BF16, true, true>>(k, *product, 0, epilogue);
+    accumulation epilogue = {{}, {}, sum, {matmul->addend}};
+    return all_fast(sum.tensor) && pipeline::run<operands<VL_BF16, true, true>>(k, *matmul, 0, epilogue);
 }
 
-bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_product *product, vl_tensor angles, int64_t columns)
+bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_matmul *matmul, vl_tensor angles, int64_t columns)
 {
-    vl_tensor out = product->out,
+    vl_tensor out = matmul->out,
               bits = {angles.data, VL_BF16, angles.rows, 2 * angles.columns, 2 * angles.stride};
     int64_t head_size = angles.columns;
     VL_ASSERT(angles.rows >= out.rows && columns % head_size == 0 && columns <= out.columns);
@@ -205,6 +204,6 @@ bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_product *product, vl_ten
                          {bits, vl_columns(bits, CHUNK, bits.columns - CHUNK)},
                          unsigned(head_size),
                          unsigned(columns)};
-    return !product->addend.data && all_fast(out) && angles_fast(angles) && out.columns % head_size == 0 &&
-           pipeline::run<operands<VL_BF16, false, false>>(k, *product, int(head_size / 2), epilogue);
+    return !matmul->addend.data && all_fast(out) && angles_fast(angles) && out.columns % head_size == 0 &&
+           pipeline::run<operands<VL_BF16, false, false>>(k, *matmul, int(head_size / 2), epilogue);
 }

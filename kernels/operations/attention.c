@@ -1,4 +1,4 @@
-#include "kernels/attention.h"
+#include "kernels/operations/attention.h"
 
 #include "shared/base/memory.h"
 

@@ -1,4 +1,4 @@
-/* A product on Hopper whose epilogue runs under the next tile's multiplication.
+/* A matmul on Hopper whose epilogue runs under the next tile's multiplication.
  *
  * A block stays on each multiprocessor and makes tiles of 128 x 256. Two blocks, one above the other, form a
  * cluster, and each loads half of B for both. Within a block, one thread loads, eight warps multiply, and
@@ -24,10 +24,10 @@ constexpr int FINISHING_WARPS = 3, MULTIPLYING_WARPS = 8,
               THREADS = (1 + FINISHING_WARPS + MULTIPLYING_WARPS) * WARP;
 constexpr int BAND = 8; /* clusters go down a band of so many before across, to share their operands in L2 */
 
-/* B is E4M3 if A is FP8. An operand is TURNED if its sum runs down its rows. */
-template <vl_dtype A_DTYPE, bool TURNED_A_, bool TURNED_B_> struct operands {
+/* B is E4M3 if A is FP8. An operand is TRANSPOSED if its sum runs down its rows. */
+template <vl_dtype A_DTYPE, bool TRANSPOSED_A_, bool TRANSPOSED_B_> struct operands {
     static constexpr vl_dtype DTYPE = A_DTYPE;
-    static constexpr bool TURNED_A = TURNED_A_, TURNED_B = TURNED_B_;
+    static constexpr bool TRANSPOSED_A = TRANSPOSED_A_, TRANSPOSED_B = TRANSPOSED_B_;
     static constexpr int STEP_DEPTH = DTYPE == VL_BF16 ? 64 : 128;
 };
 
@@ -36,7 +36,7 @@ template <vl_dtype A_DTYPE, bool TURNED_A_, bool TURNED_B_> struct operands {
 struct job {
     CUtensorMap a, b;
     CUtensorMap b_run, b_chunk; /* smaller copies, for runs that end inside panels */
-    vl_product product;
+    vl_matmul matmul;
     int steps, down, across; /* steps in a sum; clusters' tiles in the result */
     int tile_spacing, side_spacing, left_columns;
     int run_lines;           /* of a copy by `b_run`; 0 if panels serve */
@@ -51,20 +51,20 @@ struct job {
 /* An epilogue gets the chunks of two rows at once, each row's left before its right. */
 constexpr int BATCH = 4;
 
-/* A chunk of the product, with those of the epilogue's inputs. Its count is 0 outside the result. */
+/* A chunk of the matmul, with those of the epilogue's inputs. Its count is 0 outside the result. */
 struct result {
     place at;
     chunk<true> values, inputs[2];
 };
 
-template <int WIDTH, bool TURNED>
-using operand_tile = std::conditional_t<TURNED, hopper::tile<PANEL, WIDTH>, hopper::tile<WIDTH, PANEL>>;
+template <int WIDTH, bool TRANSPOSED>
+using operand_tile = std::conditional_t<TRANSPOSED, hopper::tile<PANEL, WIDTH>, hopper::tile<WIDTH, PANEL>>;
 
 using half_side = hopper::tile<TILE_ROWS, PANEL>;
 
 template <typename Operands> struct storage {
-    operand_tile<TILE_ROWS, Operands::TURNED_A> a[STAGES];
-    operand_tile<TILE_COLUMNS, Operands::TURNED_B> b[STAGES];
+    operand_tile<TILE_ROWS, Operands::TRANSPOSED_A> a[STAGES];
+    operand_tile<TILE_COLUMNS, Operands::TRANSPOSED_B> b[STAGES];
     half_side sides[2];
     hopper::ring<STAGES> steps;
     hopper::ring<1> halves;
@@ -94,10 +94,10 @@ template <typename Body> __device__ void each_tile(const job &work, Body body)
 }
 
 /* With SHARED, the panel and its arrival reach both blocks. What lies outside the tensor becomes zeros. */
-template <bool TURNED, bool SHARED>
+template <bool TRANSPOSED, bool SHARED>
 __device__ void load_panel(uint32_t to, const CUtensorMap &from, int first, int depth, hopper::barrier &done)
 {
-    int x = TURNED ? first : depth, y = TURNED ? depth : first;
+    int x = TRANSPOSED ? first : depth, y = TRANSPOSED ? depth : first;
     if constexpr (SHARED)
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
                      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
@@ -137,7 +137,7 @@ template <typename Operands> __device__ void load_steps(storage<Operands> &share
     each_tile(work, [&](corner at) {
         int side = cluster_rank(), in_run = at.column % work.side_spacing;
         int columns[] = {work.in_result(at.column, side), work.in_result(at.column + PANEL, side)};
-        bool by_runs = !Operands::TURNED_B && work.run_lines > 0;
+        bool by_runs = !Operands::TRANSPOSED_B && work.run_lines > 0;
         for (int step = 0; step < work.steps; step++, count++) {
             hopper::barrier &full = shared.steps.await_empty(count);
             full.arrive_expecting(sizeof shared.a[0] + sizeof shared.b[0]);
@@ -149,10 +149,10 @@ template <typename Operands> __device__ void load_steps(storage<Operands> &share
 #pragma unroll
             for (int panel = 0; panel < 2; panel++) {
                 if (!by_runs)
-                    load_panel<Operands::TURNED_B, true>(b + (2 * side + panel) * PANEL_BYTES, work.b,
-                                                         columns[panel], depth, full);
-                load_panel<Operands::TURNED_A, false>(a + panel * PANEL_BYTES, work.a, at.row + panel * PANEL,
-                                                      depth, full);
+                    load_panel<Operands::TRANSPOSED_B, true>(b + (2 * side + panel) * PANEL_BYTES, work.b,
+                                                             columns[panel], depth, full);
+                load_panel<Operands::TRANSPOSED_A, false>(a + panel * PANEL_BYTES, work.a,
+                                                          at.row + panel * PANEL, depth, full);
             }
         }
     });
@@ -189,7 +189,7 @@ __device__ inline void release_in_cluster(hopper::barrier &empty)
                  "%125, %126, %127}, %128, %129, add, 1, 1" turns ";\n}"                                   \
                  : THIRTY_TWO(sum.values), THIRTY_TWO(sum.values + 32), THIRTY_TWO(sum.values + 64),       \
                    THIRTY_TWO(sum.values + 96)                                                             \
-                 : "l"(a), "l"(b), "r"(int(add)), "n"(+Operands::TURNED_A), "n"(+Operands::TURNED_B))
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(+Operands::TRANSPOSED_A), "n"(+Operands::TRANSPOSED_B))
 // clang-format on
 
 template <typename Operands>
@@ -209,9 +209,9 @@ __device__ void multiply_add(fragment<TILE_COLUMNS> &sum, uint64_t a, uint64_t b
 #undef WIDE_WGMMA
 
 /* Two FP8 codes take the place of one bf16 value, so the same descriptors serve both. */
-template <bool TURNED, typename Tile> __device__ uint64_t descriptor(const Tile &x, int first, int depth)
+template <bool TRANSPOSED, typename Tile> __device__ uint64_t descriptor(const Tile &x, int first, int depth)
 {
-    if constexpr (TURNED)
+    if constexpr (TRANSPOSED)
         return x.over_rows(first).at(depth).descriptor;
     else
         return x.over_columns(first).at(depth).descriptor;
@@ -222,13 +222,13 @@ __device__ void start_step(storage<Operands> &shared, fragment<TILE_COLUMNS> &su
                            bool add)
 {
     shared.steps.await_full(count);
-    hopper::begin_products(sum);
+    hopper::begin_matmuls(sum);
 #pragma unroll
     for (int depth = 0; depth < PANEL; depth += 16)
         multiply_add<Operands>(
-            sum, descriptor<Operands::TURNED_A>(shared.a[count % STAGES], group * PANEL, depth),
-            descriptor<Operands::TURNED_B>(shared.b[count % STAGES], 0, depth), add || depth > 0);
-    hopper::commit_products();
+            sum, descriptor<Operands::TRANSPOSED_A>(shared.a[count % STAGES], group * PANEL, depth),
+            descriptor<Operands::TRANSPOSED_B>(shared.b[count % STAGES], 0, depth), add || depth > 0);
+    hopper::commit_matmuls();
 }
 
 /* Each lane has two neighbours of each of the tile's four panels. */
@@ -237,7 +237,7 @@ struct tile_bias {
 
     __device__ tile_bias(const job &work, corner at)
     {
-        const vl_tensor &bias = work.product.bias;
+        const vl_tensor &bias = work.matmul.bias;
 #pragma unroll
         for (int panel = 0; panel < 4; panel++) {
             int column = work.in_result(at.column + panel % 2 * PANEL + 2 * lane(), panel / 2);
@@ -263,12 +263,12 @@ __device__ operand<PANEL> rounded_panel(const fragment<TILE_COLUMNS> &sum, int p
     return x;
 }
 
-__device__ inline float scale_of(const vl_product &product)
+__device__ inline float scale_of(const vl_matmul &matmul)
 {
-    float scale = product.scale == 0 ? 1 : product.scale;
-    if (vl_is_fp8(product.a.dtype))
-        scale *= vl_fp8_scale(product.a.dtype, *product.a.largest) *
-                 vl_fp8_scale(product.b.dtype, *product.b.largest);
+    float scale = matmul.scale == 0 ? 1 : matmul.scale;
+    if (vl_is_fp8(matmul.a.dtype))
+        scale *=
+            vl_fp8_scale(matmul.a.dtype, *matmul.a.largest) * vl_fp8_scale(matmul.b.dtype, *matmul.b.largest);
     return scale;
 }
 
@@ -278,7 +278,7 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
     fragment<TILE_COLUMNS> sum = {};
     operand<PANEL> left = {}, right = {};
     uint32_t count = 0, halves = 0;
-    float scale = scale_of(work.product);
+    float scale = scale_of(work.matmul);
     auto hand_over = [&] {
         hopper::barrier &full = shared.halves.await_empty(halves++);
         shared.sides[0].write(16 * warp, left);
@@ -290,13 +290,13 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
         tile_bias bias(work, at);
         for (int step = 0; step < work.steps; step++, count++) {
             start_step(shared, sum, count, warp / 4, step > 0);
-            hopper::await_products<1>();
+            hopper::await_matmuls<1>();
             if (step > 0)
                 release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
             if (step == work.steps / 2 && halves > 0)
                 hand_over();
         }
-        hopper::await_products<0>(sum);
+        hopper::await_matmuls<0>(sum);
         release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
         auto round_halves = [&](auto biased) {
             constexpr bool BIASED = decltype(biased)::value;
@@ -306,7 +306,7 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
             left = rounded_panel<BIASED>(sum, 1, scale, bias);
             right = rounded_panel<BIASED>(sum, 3, scale, bias);
         };
-        if (work.product.bias.data)
+        if (work.matmul.bias.data)
             round_halves(std::true_type());
         else
             round_halves(std::false_type());
@@ -326,8 +326,8 @@ struct share {
         int column = at.column + half * PANEL + piece * CHUNK;
         columns[0] = work.in_result(column, 0);
         columns[1] = work.in_result(column, 1);
-        rows = column < work.left_columns ? min(TILE_ROWS, int(work.product.out.rows) - top) : 0;
-        has_right = columns[1] < int(work.product.out.columns);
+        rows = column < work.left_columns ? min(TILE_ROWS, int(work.matmul.out.rows) - top) : 0;
+        has_right = columns[1] < int(work.matmul.out.columns);
     }
 
     __device__ place at(int row, int side) const
@@ -472,7 +472,7 @@ inline bool map_operand(CUtensorMap *map, const vl_tensor &x, int lines = PANEL)
 /* Returns false if the runs are too short for the copy engine, or the result too wide to count them in. */
 inline bool pair_columns(job &work, int run)
 {
-    int columns = int(work.product.out.columns);
+    int columns = int(work.matmul.out.columns);
     work.tile_spacing = run ? SIDE : TILE_COLUMNS;
     work.side_spacing = run ? run : SIDE;
     work.left_columns = run ? columns / 2 : columns;
@@ -480,12 +480,12 @@ inline bool pair_columns(job &work, int run)
         return true;
     work.inverse_of_run = UINT32_MAX / uint32_t(run) + 1;
     work.run_lines = run % PANEL ? VL_MIN(run, PANEL) : 0;
-    return run % CHUNK == 0 && int64_t(columns) * run <= INT32_MAX && work.product.transpose_b &&
-           (!work.run_lines || (map_operand(&work.b_run, work.product.b, work.run_lines) &&
-                                map_operand(&work.b_chunk, work.product.b, CHUNK)));
+    return run % CHUNK == 0 && int64_t(columns) * run <= INT32_MAX && work.matmul.transpose_b &&
+           (!work.run_lines || (map_operand(&work.b_run, work.matmul.b, work.run_lines) &&
+                                map_operand(&work.b_chunk, work.matmul.b, CHUNK)));
 }
 
-/* Queues the product if it has these operands. It ignores the addend, and leaves `out` to the epilogue, which
+/* Queues the matmul if it has these operands. It ignores the addend, and leaves `out` to the epilogue, which
  * has:
  *
  *     float *largest[2];          where its peaks go, or NULL
@@ -495,16 +495,16 @@ inline bool pair_columns(job &work, int run)
  *
  * If `pairing` is not 0, runs of so many columns alternate between left and right. */
 template <typename Operands, typename Epilogue>
-bool run(const vl_kernels *k, const vl_product &product, int pairing, const Epilogue &epilogue)
+bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilogue &epilogue)
 {
-    int64_t depth = vl_product_depth(&product), rows = product.out.rows, columns = product.out.columns;
-    job work = {{}, {}, {}, {}, product};
-    if (vl_cuda_state(k)->capability != 90 || product.a.dtype != Operands::DTYPE ||
-        product.b.dtype != (Operands::DTYPE == VL_BF16 ? VL_BF16 : VL_F8_E4M3) ||
-        product.transpose_a != Operands::TURNED_A || product.transpose_b == Operands::TURNED_B)
+    int64_t depth = vl_matmul_depth(&matmul), rows = matmul.out.rows, columns = matmul.out.columns;
+    job work = {{}, {}, {}, {}, matmul};
+    if (vl_cuda_state(k)->capability != 90 || matmul.a.dtype != Operands::DTYPE ||
+        matmul.b.dtype != (Operands::DTYPE == VL_BF16 ? VL_BF16 : VL_F8_E4M3) ||
+        matmul.transpose_a != Operands::TRANSPOSED_A || matmul.transpose_b == Operands::TRANSPOSED_B)
         return false;
-    if (depth == 0 || rows < TILE_ROWS || columns < TILE_COLUMNS || !all_fast(product.bias) ||
-        !map_operand(&work.a, product.a) || !map_operand(&work.b, product.b) || !pair_columns(work, pairing))
+    if (depth == 0 || rows < TILE_ROWS || columns < TILE_COLUMNS || !all_fast(matmul.bias) ||
+        !map_operand(&work.a, matmul.a) || !map_operand(&work.b, matmul.b) || !pair_columns(work, pairing))
         return false;
     work.steps = int(vl_divide_up(depth, Operands::STEP_DEPTH));
     work.down = int(vl_divide_up(rows, CLUSTER * TILE_ROWS));
@@ -513,7 +513,7 @@ bool run(const vl_kernels *k, const vl_product &product, int pairing, const Epil
     clear_largest(k, epilogue.largest[0]);
     clear_largest(k, epilogue.largest[1]);
     int clusters = VL_MIN(work.down * work.across, vl_cuda_state(k)->processors / CLUSTER);
-    launch_early(k, "a fused product", kernel<Operands, Epilogue>,
+    launch_early(k, "a fused matmul", kernel<Operands, Epilogue>,
                  {unsigned(clusters * CLUSTER), THREADS, sizeof(storage<Operands>)}, work, epilogue);
     return true;
 }

@@ -1,4 +1,4 @@
-#include "kernels/codebook.h"
+#include "kernels/common/codebook.h"
 
 #include "shared/base/memory.h"
 

@@ -1,0 +1,124 @@
+/* Matmuls, as fixed tiles of the result that OpenBLAS computes on one thread each. */
+#include "kernels/cpu/operations.h"
+
+#include <cblas.h>
+#include <stdlib.h>
+
+enum { TILE = 256 };
+
+/* Ends OpenBLAS's own threads, which spin while idle. Only its pthread build has them. */
+extern int blas_thread_shutdown_(void) __attribute__((weak));
+
+static int leading(vl_tensor x)
+{
+    return (int)VL_MAX(x.stride, VL_MAX(x.columns, 1));
+}
+
+void vl_cpu_multiply(vl_tensor out, vl_tensor a, bool transpose_a, vl_tensor b, bool transpose_b, float scale,
+                     float keep)
+{
+    cblas_sgemm(CblasRowMajor, transpose_a ? CblasTrans : CblasNoTrans,
+                transpose_b ? CblasTrans : CblasNoTrans, (int)out.rows, (int)out.columns,
+                (int)(transpose_a ? a.rows : a.columns), scale, a.data, leading(a), b.data, leading(b), keep,
+                out.data, leading(out));
+}
+
+typedef struct {
+    const vl_kernels *k;
+    vl_matmul matmul; /* with float32 operands */
+    uint64_t rounding_key;
+} tiling;
+
+static void finish_run(const tiling *work, vl_cpu_run run, float *values)
+{
+    const vl_matmul *matmul = &work->matmul;
+    float extra[TILE];
+    if (matmul->bias.data) {
+        vl_cpu_load(extra, matmul->bias, (vl_cpu_run){0, run.column, run.count});
+        for (int i = 0; i < run.count; i++)
+            values[i] += extra[i];
+    }
+    if (matmul->addend.data) {
+        vl_cpu_load(extra, matmul->addend, run);
+        for (int i = 0; i < run.count; i++)
+            values[i] += extra[i];
+    }
+    vl_cpu_accumulate(&(vl_accumulator){matmul->out, true, work->rounding_key}, run, values);
+}
+
+static void multiply_tile(void *context, int64_t item, int worker)
+{
+    const tiling *work = context;
+    const vl_matmul *matmul = &work->matmul;
+    int64_t across = vl_divide_up(matmul->out.columns, TILE);
+    int64_t row = item / across * TILE, column = item % across * TILE;
+    int64_t rows = VL_MIN(TILE, matmul->out.rows - row), columns = VL_MIN(TILE, matmul->out.columns - column);
+    vl_tensor a = matmul->transpose_a ? vl_columns(matmul->a, row, rows) : vl_rows(matmul->a, row, rows);
+    vl_tensor b =
+        matmul->transpose_b ? vl_rows(matmul->b, column, columns) : vl_columns(matmul->b, column, columns);
+    vl_tensor tile = vl_matrix(vl_cpu_scratch(work->k, worker, rows * columns), VL_F32, rows, columns);
+    if (a.rows * a.columns == 0)
+        memset(tile.data, 0, (size_t)(rows * columns) * sizeof(float));
+    else
+        vl_cpu_multiply(tile, a, matmul->transpose_a, b, matmul->transpose_b,
+                        matmul->scale == 0 ? 1 : matmul->scale, 0);
+    for (int64_t i = 0; i < rows; i++)
+        finish_run(work, (vl_cpu_run){row + i, column, (int)columns}, vl_cpu_row(tile, i));
+}
+
+/* x itself, or a copy that the caller frees. */
+static vl_tensor widened(const vl_kernels *k, vl_tensor x)
+{
+    if (x.dtype == VL_F32)
+        return x;
+    void *data = vl_allocate_raw((size_t)(x.rows * x.columns + 1), sizeof(float));
+    vl_tensor wide = vl_matrix(data, VL_F32, x.rows, x.columns);
+    k->add->add(k, (vl_accumulator){wide, true}, x, 1);
+    return wide;
+}
+
+static void multiply(const vl_kernels *k, const vl_matmul *matmul, uint64_t rounding_key)
+{
+    vl_matmul_depth(matmul);
+    tiling work = {k, *matmul, rounding_key};
+    work.matmul.a = widened(k, matmul->a);
+    work.matmul.b = widened(k, matmul->b);
+    int64_t tiles = vl_divide_up(matmul->out.rows, TILE) * vl_divide_up(matmul->out.columns, TILE);
+    vl_pool_run(vl_cpu_pool(k), tiles, multiply_tile, &work);
+    if (matmul->a.dtype != VL_F32)
+        free(work.matmul.a.data);
+    if (matmul->b.dtype != VL_F32)
+        free(work.matmul.b.data);
+}
+
+static void plain_matmul(const vl_kernels *k, const vl_matmul *matmul)
+{
+    multiply(k, matmul, 0);
+}
+
+static void accumulate_matmul(const vl_kernels *k, vl_accumulator sum, vl_tensor a, vl_tensor b, float scale)
+{
+    vl_matmul matmul = vl_gradient_matmul(sum, a, b, scale);
+    multiply(k, &matmul, sum.rounding_key);
+}
+
+static void matmul_activate(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind,
+                            vl_tensor activated, bool keep)
+{
+    (void)keep;
+    vl_matmul_then_activate(k, matmul, kind, activated);
+}
+
+void vl_cpu_add_matmuls(vl_kernels *k)
+{
+    openblas_set_num_threads(1);
+    if (blas_thread_shutdown_)
+        blas_thread_shutdown_();
+    static const vl_matmul_kernels matmul_kernels = {.plain = plain_matmul,
+                                                     .accumulate = accumulate_matmul,
+                                                     .activate = matmul_activate,
+                                                     .activate_backward = vl_matmul_then_activate_backward,
+                                                     .rotary = vl_matmul_then_rotary,
+                                                     .and_gradient = vl_matmul_then_gradient};
+    k->matmul = &matmul_kernels;
+}

@@ -1,0 +1,38 @@
+/* A frozen matrix in 4 or 8 bits, with the values that bitsandbytes gives it. Blocks and the mean of the
+ * scales run over the whole matrix, so quantise each tensor of a model file alone, without padding. */
+#pragma once
+
+#include "kernels/profile.h"
+
+typedef enum { VL_NF4, VL_FP4, VL_INT8 } vl_quantisation;
+
+typedef struct {
+    vl_quantisation kind;
+    bool nested; /* double quantisation: a 4-bit matrix's scales take 8 bits each */
+    int64_t rows, columns;
+    void *data; /* vl_quantised_bytes() on the device, from a multiple of 16 */
+} vl_quantised;
+
+int64_t vl_quantised_bytes(const vl_quantised *matrix); /* a multiple of 256; `data` is not looked at */
+
+typedef struct vl_quantise_kernels {
+    void (*quantise)(const vl_kernels *k, const vl_quantised *out, vl_tensor weights);
+    void (*dequantise)(const vl_kernels *k, vl_tensor out, const vl_quantised *weights);
+} vl_quantise_kernels;
+
+/* In both, the tensor has the rows and columns of the quantised one, and is float32 or bf16. */
+static inline void vl_op_quantise(const vl_kernels *k, const vl_quantised *out, vl_tensor weights)
+{
+    if (!vl_begin(k, 0, vl_bytes_of(weights) + (double)vl_quantised_bytes(out), "quantise"))
+        return;
+    k->quantise->quantise(k, out, weights);
+    vl_end(k);
+}
+
+static inline void vl_op_dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights)
+{
+    if (!vl_begin(k, 0, vl_bytes_of(out) + (double)vl_quantised_bytes(weights), "dequantise"))
+        return;
+    k->quantise->dequantise(k, out, weights);
+    vl_end(k);
+}

@@ -1,0 +1,30 @@
+/* Rotary position embeddings (RoPE), with positions on one axis or several. */
+#pragma once
+
+#include "kernels/profile.h"
+
+typedef struct vl_rotary_kernels {
+    void (*angles)(const vl_kernels *k, vl_tensor angles, vl_tensor positions, const int32_t *axes,
+                   const float *frequencies);
+    void (*rotate)(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse);
+} vl_rotary_kernels;
+
+/* `angles` is float32, rows x head_size: the cosines, then the sines, of
+ * positions[axes[i]][row] * frequencies[i]. `positions` is float32, axes x rows. */
+static inline void vl_op_rotary_angles(const vl_kernels *k, vl_tensor angles, vl_tensor positions,
+                                       const int32_t *axes, const float *frequencies)
+{
+    if (!vl_begin_pass(k, "rotary_angles", angles, vl_bytes_of(angles)))
+        return;
+    k->rotary->angles(k, angles, positions, axes, frequencies);
+    vl_end(k);
+}
+
+/* Rotates the two halves of every head of x, in place. The inverse is the backward pass. */
+static inline void vl_op_rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
+{
+    if (!vl_begin_pass(k, "rotary", x, 2 * vl_bytes_of(x) + vl_bytes_of(angles)))
+        return;
+    k->rotary->rotate(k, x, angles, inverse);
+    vl_end(k);
+}
