@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <glob.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -20,6 +21,20 @@ vl_status vl_fail_errno(vl_error *err, const char *verb, const char *path)
     if (cause == ENOENT || cause == ENOTDIR || cause == EISDIR || cause == ENAMETOOLONG || cause == ELOOP)
         return vl_fail(err, VL_BAD_DATA, "%s: cannot %s: %s", path, verb, strerror(cause));
     return vl_fail(err, VL_IO, "%s: cannot %s: %s", path, verb, strerror(cause));
+}
+
+char *vl_path_expand_home(const char *path)
+{
+    if (path[0] != '~')
+        return vl_copy_text(path);
+    const char *rest = strchrnul(path, '/');
+    char *home = vl_duplicate(path, (size_t)(rest - path));
+    glob_t found = {0};
+    bool known = glob(home, GLOB_TILDE_CHECK | GLOB_NOCHECK, NULL, &found) == 0;
+    char *expanded = vl_format("%s%s", known ? found.gl_pathv[0] : home, rest);
+    globfree(&found);
+    free(home);
+    return expanded;
 }
 
 char *vl_path_join(const char *folder, const char *name)

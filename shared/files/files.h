@@ -8,6 +8,7 @@
 vl_status vl_fail_errno(vl_error *err, const char *verb, const char *path);
 
 char *vl_path_join(const char *folder, const char *name); /* an absolute `name` stands alone */
+char *vl_path_expand_home(const char *path);              /* "~/a" and "~user/a", as a shell does */
 char *vl_path_folder(const char *path);
 const char *vl_path_name(const char *path); /* points into `path` */
 char *vl_path_beside_program(const char *name);

@@ -1,17 +1,25 @@
 #include "shared/options/assignments.h"
 
+#include "shared/files/files.h"
 #include "shared/files/yaml.h"
+#include "shared/options/catalog.h"
+#include "shared/text/json_text.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Takes over `name` and `place`. */
-static vl_assignment *add(vl_assignments *list, char *name, char *place)
+static char *with_underscores(char *name)
 {
     for (char *dash = strchr(name, '-'); dash; dash = strchr(dash, '-'))
         *dash = '_';
-    VL_PUSH(list, (vl_assignment){.name = name, .place = place});
+    return name;
+}
+
+/* Takes over `name` and `place`. */
+static vl_assignment *add(vl_assignments *list, char *name, char *place)
+{
+    VL_PUSH(list, (vl_assignment){.name = with_underscores(name), .place = place});
     return &list->items[list->count - 1];
 }
 
@@ -64,18 +72,37 @@ static char *list_word(const json_t *array)
     return word;
 }
 
+/* Whether a mapping under this key is one value, and not further options. */
+static bool takes_mapping(const char *key)
+{
+    char *name = with_underscores(vl_copy_text(key));
+    const vl_option *row = vl_catalog_find(name).row;
+    free(name);
+    return row && (row->type == VL_JSON || (row->type == VL_UNUSED && !row->choices));
+}
+
+static char *word_of(json_t *value)
+{
+    if (json_is_string(value))
+        return vl_copy_text(json_string_value(value));
+    if (json_is_array(value))
+        return list_word(value);
+    vl_buffer text = {0};
+    vl_json_append(&text, value);
+    return text.data;
+}
+
 static void add_map(vl_assignments *list, const char *path, const char *prefix, json_t *map)
 {
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach (map, key, value) {
         char *name = vl_format("%s%s%s", prefix, *prefix ? "." : "", key);
-        if (json_is_object(value)) {
+        if (json_is_object(value) && (!takes_mapping(name) || !json_object_size(value))) {
             add_map(list, path, name, value);
         } else if (!json_is_null(value)) {
             vl_assignment *added = add(list, vl_copy_text(name), vl_format("%s: %s", path, name));
-            vl_strings_take(&added->words,
-                            json_is_array(value) ? list_word(value) : vl_copy_text(json_string_value(value)));
+            vl_strings_take(&added->words, word_of(value));
         }
         free(name);
     }
@@ -84,10 +111,12 @@ static void add_map(vl_assignments *list, const char *path, const char *prefix, 
 vl_status vl_assignments_from_file(vl_assignments *list, const char *path, vl_error *err)
 {
     json_t *map = NULL;
-    VL_TRY(vl_yaml_read(path, &map, err));
+    char *expanded = vl_path_expand_home(path);
+    vl_status status = vl_yaml_read_typed(expanded, takes_mapping, &map, err);
+    free(expanded);
     add_map(list, path, "", map);
     json_decref(map);
-    return VL_OK;
+    return status;
 }
 
 const vl_assignment *vl_assignments_last(const vl_assignments *list, const char *name)

@@ -113,9 +113,9 @@ vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignme
 /* The word that sets the option to its present value. */
 static char *value_word(const vl_option *row, const void *field)
 {
-    if (row->type == VL_LIST || row->type == VL_PATHS)
+    if (vl_option_is_list(row))
         return vl_list_literal(field);
-    if (row->type == VL_TEXT)
+    if (vl_option_is_text(row))
         return vl_copy_text(*(char *const *)field ? *(char *const *)field : "");
     json_t *value = vl_value_to_json(row, field);
     char *word =

@@ -1,5 +1,6 @@
 #include "shared/options/value.h"
 
+#include "shared/files/files.h"
 #include "shared/options/catalog.h"
 #include "shared/text/json_text.h"
 
@@ -44,6 +45,10 @@ static vl_status set_number(const vl_option *row, void *field, const char *word,
     if (!parse_number(word, &value, &whole, &is_whole) || (row->type == VL_INT && !is_whole))
         return vl_fail(err, VL_USAGE, "'%s' is not a %s", word,
                        row->type == VL_INT ? "whole number" : "number");
+    if (value == -1 && row->minus_one_is_zero) {
+        value = 0;
+        whole = 0;
+    }
     if (value < row->min)
         return vl_fail(err, VL_USAGE, "%s is below the least value, %.15g", word, row->min);
     if (row->max != 0 && value > row->max)
@@ -105,17 +110,46 @@ static bool parse_list_literal(const char *word, vl_strings *list)
     return whole;
 }
 
+static void split_patterns(vl_strings *list, const char *text)
+{
+    int depth = 0;
+    for (const char *start = text, *at = text;; at++) {
+        if (*at == '\\' && at[1]) {
+            at++;
+        } else if (*at && (*at != ',' || depth > 0)) {
+            depth += (strchr("([{", *at) != NULL) - (strchr(")]}", *at) != NULL);
+        } else {
+            if (at > start)
+                vl_strings_take(list, vl_duplicate(start, (size_t)(at - start)));
+            if (!*at)
+                return;
+            start = at + 1;
+        }
+    }
+}
+
+static void read_list(const vl_option *row, vl_strings *list, const vl_strings *words)
+{
+    const char *only = words->count == 1 ? words->items[0] : NULL;
+    if (only && parse_list_literal(only, list))
+        return;
+    if (only && row->type == VL_LIST)
+        vl_strings_split(list, only, ",");
+    else if (only && row->type == VL_PATTERNS)
+        split_patterns(list, only);
+    else
+        for (size_t i = 0; i < words->count; i++)
+            vl_strings_add(list, words->items[i]);
+}
+
 static void set_list(const vl_option *row, vl_strings *list, const vl_strings *words)
 {
+    vl_strings items = {0};
+    read_list(row, &items, words);
     vl_strings_free(list);
-    if (words->count == 1 && parse_list_literal(words->items[0], list))
-        return;
-    for (size_t i = 0; i < words->count; i++) {
-        if (row->type == VL_LIST && words->count == 1)
-            vl_strings_split(list, words->items[i], ",");
-        else
-            vl_strings_add(list, words->items[i]);
-    }
+    for (size_t i = 0; i < items.count; i++)
+        vl_strings_take(list, (row->type == VL_PATHS ? vl_path_expand_home : vl_copy_text)(items.items[i]));
+    vl_strings_free(&items);
 }
 
 static vl_status set_scalar(const vl_option *row, void *field, const char *word, vl_error *err)
@@ -125,8 +159,10 @@ static vl_status set_scalar(const vl_option *row, void *field, const char *word,
         return parse_switch(word, field) ? VL_OK
                                          : vl_fail(err, VL_USAGE, "'%s' is neither true nor false", word);
     case VL_TEXT:
+    case VL_PATH:
+    case VL_JSON:
         free(*(char **)field);
-        *(char **)field = vl_copy_text(word);
+        *(char **)field = row->type == VL_TEXT ? vl_copy_text(word) : vl_path_expand_home(word);
         return VL_OK;
     case VL_CHOICE:
         if (find_choice(row->choices, word) < 0)
@@ -149,7 +185,7 @@ vl_status vl_value_set(const vl_option *row, void *field, const vl_strings *word
     }
     if (words->count == 0 && row->type != VL_SWITCH)
         return vl_fail(err, VL_USAGE, "needs a value");
-    if (row->type == VL_LIST || row->type == VL_PATHS) {
+    if (vl_option_is_list(row)) {
         set_list(row, field, words);
         return VL_OK;
     }
@@ -183,8 +219,11 @@ json_t *vl_value_to_json(const vl_option *row, const void *field)
     case VL_FLOAT:
         return json_real(*(const double *)field);
     case VL_TEXT:
+    case VL_PATH:
+    case VL_JSON:
         return *(char *const *)field ? vl_json_text(*(char *const *)field) : json_null();
     case VL_LIST:
+    case VL_PATTERNS:
     case VL_PATHS:
         return list_to_json(field);
     case VL_CHOICE:
@@ -196,8 +235,8 @@ json_t *vl_value_to_json(const vl_option *row, const void *field)
 
 void vl_value_free(const vl_option *row, void *field)
 {
-    if (row->type == VL_TEXT)
+    if (vl_option_is_text(row))
         free(*(char **)field);
-    else if (row->type == VL_LIST || row->type == VL_PATHS)
+    else if (vl_option_is_list(row))
         vl_strings_free(field);
 }

@@ -8,13 +8,14 @@ import functools
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 from support import recipes
 from support.data import chat, picture, write_records
 from support.hosts import Process, Processes
 from support.inspecting import tiny_model
-from support.programs import BUILD, PREP, ROOT, TRAIN, run, train
+from support.programs import BUILD, ROOT, TRAIN, run, train
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
 STARTS_A_PROGRAM = re.compile(r"(^|\s)vltune-(prep|train|convert-pickle|wandb)\s")
@@ -109,16 +110,34 @@ def test_commands_run(page, tmp_path):
 
 
 @functools.cache
-def known_flags():
-    """Those of the option tables, with their other names, and those that a script or the harness takes."""
-    text = "".join(run(program, "--bash-completion").stdout for program in (PREP, TRAIN))
-    for pattern in ("scripts/**/*.py", "shared/options/program/program.c", "tests/kernels/harness/main.c"):
-        text += "".join(path.read_text() for path in ROOT.glob(pattern))
-    names = set(re.findall(r"--([\w.-]+)", text))
-    for path in ROOT.glob("shared/options/**/*.c"):
-        for words in re.findall(r'"([a-z][a-z0-9_|=, -]*)"', path.read_text()):
-            names.update(re.findall(r"[\w-]+", words))
-    return {name.replace("-", "_") for name in names}
+def script_flags():
+    """Those that a script or the harness takes."""
+    patterns = ("scripts/**/*.py", "tests/kernels/harness/main.c")
+    text = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    return set(re.findall(r'"--([\w-]+)"', text))
+
+
+@functools.cache
+def answer_to(name, recipe):
+    line = [TRAIN, f"--{name}", "--print_config", *(["--recipe", recipe] if recipe else [])]
+    return subprocess.run(line, capture_output=True, text=True).stderr
+
+
+def is_accepted(name, page):
+    """Asks the program. A recipe's flags count on its page, but one recipe takes any flag, with a note."""
+    if "unknown option" not in answer_to(name, None):
+        return True
+    recipes = re.search(r"is not one of (\S+)", answer_to("seed=1", "none"))[1].split("|")
+    return "recipes" in str(page) and any(
+        "unknown option" not in answer_to(name, recipe)
+        and ("no effect" not in answer_to(name, recipe) or "unknown option" in answer_to("cosine", recipe))
+        for recipe in recipes
+    )
+
+
+def test_words_that_are_no_flags_are_not_accepted():
+    assert is_accepted("lora_r", "training.md") and is_accepted("save-interval", "recipes.md")
+    assert not any(is_accepted(word, "recipes.md") for word in ("cosine", "steps", "defaults"))
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -126,8 +145,13 @@ def test_flags_exist(page):
     """A flag in code that starts with another program's name is that program's."""
     ours = [line[found.start() :] for line in commands(page) if (found := STARTS_A_PROGRAM.search(line))]
     ours += re.findall(r"`((?:--|vltune-)[^`]*)`", prose(page))
-    named = {name for text in ours for name in re.findall(r"(?<!\S)--([a-z][\w-]*)(?![\w.-])", text)}
-    assert {name for name in named - {"no-KEY"} if name.replace("-", "_") not in known_flags()} == set()
+    named = {
+        name
+        for text in ours
+        for name in re.findall(r"(?<!\S)--([a-z][\w-]*)(?![\w.-])", text)
+        if re.match("vltune-(prep|train)", text) or name not in script_flags()
+    }
+    assert {name for name in named - {"no-KEY"} if not is_accepted(name, page)} == set()
 
 
 def anchors(path):

@@ -89,7 +89,10 @@ def test_wrong_flags_are_named(tmp_path):
     assert "'qkvv' matches no" in train(**job, lora_enable=True, lora_target_modules="qkvv", status=2).stderr
     assert "--end_token: <|none|>" in train(**job, end_token="<|none|>", status=2).stderr
     write_records(tmp_path / "data/eval.json", [{"prompt": "?", "label": label} for label in "ABC"])
-    assert 'the class "C" is unknown; the classes are A, B' in train(**job, status=1).stderr
+    assert (
+        'the class "C" is unknown; the classes are A, B; --labels names others'
+        in train(**job, status=1).stderr
+    )
     assert not (tmp_path / "out").exists()
 
 

@@ -66,9 +66,8 @@ static void note_disagreement(const char *path, json_t *value, const char *key, 
 }
 
 /* transformers refuses a file that disagrees with the flags, so a working launch line gets no warning. */
-static void note_unread_keys(const vl_training_options *options, json_t *file)
+static void note_unread_keys(const vl_training_options *options, const char *path, json_t *file)
 {
-    const char *path = options->deepspeed;
     note_disagreement(path, json_object_get(file, "train_micro_batch_size_per_gpu"), "the micro-batch",
                       "per_device_train_batch_size", (double)options->per_device_train_batch_size);
     note_disagreement(path, json_object_get(file, "gradient_accumulation_steps"), "the accumulation",
@@ -83,11 +82,17 @@ static vl_status read_deepspeed(vl_settings *settings, vl_error *err)
 {
     const char *path = settings->training.deepspeed;
     json_t *file = NULL;
-    if (vl_json_read(path, &file, err) != VL_OK)
+    if (path[0] == '{') {
+        json_error_t fault;
+        if (!(file = vl_json_parse(path, strlen(path), &fault)))
+            return vl_fail(err, VL_USAGE, "--deepspeed: not valid JSON: %s", fault.text);
+        path = "--deepspeed";
+    } else if (vl_json_read(path, &file, err) != VL_OK) {
         return vl_error_locate(err, "--deepspeed");
+    }
     vl_status status = adopt_deepspeed(settings, file, err);
     if (status == VL_OK)
-        note_unread_keys(&settings->training, file);
+        note_unread_keys(&settings->training, path, file);
     json_decref(file);
     return status == VL_OK ? VL_OK : vl_error_locate(err, "%s", path);
 }
@@ -132,14 +137,25 @@ static void settle_metric(vl_settings *settings)
         options->greater_is_better = !is_error(key);
 }
 
+/* An interval of -1 means never. */
+static void settle_interval(vl_strategy *strategy, double *steps)
+{
+    if (*steps < 0 && *strategy == VL_BY_STEPS)
+        *strategy = VL_NEVER;
+    *steps = VL_MAX(*steps, 0);
+}
+
 static vl_status settle_reports(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
     settle_metric(settings);
     if (!VL_GIVEN(settings, training.eval_loss_reduction))
         options->eval_loss_reduction = options->loss_reduction;
-    if (options->eval_steps > 0 && !VL_GIVEN(settings, training.eval_strategy))
+    if (options->eval_steps != 0 && !VL_GIVEN(settings, training.eval_strategy))
         options->eval_strategy = VL_BY_STEPS;
+    settle_interval(&options->eval_strategy, &options->eval_steps);
+    settle_interval(&options->logging_strategy, &options->logging_steps);
+    settle_interval(&options->save_strategy, &options->save_steps);
     if (options->eval_strategy == VL_BY_STEPS && options->eval_steps == 0)
         options->eval_steps = options->logging_steps;
     if (options->logging_strategy == VL_BY_STEPS && options->logging_steps == 0)

@@ -78,7 +78,8 @@ static vl_status number_name(vl_classes *classes, const char *name, int32_t *num
     }
     if (classes->is_closed) {
         char *names = vl_strings_join(&classes->names, ", ");
-        vl_error_set(err, VL_BAD_DATA, "the class \"%.100s\" is unknown; the classes are %.300s", name,
+        vl_error_set(err, VL_BAD_DATA,
+                     "the class \"%.100s\" is unknown; the classes are %.300s; --labels names others", name,
                      names);
         free(names);
         return VL_BAD_DATA;

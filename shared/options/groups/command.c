@@ -4,11 +4,11 @@
 
 // clang-format off
 static const vl_option rows[] = {
-    {"config", VL_TEXT, FIELD(config), .aliases = "c", .help = "A YAML or JSON file of options; flags override it, and ${key} stands for another key's value"},
+    {"config", VL_PATH, FIELD(config), .aliases = "c", .help = "A YAML or JSON file of options; flags override it, and ${key} stands for another key's value"},
     {"recipe", VL_TEXT, FIELD(recipe), .help = "Take another project's flags and data: aguvis, streaming-vlm, qwen-vl-finetune, qwen-vl-cls, olmocr or mplug-owl"},
     {"print_config", VL_SWITCH, FIELD(print_config), "false", .help = "Print the merged configuration, and the flags that it comes to, and stop"},
     {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
-    {"html", VL_TEXT, FIELD(html), .help = "The page to write; that of show has the images as the model sees them"},
+    {"html", VL_PATH, FIELD(html), .help = "The page to write; that of show has the images as the model sees them"},
     {"seconds", VL_FLOAT, FIELD(seconds), "5", .help = "How long to measure"},
     {"preset", VL_TEXT, FIELD(preset), .help = "The family and size, such as qwen2-vl-2b or qwen2-vl-tiny"},
     {"decoder_layers", VL_INT, FIELD(decoder_layers), "0", .max = 1024, .help = "Give the decoder this many layers; 0 keeps the preset's"},
@@ -16,7 +16,7 @@ static const vl_option rows[] = {
     {"max_new_tokens", VL_INT, FIELD(max_new_tokens), "512", .min = 1, .max = 1 << 17, .help = "The longest answer, in tokens"},
     {"do_sample", VL_SWITCH, FIELD(do_sample), "false", .help = "Draw each token at random, by --seed, in place of taking the likeliest"},
     {"temperature", VL_FLOAT, FIELD(temperature), "1", .min = 1e-6, .help = "Divide the logits by this before drawing"},
-    {"top_k", VL_INT, FIELD(top_k), "50", .help = "Draw among this many likeliest tokens; 0 means all"},
+    {"top_k", VL_INT, FIELD(top_k), "50", .minus_one_is_zero = true, .help = "Draw among this many likeliest tokens; 0 means all"},
     {"top_p", VL_FLOAT, FIELD(top_p), "1", .max = 1, .help = "Draw among the likeliest tokens that together reach this probability"},
     {"repetition_penalty", VL_FLOAT, FIELD(repetition_penalty), .min = 1e-6, .help = "Above 1, makes tokens that have appeared less likely; by default the model's, or 1"},
 };

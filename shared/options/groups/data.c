@@ -11,8 +11,8 @@ static const vl_option rows[] = {
     {"eval_path", VL_PATHS, FIELD(eval_path), .help = "Evaluation data, in the same forms"},
     {"val_size", VL_FLOAT, FIELD(val_size), "0", .help = "Hold out this share of the training records, or this many from 1 up; a media file stays on one side"},
     {"split_seed", VL_INT, FIELD(split_seed), "42", .help = "The seed of --val_size and --data_weights"},
-    {"image_folder", VL_TEXT, FIELD(image_folder), .help = "Where relative media paths start; by default, the data file's folder"},
-    {"eval_image_folder", VL_TEXT, FIELD(eval_image_folder), .help = "The same for --eval_path, if it differs"},
+    {"image_folder", VL_PATH, FIELD(image_folder), .help = "Where relative media paths start; by default, the data file's folder"},
+    {"eval_image_folder", VL_PATH, FIELD(eval_image_folder), .help = "The same for --eval_path, if it differs"},
     {"allow_http", VL_SWITCH, FIELD(allow_http), "false", .help = "Download media that records name by http or https address"},
     {"data_format", VL_TEXT, FIELD(data_format), "chat", .help = "How records are read"},
     {"template", VL_TEXT, FIELD(template), .help = "How a conversation becomes tokens and labels; by default, as the model's family does it"},
@@ -40,8 +40,8 @@ static const vl_option rows[] = {
     {"rand_augment", VL_SWITCH, FIELD(rand_augment), "false", .help = "Apply up to two of RandAugment's changes to each training image"},
     {"fps", VL_FLOAT, FIELD(fps), "2", .min = 0.0001, .max = 1000, .help = "Frames taken from each second of video, and the rate of a list of frames"},
     {"min_frames", VL_INT, FIELD(min_frames), "4", .min = 1, .max = 1 << 16, .help = "Take at least this many frames of a clip that has them"},
-    {"max_frames", VL_INT, FIELD(max_frames), .max = 1 << 16, .help = "Take at most this many frames of a clip; by default 768, or what fits in 16,384 tokens"},
-    {"nframes", VL_INT, FIELD(nframes), .max = 1 << 16, .help = "Take this many frames of every clip, whatever its length"},
+    {"max_frames", VL_INT, FIELD(max_frames), .max = 1 << 16, .minus_one_is_zero = true, .help = "Take at most this many frames of a clip; by default 768, or what fits in 16,384 tokens"},
+    {"nframes", VL_INT, FIELD(nframes), .max = 1 << 16, .minus_one_is_zero = true, .help = "Take this many frames of every clip, whatever its length"},
     {"video_min_pixels", VL_INT, FIELD(video_min_pixels), .max = 1 << 27, .help = "Enlarge frames to this area; by default 128 tokens' worth"},
     {"video_max_pixels", VL_INT, FIELD(video_max_pixels), .max = 1 << 27, .help = "Shrink frames to this area; by default 768 tokens' worth"},
     {"video_total_pixels", VL_INT, FIELD(video_total_pixels), .max = 1e10, .help = "A clip's budget, as frame area times pairs of frames; by default 16,384 tokens' worth"},
@@ -52,7 +52,7 @@ static const vl_option rows[] = {
     {"max_bad_records", VL_INT, FIELD(max_bad_records), .min = 1, .help = "Stop if more bad records than this are skipped; by default 100 or 5% of the records, whichever is more"},
 
     {"threads", VL_INT, FIELD(threads), "0", .max = 4096, .help = "CPU threads; 0 means one for each CPU"},
-    {"index_dir", VL_TEXT, FIELD(index_dir), .help = "Where indexes are kept, which hosts may share; by default, ~/.cache/vltune/index"},
+    {"index_dir", VL_PATH, FIELD(index_dir), .help = "Where indexes are kept, which hosts may share; by default, ~/.cache/vltune/index"},
 };
 // clang-format on
 

@@ -14,7 +14,7 @@ static const vl_option rows[] = {
      .help = "Train this many last layers of a frozen decoder"},
     {"unfreeze_topk_vision", VL_INT, FIELD(unfreeze_topk_vision), "0", .changes_results = true,
      .help = "Train this many last blocks of a frozen tower"},
-    {"modules_to_save", VL_LIST, FIELD(modules_to_save), .changes_results = true,
+    {"modules_to_save", VL_PATTERNS, FIELD(modules_to_save), .changes_results = true,
      .help = "Modules to train in full although their part is frozen, by name or pattern"},
 
     {"lora_enable", VL_SWITCH, FIELD(lora_enable), "false", .changes_results = true,
@@ -25,7 +25,7 @@ static const vl_option rows[] = {
      .help = "An adapter's output is scaled by alpha / rank; twice the rank by default"},
     {"lora_dropout", VL_FLOAT, FIELD(lora_dropout), "0", .max = 0.99, .changes_results = true,
      .help = "Dropout on the adapters' inputs"},
-    {"lora_target_modules", VL_LIST, FIELD(lora_target_modules), .changes_results = true,
+    {"lora_target_modules", VL_PATTERNS, FIELD(lora_target_modules), .changes_results = true,
      .help = "Modules to adapt: ends of names, patterns, all-linear or all; by default the layers' projections"},
     {"lora_exclude_modules", VL_LIST, FIELD(lora_exclude_modules), .aliases = "lora_namespan_exclude", .changes_results = true,
      .help = "Adapt no module whose name contains one of these"},

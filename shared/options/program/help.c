@@ -18,8 +18,9 @@ bool vl_command_uses(const vl_command *command, vl_catalog_entry entry)
 const char *vl_value_hint(const vl_option *row)
 {
     static const char *const hints[VL_UNUSED + 1] = {
-        [VL_SWITCH] = "[BOOL]", [VL_INT] = "N",         [VL_FLOAT] = "X", [VL_TEXT] = "TEXT",
-        [VL_LIST] = "A,B",      [VL_PATHS] = "PATH...", [VL_UNUSED] = "",
+        [VL_SWITCH] = "[BOOL]", [VL_INT] = "N",         [VL_FLOAT] = "X",   [VL_TEXT] = "TEXT",
+        [VL_LIST] = "A,B",      [VL_PATHS] = "PATH...", [VL_PATH] = "PATH", [VL_JSON] = "JSON",
+        [VL_PATTERNS] = "A,B",  [VL_UNUSED] = "",
     };
     return row->type == VL_CHOICE ? row->choices : hints[row->type];
 }

@@ -1,4 +1,5 @@
 /* mPLUG-Owl: github.com/X-PLUG/mPLUG-Owl, the first release's train.py, with the later one's flags. */
+#include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/files/yaml.h"
 #include "shared/options/recipes/recipe.h"
@@ -128,7 +129,7 @@ static vl_status derive_data(vl_settings *settings, const vl_assignments *writte
     if (inputs)
         VL_TRY(vl_recipe_derive(settings, "model_max_length", err, "%.0f", (double)inputs + 1));
     char *path = NULL;
-    VL_TRY(vl_recipe_read(written, "mm_config", VL_TEXT, &path, err));
+    VL_TRY(vl_recipe_read(written, "mm_config", VL_PATH, &path, err));
     vl_status status = path ? derive_from_file(settings, path, err) : VL_OK;
     free(path);
     return status;
@@ -169,9 +170,23 @@ static vl_status derive_model(vl_settings *settings, vl_error *err)
     return VL_OK;
 }
 
+/* Only the later script has this flag. The recipe trains as the first release does. */
+static void note_later_script(const vl_settings *settings, const vl_assignments *written)
+{
+    if (!vl_assignments_last(written, "pretrained_ckpt"))
+        return;
+    if (!settings->tuning.lora_enable && !VL_CHOSEN(settings, tuning.freeze_merger))
+        vl_warn("the abstractor trains here, but not in mPLUG-Owl's later script; to follow it, add "
+                "--freeze_merger");
+    if (!VL_CHOSEN(settings, training.lr_scheduler_type))
+        vl_warn("the rate follows a cosine here, but not in mPLUG-Owl's later script; to follow it, add "
+                "--lr_scheduler_type linear");
+}
+
 static vl_status derive(vl_settings *settings, const vl_assignments *written, vl_error *err)
 {
     const vl_training_options *training = &settings->training;
+    note_later_script(settings, written);
     VL_TRY(vl_recipe_derive(settings, "vision_lr", err, "%.15g", training->learning_rate / 10));
     VL_TRY(
         vl_recipe_derive(settings, "logging_steps", err, "%.0f", fmax(floor(training->eval_steps / 4), 1)));
