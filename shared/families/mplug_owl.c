@@ -1,6 +1,6 @@
 /* mPLUG-Owl: CLIP, an abstractor that sums a picture up in a few tokens, and LLaMA. */
-#include "shared/model/json/processor.h"
-#include "shared/model/json/sections.h"
+#include "shared/model/processor.h"
+#include "shared/model/sections.h"
 #include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
 

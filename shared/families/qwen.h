@@ -1,8 +1,8 @@
 /* What the Qwen families have in common. */
 #pragma once
 
-#include "shared/model/json/processor.h"
-#include "shared/model/json/sections.h"
+#include "shared/model/processor.h"
+#include "shared/model/sections.h"
 #include "shared/model/presets/presets.h"
 
 #define VL_QWEN_JINJA_TURNS                                                      \

@@ -3,7 +3,7 @@
 #include "shared/files/files.h"
 #include "shared/model/family.h"
 #include "shared/model/folder.h"
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 #include "shared/model/safetensors.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "shared/files/files.h"
 #include "shared/model/family.h"
-#include "shared/model/json/sections.h"
+#include "shared/model/sections.h"
 
 #include <stdio.h>
 #include <stdlib.h>

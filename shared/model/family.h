@@ -3,8 +3,8 @@
  */
 #pragma once
 
-#include "shared/model/json/documents.h"
-#include "shared/model/json/fields.h"
+#include "shared/model/documents.h"
+#include "shared/model/fields.h"
 
 /* Tensors whose names begin with `stored` in a file begin with `in_memory` in transformers 5. */
 typedef struct {

@@ -3,7 +3,7 @@
 #include "shared/files/files.h"
 #include "shared/hub/repository.h"
 #include "shared/model/config.h"
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 #include "shared/model/safetensors.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* A model's JSON files. The input stands for all of them at once. */
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -4,7 +4,7 @@
 #include "shared/base/progress.h"
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 #include "shared/text/json_text.h"
 #include "train/inference/generate.h"
 #include "train/session/passes.h"

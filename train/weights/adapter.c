@@ -2,8 +2,8 @@
 
 #include "shared/files/files.h"
 #include "shared/model/folder.h"
-#include "shared/model/json/documents.h"
-#include "shared/model/json/fields.h"
+#include "shared/model/documents.h"
+#include "shared/model/fields.h"
 #include "shared/model/presets/presets.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"

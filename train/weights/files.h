@@ -1,7 +1,7 @@
 /* Which files of a folder hold weights, and how a new set of model files takes their place. */
 #pragma once
 
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 #include "shared/model/safetensors.h"
 
 /* Opens STEM.safetensors, or the shards of STEM.safetensors.index.json. Without either, a pickle of the same

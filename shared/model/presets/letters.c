@@ -1,7 +1,7 @@
 #include "shared/model/presets/letters.h"
 
 #include "shared/files/files.h"
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "shared/text/tokenizers/sentencepiece.h"
 

@@ -2,7 +2,7 @@
 #include "shared/model/adapted.h"
 #include "shared/model/family.h"
 #include "shared/model/folder.h"
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"

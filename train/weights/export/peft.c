@@ -1,4 +1,4 @@
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"

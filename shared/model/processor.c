@@ -1,4 +1,4 @@
-#include "shared/model/json/processor.h"
+#include "shared/model/processor.h"
 
 #include <math.h>
 #include <stdio.h>

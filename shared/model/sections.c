@@ -1,4 +1,4 @@
-#include "shared/model/json/sections.h"
+#include "shared/model/sections.h"
 
 #include <string.h>
 

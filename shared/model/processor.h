@@ -1,8 +1,8 @@
 /* Readers for what the processor files of all families say, as transformers 5.17 reads it. */
 #pragma once
 
-#include "shared/model/json/documents.h"
-#include "shared/model/json/fields.h"
+#include "shared/model/documents.h"
+#include "shared/model/fields.h"
 
 /* The settings for pictures or for video. */
 typedef struct {

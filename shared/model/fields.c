@@ -1,4 +1,4 @@
-#include "shared/model/json/fields.h"
+#include "shared/model/fields.h"
 
 #include <inttypes.h>
 

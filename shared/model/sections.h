@@ -1,7 +1,7 @@
 /* Readers for the parts of config.json that families have in common. Faults are kept as in fields.h. */
 #pragma once
 
-#include "shared/model/json/fields.h"
+#include "shared/model/fields.h"
 
 /* Far above any published model, and low enough that no product of sizes overflows. */
 enum {

@@ -1,4 +1,4 @@
-#include "shared/model/json/documents.h"
+#include "shared/model/documents.h"
 
 #include "shared/files/files.h"
 #include "shared/files/json.h"
