@@ -1,8 +1,15 @@
 /* The table of families. docs/adding-a-family.md tells how to add one. */
 #include "shared/model/family.h"
 
-extern const vl_family vl_qwen2_vl_family, vl_qwen2_5_vl_family, vl_qwen3_vl_family, vl_mplug_owl_family;
+extern const vl_family vl_qwen2_vl_family, vl_qwen2_5_vl_family, vl_qwen3_vl_family, vl_mplug_owl_family,
+    vl_idefics3_family, vl_smolvlm2_family;
 
 const vl_family *const vl_families[] = {
-    &vl_qwen2_vl_family, &vl_qwen2_5_vl_family, &vl_qwen3_vl_family, &vl_mplug_owl_family, NULL,
+    &vl_qwen2_vl_family,
+    &vl_qwen2_5_vl_family,
+    &vl_qwen3_vl_family,
+    &vl_mplug_owl_family,
+    &vl_idefics3_family,
+    &vl_smolvlm2_family,
+    NULL,
 };

@@ -1,8 +1,8 @@
 /* mPLUG-Owl: CLIP, an abstractor that sums a picture up in a few tokens, and LLaMA. */
-#include "shared/model/processor.h"
-#include "shared/model/sections.h"
 #include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
+#include "shared/model/processor.h"
+#include "shared/model/sections.h"
 
 static void read_abstractor(vl_fields root, vl_model_config *config)
 {
@@ -64,7 +64,8 @@ static const vl_preset presets[] = {
 };
 // clang-format on
 
-static vl_status describe_preset(const vl_preset *preset, vl_model_documents *documents, vl_error *err)
+static vl_status describe_preset(const vl_family *family, const vl_preset *preset,
+                                 vl_model_documents *documents, vl_error *err)
 {
     (void)err;
     bool tiny = vl_preset_is_tiny(preset);
@@ -75,7 +76,7 @@ static vl_status describe_preset(const vl_preset *preset, vl_model_documents *do
     json_t *tower = vl_with_entries(vl_stack_entries(&preset->tower),
                                     json_pack("{s:i, s:i}", "image_size", tiny ? 56 : 224, "patch_size", 14));
     documents->files[VL_CONFIG_FILE] = vl_with_entries(
-        vl_root_entries(preset, "mplug-owl", "MplugOwl"),
+        vl_root_entries(preset, family->model_type, "MplugOwl"),
         json_pack("{s:i, s:o, s:o, s:o}", "num_query_tokens", tiny ? 8 : 64, "text_config", text,
                   "vision_config", tower, "visual_abstractor_config",
                   vl_with_entries(vl_stack_entries(&abstractor),

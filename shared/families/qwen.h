@@ -1,9 +1,9 @@
 /* What the Qwen families have in common. */
 #pragma once
 
+#include "shared/model/presets/presets.h"
 #include "shared/model/processor.h"
 #include "shared/model/sections.h"
-#include "shared/model/presets/presets.h"
 
 #define VL_QWEN_JINJA_TURNS                                                      \
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"                    \

@@ -47,7 +47,8 @@ static const vl_preset presets[] = {
 };
 // clang-format on
 
-static vl_status describe_preset(const vl_preset *preset, vl_model_documents *documents, vl_error *err)
+static vl_status describe_preset(const vl_family *family, const vl_preset *preset,
+                                 vl_model_documents *documents, vl_error *err)
 {
     json_t *full = json_array(); /* every eighth layer, and the last */
     for (int layer = 0; layer < preset->tower.layers; layer++)
@@ -56,8 +57,8 @@ static vl_status describe_preset(const vl_preset *preset, vl_model_documents *do
     json_t *tower = vl_with_entries(vl_qwen_tower_entries(preset, 14, NULL),
                                     json_pack("{s:i, s:o, s:i}", "window_size", 112, "fullatt_block_indexes",
                                               full, "tokens_per_second", 2));
-    documents->files[VL_CONFIG_FILE] =
-        vl_qwen2_config(preset, vl_qwen_root_entries(preset, "qwen2_5_vl", "Qwen2_5_VL"), 128000, tower);
+    documents->files[VL_CONFIG_FILE] = vl_qwen2_config(
+        preset, vl_qwen_root_entries(preset, family->model_type, "Qwen2_5_VL"), 128000, tower);
     return vl_qwen_add_preset_files(preset, documents, err);
 }
 

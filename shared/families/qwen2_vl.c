@@ -49,13 +49,14 @@ json_t *vl_qwen2_config(const vl_preset *preset, json_t *root, int max_positions
                                            "vision_config", tower));
 }
 
-static vl_status describe_preset(const vl_preset *preset, vl_model_documents *documents, vl_error *err)
+static vl_status describe_preset(const vl_family *family, const vl_preset *preset,
+                                 vl_model_documents *documents, vl_error *err)
 {
     json_t *widths =
         json_pack("{s:i, s:i, s:i}", "embed_dim", preset->tower.width, "mlp_ratio",
                   preset->tower.mlp_width / preset->tower.width, "hidden_size", preset->decoder.width);
     documents->files[VL_CONFIG_FILE] =
-        vl_qwen2_config(preset, vl_qwen_root_entries(preset, "qwen2_vl", "Qwen2VL"), 32768,
+        vl_qwen2_config(preset, vl_qwen_root_entries(preset, family->model_type, "Qwen2VL"), 32768,
                         vl_qwen_tower_entries(preset, 14, widths));
     return vl_qwen_add_preset_files(preset, documents, err);
 }

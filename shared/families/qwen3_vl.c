@@ -62,7 +62,8 @@ static json_t *deepstack_layers(const vl_preset *preset)
     return list;
 }
 
-static vl_status describe_preset(const vl_preset *preset, vl_model_documents *documents, vl_error *err)
+static vl_status describe_preset(const vl_family *family, const vl_preset *preset,
+                                 vl_model_documents *documents, vl_error *err)
 {
     int head_size = vl_preset_is_tiny(preset) ? 64 : 128, unit = head_size / 32;
     json_t *text =
@@ -75,7 +76,7 @@ static vl_status describe_preset(const vl_preset *preset, vl_model_documents *do
                                               vl_preset_is_tiny(preset) ? 64 : 2304,
                                               "deepstack_visual_indexes", deepstack_layers(preset)));
     documents->files[VL_CONFIG_FILE] =
-        vl_with_entries(vl_qwen_root_entries(preset, "qwen3_vl", "Qwen3VL"),
+        vl_with_entries(vl_qwen_root_entries(preset, family->model_type, "Qwen3VL"),
                         json_pack("{s:o, s:o}", "text_config", text, "vision_config", tower));
     return vl_qwen_add_preset_files(preset, documents, err);
 }

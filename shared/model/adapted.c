@@ -1,9 +1,9 @@
 #include "shared/model/adapted.h"
 
 #include "shared/files/files.h"
+#include "shared/model/documents.h"
 #include "shared/model/family.h"
 #include "shared/model/folder.h"
-#include "shared/model/documents.h"
 #include "shared/model/safetensors.h"
 
 #include <stdio.h>

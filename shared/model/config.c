@@ -23,8 +23,10 @@ static void read_tokens(vl_fields root, vl_fields text, vl_model_config *config)
 {
     vl_token_ids *tokens = &config->tokens;
     tokens->padding_row = vl_read_token(text, "pad_token_id", -1, config);
+    /* The outer one may be a default of transformers' that lies outside the vocabulary. */
+    int64_t outer = vl_field_integer(root, "pad_token_id", -1, -1, INT32_MAX);
     tokens->padding =
-        vl_read_token(text, "pad_token_id", vl_read_token(root, "pad_token_id", -1, config), config);
+        vl_read_token(text, "pad_token_id", outer < config->decoder.vocabulary ? (int32_t)outer : -1, config);
     add_end_tokens(text, config);
     add_end_tokens(root, config);
 }

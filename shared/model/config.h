@@ -28,6 +28,7 @@ typedef struct {
     int32_t vocabulary; /* rows of the embedding and of the head */
     int32_t max_positions;
     bool qkv_bias, output_bias, query_key_norm, tied_head;
+    bool inner_tie_flag; /* text_config's tie_word_embeddings, which not every family heeds */
     double norm_epsilon, rotary_base;
     /* How many of the head_size / 2 frequencies turn with time, row and column. A family with plain
      * positions gives all to time. */

@@ -57,7 +57,8 @@ struct vl_family {
 
     const vl_preset *presets; /* ends with {0} */
     /* Makes a preset's config.json and the files beside it. */
-    vl_status (*describe_preset)(const vl_preset *preset, vl_model_documents *documents, vl_error *err);
+    vl_status (*describe_preset)(const vl_family *family, const vl_preset *preset,
+                                 vl_model_documents *documents, vl_error *err);
     vl_status (*write_preset_tokenizer)(const vl_model_config *config, const char *folder, vl_error *err);
 
     const char *coordinates; /* how the model reads them, to follow "coordinates"; NULL if it is not known */

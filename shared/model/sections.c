@@ -57,6 +57,19 @@ void vl_read_encoder(vl_fields vision, vl_tower_config *tower)
     refuse_dropout(vision);
 }
 
+static void read_rotary_scaling(vl_fields text, const char *key, vl_rotary_scaling *scaling)
+{
+    vl_fields rope = {vl_field(text, key), text.prefix, text.err};
+    *scaling =
+        (vl_rotary_scaling){vl_field_number(rope, "factor", 0), vl_field_number(rope, "low_freq_factor", 0),
+                            vl_field_number(rope, "high_freq_factor", 0),
+                            vl_field_number(rope, "original_max_position_embeddings", 0)};
+    if (scaling->factor < 1 || scaling->low == 0 || scaling->high <= scaling->low || scaling->context == 0)
+        vl_field_fault(text, key,
+                       "needs a factor of 1 or more, a low_freq_factor below its high_freq_factor, "
+                       "and original_max_position_embeddings");
+}
+
 static void read_rotary(vl_fields text, vl_decoder_config *decoder)
 {
     const char *key = vl_field(text, "rope_scaling") ? "rope_scaling" : "rope_parameters";
@@ -64,8 +77,10 @@ static void read_rotary(vl_fields text, vl_decoder_config *decoder)
     decoder->rotary_base = vl_field_number(text, "rope_theta", decoder->rotary_base);
     decoder->rotary_base = vl_field_number(rope, "rope_theta", decoder->rotary_base);
     const char *type = vl_field_text(rope, "rope_type", vl_field_text(rope, "type", "default"));
-    if (strcmp(type, "default") != 0 && strcmp(type, "mrope") != 0)
-        vl_field_fault(text, key, "has the type %s; only default and mrope are supported", type);
+    if (strcmp(type, "llama3") == 0)
+        read_rotary_scaling(text, key, &decoder->rotary_scaling);
+    else if (strcmp(type, "default") != 0 && strcmp(type, "mrope") != 0)
+        vl_field_fault(text, key, "has the type %s; only default, mrope and llama3 are supported", type);
     if (decoder->rotary_base < 1)
         vl_field_fault(text, "rope_theta", "must be 1 or more");
     if (decoder->head_size % 2 != 0)

@@ -1,9 +1,9 @@
 #include "train/weights/adapter.h"
 
 #include "shared/files/files.h"
-#include "shared/model/folder.h"
 #include "shared/model/documents.h"
 #include "shared/model/fields.h"
+#include "shared/model/folder.h"
 #include "shared/model/presets/presets.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"

@@ -64,7 +64,7 @@ vl_status vl_preset_documents(const char *name, int32_t decoder_layers, int32_t 
         return refuse_preset(name, err);
     preset.decoder.layers = decoder_layers ? decoder_layers : preset.decoder.layers;
     preset.tower.layers = tower_layers ? tower_layers : preset.tower.layers;
-    VL_TRY(family->describe_preset(&preset, documents, err));
+    VL_TRY(family->describe_preset(family, &preset, documents, err));
     return vl_model_config_parse(documents, config, err);
 }
 

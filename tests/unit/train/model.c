@@ -14,7 +14,8 @@
 
 enum { TEXT_TOKENS = 9, LABELS = 4 };
 
-static const char *const presets[] = {"qwen2-vl-tiny", "qwen2.5-vl-tiny", "qwen3-vl-tiny", "mplug-owl-tiny"};
+static const char *const presets[] = {"qwen2-vl-tiny",  "qwen2.5-vl-tiny", "qwen3-vl-tiny",
+                                      "mplug-owl-tiny", "smolvlm-tiny",    "smolvlm2-tiny"};
 
 /* Starts with the table, so that the table's functions find the rest. */
 typedef struct {

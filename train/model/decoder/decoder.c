@@ -62,6 +62,7 @@ void vl_decoder_arrange(vl_decoder *decoder)
     for (int pair = 0; pair < rotary->pairs; pair++)
         vl_rotary_set(rotary, pair, axis_of(decoder->config, pair), decoder->config->rotary_base, pair,
                       rotary->pairs);
+    vl_rotary_scale(rotary, &decoder->config->rotary_scaling);
 }
 
 vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64_t rows)

@@ -18,6 +18,16 @@ void vl_rotary_set(vl_rotary *rotary, int pair, int axis, double base, int step,
     ((int32_t *)rotary->axes.host)[pair] = axis;
 }
 
+void vl_rotary_scale(vl_rotary *rotary, const vl_rotary_scaling *scaling)
+{
+    float *frequencies = rotary->frequencies.host;
+    for (int pair = 0; scaling->factor > 0 && pair < rotary->pairs; pair++) {
+        double turns = scaling->context * frequencies[pair] / (2 * M_PI);
+        double kept = fmin(fmax((turns - scaling->low) / (scaling->high - scaling->low), 0), 1);
+        frequencies[pair] = (float)(frequencies[pair] * (kept + (1 - kept) / scaling->factor));
+    }
+}
+
 vl_tensor vl_rotary_angles(vl_runner *run, const vl_rotary *rotary, vl_staged positions, int axes,
                            int64_t rows)
 {

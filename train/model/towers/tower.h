@@ -32,7 +32,7 @@ vl_tower_declarer vl_tower_declare;
 
 /* The rows of the table in tower.c. */
 vl_tower_declarer vl_qwen2_tower_declare, vl_qwen2_5_tower_declare, vl_qwen3_tower_declare,
-    vl_owl_tower_declare;
+    vl_owl_tower_declare, vl_siglip_tower_declare;
 
 static inline vl_activation vl_tower_activation(const vl_tower_config *tower)
 {
