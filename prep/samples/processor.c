@@ -3,6 +3,7 @@
 #include "shared/model/adapted.h"
 #include "shared/model/folder.h"
 #include "shared/model/identity.h"
+#include "shared/model/score_head.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,10 +32,10 @@ static vl_status add_tokens(vl_processor *processor, vl_summary *summary, vl_err
 static vl_status read_head_labels(vl_processor *processor, const char *folder, const char *adapter,
                                   vl_error *err)
 {
-    if (!vl_tasks[processor->options->task].has_targets || !processor->config.classifier.labels)
+    if (!vl_tasks[processor->options->task].has_targets || !processor->config.score_head.outputs)
         return VL_OK;
     vl_strings *labels = &processor->head_labels;
-    VL_TRY(vl_model_labels_read(folder, adapter, labels, err));
+    VL_TRY(vl_score_head_labels(folder, adapter, labels, err));
     if (labels->count && strcmp(labels->items[0], "LABEL_0") == 0) /* transformers' stand-ins for no names */
         vl_strings_free(labels);
     return VL_OK;

@@ -3,6 +3,7 @@
 #include "shared/files/files.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -113,4 +114,9 @@ vl_status vl_json_write(const char *path, const json_t *value, vl_error *err)
     vl_buffer_free(&text);
     free(dumped);
     return status;
+}
+
+json_t *vl_json_number(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
 }

@@ -75,22 +75,3 @@ const char *vl_text_folder(const char *folder, const char *adapter)
                     vl_folder_has(adapter, "vocab.json"));
     return has_tokenizer ? adapter : folder;
 }
-
-vl_status vl_model_labels_read(const char *folder, const char *adapter, vl_strings *labels, vl_error *err)
-{
-    vl_model_documents documents = {0};
-    vl_status status = vl_documents_read(folder, adapter, &documents, err);
-    const json_t *names = json_object_get(documents.files[VL_CONFIG_FILE], "id2label");
-    for (size_t i = 0; i < json_object_size(names) && status == VL_OK; i++) {
-        char key[24];
-        snprintf(key, sizeof key, "%zu", i);
-        const char *name = json_string_value(json_object_get(names, key));
-        if (name)
-            vl_strings_add(labels, name);
-        else
-            status = vl_fail(err, VL_BAD_DATA, "%s/config.json: id2label has no name for class %zu",
-                             adapter && vl_folder_has(adapter, "config.json") ? adapter : folder, i);
-    }
-    vl_documents_free(&documents);
-    return status;
-}

@@ -3,12 +3,9 @@
 
 #include "shared/model/config.h"
 
-/* As vl_model_config_read(), with the adapter's pixel limits, classification head, table size and untying. */
+/* As vl_model_config_read(), with the adapter's pixel limits, score head, table size and untying. */
 vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_model_config *config,
                                  vl_error *err);
-
-/* The names of the classification head's classes, if config.json has them. */
-vl_status vl_model_labels_read(const char *folder, const char *adapter, vl_strings *labels, vl_error *err);
 
 /* Whose tokenizer and chat template count: the adapter's, if it has a tokenizer. */
 const char *vl_text_folder(const char *folder, const char *adapter);

@@ -1,5 +1,6 @@
 #include "shared/files/files.h"
 #include "shared/model/family.h"
+#include "shared/model/score_head.h"
 #include "shared/model/sections.h"
 
 #include <stdio.h>
@@ -29,17 +30,6 @@ static void read_tokens(vl_fields root, vl_fields text, vl_model_config *config)
         vl_read_token(text, "pad_token_id", outer < config->decoder.vocabulary ? (int32_t)outer : -1, config);
     add_end_tokens(text, config);
     add_end_tokens(root, config);
-}
-
-static void read_classifier(vl_fields root, vl_classifier_config *classifier)
-{
-    const char *architecture = json_string_value(json_array_get(vl_field(root, "architectures"), 0));
-    if (!architecture || !vl_ends_with(architecture, "ForSequenceClassification"))
-        return;
-    int32_t named = (int32_t)json_object_size(vl_field(root, "id2label"));
-    classifier->labels = named ? named : vl_field_size(root, "num_labels", 2, VL_MAX_ROWS);
-    classifier->hidden_width = (int32_t)vl_field_integer(root, "mlp_head_hidden_dim", 0, 0, VL_MAX_WIDTH);
-    classifier->dropout = vl_field_number(root, "mlp_head_dropout", 0);
 }
 
 static vl_dtype read_dtype(vl_fields root, vl_fields text)
@@ -80,7 +70,7 @@ static void read_config(vl_fields root, vl_model_config *config)
     *config = (vl_model_config){found, read_dtype(root, text), .tokens = {-1, -1, -1, -1, -1}};
     found->read(root, text, config);
     read_tokens(root, text, config);
-    read_classifier(root, &config->classifier);
+    vl_score_head_read(root, &config->score_head);
     config->stored_vocabulary = config->decoder.vocabulary;
     if (config->tower.output_width != config->decoder.width)
         vl_field_fault(root, "vision_config", "gives tokens of width %d, but the decoder's width is %d",

@@ -60,12 +60,12 @@ typedef struct {
     bool key_value_bias_rows; /* the first release appends a learned key and value */
 } vl_abstractor_config;
 
-/* A classification head that the checkpoint already has. */
+/* A head that scores a whole sample, in place of the output layer over the vocabulary. */
 typedef struct {
-    int32_t labels; /* 0 without one */
+    int32_t outputs; /* 0 without one */
     int32_t hidden_width;
     double dropout;
-} vl_classifier_config;
+} vl_score_head_config;
 
 /* -1 where the model has none. */
 typedef struct {
@@ -124,7 +124,7 @@ typedef struct vl_model_config {
     vl_decoder_config decoder;
     vl_tower_config tower;
     vl_abstractor_config abstractor;
-    vl_classifier_config classifier;
+    vl_score_head_config score_head;
     vl_token_ids tokens;
     vl_processor_config processor;
     /* Where a head starts that is tied in the model's files and no longer here, unless an adapter holds it.

@@ -86,11 +86,6 @@ vl_pack_limits vl_record_limits(const vl_run_record *record)
                             (int32_t)record->pack_labels, (int32_t)record->pack_patches};
 }
 
-json_t *vl_json_number(double value)
-{
-    return isfinite(value) ? json_real(value) : json_null();
-}
-
 static json_t *own_keys(const vl_run_record *record)
 {
     json_t *json = json_pack("{s:i}", "version", VL_RECORD_VERSION);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/data/fingerprint.h"
+#include "shared/files/json.h"
 #include "train/model/plan.h"
 #include "train/report/usage.h"
 
@@ -62,5 +63,3 @@ vl_status vl_record_read(const char *folder, vl_run_record *record, vl_error *er
 /* Fails with both values of all that differs. A setting that only one side knows comes from another version
  * of vltune, and does not count. */
 vl_status vl_record_compare(const vl_run_record *stored, const vl_run_record *current, vl_error *err);
-
-json_t *vl_json_number(double value); /* null unless it is finite */

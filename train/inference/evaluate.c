@@ -2,16 +2,50 @@
 
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
-#include "train/checkpoint/record.h"
-#include "train/report/metrics.h"
+#include "shared/files/json.h"
 #include "train/session/passes.h"
 #include "train/session/settle.h"
 #include "train/session/signals.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+
+/* These sums add up across ranks, as do the objective's, which follow them. */
+enum { LOSS, SHARE, SAMPLES, OWN_SUMS };
+
+static size_t count_sums(const vl_session *session)
+{
+    return OWN_SUMS + (session->objective->count_sums ? session->objective->count_sums(session->summary) : 0);
+}
+
+static void tally(const vl_session *session, const vl_sample_result *result, double *sums)
+{
+    sums[LOSS] += result->entry.loss_weight * result->outcome->loss;
+    sums[SHARE] += result->entry.loss_share;
+    sums[SAMPLES]++;
+    if (session->objective->tally)
+        session->objective->tally(session->summary, result->entry.sample.target, result->outcome,
+                                  sums + OWN_SUMS);
+}
+
+static json_t *metrics_of(const vl_session *session, const double *sums)
+{
+    json_t *metrics = json_pack("{s:o}", "eval_loss", vl_json_number(sums[LOSS] / sums[SHARE]));
+    if (session->objective->add_metrics)
+        session->objective->add_metrics(session->summary, sums + OWN_SUMS, sums[SAMPLES], metrics);
+    return metrics;
+}
+
+json_t *vl_empty_metrics(const vl_session *session)
+{
+    double *sums = vl_allocate(count_sums(session), sizeof *sums);
+    json_t *metrics = metrics_of(session, sums);
+    free(sums);
+    return metrics;
+}
 
 static vl_status evaluate_step(vl_session *session, vl_packs *packs, vl_step_results *results,
-                               json_t *skipped, vl_tally *tally, vl_error *err)
+                               json_t *skipped, double *sums, vl_error *err)
 {
     VL_TRY(vl_passes_run(session, packs, (vl_pass){.training = false}, INT64_MAX, results, err));
     VL_TRY(vl_model_collect(session->model, err));
@@ -23,11 +57,11 @@ static vl_status evaluate_step(vl_session *session, vl_packs *packs, vl_step_res
     }
     for (size_t i = 0; i < results->samples.count; i++)
         if (results->samples.items[i].outcome)
-            vl_tally_add(tally, &results->samples.items[i].entry, results->samples.items[i].outcome);
+            tally(session, &results->samples.items[i], sums);
     return vl_passes_admit_faults(session, results, skipped, err);
 }
 
-static vl_status evaluate_steps(vl_session *session, const vl_route *route, json_t *skipped, vl_tally *tally,
+static vl_status evaluate_steps(vl_session *session, const vl_route *route, json_t *skipped, double *sums,
                                 vl_error *err)
 {
     vl_packs *packs = vl_feed_start(session->feed, route);
@@ -36,7 +70,7 @@ static vl_status evaluate_steps(vl_session *session, const vl_route *route, json
     vl_step_results results = {0};
     vl_status status = VL_OK;
     for (int64_t step = 0; status == VL_OK && step < route->steps; step++) {
-        status = evaluate_step(session, packs, &results, skipped, tally, err);
+        status = evaluate_step(session, packs, &results, skipped, sums, err);
         if (progress)
             vl_progress_add(progress, 1);
     }
@@ -51,15 +85,15 @@ vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json
 {
     double started = vl_seconds();
     vl_route route = vl_session_route(session, split);
-    vl_tally tally = vl_tally_create(session->summary);
-    vl_status status = evaluate_steps(session, &route, skipped, &tally, err);
+    double *sums = vl_allocate(count_sums(session), sizeof *sums);
+    vl_status status = evaluate_steps(session, &route, skipped, sums, err);
     if (status == VL_OK) {
-        vl_ranks_reduce(session->ranks, VL_SUM, tally.sums, tally.count);
-        *metrics = vl_tally_metrics(&tally);
-        json_object_set_new(*metrics, "eval_samples", json_integer(vl_tally_samples(&tally)));
+        vl_ranks_reduce(session->ranks, VL_SUM, sums, count_sums(session));
+        *metrics = metrics_of(session, sums);
+        json_object_set_new(*metrics, "eval_samples", json_integer((json_int_t)sums[SAMPLES]));
         json_object_set_new(*metrics, "eval_runtime", vl_json_number(vl_seconds() - started));
     }
-    vl_tally_free(&tally);
+    free(sums);
     return status;
 }
 

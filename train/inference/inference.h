@@ -8,6 +8,7 @@
  * that fail when decoded join `skipped`, where the data's policy allows it. All ranks call it together; a
  * signal ends it with VL_STOPPED. */
 vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, vl_error *err);
+json_t *vl_empty_metrics(const vl_session *session); /* for its keys, without the counts and times */
 
 /* Prints that object: of the evaluation data if there is any, and else of all data. */
 vl_status vl_eval_command(vl_settings *settings, vl_error *err);

@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     vl_session *session;
     vl_generator generator;
-    vl_tokenizer *tokenizer; /* NULL for a classifier */
+    vl_tokenizer *tokenizer; /* NULL unless it generates */
     json_t *skipped;
     struct {
         line *items;
@@ -78,16 +78,9 @@ static vl_status answer_pack(predictor *self, const vl_pack *pack, vl_error *err
     return status;
 }
 
-static json_t *name_class(const vl_strings *classes, double value)
+static vl_status score_pack(predictor *self, const vl_pack *pack, vl_error *err)
 {
-    if (classes->count)
-        return vl_json_text(classes->items[(size_t)value]);
-    return isfinite(value) ? json_real(value) : json_null();
-}
-
-static vl_status classify_pack(predictor *self, const vl_pack *pack, vl_error *err)
-{
-    const vl_strings *classes = &self->session->summary->classes;
+    const vl_session *session = self->session;
     vl_outcome *outcomes = vl_allocate((size_t)pack->count, sizeof *outcomes);
     vl_status status = vl_model_run(self->session->model, pack, (vl_pass){0}, outcomes, err);
     if (status == VL_OK)
@@ -96,9 +89,11 @@ static vl_status classify_pack(predictor *self, const vl_pack *pack, vl_error *e
         const vl_sample *sample = &pack->entries[i].sample;
         json_t *content = add_line(self, &pack->entries[i]);
         if (!sample->fault)
-            json_object_set_new(content, "prediction", name_class(classes, outcomes[i].prediction));
+            json_object_set_new(content, "prediction",
+                                session->objective->show(session->summary, outcomes[i].prediction));
         if (!sample->fault && !isnan(sample->target))
-            json_object_set_new(content, "reference", name_class(classes, sample->target));
+            json_object_set_new(content, "reference",
+                                session->objective->show(session->summary, sample->target));
     }
     free(outcomes);
     return status;
@@ -141,7 +136,7 @@ static vl_status predict_step(predictor *self, vl_packs *packs, vl_progress *pro
         if (status == VL_OK)
             status = admit_faults(self, &pack, err);
         if (status == VL_OK)
-            status = self->tokenizer ? answer_pack(self, &pack, err) : classify_pack(self, &pack, err);
+            status = self->tokenizer ? answer_pack(self, &pack, err) : score_pack(self, &pack, err);
         passes = pack.passes;
         vl_progress_add(progress, pack.count);
         vl_pack_free(&pack);
@@ -208,26 +203,17 @@ static vl_status prepare_to_write(predictor *self, vl_error *err)
     return VL_OK;
 }
 
-/* The session gives a model without a head a random one, which only training has a use for. */
-static vl_status check_head(const vl_session *session, vl_error *err)
-{
-    vl_model_config stored;
-    VL_TRY(vl_adapted_config_read(session->model_folder, session->settings->model.adapter, &stored, err));
-    if (!stored.classifier.labels)
-        return vl_fail(err, VL_USAGE,
-                       "%s has no classification head; train one first, or leave out --task classify",
-                       session->settings->model.model_name_or_path);
-    return VL_OK;
-}
-
 static vl_status predict(vl_session *session, vl_error *err)
 {
     if (session->size > 1)
         return vl_session_agree(
             session, vl_fail(err, VL_USAGE, "predict runs as one process; start it without a launcher"), err);
+    if (session->has_new_head)
+        return vl_fail(err, VL_USAGE, "%s has no %s; train one first, or leave out --task %s",
+                       session->settings->model.model_name_or_path, session->objective->head_name,
+                       session->objective->name);
     predictor self = {session, .skipped = json_array()};
-    vl_status status =
-        session->config.classifier.labels ? check_head(session, err) : prepare_to_write(&self, err);
+    vl_status status = session->objective->show ? VL_OK : prepare_to_write(&self, err);
     if (status == VL_OK)
         status = predict_all(&self, err);
     vl_tokenizer_close(self.tokenizer);

@@ -4,7 +4,7 @@
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/text/tokenizer.h"
-#include "train/report/metrics.h"
+#include "train/inference/inference.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -28,8 +28,7 @@ vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
 
 static vl_status check_metric(const vl_run *run, vl_error *err)
 {
-    vl_tally tally = vl_tally_create(run->session.summary);
-    json_t *metrics = vl_tally_metrics(&tally);
+    json_t *metrics = vl_empty_metrics(&run->session);
     vl_status status = VL_OK;
     if (!json_object_get(metrics, run->options->metric_for_best_model)) {
         vl_error_set(err, VL_USAGE, "--metric_for_best_model: this task has no %s",
@@ -41,7 +40,6 @@ static vl_status check_metric(const vl_run *run, vl_error *err)
         vl_buffer_free(&names);
     }
     json_decref(metrics);
-    vl_tally_free(&tally);
     return status;
 }
 

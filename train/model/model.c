@@ -6,6 +6,11 @@
 
 enum { SLOTS = 2 };
 
+typedef struct {
+    int64_t outputs;
+    double target;
+} queued_sample;
+
 /* The stage of one queued pass. The host fills one while the device works from the other. Results come first
  * in it, and what follows them is uploaded. */
 typedef struct {
@@ -15,8 +20,8 @@ typedef struct {
     int64_t result_bytes;
     /* What to make of the results. */
     vl_outcome *outcomes;
-    int32_t samples;
-    int64_t *sample_outputs;
+    queued_sample *samples;
+    int32_t count;
 } slot;
 
 struct vl_model {
@@ -31,12 +36,12 @@ struct vl_model {
     int64_t cache_bytes;
 };
 
-vl_status vl_model_create(const vl_model_config *config, const vl_tuning_options *tuning,
-                          vl_parameters *parameters, vl_model **out, vl_error *err)
+vl_status vl_model_create(const vl_model_design *design, vl_parameters *parameters, vl_model **out,
+                          vl_error *err)
 {
     vl_model *model = vl_allocate(1, sizeof *model);
     model->network = vl_allocate(1, sizeof *model->network);
-    vl_status status = vl_network_declare(model->network, config, tuning, parameters, err);
+    vl_status status = vl_network_declare(model->network, design, parameters, err);
     if (status == VL_OK)
         *out = model;
     else
@@ -54,7 +59,7 @@ static void release_memory(vl_model *model)
         k->host_wait(k, model->slots[i].done, &ignored);
         k->event_destroy(k, model->slots[i].uploaded);
         k->event_destroy(k, model->slots[i].done);
-        free(model->slots[i].sample_outputs);
+        free(model->slots[i].samples);
     }
     if (model->device)
         k->release(k, VL_DEVICE_MEMORY, model->device);
@@ -83,7 +88,7 @@ typedef enum { EVALUATING, TRAINING, GENERATING } purpose;
 
 static vl_outputs outputs_for(const vl_network *network, purpose aim)
 {
-    return aim == GENERATING || vl_network_classifies(network) ? VL_LAST_ROWS : VL_ROWS_BEFORE_LABELS;
+    return aim == GENERATING ? VL_LAST_ROWS : network->head_kind->outputs;
 }
 
 static void reserve(vl_network *network, slot *into, vl_batch_size size, purpose aim)
@@ -92,7 +97,7 @@ static void reserve(vl_network *network, slot *into, vl_batch_size size, purpose
     into->stage.used = 0;
     into->losses = vl_stage_take(&into->stage, size.outputs, sizeof(float));
     into->scores =
-        vl_stage_take(&into->stage, scored ? size.outputs * network->head.classes : 0, sizeof(float));
+        vl_stage_take(&into->stage, scored ? size.outputs * network->head->classes : 0, sizeof(float));
     into->result_bytes = into->stage.used;
     vl_network_reserve(network, &into->stage, size);
 }
@@ -112,7 +117,7 @@ static void compute(vl_network *network, vl_runner *run, const slot *from, purpo
     if (aim == GENERATING)
         vl_network_logits(
             network, run,
-            vl_matrix(from->scores.device, VL_F32, network->batch.size.outputs, network->head.classes),
+            vl_matrix(from->scores.device, VL_F32, network->batch.size.outputs, network->head->classes),
             cache);
     else
         vl_network_loss(network, run, (vl_head_results){from->losses.device, from->scores.device});
@@ -134,8 +139,7 @@ static footprint measure(vl_network *network, const vl_model_plan *plan, vl_dtyp
 {
     footprint most = {0};
     for (purpose aim = EVALUATING; aim <= GENERATING; aim++) {
-        if ((aim == TRAINING && !plan->training) ||
-            (aim == GENERATING && (!plan->new_tokens || vl_network_classifies(network))))
+        if ((aim == TRAINING && !plan->training) || (aim == GENERATING && !plan->new_tokens))
             continue;
         vl_rehearsal rehearsal = {.run = run_for(plan, aim)};
         vl_rehearsal_start(&rehearsal, dtype);
@@ -165,7 +169,7 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
     for (int i = 0; i < SLOTS; i++) {
         model->slots[i].uploaded = k->event_create(k);
         model->slots[i].done = k->event_create(k);
-        model->slots[i].sample_outputs = vl_allocate((size_t)plan->limits.samples, sizeof(int64_t));
+        model->slots[i].samples = vl_allocate((size_t)plan->limits.samples, sizeof(queued_sample));
     }
     VL_TRY(k->allocate(k, VL_DEVICE_MEMORY, SLOTS * bytes.stage + bytes.arena, (void **)&model->device, err));
     VL_TRY(k->allocate(k, VL_PINNED_MEMORY, SLOTS * bytes.stage, (void **)&model->pinned, err));
@@ -175,32 +179,17 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
     return VL_OK;
 }
 
-static vl_outcome classify(const float *scores, int64_t classes, float loss)
-{
-    int64_t best = 0;
-    for (int64_t i = 1; i < classes; i++)
-        if (scores[i] > scores[best])
-            best = i;
-    return (vl_outcome){loss, (double)best};
-}
-
-/* A regression's targets wait in the outcomes, where vl_model_run() left them. */
 static void fill_outcomes(const vl_network *network, const slot *from)
 {
-    const float *losses = from->losses.host, *scores = from->scores.host;
-    int64_t classes = network->config.classifier.labels, output = 0;
-    for (int32_t i = 0; i < from->samples; i++) {
-        vl_outcome *outcome = &from->outcomes[i];
-        for (int64_t end = output + from->sample_outputs[i]; output < end; output++) {
-            if (classes == 0) {
-                outcome->loss += losses[output];
-            } else if (classes == 1) {
-                double error = scores[output] - outcome->prediction;
-                *outcome = (vl_outcome){error * error, scores[output]};
-            } else {
-                *outcome = classify(scores + output * classes, classes, losses[output]);
-            }
-        }
+    vl_head_results results = {from->losses.host, from->scores.host};
+    for (int32_t i = 0; i < from->count; i++) {
+        queued_sample sample = from->samples[i];
+        if (sample.outputs)
+            from->outcomes[i] =
+                network->head_kind->outcome(network->head, results, sample.outputs, sample.target);
+        results.losses += sample.outputs;
+        results.scores +=
+            network->head_kind->outputs == VL_LAST_ROWS ? sample.outputs * network->head->classes : 0;
     }
 }
 
@@ -209,7 +198,7 @@ static vl_status finish(const vl_model *model, slot *queued, vl_error *err)
     vl_status status = model->k->host_wait(model->k, queued->done, err);
     if (status == VL_OK)
         fill_outcomes(model->network, queued);
-    queued->samples = 0;
+    queued->count = 0;
     return status;
 }
 
@@ -230,7 +219,7 @@ static vl_status queue(vl_model *model, const vl_batch_source *source, purpose a
     slot *into = *out = &model->slots[model->next_slot];
     const vl_staging *stage = &into->stage;
     vl_batch_size size;
-    VL_TRY(vl_batch_check(source, model->plan.limits, &size, err));
+    VL_TRY(vl_network_check(model->network, source, aim == TRAINING, model->plan.limits, &size, err));
     VL_TRY(finish(model, into, err));
     model->next_slot = (model->next_slot + 1) % SLOTS;
 
@@ -257,17 +246,16 @@ vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_ou
 {
     VL_ASSERT(model->plan.training || !pass.training);
     purpose aim = pass.training ? TRAINING : EVALUATING;
-    vl_batch_source source = {&model->network->config, pack, outputs_for(model->network, aim), pass.training,
-                              pass.key};
+    vl_batch_source source = {&model->network->config, pack, outputs_for(model->network, aim), pass.key};
     model->network->weights_version += !pass.continues;
     slot *queued;
     VL_TRY(queue(model, &source, aim, &queued, err));
     queued->outcomes = outcomes;
-    queued->samples = pack->count;
+    queued->count = pack->count;
     for (int32_t i = 0; i < pack->count; i++) {
         const vl_sample *sample = &pack->entries[i].sample;
-        queued->sample_outputs[i] = vl_sample_outputs(sample, source.outputs);
-        outcomes[i] = (vl_outcome){.prediction = sample->tokens ? sample->target : 0};
+        queued->samples[i] = (queued_sample){vl_sample_outputs(sample, source.outputs), sample->target};
+        outcomes[i] = (vl_outcome){0};
     }
     return VL_OK;
 }
@@ -283,7 +271,7 @@ vl_status vl_model_collect(vl_model *model, vl_error *err)
 
 void vl_model_clear_cache(vl_model *model)
 {
-    VL_ASSERT(model->plan.new_tokens > 0 && !vl_network_classifies(model->network));
+    VL_ASSERT(model->plan.new_tokens > 0 && model->network->head_kind == &vl_language_head);
     vl_runner run = start_run(model, GENERATING);
     model->cache = take_cache(&run, model->network, &model->plan);
     model->cache_bytes = run.kept;
@@ -310,8 +298,9 @@ double vl_model_flops(const vl_model *model, const vl_pack *pack)
     vl_batch_source source = {&network->config, pack, outputs_for(network, TRAINING)};
     vl_batch_size size;
     vl_error ignored;
-    if (vl_batch_check(&source, (vl_pack_limits){INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX}, &size,
-                       &ignored) != VL_OK)
+    if (vl_network_check(network, &source, false,
+                         (vl_pack_limits){INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX}, &size,
+                         &ignored) != VL_OK)
         return 0;
     size.pixel_bytes = 0;
 

@@ -8,6 +8,7 @@
 #include "train/state/parameters.h"
 
 typedef struct vl_model vl_model;
+typedef struct vl_head_kind vl_head_kind; /* see head.h */
 
 /* What the memory plan chose. */
 typedef struct {
@@ -30,11 +31,17 @@ typedef struct {
     double prediction; /* the class or the value, if the task has one */
 } vl_outcome;
 
+typedef struct {
+    const vl_model_config *config;
+    const vl_head_kind *head;
+    const vl_tuning_options *tuning;
+} vl_model_design;
+
 /* Declares the model's tensors in `parameters`, and decides which are trained. Touches no device, and keeps
- * neither `config` nor `tuning`. A `config` with a classifier gives a model that classifies. */
-vl_status vl_model_create(const vl_model_config *config, const vl_tuning_options *tuning,
-                          vl_parameters *parameters, vl_model **out, vl_error *err);
-void vl_model_destroy(vl_model *model);
+ * neither the configuration nor the options. */
+vl_status vl_model_create(const vl_model_design *design, vl_parameters *parameters, vl_model **out,
+                          vl_error *err);
+void vl_model_destroy(vl_model *model); /* NULL is fine */
 
 int vl_model_most_recomputation(const vl_model *model);
 /* The device memory that vl_model_prepare() takes, for activations of `dtype`. */

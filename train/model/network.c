@@ -3,27 +3,37 @@
 #include "shared/model/family.h"
 #include "train/model/tuning/choose.h"
 
+#include <math.h>
 #include <stdlib.h>
 
-vl_status vl_network_declare(vl_network *network, const vl_model_config *config,
-                             const vl_tuning_options *tuning, vl_parameters *parameters, vl_error *err)
+vl_status vl_network_declare(vl_network *network, const vl_model_design *design, vl_parameters *parameters,
+                             vl_error *err)
 {
-    const vl_family *family = config->family;
+    *network = (vl_network){*design->config, .inventory.parameters = parameters, .head_kind = design->head};
+    const vl_model_config *config = &network->config;
     vl_inventory *inventory = &network->inventory;
-    *network = (vl_network){.config = *config, .inventory.parameters = parameters};
-    network->tower = vl_tower_declare(inventory, &network->config);
-    vl_decoder_declare(&network->decoder, inventory, &network->config.decoder, family->decoder_prefix);
-    if (vl_network_classifies(network))
-        vl_classifier_declare(&network->head, inventory, config, tuning);
-    else
-        vl_language_head_declare(&network->head, inventory, family->head_name, &network->decoder, tuning);
-    return vl_choose_trained(inventory, tuning, config->added_tokens > 0, err);
+    network->tower = vl_tower_declare(inventory, config);
+    vl_decoder_declare(&network->decoder, inventory, &config->decoder, config->family->decoder_prefix);
+    network->head = design->head->declare(inventory, config, &network->decoder, design->tuning);
+    return vl_choose_trained(inventory, design->tuning, config->added_tokens > 0, err);
 }
 
 void vl_network_free(vl_network *network)
 {
     vl_batch_free(&network->batch);
     vl_inventory_free(&network->inventory);
+}
+
+vl_status vl_network_check(const vl_network *network, const vl_batch_source *source, bool training,
+                           vl_pack_limits limits, vl_batch_size *size, vl_error *err)
+{
+    for (int32_t i = 0; network->head_kind->check_target && i < source->pack->count; i++) {
+        const vl_sample *sample = &source->pack->entries[i].sample;
+        if (sample->tokens && (training || !isnan(sample->target)) &&
+            network->head_kind->check_target(network->head, sample->target, err) != VL_OK)
+            return vl_error_locate(err, "%s", sample->place ? sample->place : "a sample");
+    }
+    return vl_batch_check(source, limits, size, err);
 }
 
 void vl_network_reserve(vl_network *network, vl_staging *stage, vl_batch_size size)
@@ -40,6 +50,10 @@ void vl_network_arrange(vl_network *network, const vl_batch_source *source)
     vl_batch_list_media(batch, source);
     network->tower->arrange(network->tower, batch, feature_rows);
     vl_batch_fill(batch, source, feature_rows);
+    for (int32_t i = 0, output = 0; network->head_kind->stage_target && i < source->pack->count; i++)
+        if (source->pack->entries[i].sample.tokens)
+            network->head_kind->stage_target(network->head, source->pack->entries[i].sample.target, batch,
+                                             output++);
     vl_decoder_arrange(&network->decoder);
     free(feature_rows);
 }
@@ -67,10 +81,7 @@ void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results result
     vl_tensor x = vl_decoder_forward(run, &network->decoder, batch, &features, VL_NONE);
     vl_tensor dx =
         vl_has_backward(run, network->decoder.end) ? vl_take(run, x.rows, x.columns, VL_SCRATCH) : VL_NONE;
-    if (vl_network_classifies(network))
-        vl_classifier_loss(run, &network->head, batch, results, dx, x);
-    else
-        vl_language_head_loss(run, &network->head, batch, results, dx, x);
+    network->head_kind->loss(run, network->head, batch, results, dx, x);
     if (!run->training)
         return;
     vl_decoder_backward(run, &network->decoder, batch, &features, dx);
@@ -82,5 +93,5 @@ void vl_network_logits(vl_network *network, vl_runner *run, vl_tensor logits, vl
 {
     vl_features features = network->batch.size.patches > 0 ? see(network, run) : (vl_features){0};
     vl_tensor x = vl_decoder_forward(run, &network->decoder, &network->batch, &features, cache);
-    vl_language_head_logits(run, &network->head, logits, x);
+    vl_language_head_logits(run, network->head, logits, x);
 }

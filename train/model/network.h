@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "train/model/heads/head.h"
+#include "train/model/head.h"
 
 /* It points into itself, and so must not move. Its layers hold the state of the pass that is being queued. */
 typedef struct {
@@ -10,24 +10,23 @@ typedef struct {
     vl_inventory inventory;
     vl_tower *tower;
     vl_decoder decoder;
-    vl_head head;
+    const vl_head_kind *head_kind;
+    vl_head *head;
     vl_batch batch;
     int64_t weights_version; /* rises whenever the weights may have changed */
 } vl_network;
 
 /* Free it after a failure too. */
-vl_status vl_network_declare(vl_network *network, const vl_model_config *config,
-                             const vl_tuning_options *tuning, vl_parameters *parameters, vl_error *err);
+vl_status vl_network_declare(vl_network *network, const vl_model_design *design, vl_parameters *parameters,
+                             vl_error *err);
 void vl_network_free(vl_network *network);
 
-static inline bool vl_network_classifies(const vl_network *network)
-{
-    return network->config.classifier.labels > 0;
-}
-
+/* vl_batch_check(), and the head's check of the targets, which only training cannot do without. */
+vl_status vl_network_check(const vl_network *network, const vl_batch_source *source, bool training,
+                           vl_pack_limits limits, vl_batch_size *size, vl_error *err);
 /* Lays out the arrays of a batch of that size. That is enough for a rehearsal. */
 void vl_network_reserve(vl_network *network, vl_staging *stage, vl_batch_size size);
-/* Fills them, but for the pixels, from a pack that vl_batch_check() has passed. */
+/* Fills them, but for the pixels, from a pack that has passed the check. */
 void vl_network_arrange(vl_network *network, const vl_batch_source *source);
 
 /* The batch's losses and, in training, its gradients. */

@@ -165,7 +165,7 @@ void vl_report_serving(const vl_settings *settings, const vl_summary *summary, c
                        const char *obstacle)
 {
     vl_buffer text = {0};
-    if (summary->task == VL_TASK_CLASSIFY || !config->family->vllm_serves)
+    if (config->score_head.outputs || !config->family->vllm_serves)
         vl_buffer_append_text(&text,
                               "vLLM does not serve this kind of model; `vltune-train predict` runs it");
     else if (settings->tuning.lora_enable && obstacle)

@@ -4,7 +4,6 @@
 #include "shared/base/log.h"
 #include "shared/model/folder.h"
 #include "shared/options/program/program.h"
-#include "train/model/tuning/task.h"
 #include "train/report/messages.h"
 #include "train/session/device.h"
 #include "train/session/signals.h"
@@ -39,16 +38,21 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
 {
     const vl_tuning_options *tuning = &session->settings->tuning;
     const vl_summary *summary = session->summary;
+    const vl_objective *objective = session->objective =
+        summary ? vl_objective_of_data(summary) : vl_objective_of_model(&session->config);
+    session->has_new_head = objective->head != vl_objective_of_model(&session->config)->head;
     if (summary) {
         int32_t added = (int32_t)summary->added_tokens.count;
         if (added)
             vl_model_config_add_tokens(&session->config, summary->vocabulary - added, added,
                                        session->settings->training.trim_embeddings);
-        VL_TRY(vl_task_adopt(&session->config, tuning, summary, err));
-        VL_TRY(vl_task_class_weights(tuning, summary, &session->class_weights, err));
+        VL_TRY(objective->adopt(&session->config, tuning, summary, err));
+        if (objective->weigh_classes)
+            VL_TRY(objective->weigh_classes(tuning, summary, &session->class_weights, err));
     }
     session->parameters = vl_parameters_create();
-    return vl_model_create(&session->config, tuning, session->parameters, &session->model, err);
+    vl_model_design design = {&session->config, objective->head, tuning};
+    return vl_model_create(&design, session->parameters, &session->model, err);
 }
 
 /* Before vltune-prep starts, which would report a fault in these files a second time. */
@@ -164,38 +168,45 @@ void vl_request_training(vl_plan_request *request, const vl_training_options *op
     request->only_bf16_state = options->state_precision == VL_STATE_BF16;
 }
 
-/* `flags` are the only ones that say what trains. */
-static bool fits_with(const vl_session *session, const vl_plan_request *request, const char *flags)
+/* The ways to train less that a refusal tries, from the mildest. All freeze the tower. */
+typedef struct {
+    const char *flags;
+    bool lora;
+    int64_t bits;
+} lighter_tuning;
+
+static const lighter_tuning lighter[] = {
+    {"--freeze_vision_tower", false, 16}, {"--lora_enable", true, 16}, {"--lora_enable --bits 4", true, 4}};
+
+static bool fits_with(const vl_session *session, const vl_plan_request *request, lighter_tuning way)
 {
-    vl_strings words = {0};
-    vl_strings_split(&words, flags, " ");
-    vl_settings changed;
-    vl_settings_init(&changed);
+    vl_settings defaults;
+    vl_settings_init(&defaults);
+    vl_tuning_options tuning = defaults.tuning;
+    tuning.freeze_vision_tower = true;
+    tuning.lora_enable = tuning.freeze_llm = tuning.freeze_merger = way.lora;
+    tuning.bits = way.bits;
+    vl_model_design design = {&session->config, session->objective->head, &tuning};
     vl_parameters *parameters = vl_parameters_create();
     vl_model *model = NULL;
     vl_error ignored;
-    bool fits = vl_settings_parse(&changed, (int)words.count, words.items, &ignored) == VL_OK &&
-                vl_tuning_settle(&changed, &ignored) == VL_OK &&
-                vl_model_create(&session->config, &changed.tuning, parameters, &model, &ignored) == VL_OK &&
+    bool fits = vl_model_create(&design, parameters, &model, &ignored) == VL_OK &&
                 vl_plan_fits(request, parameters, model);
-    if (model)
-        vl_model_destroy(model);
+    vl_model_destroy(model);
     vl_parameters_destroy(parameters);
-    vl_settings_free(&changed);
-    vl_strings_free(&words);
+    vl_settings_free(&defaults);
     return fits;
 }
 
 vl_status vl_session_plan(vl_session *session, const vl_plan_request *request, vl_error *err)
 {
     vl_status status = vl_plan_memory(request, session->parameters, session->model, &session->plan, err);
-    static const char *const lighter[] = {"--freeze_vision_tower", "--lora_enable", "--lora_enable --bits 4"};
     const vl_tuning_options *tuning = &session->settings->tuning;
     if (status != VL_FAILED || !request->optimizer)
         return status;
     for (size_t i = tuning->lora_enable ? 2 : tuning->freeze_vision_tower ? 1 : 0; i < VL_COUNT(lighter); i++)
         if (fits_with(session, request, lighter[i]))
-            return vl_error_advise(err, "it would fit with %s", lighter[i]);
+            return vl_error_advise(err, "it would fit with %s", lighter[i].flags);
     return status;
 }
 
@@ -268,8 +279,7 @@ void vl_session_close(vl_session *session)
     vl_error ignored;
     if (session->k)
         session->k->host_wait(session->k, NULL, &ignored);
-    if (session->model)
-        vl_model_destroy(session->model);
+    vl_model_destroy(session->model);
     vl_store_destroy(session->store);
     vl_loader_close(session->loader);
     vl_parameters_destroy(session->parameters);

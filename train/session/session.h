@@ -9,6 +9,7 @@
 #include "shared/data/summary.h"
 #include "train/feed/feed.h"
 #include "train/model/plan.h"
+#include "train/objectives/objective.h"
 #include "train/report/usage.h"
 #include "train/state/store.h"
 #include "train/weights/load.h"
@@ -22,6 +23,8 @@ typedef struct {
     const vl_summary *summary;
     char *model_folder;
     vl_model_config config;
+    const vl_objective *objective;
+    bool has_new_head; /* the files lack it, so it starts at random */
     vl_parameters *parameters;
     vl_model *model;
     vl_loader *loader;

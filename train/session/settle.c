@@ -1,10 +1,11 @@
 #include "train/session/settle.h"
 
 #include "shared/base/log.h"
+#include "shared/data/pack.h"
 #include "shared/files/files.h"
 #include "shared/files/json.h"
 #include "train/checkpoint/folder.h"
-#include "train/model/tuning/task.h"
+#include "train/model/tuning/settle.h"
 #include "train/weights/adapter.h"
 
 #include <stdlib.h>

@@ -21,7 +21,6 @@ typedef struct {
     const char *end_token;          /* such as "<|diff_marker|>" */
     const char *chat_template;
     const vl_strings *labels; /* the classes' names */
-    double head_dropout;
 } vl_export_settings;
 
 /* What adapter_config.json says beyond what the declared pieces show. */

@@ -1,7 +1,7 @@
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/model/presets/presets.h"
-#include "train/model/model.h"
+#include "train/objectives/objective.h"
 #include "train/weights/commands.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"
@@ -48,15 +48,16 @@ static vl_status write_model(const vl_settings *settings, random_model *random, 
     vl_model *model = NULL;
     vl_loader *loader = NULL;
     vl_load_request request = {.config = &random->config, .seed = (uint64_t)settings->training.seed};
-    vl_status status = vl_model_create(&random->config, &defaults.tuning, parameters, &model, err);
+    vl_model_design design = {&random->config, vl_objective_of_model(&random->config)->head,
+                              &defaults.tuning};
+    vl_status status = vl_model_create(&design, parameters, &model, err);
     if (status == VL_OK)
         status = vl_loader_open(&request, parameters, &loader, err);
     random->export.loader = loader;
     if (status == VL_OK)
         status = vl_model_files_publish(settings->training.output_dir, fill, random, err);
     vl_loader_close(loader);
-    if (model)
-        vl_model_destroy(model);
+    vl_model_destroy(model);
     vl_parameters_destroy(parameters);
     vl_settings_free(&defaults);
     return status;

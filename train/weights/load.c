@@ -126,7 +126,7 @@ static vl_status match_files(vl_loader *self, int set, vl_error *err)
             origin->in_model = tensor;
     }
     const vl_origin *table = find_table(self, vl_is_embedding_name);
-    if (spare_head && table && table->stored && !self->config.classifier.labels)
+    if (spare_head && table && table->stored && !self->config.score_head.outputs)
         return check_tied_copy(spare_head, table->stored, err);
     return VL_OK;
 }

@@ -1,8 +1,8 @@
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/model/folder.h"
-#include "train/model/model.h"
-#include "train/model/tuning/task.h"
+#include "train/model/tuning/settle.h"
+#include "train/objectives/objective.h"
 #include "train/weights/adapter.h"
 #include "train/weights/commands.h"
 #include "train/weights/export.h"
@@ -110,7 +110,7 @@ static vl_status inspect_adapter(merging *self, vl_error *err)
         free(name);
     }
     vl_safetensors_close(file);
-    if (differs && self->config.decoder.tied_head && !self->config.classifier.labels) {
+    if (differs && self->config.decoder.tied_head && !self->config.score_head.outputs) {
         self->config.decoder.tied_head = false;
         self->config.untied_from = VL_ADAPTED_EMBEDDING;
     }
@@ -130,7 +130,8 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
                        output);
     VL_TRY(vl_adapted_config_read(self->folder, self->adapter, &self->config, err));
     VL_TRY(inspect_adapter(self, err));
-    VL_TRY(vl_model_create(&self->config, &settings->tuning, self->parameters, &self->model, err));
+    vl_model_design design = {&self->config, vl_objective_of_model(&self->config)->head, &settings->tuning};
+    VL_TRY(vl_model_create(&design, self->parameters, &self->model, err));
     vl_load_request request = {self->folder, self->adapter, &self->config};
     VL_TRY(vl_loader_open(&request, self->parameters, &self->loader, err));
     mark_adapted(self);
@@ -145,8 +146,7 @@ vl_status vl_merge_command(vl_settings *settings, vl_error *err)
     merging self = {.adapter = settings->model.adapter, .parameters = vl_parameters_create()};
     vl_status status = merge(&self, settings, err);
     vl_loader_close(self.loader);
-    if (self.model)
-        vl_model_destroy(self.model);
+    vl_model_destroy(self.model);
     vl_parameters_destroy(self.parameters);
     free(self.folder);
     return status;

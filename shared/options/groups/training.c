@@ -25,7 +25,7 @@ static const vl_option rows[] = {
     {"learning_rate", VL_FLOAT, FIELD(learning_rate), "5e-5", .changes_results = true, .help = "AdamW's highest rate"},
     {"vision_lr", VL_FLOAT, FIELD(vision_lr), .changes_results = true, .help = "The vision tower's rate, if not --learning_rate"},
     {"merger_lr", VL_FLOAT, FIELD(merger_lr), .changes_results = true, .help = "The merger's rate, if not --learning_rate"},
-    {"head_lr", VL_FLOAT, FIELD(head_lr), .changes_results = true, .help = "The classification head's rate, if not --learning_rate"},
+    {"head_lr", VL_FLOAT, FIELD(head_lr), .changes_results = true, .help = "The score head's rate, if not --learning_rate"},
     {"lr_scheduler_type", VL_CHOICE, FIELD(lr_scheduler_type), "linear", .choices = "linear|cosine|cosine_with_restarts|polynomial|constant|constant_with_warmup|inverse_sqrt|cosine_with_min_lr|cosine_warmup_with_min_lr|warmup_stable_decay", .changes_results = true, .help = "How the rate changes"},
     {"lr_scheduler_kwargs", VL_JSON, FIELD(lr_scheduler_kwargs), .changes_results = true, .help = "The schedule's own arguments, as JSON: {\"min_lr_rate\": 0.1}"},
     {"warmup_steps", VL_FLOAT, FIELD(warmup_steps), "0", .max = 1e15, .changes_results = true, .help = "Steps over which the rate rises from 0; below 1, a share of all steps"},

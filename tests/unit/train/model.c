@@ -1,8 +1,8 @@
 /* The model's contract with the loop, for each family, on memory that starts as NaN. */
-#include "train/model/model.h"
 #include "kernels/operations/optimizer.h"
 #include "shared/base/random.h"
 #include "shared/model/presets/presets.h"
+#include "train/objectives/objective.h"
 #include "train/state/load.h"
 
 #include <math.h>
@@ -96,9 +96,8 @@ static bench *open_bench(const char *preset, int recomputation)
     self->k.range = note_layer;
     assert_int_equal(vl_preset_config(preset, &self->config, &self->err), VL_OK);
     self->parameters = vl_parameters_create();
-    assert_int_equal(
-        vl_model_create(&self->config, &(vl_tuning_options){0}, self->parameters, &self->model, &self->err),
-        VL_OK);
+    vl_model_design design = {&self->config, vl_sft_objective.head, &(vl_tuning_options){0}};
+    assert_int_equal(vl_model_create(&design, self->parameters, &self->model, &self->err), VL_OK);
 
     int32_t side = self->config.tower.image_size ? self->config.tower.image_size
                                                  : 2 * vl_medium_side_multiple(&self->config);

@@ -2,7 +2,7 @@
 #include "shared/files/files.h"
 #include "shared/options/program/program.h"
 #include "shared/text/tokenizer.h"
-#include "train/model/model.h"
+#include "train/objectives/objective.h"
 #include "train/weights/commands.h"
 #include "train/weights/export.h"
 
@@ -37,9 +37,8 @@ static int set_up(void **state)
     assert_int_equal(vl_model_config_read(self->folder, &self->config, &self->err), VL_OK);
     vl_model_config_add_tokens(&self->config, TOKENS, 2, true);
     self->parameters = vl_parameters_create();
-    assert_int_equal(
-        vl_model_create(&self->config, &self->settings.tuning, self->parameters, &self->model, &self->err),
-        VL_OK);
+    vl_model_design design = {&self->config, vl_sft_objective.head, &self->settings.tuning};
+    assert_int_equal(vl_model_create(&design, self->parameters, &self->model, &self->err), VL_OK);
     vl_load_request request = {.folder = self->folder, .config = &self->config};
     assert_int_equal(vl_loader_open(&request, self->parameters, &self->loader, &self->err), VL_OK);
     return 0;

@@ -3,7 +3,6 @@
 #include "kernels/operations/patches.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -60,22 +59,11 @@ static vl_status check_tokens(const vl_model_config *config, const vl_sample *sa
     return VL_OK;
 }
 
-static vl_status check_target(int32_t labels, double target, vl_error *err)
-{
-    if (labels == 1 && !isfinite((float)target))
-        return vl_fail(err, VL_FAILED, "the target %g is too large for float32", target);
-    if (labels > 1 && !(target >= 0 && target < labels && target == floor(target)))
-        return vl_fail(err, VL_FAILED, "class %g is not among the head's %d", target, labels);
-    return VL_OK;
-}
-
 static vl_status check_sample(const vl_batch_source *source, const vl_sample *sample, vl_batch_size *size,
                               vl_error *err)
 {
     VL_TRY(check_tokens(source->config, sample, err));
     VL_TRY(check_media(source->config, sample, size, err));
-    if (sample->tokens > 0 && (source->training || !isnan(sample->target)))
-        VL_TRY(check_target(source->config->classifier.labels, sample->target, err));
     size->tokens += sample->tokens;
     size->outputs += vl_sample_outputs(sample, source->outputs);
     return VL_OK;
@@ -182,10 +170,6 @@ static void fill_target(vl_batch *batch, const vl_batch_source *source, const vl
     ((float *)batch->weights.host)[output] = (float)entry->loss_weight;
     if (source->outputs == VL_ROWS_BEFORE_LABELS)
         integers(batch->targets)[output] = entry->sample.ids[token + 1];
-    else if (source->config->classifier.labels == 1)
-        ((float *)batch->targets.host)[output] = (float)entry->sample.target;
-    else if (source->config->classifier.labels > 1)
-        integers(batch->targets)[output] = isnan(entry->sample.target) ? -1 : (int32_t)entry->sample.target;
 }
 
 /* How far the arrays are filled. */

@@ -36,7 +36,7 @@ typedef struct {
     vl_staged token_outputs;   /* int32 for each token: which output it is, or -1 */
     vl_staged output_tokens;   /* int32 for each output */
     vl_staged output_numbers;  /* int32: 0, 1, 2 and so on, to scale each output by gathering it */
-    vl_staged targets;         /* int32 for each output; float in a regression */
+    vl_staged targets;         /* four bytes for each output: the next token, or what the head stages */
     vl_staged weights;         /* float for each output */
     vl_staged feature_tokens;  /* int32 for each feature */
     vl_staged feature_outputs; /* int32 for each feature: which output it is, or -1 */
@@ -51,7 +51,6 @@ typedef struct {
     const vl_model_config *config;
     const vl_pack *pack;
     vl_outputs outputs;
-    bool training; /* otherwise a sample's target may be missing */
     uint64_t key;
     const vl_cache_place *cache; /* one for each entry, or NULL */
 } vl_batch_source;

@@ -3,6 +3,7 @@
 #include "shared/model/documents.h"
 #include "shared/model/family.h"
 #include "shared/model/folder.h"
+#include "shared/model/score_head.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"
@@ -131,41 +132,6 @@ static void set_in_both(json_t *file, const char *key, json_t *value, bool even_
     json_decref(value);
 }
 
-static void describe_classifier(const changes *change, json_t *file)
-{
-    const vl_classifier_config *classifier = &change->config->classifier;
-    const vl_strings *labels = change->settings->labels;
-    const char *architecture = json_string_value(json_array_get(json_object_get(file, "architectures"), 0));
-    const char *task = architecture ? strstr(architecture, "For") : NULL;
-    json_t *renamed = json_sprintf("%.*sForSequenceClassification", task ? (int)(task - architecture) : 0,
-                                   task ? architecture : "");
-    json_object_set_new(file, "architectures", json_pack("[o]", renamed));
-
-    bool named = labels && labels->count == (size_t)classifier->labels;
-    if (named || json_object_size(json_object_get(file, "id2label")) != (size_t)classifier->labels) {
-        json_t *names = json_object(), *numbers = json_object();
-        for (int32_t i = 0; i < classifier->labels; i++) {
-            char number[16], fallback[32];
-            snprintf(number, sizeof number, "%d", i);
-            snprintf(fallback, sizeof fallback, "LABEL_%d", i);
-            json_object_set_new(names, number, json_string(named ? labels->items[i] : fallback));
-            json_object_set_new(numbers, named ? labels->items[i] : fallback, json_integer(i));
-        }
-        json_object_set_new(file, "id2label", names);
-        json_object_set_new(file, "label2id", numbers);
-    }
-    double dropout =
-        change->settings->head_dropout > 0 ? change->settings->head_dropout : classifier->dropout;
-    json_object_set_new(file, "problem_type",
-                        json_string(classifier->labels == 1 ? "regression" : "single_label_classification"));
-    json_object_set_new(file, "mlp_head_hidden_dim", json_integer(classifier->hidden_width));
-    json_object_set_new(file, "mlp_head_dropout", json_real(dropout));
-    if (change->padding_token >= 0) {
-        json_object_set_new(file, "pad_token_id", json_integer(change->padding_token));
-        set_in_both(file, "pad_token_id", json_integer(change->padding_token), false);
-    }
-}
-
 static void edit_documents(const changes *change, const vl_export *export, vl_model_documents *documents)
 {
     const vl_export_settings *settings = change->settings;
@@ -183,8 +149,12 @@ static void edit_documents(const changes *change, const vl_export *export, vl_mo
         json_object_set_new(documents->files[VL_GENERATION_FILE], "eos_token_id",
                             json_pack("[i]", change->end_token));
     }
-    if (config->classifier.labels)
-        describe_classifier(change, file);
+    if (config->score_head.outputs)
+        vl_score_head_write(&config->score_head, settings->labels, file);
+    if (change->padding_token >= 0) {
+        json_object_set_new(file, "pad_token_id", json_integer(change->padding_token));
+        set_in_both(file, "pad_token_id", json_integer(change->padding_token), false);
+    }
     if (config->family->record_media)
         config->family->record_media(documents, config, &settings->media);
 }
@@ -193,7 +163,7 @@ static void edit_documents(const changes *change, const vl_export *export, vl_mo
 static vl_status find_tokens(changes *change, const char *folder, vl_error *err)
 {
     const char *end_token = change->settings->end_token;
-    bool needs_padding = change->config->classifier.labels && change->config->tokens.padding < 0;
+    bool needs_padding = change->config->score_head.outputs && change->config->tokens.padding < 0;
     if (!end_token && !needs_padding)
         return VL_OK;
     vl_tokenizer *tokenizer;
@@ -219,9 +189,9 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
     vl_status status = vl_documents_read(request->folder, request->adapter, &documents, err);
     if (status == VL_OK)
         edit_documents(&change, export, &documents);
-    /* With config.json, transformers takes an adapter's folder for a whole model. A classifier's needs it all
-     * the same, since nothing else describes the head. */
-    if (status == VL_OK && vl_export_is_adapter(export) && !request->config->classifier.labels) {
+    /* With config.json, transformers takes an adapter's folder for a whole model. One with a score head needs
+     * it all the same, since nothing else describes the head. */
+    if (status == VL_OK && vl_export_is_adapter(export) && !request->config->score_head.outputs) {
         json_decref(documents.files[VL_CONFIG_FILE]);
         documents.files[VL_CONFIG_FILE] = NULL;
     }

@@ -77,7 +77,7 @@ vl_status vl_export_adapter_config(const vl_export *export, const char *folder, 
     json_int_t whole_alpha = (json_int_t)settings->alpha;
     json_t *file = json_pack(
         "{s:s, s:s?, s:o?, s:I, s:o, s:f, s:s, s:o, s:O?, s:b}", "peft_type", "LORA", "task_type",
-        config->classifier.labels ? NULL : "CAUSAL_LM", "base_model_name_or_path",
+        config->score_head.outputs ? NULL : "CAUSAL_LM", "base_model_name_or_path",
         json_string(settings->base_model), "r", rank, "lora_alpha",
         (double)whole_alpha == settings->alpha ? json_integer(whole_alpha) : json_real(settings->alpha),
         "lora_dropout", settings->dropout, "bias", settings->bias ? settings->bias : "none", "target_modules",

@@ -1,12 +1,16 @@
-#include "train/model/heads/head.h"
+#include "train/model/head.h"
+
+#include "shared/model/family.h"
 
 /* Each chunk reads and writes the whole matrix's gradient, so chunks are small only when memory is short. */
 enum { CHUNK_ROWS = 2048, SMALL_CHUNK_ROWS = 512 };
 
-void vl_language_head_declare(vl_head *head, vl_inventory *inventory, const char *name,
-                              const vl_decoder *decoder, const vl_tuning_options *tuning)
+static vl_head *declare(vl_inventory *inventory, const vl_model_config *model, const vl_decoder *decoder,
+                        const vl_tuning_options *tuning)
 {
     const vl_decoder_config *config = decoder->config;
+    const char *name = model->family->head_name;
+    vl_head *head = vl_inventory_allocate(inventory, 1, sizeof *head);
     head->layer = vl_inventory_add_layer(inventory, VL_DECODER, config->tied_head ? decoder->embedding : NULL,
                                          "%s", name);
     head->classes = config->vocabulary;
@@ -17,11 +21,12 @@ void vl_language_head_declare(vl_head *head, vl_inventory *inventory, const char
         vl_linear_declare(
             &head->score, inventory,
             &(vl_linear_design){{name}, {config->vocabulary}, config->width, .pad_outputs = true});
+    return head;
 }
 
 /* The padding's logits are zero, and the loss leaves them so: that is their gradient too. */
-void vl_language_head_loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results,
-                           vl_tensor dx, vl_tensor x)
+static void loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results, vl_tensor dx,
+                 vl_tensor x)
 {
     vl_visit visit = vl_enter(run, head->layer, run->training ? VL_BACKWARD : VL_FORWARD);
     int64_t chunk_rows = run->recomputation >= VL_KEEP_ATTENTION ? SMALL_CHUNK_ROWS : CHUNK_ROWS;
@@ -40,6 +45,17 @@ void vl_language_head_loss(vl_runner *run, vl_head *head, const vl_batch *batch,
     } while (first < x.rows);
     vl_leave(run, visit);
 }
+
+static vl_outcome outcome(const vl_head *head, vl_head_results results, int64_t count, double target)
+{
+    (void)head, (void)target;
+    vl_outcome sum = {0};
+    for (int64_t i = 0; i < count; i++)
+        sum.loss += results.losses[i];
+    return sum;
+}
+
+const vl_head_kind vl_language_head = {VL_ROWS_BEFORE_LABELS, declare, loss, outcome};
 
 void vl_language_head_logits(vl_runner *run, vl_head *head, vl_tensor logits, vl_tensor x)
 {
