@@ -9,6 +9,7 @@
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 #include "shared/base/progress.h"
+#include "shared/data/media_digest.h"
 #include "shared/files/files.h"
 #include "shared/wire/message.h"
 
@@ -35,6 +36,7 @@ typedef struct {
     const vl_index *index;
     double patch_bytes;
     vl_cache_layout layout;
+    bool has_other_media; /* than the cache's index knows of */
     const char *scratch;
     vl_pool *pool;
     vl_progress *progress;
@@ -118,6 +120,14 @@ static vl_status adopt_layout(builder *b, vl_error *err)
     const char *folder = b->options->lmdb;
     vl_index stored;
     VL_TRY(vl_layout_read(folder, &b->layout, &stored, err));
+    /* Other media of the same sides cost only the shards that hold them. */
+    const char *digest = b->index->summary.media_digest;
+    if (stored.summary.plan_hash == b->index->summary.plan_hash) {
+        b->has_other_media =
+            !vl_media_ids_agree(vl_media_id(stored.summary.media_digest), vl_media_id(digest));
+        free(stored.summary.media_digest);
+        stored.summary.media_digest = NULL;
+    }
     vl_status status = vl_same_data(&stored.summary, "in the cache", &b->index->summary, "here", err);
     vl_index_free(&stored);
     if (status == VL_OK && b->layout.pixels != b->options->cache_pixels)
@@ -208,6 +218,12 @@ static vl_status verify_record(builder *b, int64_t record, vl_error *err)
     vl_status status = stored.fault ? prepare(b, record, &fresh, err) : VL_OK;
     if (status == VL_OK && stored.fault && !fresh.fault)
         status = vl_fail(err, VL_FAILED, "%s has been repaired since it was cached", stored.place);
+    uint32_t hash = stored.media_hash;
+    if (!stored.fault && stored.media_count && hash)
+        status = vl_dataset_media_hash(b->dataset, record, &hash, err);
+    if (status == VL_OK && hash != stored.media_hash)
+        status =
+            vl_fail(err, VL_FAILED, "%s: a picture or clip has changed since it was cached", stored.place);
     vl_sample_free(&fresh);
     vl_sample_free(&stored);
     return status;
@@ -344,13 +360,19 @@ static vl_status build_shard(builder *b, size_t shard, vl_error *err)
     return status;
 }
 
+static vl_status write_layout(const builder *b, vl_error *err)
+{
+    VL_TRY(vl_layout_write_stamps(b->options->lmdb, vl_dataset_stamps(b->dataset), err));
+    return vl_layout_write(b->options->lmdb, &b->layout, b->index, err);
+}
+
 static vl_status build_shards(builder *b, const numbers *shards, bool is_new, vl_error *err)
 {
     int64_t records = 0;
     if (shards->count > 0)
         VL_TRY(estimate(b, shards, &records, err));
     if (is_new)
-        VL_TRY(vl_layout_write(b->options->lmdb, &b->layout, b->index, err));
+        VL_TRY(write_layout(b, err));
     b->progress = vl_progress_start("Caching", "samples", records);
     vl_status status = VL_OK;
     for (size_t i = 0; i < shards->count && status == VL_OK; i++)
@@ -406,6 +428,8 @@ static vl_status build(builder *b, vl_error *err)
     vl_status status = find_work(b, &shards, err);
     if (status == VL_OK)
         status = build_shards(b, &shards, is_new, err);
+    if (status == VL_OK && b->has_other_media)
+        status = write_layout(b, err);
     free(shards.items);
     return status == VL_OK ? conclude(b, err) : status;
 }

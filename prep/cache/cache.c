@@ -2,11 +2,14 @@
 
 #include "prep/cache/layout.h"
 #include "prep/cache/shard.h"
+#include "prep/dataset/indexing/stamps.h"
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
+#include "shared/data/patterns.h"
 #include "shared/files/files.h"
 #include "shared/model/identity.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
@@ -56,6 +59,41 @@ static vl_status open_shards(vl_cache *cache, const char *folder, vl_error *err)
     return status == VL_FAILED ? vl_error_advise(err, "%s", repair_advice) : status;
 }
 
+static bool has_data_files(const vl_data_options *options)
+{
+    vl_strings paths = {0};
+    vl_error ignored;
+    bool has_them =
+        options->data_path.count && vl_pattern_expand(options->data_path.items[0], &paths, &ignored) == VL_OK;
+    vl_strings_free(&paths);
+    return has_them;
+}
+
+/* Where the flags lead to the media. A cache needs none of them, so a file that is gone does not count. */
+static void notice_changed_media(const vl_settings *settings, vl_summary *summary)
+{
+    const char *folder = settings->service.lmdb;
+    vl_records records = {0};
+    vl_buffer stamps = {0};
+    vl_error ignored;
+    if (has_data_files(&settings->data) && vl_layout_read_stamps(folder, &stamps, &ignored) == VL_OK &&
+        stamps.size && vl_records_list(&settings->data, &records, &ignored) == VL_OK) {
+        char *first = NULL;
+        vl_pool *pool = vl_pool_create((int)settings->data.threads);
+        int64_t changed = vl_stamps_compare(&records, &stamps, true, pool, &first);
+        if (changed)
+            vl_strings_take(&summary->warnings,
+                            vl_format("%" PRId64
+                                      " media file%s changed since %s was built, first %s; the cache "
+                                      "gives the old pixels until `vltune-prep cache` runs again",
+                                      changed, changed == 1 ? " has" : "s have", folder, first));
+        vl_pool_destroy(pool);
+        free(first);
+    }
+    vl_records_close(&records);
+    vl_buffer_free(&stamps);
+}
+
 static vl_status load(vl_cache *cache, const vl_settings *settings, vl_error *err)
 {
     const char *folder = settings->service.lmdb;
@@ -69,6 +107,7 @@ static vl_status load(vl_cache *cache, const vl_settings *settings, vl_error *er
         vl_fingerprint_set(&summary->fingerprint, "cache_pixels", "jpeg");
     if (VL_GIVEN(settings, data.on_bad_record) || VL_GIVEN(settings, data.max_bad_records))
         vl_summary_set_policy(summary, &settings->data);
+    notice_changed_media(settings, summary);
     VL_TRY(check_complete(folder, &cache->layout, err));
     return open_shards(cache, folder, err);
 }

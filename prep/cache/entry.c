@@ -83,6 +83,7 @@ vl_status vl_entry_write(const vl_sample *sample, vl_cache_pixels pixels, vl_buf
 {
     Vl__CachedSample proto = VL__CACHED_SAMPLE__INIT;
     proto.sample = vl_sample_to_proto(sample);
+    proto.media_hash = sample->media_hash;
     proto.pieces = vl_allocate(count_frames(sample), sizeof *proto.pieces);
     Vl__Piece *pieces = vl_allocate(count_frames(sample), sizeof *pieces);
     vl_buffer stored = {0};
@@ -184,6 +185,7 @@ static vl_status read_sample(vl_entry_place *place, const Vl__CachedSample *prot
     if (!proto || !proto->sample || vl_sample_from_proto(proto->sample, sample, err) != VL_OK ||
         count_frames(sample) != proto->n_pieces)
         return damaged(err);
+    sample->media_hash = proto->media_hash;
     Vl__Piece *const *piece = proto->pieces;
     for (int32_t i = 0; i < sample->media_count; i++) {
         vl_medium *medium = &sample->media[i];

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char manifest_name[] = "cache.json", index_name[] = "index";
+static const char manifest_name[] = "cache.json", index_name[] = "index", stamps_name[] = "stamps";
 
 bool vl_layout_exists(const char *folder)
 {
@@ -108,6 +108,22 @@ vl_status vl_layout_read(const char *folder, vl_cache_layout *layout, vl_index *
                : vl_error_advise(err,
                                  "remove %s and run `vltune-prep cache` again, which keeps the sound shards",
                                  manifest_name);
+}
+
+vl_status vl_layout_write_stamps(const char *folder, const vl_buffer *stamps, vl_error *err)
+{
+    char *path = vl_path_join(folder, stamps_name);
+    vl_status status = vl_file_write(path, stamps->data, stamps->size, err);
+    free(path);
+    return status;
+}
+
+vl_status vl_layout_read_stamps(const char *folder, vl_buffer *stamps, vl_error *err)
+{
+    char *path = vl_path_join(folder, stamps_name);
+    vl_status status = vl_file_read(path, SIZE_MAX, stamps, err);
+    free(path);
+    return status;
 }
 
 void vl_layout_free(vl_cache_layout *layout)

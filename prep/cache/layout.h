@@ -1,4 +1,5 @@
-/* A cache's folder: `index`, `cache.json`, which says which records each shard holds, and the shards. */
+/* A cache's folder: `index`, `cache.json`, which says which records each shard holds, the shards, and
+ * `stamps`, with the sizes of the media files. */
 #pragma once
 
 #include "prep/cache/seal.h"
@@ -18,6 +19,8 @@ vl_status vl_layout_write(const char *folder, const vl_cache_layout *layout, con
                           vl_error *err);
 /* Fails unless the two files belong together. After a failure there is nothing to free. */
 vl_status vl_layout_read(const char *folder, vl_cache_layout *layout, vl_index *index, vl_error *err);
+vl_status vl_layout_write_stamps(const char *folder, const vl_buffer *stamps, vl_error *err);
+vl_status vl_layout_read_stamps(const char *folder, vl_buffer *stamps, vl_error *err);
 void vl_layout_free(vl_cache_layout *layout);
 
 vl_shard_label vl_layout_label(const vl_cache_layout *layout, size_t shard);

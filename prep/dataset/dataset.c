@@ -1,10 +1,13 @@
 #include "prep/dataset/dataset.h"
 #include "prep/dataset/indexing/obtain.h"
+#include "prep/dataset/indexing/stamps.h"
+#include "shared/base/log.h"
 #include "shared/base/random.h"
 #include "shared/files/files.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -12,8 +15,9 @@
 struct vl_dataset {
     vl_workshop workshop;
     vl_index index;
-    int64_t pixel_bytes;
+    vl_media_facts media;
     char *index_path;
+    atomic_bool has_met_changed_media;
 };
 
 /* Opening */
@@ -67,7 +71,8 @@ static vl_status open_parts(const vl_settings *settings, vl_dataset *dataset, vl
     vl_fingerprint_add_options(&summary->fingerprint, settings);
     VL_TRY(vl_processor_open(settings, &workshop->processor, summary, err));
     VL_TRY(describe_files(&workshop->records, summary, err));
-    VL_TRY(vl_index_obtain(workshop, &dataset->index, &dataset->pixel_bytes, &dataset->index_path, err));
+    dataset->media.keeps_stamps = settings->service.lmdb != NULL;
+    VL_TRY(vl_index_obtain(workshop, &dataset->index, &dataset->media, &dataset->index_path, err));
     vl_summary_set_policy(summary, &settings->data);
     if (!summary->records)
         return vl_fail(err, VL_BAD_DATA, "%s: no records", workshop->records.files.items[0].path);
@@ -163,6 +168,8 @@ void vl_dataset_close(vl_dataset *dataset)
     vl_processor_close(&dataset->workshop.processor);
     vl_timelines_destroy(dataset->workshop.timelines);
     vl_index_free(&dataset->index);
+    free(dataset->media.hashes);
+    vl_buffer_free(&dataset->media.stamps);
     free(dataset->index_path);
     free(dataset);
 }
@@ -179,7 +186,12 @@ const vl_processor *vl_dataset_processor(const vl_dataset *dataset)
 
 int64_t vl_dataset_pixel_bytes(const vl_dataset *dataset)
 {
-    return dataset->pixel_bytes;
+    return dataset->media.pixel_bytes;
+}
+
+const vl_buffer *vl_dataset_stamps(const vl_dataset *dataset)
+{
+    return &dataset->media.stamps;
 }
 
 /* Preparing */
@@ -218,13 +230,48 @@ static double target_of(const vl_dataset *dataset, int64_t record, const json_t 
     return summary->classes.count ? dataset->index.sizes[record].class_number : json_number_value(label);
 }
 
-static vl_status make_sample(const vl_dataset *dataset, int64_t record, vl_draw draw, vl_draft *draft,
+/* Only a warning, since the change may be a repair. */
+static void notice_changed_media(vl_dataset *dataset, const vl_draft *draft, const vl_sample *sample)
+{
+    if (!dataset->media.hashes || sample->media_hash == dataset->media.hashes[sample->record] ||
+        !draft->conversation.media.count || atomic_exchange(&dataset->has_met_changed_media, true))
+        return;
+    unlink(dataset->index_path);
+    vl_warn("%s: %s%s has changed since it was indexed; this and any other changed media are used as they "
+            "are now",
+            sample->place, vl_source_name(draft->origins[0].sources.items[0].location).text,
+            draft->conversation.media.count > 1 ? " or another of its media" : "");
+}
+
+static vl_status make_draft(vl_dataset *dataset, vl_draft *draft, vl_sample *sample, vl_error *err)
+{
+    const vl_workshop *workshop = &dataset->workshop;
+    VL_TRY(vl_records_read(&workshop->records, sample->record, &draft->conversation, err));
+    VL_TRY(vl_draft_write(workshop, sample->record, draft, err));
+    VL_TRY(compare_with_index(dataset, sample->record, draft, err));
+    VL_TRY(vl_media_hash(draft, &sample->media_hash, err));
+    notice_changed_media(dataset, draft, sample);
+    return VL_OK;
+}
+
+vl_status vl_dataset_media_hash(vl_dataset *dataset, int64_t record, uint32_t *hash, vl_error *err)
+{
+    vl_draft draft = {0};
+    vl_sample sample = {record, vl_records_place(&dataset->workshop.records, record)};
+    vl_status status = make_draft(dataset, &draft, &sample, err);
+    if (status != VL_OK)
+        vl_error_locate(err, "%s", sample.place);
+    *hash = sample.media_hash;
+    vl_sample_free(&sample);
+    vl_draft_free(&draft);
+    return status;
+}
+
+static vl_status make_sample(vl_dataset *dataset, int64_t record, vl_draw draw, vl_draft *draft,
                              vl_sample *sample, vl_error *err)
 {
     const vl_workshop *workshop = &dataset->workshop;
-    VL_TRY(vl_records_read(&workshop->records, record, &draft->conversation, err));
-    VL_TRY(vl_draft_write(workshop, record, draft, err));
-    VL_TRY(compare_with_index(dataset, record, draft, err));
+    VL_TRY(make_draft(dataset, draft, sample, err));
     uint64_t key =
         vl_random(vl_random(~draw.seed, (uint64_t)draw.epoch), (uint64_t)record); /* not the shuffle's */
     bool trains =

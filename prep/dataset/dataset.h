@@ -26,6 +26,12 @@ const vl_index *vl_dataset_index(const vl_dataset *dataset); /* with the summary
 vl_status vl_dataset_prepare(vl_dataset *dataset, int64_t record, vl_draw draw, vl_sample *sample,
                              vl_error *err);
 
+/* For the cache. */
+
+/* What the record's sample would have as its `media_hash` now. Decodes nothing. */
+vl_status vl_dataset_media_hash(vl_dataset *dataset, int64_t record, uint32_t *hash, vl_error *err);
+/* The media files' stamps, which are kept only if the settings name a cache. */
+const vl_buffer *vl_dataset_stamps(const vl_dataset *dataset);
 /* The bytes of pixels in all usable records, each counted once. */
 int64_t vl_dataset_pixel_bytes(const vl_dataset *dataset);
 

@@ -18,14 +18,19 @@ static vl_status open_files(vl_records *records, vl_error *err)
     return VL_OK;
 }
 
-vl_status vl_records_open(const vl_data_options *options, vl_records *records, vl_error *err)
+vl_status vl_records_list(const vl_data_options *options, vl_records *records, vl_error *err)
 {
     *records = (vl_records){.options = options};
     VL_TRY(vl_reader_find(options->data_format, &records->reader, err));
     const vl_reader *reader = records->reader;
     VL_TRY((reader->list_files ? reader->list_files : vl_list_named_files)(options, &records->files, err));
-    if (!records->files.count)
-        return vl_fail(err, VL_USAGE, "no data; pass --data_path");
+    return records->files.count ? VL_OK : vl_fail(err, VL_USAGE, "no data; pass --data_path");
+}
+
+vl_status vl_records_open(const vl_data_options *options, vl_records *records, vl_error *err)
+{
+    VL_TRY(vl_records_list(options, records, err));
+    const vl_reader *reader = records->reader;
     VL_TRY(open_files(records, err));
     return reader->open ? reader->open(options, &records->files, &records->state, err) : VL_OK;
 }

@@ -20,7 +20,9 @@ typedef struct {
     } locations; /* from vl_records_find(), or from a stored index */
 } vl_records;
 
-/* Lists and opens the files. Call vl_records_close() even if it fails. */
+/* The first only lists the files, and the second also opens them. Call vl_records_close() even if they fail.
+ */
+vl_status vl_records_list(const vl_data_options *options, vl_records *records, vl_error *err);
 vl_status vl_records_open(const vl_data_options *options, vl_records *records, vl_error *err);
 void vl_records_close(vl_records *records);
 

@@ -3,6 +3,7 @@
 #include "prep/serve/workers.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
+#include "shared/data/media_digest.h"
 #include "shared/files/files.h"
 
 #include <errno.h>
@@ -30,7 +31,7 @@ typedef struct {
     vl_workers *workers;
     int threads;
     bool is_child;
-    uint64_t data_id;
+    uint64_t data_id, media_id;
     vl_buffer summary;
     double reported_at;
     int64_t refusals; /* since then, with the last one's cause */
@@ -104,11 +105,12 @@ static vl_status serve_request(server *s, const vl_peer *peer, vl_request *reque
 {
     int32_t unanswered = vl_workers_unanswered(s->workers, peer);
     if (request->kind == VL_STATE)
-        send_reply(s, peer,
-                   &(vl_reply){VL_STATE, request->id, .state = {s->data_id, s->threads, unanswered}});
+        send_reply(
+            s, peer,
+            &(vl_reply){VL_STATE, request->id, .state = {s->data_id, s->threads, unanswered, s->media_id}});
     else if (request->kind == VL_SUMMARY)
         send_reply(s, peer, &(vl_reply){VL_SUMMARY, request->id, .summary = s->summary});
-    else if (request->data_id != s->data_id)
+    else if (request->data_id != s->data_id || !vl_media_ids_agree(request->media_id, s->media_id))
         return vl_fail(err, VL_IO, "it now serves other data");
     else if (unanswered >= VL_MAX_UNANSWERED)
         return vl_fail(err, VL_IO, "a connection may wait for at most %d packs", VL_MAX_UNANSWERED);
@@ -202,6 +204,7 @@ vl_status vl_server_run(const vl_settings *settings, const vl_sample_source *sou
                 .threads = settings->data.threads > 0 ? (int)settings->data.threads : vl_cpu_count(),
                 .is_child = settings->service.parent_fd >= 0,
                 .data_id = vl_data_id(&source->index->summary),
+                .media_id = vl_media_id(source->index->summary.media_digest),
                 .reported_at = vl_seconds()};
     vl_summary_write(&source->index->summary, &s.summary);
     int64_t budget_bytes = settings->service.prefetch_mib * VL_MIB;

@@ -30,7 +30,8 @@ typedef struct {
     float *positions; /* 3 x tokens: time, row and column, from 0 in every sample */
     int32_t media_count;
     vl_medium *media;
-    double target; /* the class, or the value to regress to; NaN if the record gives none */
+    uint32_t media_hash; /* of its media's files, for the cache; 0 if unknown. It does not cross the wire */
+    double target;       /* the class, or the value to regress to; NaN if the record gives none */
 } vl_sample;
 
 static inline int64_t vl_medium_bytes(const vl_medium *medium)

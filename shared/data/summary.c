@@ -152,5 +152,6 @@ void vl_summary_free(vl_summary *summary)
     vl_strings_free(&summary->warnings);
     free(summary->class_counts);
     free(summary->pixel_source);
+    free(summary->media_digest);
     *summary = (vl_summary){0};
 }

@@ -33,8 +33,9 @@ typedef struct {
     /* Of the records' sizes and the splits. Hosts must agree on it, or they would plan different packs.
      * A checkpoint must not insist on it: repairing a picture changes it. */
     uint64_t plan_hash;
-    vl_strings files; /* names without folders, to say whose data this is */
-    int64_t records;  /* in those files, skipped ones too; they are numbered from 0 */
+    char *media_digest; /* see media_digest.h; hosts must agree on it too */
+    vl_strings files;   /* names without folders, to say whose data this is */
+    int64_t records;    /* in those files, skipped ones too; they are numbered from 0 */
     vl_split_summary splits[VL_SPLITS];
     bool has_images, has_videos;
     bool varies_by_epoch; /* training samples are augmented at random, so a cache must not hold them */

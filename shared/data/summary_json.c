@@ -152,6 +152,8 @@ static void summary_form(form in, vl_summary *summary)
     number(in, "plan_hash_low", &low, UINT32_MAX);
     summary->plan_hash = (uint64_t)high << 32 | (uint64_t)low;
 
+    if (in.reading ? json_object_get(in.object, "media_digest") != NULL : summary->media_digest != NULL)
+        text(in, "media_digest", &summary->media_digest);
     texts(in, "files", &summary->files);
     number(in, "records", &summary->records, UINT32_MAX);
     split_form(member(in, "train"), &summary->splits[VL_TRAIN_SPLIT]);

@@ -14,6 +14,7 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 vl_status vl_fail_errno(vl_error *err, const char *verb, const char *path)
 {
@@ -214,15 +215,17 @@ vl_status vl_file_copy(const char *from, const char *to, vl_error *err)
 vl_status vl_folder_make(const char *path, vl_error *err)
 {
     char *prefix = vl_copy_text(path);
+    int cause = 0; /* the first, of which the later ones are consequences */
     for (char *slash = strchr(prefix, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(prefix, 0777); /* a failure here shows in the last mkdir */
+        if (mkdir(prefix, 0777) != 0 && !cause && errno != EEXIST && errno != ENOENT)
+            cause = errno;
         *slash = '/';
     }
     free(prefix);
     if (mkdir(path, 0777) == 0)
         return VL_OK;
-    int cause = errno;
+    cause = errno == ENOENT && cause ? cause : errno;
     if (vl_is_folder(path))
         return VL_OK;
     errno = cause;
@@ -273,4 +276,36 @@ vl_status vl_remove_tree(const char *path, vl_error *err)
     if (nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT)
         return vl_fail_errno(err, "remove", path);
     return VL_OK;
+}
+
+enum { SAMPLED_WINDOWS = 3 };
+
+uint64_t vl_sampled_hash(const void *bytes, size_t size, size_t window, uint64_t seed)
+{
+    if (size <= SAMPLED_WINDOWS * window)
+        return XXH3_64bits_withSeed(bytes, size, seed);
+    for (size_t i = 0; i < SAMPLED_WINDOWS; i++)
+        seed = XXH3_64bits_withSeed((const char *)bytes + (size - window) * i / 2, window, seed + size);
+    return seed;
+}
+
+vl_status vl_file_sampled_hash(const char *path, size_t window, uint64_t *hash, vl_error *err)
+{
+    struct stat facts;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return vl_fail_errno(err, "open", path);
+    vl_status status = fstat(fd, &facts) == 0 ? VL_OK : vl_fail_errno(err, "read", path);
+    size_t size = status == VL_OK ? (size_t)facts.st_size : 0;
+    bool is_whole = size <= SAMPLED_WINDOWS * window;
+    size_t piece = is_whole ? size : window;
+    char *bytes = vl_allocate_raw(piece, 1);
+    for (size_t i = 0; status == VL_OK && i < (is_whole ? 1 : SAMPLED_WINDOWS); i++) {
+        status = vl_read_at(fd, path, bytes, piece, (int64_t)((size - piece) * i / 2), err);
+        if (status == VL_OK)
+            *hash = XXH3_64bits_withSeed(bytes, piece, *hash + (is_whole ? 0 : size));
+    }
+    free(bytes);
+    close(fd);
+    return status;
 }

@@ -27,6 +27,11 @@ vl_status vl_read_at(int fd, const char *path, void *bytes, size_t size, int64_t
 vl_status vl_write_at(int fd, const char *path, const void *bytes, size_t size, int64_t offset,
                       vl_error *err);
 
+/* A hash of the size and of `window` bytes each at the start, the middle and the end. The two forms agree. */
+uint64_t vl_sampled_hash(const void *bytes, size_t size, size_t window, uint64_t seed);
+vl_status vl_file_sampled_hash(const char *path, size_t window, uint64_t *hash,
+                               vl_error *err); /* seeded by `hash` */
+
 /* A name beside `path` that no other thread, process or host picks. It ends in ".partial". */
 char *vl_path_partial(const char *path);
 /* Adds the paths of those in `folder` whose names start with `prefix`; none if it cannot be listed. */

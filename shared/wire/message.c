@@ -1,6 +1,7 @@
 #include "shared/wire/message.h"
 
 #include "proto/wire.pb-c.h"
+#include "shared/data/media_digest.h"
 #include "shared/wire/sample.h"
 
 #include <math.h>
@@ -49,6 +50,7 @@ void vl_request_write(const vl_request *request, vl_buffer *out)
     proto.id = request->id;
     proto.kind = (Vl__Kind)request->kind;
     proto.data_id = request->data_id;
+    proto.media_id = request->media_id;
     proto.address = request->kind == VL_PACK ? &address : NULL;
     vl_proto_append(&proto.base, out);
 }
@@ -87,6 +89,7 @@ static vl_status read_request(const Vl__Request *proto, vl_request *request, vl_
         return vl_fail(err, VL_USAGE, "the request is of an unknown kind");
     request->kind = (vl_message_kind)proto->kind;
     request->data_id = proto->data_id;
+    request->media_id = proto->media_id;
     return request->kind == VL_PACK ? read_address(proto->address, &request->address, err) : VL_OK;
 }
 
@@ -119,6 +122,7 @@ void vl_reply_write(const vl_reply *reply, vl_buffer *out)
         proto.cause = (char *)reply->refusal.message;
     }
     proto.data_id = reply->state.data_id;
+    proto.media_id = reply->state.media_id;
     proto.threads = reply->state.threads;
     proto.unanswered = reply->state.unanswered;
     proto.summary = (ProtobufCBinaryData){reply->summary.size, (uint8_t *)reply->summary.data};
@@ -194,6 +198,7 @@ static vl_status read_reply(const Vl__Reply *proto, vl_reply *reply, vl_error *e
     }
     case VL__KIND__KIND_STATE:
         reply->state.data_id = proto->data_id;
+        reply->state.media_id = proto->media_id;
         reply->state.threads = proto->threads;
         reply->state.unanswered = proto->unanswered;
         return VL_OK;
@@ -247,12 +252,15 @@ vl_status vl_same_data(const vl_summary *first, const char *first_where, const v
                        const char *second_where, vl_error *err)
 {
     VL_TRY(vl_fingerprint_compare(&first->fingerprint, first_where, &second->fingerprint, second_where, err));
-    if (first->plan_hash == second->plan_hash)
-        return VL_OK;
-    return vl_fail(
-        err, VL_FAILED,
-        "the records have other sizes %s than %s; a picture or clip differs, or is missing on one side",
-        first_where, second_where);
+    vl_error media;
+    bool same_media =
+        vl_media_digest_compare(first->media_digest, second->media_digest, first->records, &media) == VL_OK;
+    if (first->plan_hash != second->plan_hash)
+        return vl_fail(err, VL_FAILED, "the records have other sizes %s than %s; %s", first_where,
+                       second_where,
+                       same_media ? "a picture or clip differs, or is missing on one side" : media.message);
+    return same_media ? VL_OK
+                      : vl_fail(err, VL_FAILED, "%s %s and %s", media.message, first_where, second_where);
 }
 
 int64_t vl_pack_bytes(const vl_pack *pack)

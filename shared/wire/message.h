@@ -25,6 +25,7 @@ typedef struct {
     uint64_t id;
     uint64_t data_id;   /* VL_PACK */
     vl_address address; /* VL_PACK */
+    uint64_t media_id;  /* VL_PACK */
 } vl_request;
 
 void vl_request_write(const vl_request *request, vl_buffer *out);
@@ -39,6 +40,7 @@ typedef struct {
     struct {
         uint64_t data_id;
         int32_t threads, unanswered;
+        uint64_t media_id;
     } state;
     vl_buffer summary; /* as vl_summary_write gives it */
     vl_pack pack;
@@ -49,7 +51,7 @@ void vl_reply_write(const vl_reply *reply, vl_buffer *out);
 vl_status vl_reply_read(const vl_frame *frames, size_t count, vl_reply *reply, vl_error *err);
 void vl_reply_free(vl_reply *reply);
 
-/* Two sources with the same id serve the same packs. */
+/* Two sources with the same id, and the same vl_media_id(), serve the same packs. */
 uint64_t vl_data_id(const vl_summary *summary);
 /* Fails with what differs. The phrases are as for vl_fingerprint_compare. */
 vl_status vl_same_data(const vl_summary *first, const char *first_where, const vl_summary *second,

@@ -57,6 +57,7 @@ void vl_record_free(vl_run_record *record)
 {
     json_decref(record->history);
     json_decref(record->skipped);
+    free(record->media_digest);
     vl_fingerprint_free(&record->settings);
     vl_fingerprint_free(&record->data);
     *record = (vl_run_record){0};
@@ -98,6 +99,7 @@ static json_t *own_keys(const vl_run_record *record)
     }
     json_object_set_new(json, "settings", vl_fingerprint_to_json(&record->settings));
     json_object_set_new(json, "data", vl_fingerprint_to_json(&record->data));
+    json_object_set_new(json, "media_digest", json_pack("s?", record->media_digest));
     json_object_set_new(json, "skipped", json_deep_copy(record->skipped));
     return json;
 }
@@ -190,6 +192,8 @@ static vl_status from_json(json_t *json, vl_run_record *record, vl_error *err)
         if (!read_field(json_object_get(own, f->name), f, record))
             return vl_fail(err, VL_BAD_DATA, "\"%s\" is missing or damaged", f->name);
     VL_TRY(read_objects(json_object_get(json, "log_history"), "log_history", record->history, err));
+    const char *digest = json_string_value(json_object_get(own, "media_digest"));
+    record->media_digest = digest ? vl_copy_text(digest) : NULL;
     VL_TRY(read_objects(json_object_get(own, "skipped"), "skipped", record->skipped, err));
     VL_TRY(vl_fingerprint_from_json(json_object_get(own, "settings"), &record->settings, err));
     return vl_fingerprint_from_json(json_object_get(own, "data"), &record->data, err);

@@ -35,6 +35,7 @@ typedef struct {
     json_t *skipped; /* the records that arrived with a fault: {record, place, cause} */
 
     vl_fingerprint settings, data;
+    char *media_digest; /* the summary's, or NULL */
     /* The memory plan's choices. */
     int64_t ranks, stage, recomputation;
     int64_t pack_samples, pack_tokens, pack_labels, pack_patches;

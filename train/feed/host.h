@@ -20,7 +20,7 @@ typedef struct {
     } debts;
 
     bool answers, was_lost;
-    uint64_t data_id; /* while it answers */
+    uint64_t data_id, media_id; /* while it answers */
     int32_t threads;
     uint64_t pings, summary_pings; /* the second: those sent before the request for its summary */
     double next_ping, unanswered_since;

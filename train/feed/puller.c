@@ -1,6 +1,7 @@
 #include "train/feed/puller.h"
 
 #include "shared/base/log.h"
+#include "shared/data/media_digest.h"
 #include "shared/wire/sample.h"
 #include "train/feed/check.h"
 
@@ -14,7 +15,8 @@ static const double retry_seconds = 1, ban_seconds = 30, overdue_factor = 3;
 
 bool vl_puller_serves(const vl_puller *puller, const vl_host *host)
 {
-    return host->answers && puller->decided_by && host->data_id == puller->data_id;
+    return host->answers && puller->decided_by && host->data_id == puller->data_id &&
+           vl_media_ids_agree(host->media_id, puller->media_id);
 }
 
 bool vl_puller_refuses(const vl_puller *puller, const vl_host *host)
@@ -69,6 +71,7 @@ static void take_state(vl_puller *puller, vl_host *host, const vl_reply *reply)
     }
     host->answers = true;
     host->data_id = reply->state.data_id;
+    host->media_id = reply->state.media_id;
     host->threads = reply->state.threads;
     bool serves = vl_puller_serves(puller, host);
     if (serves && host->was_lost)
@@ -105,6 +108,7 @@ static vl_status take_summary(vl_puller *puller, vl_host *host, const vl_reply *
     }
     puller->summary = summary;
     puller->data_id = vl_data_id(&summary);
+    puller->media_id = vl_media_id(summary.media_digest);
     puller->decided_by = host;
     puller->decided_at = vl_seconds();
     return VL_OK;
@@ -198,7 +202,8 @@ static bool ask(vl_puller *puller, vl_slot *slot)
     if (!best || (slot->askings == 0 && !vl_host_has_room(best)))
         return false;
     slot->overdue_at = vl_seconds() + puller->options->prep_silence + overdue_factor * vl_host_delay(best);
-    vl_host_send(best, &(vl_request){VL_PACK, slot->ticket, puller->data_id, slot->address});
+    vl_host_send(best,
+                 &(vl_request){VL_PACK, slot->ticket, puller->data_id, slot->address, puller->media_id});
     slot->askings++;
     return true;
 }

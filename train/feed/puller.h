@@ -32,7 +32,7 @@ typedef struct {
     const vl_host *decided_by;
     double decided_at;
     vl_summary summary;
-    uint64_t data_id;
+    uint64_t data_id, media_id;
 
     vl_error failure; /* for good */
     bool closing;

@@ -1,6 +1,7 @@
 #include "train/loop/run.h"
 
 #include "shared/base/log.h"
+#include "shared/data/media_digest.h"
 #include "shared/files/files.h"
 #include "train/state/load.h"
 
@@ -76,6 +77,8 @@ static vl_status describe_run(vl_run *run, vl_error *err)
             vl_fingerprint_set(settings, "eval_steps", "%.15g", options->eval_steps);
         vl_fingerprint_set(settings, "eval_delay", "%.15g", options->eval_delay);
     }
+    if (session->summary->media_digest)
+        run->record.media_digest = vl_copy_text(session->summary->media_digest);
     const vl_fingerprint *data = &session->summary->fingerprint;
     for (size_t i = 0; i < data->count; i++)
         vl_fingerprint_set(&run->record.data, data->items[i].name, "%s", data->items[i].value);
@@ -178,6 +181,8 @@ static void adopt(vl_run_record *record, vl_run_record *stored)
     stored->data = record->data;
     record->settings = fresh.settings;
     record->data = fresh.data;
+    stored->media_digest = record->media_digest;
+    record->media_digest = fresh.media_digest;
     record->epoch_samples = fresh.epoch_samples;
     if (record->samples >= record->epoch_samples) {
         record->epoch++;
@@ -197,7 +202,12 @@ static vl_status resume(vl_run *run, vl_error *err)
         status = check_settings(run, &stored, folder, err);
     if (status == VL_OK)
         status = vl_shards_check(run->resumed_state, run->session.parameters, err);
-    /* Skipping or repairing a record changes the count, and must never block a resume. */
+    /* Skipping or repairing a record changes the media and the count, and must never block a resume. */
+    vl_error change;
+    if (status == VL_OK && run->session.rank == 0 &&
+        vl_media_digest_compare(stored.media_digest, run->record.media_digest, run->session.summary->records,
+                                &change) != VL_OK)
+        vl_warn("%s from those that %s was trained on", change.message, folder);
     if (status == VL_OK && stored.epoch_samples != run->record.epoch_samples && run->session.rank == 0)
         vl_warn("an epoch had %" PRId64 " samples and now has %" PRId64
                 ", so the rest of this one may repeat or miss some records",

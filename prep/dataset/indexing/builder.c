@@ -7,6 +7,7 @@
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
 #include "shared/base/random.h"
+#include "shared/data/media_digest.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -17,7 +18,7 @@
 enum { BATCH_RECORDS = 4096, LARGE_IMAGE_TOKENS = 4096 };
 
 typedef struct {
-    char *reference; /* NULL for a data: URI, which may be large */
+    char *reference; /* NULL for a blob or a data: URI, which the record holds itself */
     vl_stamp stamp;
 } media_use;
 
@@ -34,6 +35,7 @@ typedef struct {
     char *cause;
     vl_skip_kind kind;
     vl_record_size size;
+    uint32_t media_hash;
     json_t *label;
     tally counts;
     struct {
@@ -45,6 +47,7 @@ typedef struct {
 typedef struct {
     vl_workshop *workshop;
     vl_index *index;
+    vl_media_facts *media;
     vl_progress *progress;
     int64_t first; /* of the batch */
     finding findings[BATCH_RECORDS];
@@ -67,7 +70,7 @@ static void stamp_media(const vl_records *records, int64_t record, const vl_conv
         for (size_t k = 0; k < references->count; k++) {
             vl_source reference = references->items[k];
             VL_PUSH(&found->uses,
-                    (media_use){vl_source_kind_of(reference) == VL_SOURCE_DATA
+                    (media_use){reference.bytes || vl_source_kind_of(reference) == VL_SOURCE_DATA
                                     ? NULL
                                     : vl_copy_text(reference.location),
                                 vl_stamp_of(records, vl_records_file(records, record), reference)});
@@ -112,6 +115,8 @@ static void examine(vl_workshop *workshop, int64_t record, finding *found)
         stamp_media(&workshop->records, record, &draft.conversation, found);
         found->status = vl_draft_write(workshop, record, &draft, &err);
     }
+    if (found->status == VL_OK)
+        found->status = vl_media_hash(&draft, &found->media_hash, &err);
     if (found->status == VL_OK) {
         found->size = vl_draft_size(&workshop->processor, &draft);
         found->counts = count_draft(&workshop->processor, &draft);
@@ -209,6 +214,7 @@ static vl_status enter(builder *build, int64_t record, finding *found, vl_error 
     enter_uses(build, record, found);
     if (found->status == VL_OK) {
         build->index->sizes[record] = found->size;
+        build->media->hashes[record] = found->media_hash;
         add_counts(&build->counts, &found->counts);
     } else {
         enter_skipped(build, record, found);
@@ -238,6 +244,8 @@ static vl_status index_batch(builder *build, vl_pool *pool, vl_index_file *store
         free_finding(&build->findings[i]);
     }
     vl_index_file_write(store, VL_PART_STAMPS, build->stamps.data, build->stamps.size);
+    if (build->media->keeps_stamps && build->stamps.size)
+        vl_buffer_append(&build->media->stamps, build->stamps.data, build->stamps.size);
     vl_buffer_truncate(&build->stamps, 0);
     return status;
 }
@@ -284,11 +292,12 @@ static vl_status index_records(builder *build, vl_pool *pool, vl_index_file *sto
     sum_up(build, &index->summary);
     VL_TRY(vl_splits_make(&build->workshop->records, &build->groups, index, err));
     index->summary.plan_hash = vl_index_plan_hash(index);
+    index->summary.media_digest = vl_media_digest(build->media->hashes, index->summary.records);
     return VL_OK;
 }
 
 vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_index_file *store, vl_index *index,
-                         int64_t *pixel_bytes, vl_error *err)
+                         vl_media_facts *media, vl_error *err)
 {
     VL_TRY(vl_records_find(&workshop->records, err));
     index->summary.records = (int64_t)workshop->records.locations.count;
@@ -297,9 +306,11 @@ vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_index_file *st
     builder *build = vl_allocate(1, sizeof *build);
     build->workshop = workshop;
     build->index = index;
+    build->media = media;
+    media->hashes = vl_allocate(workshop->records.locations.count, sizeof *media->hashes);
     build->progress = vl_progress_start("Indexing", "records", index->summary.records);
     vl_status status = index_records(build, pool, store, err);
-    *pixel_bytes = build->counts.pixel_bytes;
+    media->pixel_bytes = build->counts.pixel_bytes;
 
     vl_progress_finish(build->progress);
     vl_classes_free(&build->classes);

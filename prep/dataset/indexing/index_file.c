@@ -78,8 +78,8 @@ static void remove_partial_files(const vl_index_file *store, const char *folder)
 void vl_index_file_lock(vl_index_file *store)
 {
     char *folder = vl_path_folder(store->path), *path = vl_format("%s.lock", store->path);
-    vl_error ignored; /* without the folder or locks, each builder works alone */
-    vl_folder_make(folder, &ignored);
+    vl_folder_make(folder,
+                   &store->folder_failure); /* without the folder or locks, each builder works alone */
     store->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     bool locked = store->lock >= 0 && flock(store->lock, LOCK_EX | LOCK_NB) == 0;
     if (!locked && errno == EWOULDBLOCK) {
@@ -112,7 +112,9 @@ void vl_index_file_begin_writing(vl_index_file *store)
     close_file(store);
     store->partial = vl_path_partial(store->path);
     store->file = fopen(store->partial, "wbxe");
-    if (!store->file)
+    if (!store->file && store->folder_failure.status != VL_OK)
+        give_up(store, store->folder_failure.message);
+    else if (!store->file)
         give_up_for_errno(store);
 }
 

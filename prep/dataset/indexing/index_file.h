@@ -15,13 +15,15 @@ typedef enum {
     VL_PART_TIMELINES,
     VL_PART_LOCATIONS,
     VL_PART_PIXEL_BYTES,
-    VL_PART_INDEX
+    VL_PART_INDEX,
+    VL_PART_MEDIA_HASHES /* last, where the first release does not look */
 } vl_index_file_part;
 
 typedef struct {
     char *path, *partial;
     int lock;
-    FILE *file; /* being read or written, or NULL */
+    vl_error folder_failure; /* why the folder could not be made, if so */
+    FILE *file;              /* being read or written, or NULL */
 } vl_index_file;
 
 /* `folder` is NULL for the user's cache folder. */

@@ -1,8 +1,8 @@
 #include "prep/dataset/indexing/obtain.h"
 
-#include "prep/dataset/indexing/builder.h"
 #include "prep/dataset/indexing/stamps.h"
 #include "prep/samples/cost.h"
+#include "shared/base/log.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -42,8 +42,9 @@ static uint64_t store_key(const vl_workshop *workshop, const vl_summary *summary
 typedef struct {
     vl_timelines *timelines;
     vl_buffer locations;
-    int64_t pixel_bytes;
+    vl_media_facts media;
     vl_index index;
+    char *changed; /* a media file that has lost its stamp */
 } loaded;
 
 static bool locations_fit(const vl_records *records, const loaded *stored)
@@ -64,7 +65,9 @@ static bool take_part(const vl_records *records, vl_pool *pool, vl_index_file_pa
     vl_error ignored;
     switch (part) {
     case VL_PART_STAMPS:
-        return vl_stamps_hold(records, bytes, pool);
+        if (stored->media.keeps_stamps)
+            vl_buffer_append(&stored->media.stamps, bytes->data, bytes->size);
+        return vl_stamps_compare(records, bytes, false, pool, &stored->changed) == 0;
     case VL_PART_TIMELINES:
         return vl_timelines_read(stored->timelines, bytes->data, bytes->size);
     case VL_PART_LOCATIONS:
@@ -73,11 +76,15 @@ static bool take_part(const vl_records *records, vl_pool *pool, vl_index_file_pa
         *bytes = (vl_buffer){0};
         return true;
     case VL_PART_PIXEL_BYTES:
-        memcpy(&stored->pixel_bytes, bytes->data, VL_MIN(bytes->size, sizeof stored->pixel_bytes));
+        memcpy(&stored->media.pixel_bytes, bytes->data,
+               VL_MIN(bytes->size, sizeof stored->media.pixel_bytes));
         return true;
     case VL_PART_INDEX:
         return vl_index_read(bytes->data, bytes->size, &stored->index, &ignored) == VL_OK &&
                locations_fit(records, stored);
+    case VL_PART_MEDIA_HASHES:
+        stored->media.hashes = vl_duplicate(bytes->data, bytes->size);
+        return bytes->size == (size_t)stored->index.summary.records * sizeof *stored->media.hashes;
     }
     return false;
 }
@@ -100,59 +107,72 @@ static void adopt(loaded *stored, vl_workshop *workshop, vl_index *index)
     }
 }
 
-static bool load(vl_index_file *store, vl_pool *pool, vl_workshop *workshop, vl_index *index,
-                 int64_t *pixel_bytes)
+/* An index of the first release ends before the media's hashes. */
+static bool is_complete(const loaded *stored, vl_index_file_part part)
 {
-    loaded stored = {vl_timelines_create()};
+    return part == VL_PART_MEDIA_HASHES || (part == VL_PART_INDEX && !stored->index.summary.media_digest);
+}
+
+static bool load(vl_index_file *store, vl_pool *pool, vl_workshop *workshop, vl_index *index,
+                 vl_media_facts *media, bool names_changes)
+{
+    loaded stored = {vl_timelines_create(), .media.keeps_stamps = media->keeps_stamps};
     vl_buffer bytes = {0};
     vl_index_file_part part = VL_PART_STAMPS;
     bool sound = vl_index_file_begin_reading(store);
-    while (sound && part != VL_PART_INDEX)
+    while (sound && !is_complete(&stored, part))
         sound = vl_index_file_read(store, &part, &bytes) &&
                 take_part(&workshop->records, pool, part, &bytes, &stored);
     vl_buffer_free(&bytes);
     if (sound) {
         adopt(&stored, workshop, index);
-        *pixel_bytes = stored.pixel_bytes;
-    } else {
-        vl_timelines_destroy(stored.timelines);
-        vl_buffer_free(&stored.locations);
-        vl_index_free(&stored.index);
+        *media = stored.media;
+        return true;
     }
-    return sound;
+    if (stored.changed && names_changes)
+        vl_log("note: the media file %s has changed, so the data is indexed again", stored.changed);
+    free(stored.changed);
+    free(stored.media.hashes);
+    vl_buffer_free(&stored.media.stamps);
+    vl_timelines_destroy(stored.timelines);
+    vl_buffer_free(&stored.locations);
+    vl_index_free(&stored.index);
+    return false;
 }
 
 static void save(vl_index_file *store, const vl_workshop *workshop, const vl_index *index,
-                 int64_t pixel_bytes)
+                 const vl_media_facts *media)
 {
     vl_buffer bytes = {0};
     vl_timelines_write(workshop->timelines, &bytes);
     vl_index_file_write(store, VL_PART_TIMELINES, bytes.data, bytes.size);
     vl_index_file_write(store, VL_PART_LOCATIONS, workshop->records.locations.items,
                         workshop->records.locations.count * sizeof(vl_record_location));
-    vl_index_file_write(store, VL_PART_PIXEL_BYTES, &pixel_bytes, sizeof pixel_bytes);
+    vl_index_file_write(store, VL_PART_PIXEL_BYTES, &media->pixel_bytes, sizeof media->pixel_bytes);
     vl_buffer_truncate(&bytes, 0);
     vl_index_write(index, &bytes);
     vl_index_file_write(store, VL_PART_INDEX, bytes.data, bytes.size);
+    vl_index_file_write(store, VL_PART_MEDIA_HASHES, media->hashes,
+                        (size_t)index->summary.records * sizeof *media->hashes);
     vl_index_file_publish(store);
     vl_buffer_free(&bytes);
 }
 
 static vl_status load_or_build(vl_index_file *store, vl_pool *pool, vl_workshop *workshop, vl_index *index,
-                               int64_t *pixel_bytes, vl_error *err)
+                               vl_media_facts *media, vl_error *err)
 {
-    if (load(store, pool, workshop, index, pixel_bytes))
+    if (load(store, pool, workshop, index, media, true))
         return VL_OK;
     vl_index_file_lock(store);
-    if (load(store, pool, workshop, index, pixel_bytes)) /* another process built it meanwhile */
+    if (load(store, pool, workshop, index, media, false)) /* another process built it meanwhile */
         return VL_OK;
     vl_index_file_begin_writing(store);
-    VL_TRY(vl_index_build(workshop, pool, store, index, pixel_bytes, err));
-    save(store, workshop, index, *pixel_bytes);
+    VL_TRY(vl_index_build(workshop, pool, store, index, media, err));
+    save(store, workshop, index, media);
     return VL_OK;
 }
 
-vl_status vl_index_obtain(vl_workshop *workshop, vl_index *index, int64_t *pixel_bytes, char **path,
+vl_status vl_index_obtain(vl_workshop *workshop, vl_index *index, vl_media_facts *media, char **path,
                           vl_error *err)
 {
     const vl_data_options *options = workshop->processor.options;
@@ -160,7 +180,7 @@ vl_status vl_index_obtain(vl_workshop *workshop, vl_index *index, int64_t *pixel
     vl_index_file_open(&store, options->index_dir, store_key(workshop, &index->summary));
     *path = vl_copy_text(store.path);
     vl_pool *pool = vl_pool_create((int)options->threads);
-    vl_status status = load_or_build(&store, pool, workshop, index, pixel_bytes, err);
+    vl_status status = load_or_build(&store, pool, workshop, index, media, err);
     vl_pool_destroy(pool);
     vl_index_file_close(&store);
     return status;

@@ -1,7 +1,8 @@
-/* Stamps tell whether the media files are still those that an index was built from. */
+/* Whether the media files are still those that an index was built from. A start compares their stamps, which
+ * costs no read. A record's media hash is compared whenever it is prepared. */
 #pragma once
 
-#include "prep/records/records.h"
+#include "prep/samples/draft.h"
 #include "shared/base/pool.h"
 
 typedef struct {
@@ -16,5 +17,11 @@ vl_stamp vl_stamp_of(const vl_records *records, const vl_data_file *file, vl_sou
 
 /* Appends the stamp of a reference in the file with that number. */
 void vl_stamps_append(vl_buffer *stamps, uint32_t file, const char *reference, vl_stamp stamp, bool strict);
-/* Whether every file still has its stamp. */
-bool vl_stamps_hold(const vl_records *records, const vl_buffer *stamps, vl_pool *pool);
+/* Counts the files that have lost their stamps, and gives the caller the first one's path. With
+ * `resized_only`, those that are gone or belong to bad records do not count. */
+int64_t vl_stamps_compare(const vl_records *records, const vl_buffer *stamps, bool resized_only,
+                          vl_pool *pool, char **first);
+
+/* Of a written draft's media, and never 0: a blob's bytes, a picture's size and three samples of its bytes,
+ * and a clip's size and frame times. */
+vl_status vl_media_hash(const vl_draft *draft, uint32_t *hash, vl_error *err);
