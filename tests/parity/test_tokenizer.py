@@ -195,8 +195,8 @@ def test_vocabulary_and_merges_in_files_of_their_own(tmp_path, name, listed):
 
     content = json.loads(trained(cuts=True).to_str())["model"]
     size = len(content["vocab"])
-    added = {"<|im_end|>": size + 1, "<é>": size + 2}
-    settings = {"tokenizer_class": name, "eos_token": "<|im_end|>"}
+    added = {"<|done|>": size + 1, "<é>": size + 2}
+    settings = {"tokenizer_class": name, "eos_token": "<|done|>"}
     if listed:
         ids = {"<|endoftext|>": size, **added}
         settings["added_tokens_decoder"] = {i: {"content": t, "normalized": False} for t, i in ids.items()}
@@ -210,7 +210,7 @@ def test_vocabulary_and_merges_in_files_of_their_own(tmp_path, name, listed):
         (tmp_path / file).write_text(json.dumps(value))
     (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, content["merges"]), ""]))
     reference = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
-    texts = ["a<|endoftext|><|im_end|> <é> <e\u0301>", *NUMBERS, *mixed_texts(40)]
+    texts = ["a<|endoftext|><|done|> <é> <e\u0301>", *NUMBERS, *mixed_texts(40)]
     for text, answer in zip(texts, ask(tmp_path, [{"text": text} for text in texts]), strict=False):
         assert answer["ids"] == reference.encode(text).ids, repr(text)
 
