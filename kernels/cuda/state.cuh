@@ -17,7 +17,7 @@ struct vl_cuda_matmuls;
 struct vl_cuda {
     int device;
     int processors;         /* streaming multiprocessors */
-    int capability;         /* 80, 86, 90, ... */
+    int capability;         /* 80, 89, 90, ...: the card's, unless the code is for an older one */
     int shared_bytes_limit; /* for one block, once a kernel has opted in */
     bool deterministic;
     bool launches_early; /* see launch.cuh */
@@ -25,7 +25,8 @@ struct vl_cuda {
     void *scratch;   /* VL_CUDA_SCRATCH_BYTES, which any one operation may use while it runs */
     unsigned *draws; /* counts the items that a kernel's blocks have taken; each kernel leaves it at 0 */
     vl_cuda_matmuls *matmuls;
-    int failure_state; /* atomic; see vl_cuda_fail() */
+    bool warned_of_slow[2]; /* see vl_cuda_warn_if_slow() */
+    int failure_state;      /* atomic; see vl_cuda_fail() */
     char failure[256];
 };
 
@@ -44,6 +45,12 @@ static inline cudaStream_t vl_cuda_stream(const vl_kernels *k)
 
 /* Keeps the first failure, which every later wait returns. Safe from any thread. */
 void vl_cuda_fail(const vl_kernels *k, const char *operation, const char *cause);
+
+/* For the kernels without tensor cores, which take what the others decline. Warns of each kind's first large
+ * call. */
+enum vl_slow_kernel { VL_SLOW_MATMUL, VL_SLOW_ATTENTION };
+void vl_cuda_warn_if_slow(const vl_kernels *k, vl_slow_kernel kind, double flops, const char *cause, ...)
+    VL_PRINTF(4);
 
 /* After a launch, pass cudaGetLastError(). */
 static inline bool vl_cuda_check(const vl_kernels *k, const char *operation, cudaError_t result)

@@ -5,6 +5,7 @@ extern "C" {
 #include "shared/base/log.h"
 }
 
+#include <malloc.h>
 #include <nvtx3/nvToolsExt.h>
 #include <sched.h>
 #include <stdio.h>
@@ -22,6 +23,22 @@ void vl_cuda_fail(const vl_kernels *k, const char *operation, const char *cause)
         return;
     snprintf(cuda->failure, sizeof cuda->failure, "%s: %s", operation, cause);
     __atomic_store_n(&cuda->failure_state, FAILURE_WRITTEN, __ATOMIC_RELEASE);
+}
+
+void vl_cuda_warn_if_slow(const vl_kernels *k, vl_slow_kernel kind, double flops, const char *cause, ...)
+{
+    constexpr double LARGE_FLOPS = 1e10; /* some milliseconds without tensor cores */
+    bool &warned = vl_cuda_state(k)->warned_of_slow[kind];
+    if (warned || flops < LARGE_FLOPS)
+        return;
+    warned = true;
+    vl_buffer text = {};
+    va_list arguments;
+    va_start(arguments, cause);
+    vl_buffer_vprintf(&text, cause, arguments);
+    va_end(arguments);
+    vl_warn("%s, so it runs without tensor cores, about 100 times slower", text.data);
+    vl_buffer_free(&text);
 }
 
 static vl_status failure(const vl_kernels *k, vl_error *err)
@@ -50,14 +67,22 @@ static int64_t free_bytes(const vl_kernels *k)
     return int64_t(available);
 }
 
+constexpr size_t PAGE = 4 * VL_KIB, HUGE_PAGE = 2 * VL_MIB;
+
+static void free_pages(void *memory)
+{
+    madvise(memory, malloc_usable_size(memory) / PAGE * PAGE, MADV_DOFORK);
+    free(memory);
+}
+
 /* The driver holds up other threads' launches while it pins. Huge pages that are already mapped make that
- * short; where it will not register memory, it allocates its own. */
+ * short; where it will not register memory, it allocates its own. A fork would copy pinned pages at once. */
 static cudaError_t allocate_pinned(void **out, size_t size)
 {
-    constexpr size_t PAGE = 4 * VL_KIB, HUGE_PAGE = 2 * VL_MIB;
     size = size_t(vl_round_up(int64_t(size), PAGE));
     if (posix_memalign(out, size < HUGE_PAGE ? PAGE : HUGE_PAGE, size) != 0)
         return cudaErrorMemoryAllocation;
+    madvise(*out, size, MADV_DONTFORK);
     if (size >= HUGE_PAGE)
         madvise(*out, size, MADV_HUGEPAGE);
     for (size_t at = 0; at < size; at += PAGE)
@@ -65,7 +90,7 @@ static cudaError_t allocate_pinned(void **out, size_t size)
     if (cudaHostRegister(*out, size, cudaHostRegisterDefault) == cudaSuccess)
         return cudaSuccess;
     cudaGetLastError();
-    free(*out);
+    free_pages(*out);
     return cudaMallocHost(out, size);
 }
 
@@ -98,7 +123,7 @@ static void release(const vl_kernels *k, vl_memory kind, void *memory)
     if (!vl_cuda_check(k, "releasing memory", cudaDeviceSynchronize()))
         return;
     if (cudaHostUnregister(memory) == cudaSuccess) {
-        free(memory);
+        free_pages(memory);
         return;
     }
     cudaGetLastError();
@@ -261,8 +286,9 @@ static __global__ void empty_kernel()
 int vl_cuda_code_capability(const vl_kernels *k)
 {
     cudaFuncAttributes compiled = {};
-    vl_cuda_check(k, "loading its kernels (does CUDA_ARCHS suit this card?)",
-                  cudaFuncGetAttributes(&compiled, empty_kernel));
+    vl_cuda_check(
+        k, "loading its kernels (a card that CUDA_ARCHS does not name needs a driver as new as the toolkit)",
+        cudaFuncGetAttributes(&compiled, empty_kernel));
     return compiled.ptxVersion;
 }
 
@@ -302,7 +328,6 @@ vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, 
     vl_cuda *cuda = static_cast<vl_cuda *>(vl_allocate(1, sizeof *cuda));
     cuda->device = settings->gpu;
     cuda->processors = card.multiProcessorCount;
-    cuda->capability = settings->portable ? 80 : card.major * 10 + card.minor;
     cuda->shared_bytes_limit = int(card.sharedMemPerBlockOptin);
     cuda->deterministic = settings->deterministic;
 
@@ -314,7 +339,9 @@ vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, 
     k->state = cuda;
     create_streams(k);
     create_workspace(k);
-    cuda->launches_early = cuda->capability >= 90 && vl_cuda_code_capability(k) >= 90;
+    int code = vl_cuda_code_capability(k);
+    cuda->capability = settings->portable ? 80 : code < 90 ? code : card.major * 10 + card.minor;
+    cuda->launches_early = cuda->capability >= 90;
     fill_table(k);
     if (failure(k, err) != VL_OK) {
         destroy(k);

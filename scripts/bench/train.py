@@ -36,6 +36,24 @@ def train(*words: object) -> float:
     return first_step
 
 
+def beside_neighbour(multiprocessors: int, folder: str) -> list[str]:
+    """The words that start a program beside a kernel that holds so many multiprocessors."""
+    if not multiprocessors:
+        return []
+    source, library = Path(__file__).with_name("neighbour.cu"), Path(folder, "neighbour.so").resolve()
+    run(
+        "nvcc",
+        "-arch=native",
+        "-shared",
+        "-Xcompiler=-fPIC",
+        f"-DHELD={multiprocessors}",
+        source,
+        "-o",
+        library,
+    )
+    return ["env", f"LD_PRELOAD={library}"]
+
+
 def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, data: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=options.folder) as output:
         flags = {
@@ -51,7 +69,11 @@ def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, da
             "save_final_model": False,
         }
         words = [f"--{name}={value}" for name, value in flags.items()]
-        first_step = train(options.programs / "vltune-train", *words, *workload.flags(), *options.train_flags)
+        program = [
+            *beside_neighbour(workload.held_multiprocessors, output),
+            options.programs / "vltune-train",
+        ]
+        first_step = train(*program, *words, *workload.flags(), *options.train_flags)
         state = json.loads(Path(output, "trainer_state.json").read_text())
     steps = [entry for entry in state["log_history"] if "loss" in entry][WARM_UP_STEPS:]
     if any(step["loss"] is None or step["grad_norm"] is None for step in steps):

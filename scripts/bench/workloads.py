@@ -25,6 +25,7 @@ class Workload:
     peer_micro_batch: int  # the fastest that fits; 0 makes the peer pack
     state_precision: str = "fp32"
     more_flags: tuple[str, ...] = ()
+    held_multiprocessors: int = 0  # by another kernel, as NCCL holds them
     peers: tuple[str, ...] = ("compiled",)  # none if transformers lacks the model
 
     def flags(self) -> list[str]:
@@ -71,6 +72,7 @@ WORKLOADS |= {
     "2b-llm+lean": replace(
         WORKLOADS["2b-llm"], state_precision="bf16", more_flags=("--recomputation=4",), peers=("recipe",)
     ),
+    "2b-llm+neighbour": replace(WORKLOADS["2b-llm"], held_multiprocessors=16, peers=()),
     "2b-llm+exact": replace(WORKLOADS["2b-llm"], more_flags=("--full_determinism",)),
     "2b-all+exact": replace(WORKLOADS["2b-all"], more_flags=("--full_determinism",)),
 }

@@ -2,15 +2,17 @@
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),1,0)
-CUDA_ARCHS ?= 80 90
 
 ifeq ($(CUDA),1)
+# Ada has code of its own for FP8, and Blackwell wherever the toolkit knows it.
+CUDA_ARCHS ?= 80 89 90 $(patsubst sm_%,%,$(filter sm_100 sm_120,$(KNOWN_CARDS)))
+KNOWN_CARDS := $(shell $(NVCC) --list-gpu-code)
 CUDA_HOME := $(abspath $(dir $(realpath $(NVCC)))..)
 CUDA_OBJECTS := $(call objects,$(call sources,kernels/cuda,cu))
 CUDA_LIBRARIES := -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -Wl,-rpath,$(CUDA_HOME)/lib64:/usr/local/cuda/lib64 \
 	-lcublasLt -lcudart_static -lstdc++ -lrt
 NVCCFLAGS ?= -O3 -lineinfo
-ALL_NVCCFLAGS = -std=c++17 -I. -Xcompiler -Wall,-Wextra,-Wno-missing-field-initializers,-fPIC \
+ALL_NVCCFLAGS = -std=c++17 -I. -Xfatbin -compress-all -Xcompiler -Wall,-Wextra,-Wno-missing-field-initializers,-fPIC \
 	$(if $(filter 1,$(WERROR)),-Werror all-warnings) $(NVCCFLAGS)
 CUDA_FLAGS_FILE := $(call remember,cuda,$(NVCC) $(ALL_NVCCFLAGS) $(CUDA_ARCHS))
 

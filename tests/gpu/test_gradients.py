@@ -3,6 +3,7 @@
 With --fp8, PyTorch rounds the same matmuls' operands to FP8. Run with -s to see the worst ratios.
 """
 
+import copy
 import shutil
 
 import pytest
@@ -12,11 +13,11 @@ from support.gpu import DEVICE, MARKS
 pytestmark = [*MARKS, pytest.mark.reference]
 
 
-def yardstick_of(model, folder, data, scratch):
+def yardstick_of(model, samples):
     import torch
     from support.rounding import Yardstick
 
-    yardstick = Yardstick(model.to(DEVICE), reference.dump(folder, data, scratch / "dump"), torch.bfloat16)
+    yardstick = Yardstick(model.to(DEVICE), samples, torch.bfloat16)
     yield yardstick
     vars(yardstick).clear()
     model.to("meta")
@@ -24,16 +25,21 @@ def yardstick_of(model, folder, data, scratch):
 
 
 @pytest.fixture(scope="module")
-def whole(folder, data, tmp_path_factory):
-    yield from yardstick_of(reference.load(folder), folder, data, tmp_path_factory.mktemp("whole"))
+def base(folder, data, tmp_path_factory):
+    """The model in float32, to be copied, and its samples."""
+    return reference.load(folder), reference.dump(folder, data, tmp_path_factory.mktemp("dump"))
 
 
 @pytest.fixture(scope="module")
-def adapted(folder, data, tmp_path_factory):
-    model = reference.with_adapter(
-        reference.load(folder), folder / "adapter", r=16, target_modules=reference.PROJECTIONS
-    )
-    yield from yardstick_of(model, folder, data, tmp_path_factory.mktemp("adapted"))
+def whole(base):
+    yield from yardstick_of(copy.deepcopy(base[0]), base[1])
+
+
+@pytest.fixture(scope="module")
+def adapted(base, folder):
+    model = copy.deepcopy(base[0])
+    model = reference.with_adapter(model, folder / "adapter", r=16, target_modules=reference.PROJECTIONS)
+    yield from yardstick_of(model, base[1])
 
 
 def check(yardstick, folder, data, scratch, repeats=1, **flags):
@@ -52,6 +58,7 @@ def check(yardstick, folder, data, scratch, repeats=1, **flags):
         frozen = TOWERS if flags.get("freeze_vision_tower") else ()
         trained = [name for name in yardstick.exact if not name.startswith(frozen) or "merger" in name]
         assert sorted(gradients) == sorted(trained)
+        assert not [name for name in trained if "lora_" in name and not yardstick.exact[name].any()]
         yardstick.check(gradients, flags.get("fp8", False), repeats)
         assert loss == pytest.approx(yardstick.loss, rel=0.01 if flags.get("fp8") else 2**-8)
     finally:
@@ -83,3 +90,31 @@ def test_whole_model(path, whole, folder, data, tmp_path):
 @pytest.mark.parametrize("path", ["default", "many_packs", "recomputed_4", "fp8"])
 def test_lora(path, adapted, folder, data, tmp_path):
     check(adapted, folder, data, tmp_path, adapter=folder / "adapter", **PATHS[path])
+
+
+ADAPTERS = {
+    "4_bits": {"bits": 4},
+    "8_bits": {"bits": 8},
+    "dropout": {"lora_dropout": 0.1},
+    "4_bits_dropout_recomputed": {"bits": 4, "lora_dropout": 0.1, "recomputation": 4},
+}
+
+
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_quantised_weights_and_dropout(case, base, folder, data, tmp_path_factory):
+    """PyTorch gets the dequantised weights and the same masks. No B is zero, so no term is."""
+    from support import adapters
+
+    flags, scratch = ADAPTERS[case], tmp_path_factory.mktemp("adapter")
+    model, samples = copy.deepcopy(base[0]).to(DEVICE), base[1]
+    if "bits" in flags:
+        adapters.quantise_decoder(model, flags["bits"])
+    targets = rf".*(language|text)_model.*\.({'|'.join(reference.PROJECTIONS)})"
+    dropout = flags.get("lora_dropout", 0)
+    model = reference.with_adapter(
+        model, scratch / "adapter", r=16, target_modules=targets, lora_dropout=dropout
+    )
+    if dropout:
+        adapters.use_our_masks(model, samples, dropout)
+    for yardstick in yardstick_of(model, samples):
+        check(yardstick, folder, data, scratch, adapter=scratch / "adapter", shuffle=False, **flags)

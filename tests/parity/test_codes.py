@@ -40,6 +40,18 @@ def test_quantised_weights(format_name, sample, tmp_path):
 
 
 @pytest.mark.reference
+@pytest.mark.parametrize(("format_name", "bits"), [("nf4-nested", 4), ("int8", 8)])
+def test_the_reference_of_the_gpu_tests(format_name, bits):
+    import torch
+    from support.adapters import dequantised
+
+    rows, columns, step = SAMPLES["large"]
+    found = dequantised(torch.from_numpy(weights(rows, columns)), bits).numpy().ravel()[::step]
+    with np.load(FIXTURE) as wanted:
+        np.testing.assert_allclose(found, wanted[f"{format_name} large"], rtol=1e-5)
+
+
+@pytest.mark.reference
 @pytest.mark.parametrize(("name", "torch_name"), [("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2")])
 def test_fp8_rounds_every_bf16_value_in_its_range(name, torch_name, tmp_path):
     import torch

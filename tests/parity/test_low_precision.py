@@ -83,6 +83,16 @@ def test_merge_says_that_the_adapter_knew_other_weights(data, tmp_path):
     assert "into the unquantised weights" in said and "trained on weights quantised to nf4" in said
 
 
+def test_dropout_on_quantised_weights_equals_peft_with_the_same_masks(data, samples, tmp_path):
+    from support import adapters
+
+    model, adapter = quantise_layers(reference.load(checkpoint(FAMILY)), 2, bits=4), tmp_path / "adapter"
+    targets = rf".*language_model.*\.({'|'.join(PROJECTIONS)})"
+    model = reference.with_adapter(model, adapter, target_modules=targets, lora_dropout=0.3)
+    ours = our_step(checkpoint(FAMILY), data, tmp_path / "out", adapter=adapter, bits=4, shuffle=False)
+    assert_same_step(ours, adapters.use_our_masks(model, samples, 0.3), samples)
+
+
 def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):
     model = quantise_layers(reference.load(checkpoint(FAMILY)), 1, bits=8)
     reference.train_only(model, lambda name: "layers.1." in name or "visual" in name)

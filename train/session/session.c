@@ -92,7 +92,10 @@ static vl_status open_model_and_device(vl_session *session, vl_error *err)
     if (session->settings->training.profile)
         vl_profile_start(session->k);
     if (session->settings->training.fp8 && !session->k->has_fp8)
-        return vl_fail(err, VL_USAGE, "--fp8: the %s has no FP8 matmuls", session->k->name);
+        return vl_fail(err, VL_USAGE,
+                       "--fp8: the %s cannot run FP8 matmuls; they need compute capability 8.9 or newer, and "
+                       "a build with that card in CUDA_ARCHS",
+                       session->k->name);
     return VL_OK;
 }
 

@@ -28,17 +28,33 @@ path newest_path(const vl_kernels *k)
     return path::none;
 }
 
+int64_t count_scores(const vl_attention &a)
+{
+    int64_t scores = 0;
+    for (int i = 0; i < a.span_count; i++)
+        scores += (int64_t)a.host_spans[i].queries * a.host_spans[i].keys;
+    return scores;
+}
+
 /* The larger tiles and longer start of sm90 lose on very short samples. */
 path path_for_spans(const vl_attention &a)
 {
     if (VL_MAX(longest_span(a, side::queries), longest_span(a, side::keys)) <= windows::ROWS)
         return path::windows;
-    int64_t scores = 0, queries = 0;
-    for (int i = 0; i < a.span_count; i++) {
-        scores += (int64_t)a.host_spans[i].queries * a.host_spans[i].keys;
+    int64_t queries = 0;
+    for (int i = 0; i < a.span_count; i++)
         queries += a.host_spans[i].queries;
-    }
-    return scores <= 128 * queries ? path::sm80 : path::sm90;
+    return count_scores(a) <= 128 * queries ? path::sm80 : path::sm90;
+}
+
+void warn_of_plain_path(const vl_kernels *k, const vl_attention &a)
+{
+    const char *cause = a.dropout > 0 ? "dropout"
+                        : a.head_size % 8 || a.head_size > 128
+                            ? "a head size that is not a multiple of 8 up to 128"
+                            : "rows that are not aligned";
+    vl_cuda_warn_if_slow(k, VL_SLOW_ATTENTION, 4.0 * double(count_scores(a)) * a.heads * a.head_size,
+                         "attention with heads of %d has %s", a.head_size, cause);
 }
 
 path choose_path(const vl_kernels *k, const vl_attention &a, std::initializer_list<vl_tensor> tensors)
@@ -53,6 +69,8 @@ path choose_path(const vl_kernels *k, const vl_attention &a, std::initializer_li
         }
         tiled = tiled && (uintptr_t)x.data % 16 == 0 && x.stride % 8 == 0;
     }
+    if (!tiled)
+        warn_of_plain_path(k, a);
     return std::min(newest_path(k), tiled ? path_for_spans(a) : path::plain);
 }
 

@@ -4,6 +4,8 @@
 #include "kernels/cuda/matmul/library.cuh"
 #include "kernels/cuda/matmul/thin.cuh"
 
+#include <cublasLt.h>
+
 namespace
 {
 
@@ -36,9 +38,12 @@ struct plain_matmul {
 void multiply_plainly(const vl_kernels *k, const vl_matmul *matmul, int64_t depth)
 {
     if (depth > 0 && vl_is_fp8(matmul->a.dtype))
-        vl_cuda_fail(k, "matmul", "cuBLASLt has no FP8 algorithm for this card and shape");
-    else
-        each_chunk<false>(k, "matmul", {matmul->out.rows, matmul->out.columns}, plain_matmul{*matmul, depth});
+        return vl_cuda_fail(k, "matmul", "cuBLASLt has no FP8 algorithm for this card and shape");
+    long rows = matmul->out.rows, columns = matmul->out.columns;
+    vl_cuda_warn_if_slow(k, VL_SLOW_MATMUL, 2.0 * double(rows * columns) * double(depth),
+                         "cuBLASLt %zu has no algorithm for a matmul of %ld x %ld x %ld on this card",
+                         cublasLtGetVersion(), rows, long(depth), columns);
+    each_chunk<false>(k, "matmul", {rows, columns}, plain_matmul{*matmul, depth});
 }
 
 void multiply(const vl_kernels *k, const vl_matmul *matmul)

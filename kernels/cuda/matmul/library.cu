@@ -2,7 +2,10 @@
  *
  * A shape starts with the algorithm that the library's heuristics rank first. Once a large shape has proved
  * common, its next calls take turns among the first few, between events that are read whenever they have
- * passed. So choosing adds no work and no wait, and it times real operands at the clocks of real training. */
+ * passed. So choosing adds no work and no wait, and it times real operands at the clocks of real training.
+ *
+ * The library deals tiles to all multiprocessors in advance, so a few that NCCL holds can double its time.
+ * Some of the candidates therefore leave multiprocessors out, and win where collectives run beside them. */
 #include "kernels/cuda/matmul/library.cuh"
 
 #include <cublasLt.h>
@@ -14,12 +17,19 @@ namespace
 constexpr size_t LIBRARY_BYTES = 32 * VL_MIB, SCALE_SPACING = 256;
 static_assert(VL_CUDA_SCRATCH_BYTES + LIBRARY_BYTES + 2 * SCALE_SPACING < VL_CUDA_WORKSPACE_BYTES);
 
-constexpr int SLOTS = 4096, CANDIDATES = 4, CALLS_BEFORE_CONTEST = 32;
+constexpr int SLOTS = 4096, CALLS_BEFORE_CONTEST = 32;
+constexpr int SPARED[] = {16, 24, 32}; /* multiprocessors */
+constexpr int BEST_RANKED = 4, CANDIDATES = BEST_RANKED + VL_COUNT(SPARED);
 constexpr int ROUNDS = 5; /* the first loads the kernels, and does not count */
 constexpr double LEAST_CONTEST_FLOPS = 2e10, WINNING_MARGIN = 0.98;
 
 struct shape {
     int64_t rows, columns, depth, traits;
+};
+
+struct candidate {
+    cublasLtMatmulAlgo_t algorithm;
+    int32_t processors; /* 0 means all */
 };
 
 struct contest {
@@ -32,7 +42,7 @@ struct choice {
     shape key;
     bool used, settled;
     int count, best, calls;
-    cublasLtMatmulAlgo_t candidates[CANDIDATES];
+    candidate candidates[CANDIDATES];
     contest *running;
 };
 
@@ -132,8 +142,9 @@ uint32_t alignment(vl_tensor x, bool ends = false)
     return uint32_t(bits & -bits);
 }
 
-int find_candidates(call &c, cublasLtMatmulAlgo_t *candidates, int wanted)
+int find_candidates(call &c, candidate *candidates, int wanted, int32_t processors = 0)
 {
+    set(c, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, processors);
     const vl_matmul *matmul = c.matmul;
     uint32_t out_alignment = alignment(matmul->out);
     if (matmul->bias.data)
@@ -147,22 +158,32 @@ int find_candidates(call &c, cublasLtMatmulAlgo_t *candidates, int wanted)
     set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(matmul->a));
     set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, VL_MIN(alignment(c.addend), out_alignment));
     set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, VL_MIN(alignment(c.addend), out_alignment));
-    cublasLtMatmulHeuristicResult_t results[CANDIDATES];
+    cublasLtMatmulHeuristicResult_t results[BEST_RANKED];
     int found = 0;
     if (cublasLtMatmulAlgoGetHeuristic(c.matmuls->library, &c.operation, &c.a, &c.b, &c.c, &c.d, &preference,
                                        wanted, results, &found) != CUBLAS_STATUS_SUCCESS)
         return 0;
     for (int i = 0; i < found; i++)
-        candidates[i] = results[i].algo;
+        candidates[i] = {results[i].algo, processors};
     return found;
 }
 
-cublasStatus_t run(call &c, const cublasLtMatmulAlgo_t *algorithm)
+int find_contestants(call &c, candidate *candidates)
 {
+    int count = find_candidates(c, candidates, BEST_RANKED), processors = vl_cuda_state(c.k)->processors;
+    for (int spared : SPARED)
+        if (count > 0 && 2 * spared < processors)
+            count += find_candidates(c, candidates + count, 1, processors - spared);
+    return count;
+}
+
+cublasStatus_t run(call &c, const candidate *chosen)
+{
+    set(c, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, chosen->processors);
     const vl_matmul *matmul = c.matmul;
     float scale = matmul->scale == 0 ? 1 : matmul->scale, keep = matmul->addend.data ? 1 : 0;
     return cublasLtMatmul(c.matmuls->library, &c.operation, &scale, matmul->b.data, &c.a, matmul->a.data,
-                          &c.b, &keep, c.addend.data, &c.c, matmul->out.data, &c.d, algorithm,
+                          &c.b, &keep, c.addend.data, &c.c, matmul->out.data, &c.d, &chosen->algorithm,
                           c.matmuls->workspace, LIBRARY_BYTES, vl_cuda_stream(c.k));
 }
 
@@ -216,8 +237,8 @@ choice &choice_for(call &c, double flops)
     if (!entry.used) {
         entry.key = key;
         entry.used = true;
-        entry.count = find_candidates(c, entry.candidates,
-                                      deterministic || flops < LEAST_CONTEST_FLOPS ? 1 : CANDIDATES);
+        entry.count = deterministic || flops < LEAST_CONTEST_FLOPS ? find_candidates(c, entry.candidates, 1)
+                                                                   : find_contestants(c, entry.candidates);
         entry.settled = entry.count < 2;
         matmuls->used++;
     }
@@ -277,7 +298,7 @@ bool vl_cuda_library_matmul(const vl_kernels *k, const vl_matmul *matmul)
     cublasStatus_t status = run_choice(c, choice_for(c, flops), flops);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) {
         /* A neighbour's algorithm need not suit these very sizes. */
-        cublasLtMatmulAlgo_t own;
+        candidate own;
         status = find_candidates(c, &own, 1) ? run(c, &own) : CUBLAS_STATUS_NOT_SUPPORTED;
     }
     if (status != CUBLAS_STATUS_SUCCESS && status != CUBLAS_STATUS_NOT_SUPPORTED)

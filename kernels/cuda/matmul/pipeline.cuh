@@ -37,6 +37,7 @@ struct job {
     CUtensorMap a, b;
     CUtensorMap b_run, b_chunk; /* smaller copies, for runs that end inside panels */
     vl_matmul matmul;
+    unsigned *draws;
     int steps, down, across; /* steps in a sum; clusters' tiles in the result */
     int tile_spacing, side_spacing, left_columns;
     int run_lines;           /* of a copy by `b_run`; 0 if panels serve */
@@ -62,12 +63,60 @@ using operand_tile = std::conditional_t<TRANSPOSED, hopper::tile<PANEL, WIDTH>, 
 
 using half_side = hopper::tile<TILE_ROWS, PANEL>;
 
+/* The tiles that a cluster takes. Its first is its own number, and it draws the others from a counter: while
+ * NCCL holds some multiprocessors, their clusters start late, and must not keep a share of the work waiting.
+ *
+ * A slot has the tile and, in its lowest bit, whose round it is, so it needs no barrier. No warp is as many
+ * as SLOTS tiles behind the loading thread, which the stages and the two halves hold back. */
+struct tile_queue {
+    static constexpr int SLOTS = 16;
+    uint32_t slots[SLOTS];
+
+    __device__ void initialise()
+    {
+        for (uint32_t &slot : slots)
+            slot = 1;
+    }
+
+    /* To both blocks. */
+    __device__ void put(uint32_t draw, uint32_t tile)
+    {
+#pragma unroll
+        for (int block = 0; block < CLUSTER; block++)
+            asm volatile("{\n"
+                         ".reg .b32 there;\n"
+                         "mapa.shared::cluster.u32 there, %0, %1;\n"
+                         "st.relaxed.cluster.shared::cluster.u32 [there], %2;\n"
+                         "}" ::"r"(shared_address(&slots[draw % SLOTS])),
+                         "r"(block), "r"(tile << 1 | draw / SLOTS % 2)
+                         : "memory");
+    }
+
+    __device__ int await(uint32_t draw)
+    {
+        uint32_t slot;
+        asm volatile("{\n"
+                     ".reg .pred stale;\n"
+                     ".reg .b32 round;\n"
+                     "again: ld.relaxed.cluster.shared::cta.u32 %0, [%1];\n"
+                     "and.b32 round, %0, 1;\n"
+                     "setp.ne.u32 stale, round, %2;\n"
+                     "@stale bra again;\n"
+                     "}"
+                     : "=&r"(slot)
+                     : "r"(shared_address(&slots[draw % SLOTS])), "r"(draw / SLOTS % 2)
+                     : "memory");
+        return int(slot >> 1);
+    }
+};
+
 template <typename Operands> struct storage {
     operand_tile<TILE_ROWS, Operands::TRANSPOSED_A> a[STAGES];
     operand_tile<TILE_COLUMNS, Operands::TRANSPOSED_B> b[STAGES];
     half_side sides[2];
     hopper::ring<STAGES> steps;
     hopper::ring<1> halves;
+    tile_queue tiles;
 };
 
 __device__ inline int cluster_rank()
@@ -87,10 +136,15 @@ struct corner {
     }
 };
 
-template <typename Body> __device__ void each_tile(const job &work, Body body)
+/* Calls `body(corner, the number of tiles before it)`, for a whole warp or for the loading thread alone. */
+template <bool WHOLE_WARP, typename Body>
+__device__ void each_tile(tile_queue &queue, const job &work, Body body)
 {
-    for (int tile = blockIdx.x / CLUSTER; tile < work.down * work.across; tile += gridDim.x / CLUSTER)
-        body(corner(work, tile));
+    uint32_t draw = 0;
+    for (int tile = blockIdx.x / CLUSTER; tile < work.down * work.across; draw++) {
+        body(corner(work, tile), draw);
+        tile = WHOLE_WARP ? hopper::uniform(queue.await(draw)) : queue.await(draw);
+    }
 }
 
 /* With SHARED, the panel and its arrival reach both blocks. What lies outside the tensor becomes zeros. */
@@ -134,7 +188,10 @@ __device__ inline void load_runs(uint32_t to, const job &work, int first, int in
 template <typename Operands> __device__ void load_steps(storage<Operands> &shared, const job &work)
 {
     uint32_t count = 0;
-    each_tile(work, [&](corner at) {
+    each_tile<false>(shared.tiles, work, [&](corner at, uint32_t draw) {
+        /* One draw goes with each tile, so the last brings the counter round to 0. */
+        uint32_t drawn =
+            cluster_rank() == 0 ? atomicInc(work.draws, unsigned(work.down * work.across - 1)) : 0;
         int side = cluster_rank(), in_run = at.column % work.side_spacing;
         int columns[] = {work.in_result(at.column, side), work.in_result(at.column + PANEL, side)};
         bool by_runs = !Operands::TRANSPOSED_B && work.run_lines > 0;
@@ -154,6 +211,8 @@ template <typename Operands> __device__ void load_steps(storage<Operands> &share
                 load_panel<Operands::TRANSPOSED_A, false>(a + panel * PANEL_BYTES, work.a,
                                                           at.row + panel * PANEL, depth, full);
             }
+            if (side == 0 && step == work.steps / 2)
+                shared.tiles.put(draw, gridDim.x / CLUSTER + drawn);
         }
     });
     /* The other block's warps arrive on these barriers, so this block must outlive them. */
@@ -286,7 +345,7 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
         __syncwarp();
         full.arrive();
     };
-    each_tile(work, [&](corner at) {
+    each_tile<true>(shared.tiles, work, [&](corner at, uint32_t) {
         tile_bias bias(work, at);
         for (int step = 0; step < work.steps; step++, count++) {
             start_step(shared, sum, count, warp / 4, step > 0);
@@ -415,7 +474,7 @@ __device__ void finish_tiles(storage<Operands> &shared, const job &work, const E
 {
     peak peaks[2];
     uint32_t half = 0;
-    each_tile(work, [&](corner at) {
+    each_tile<true>(shared.tiles, work, [&](corner at, uint32_t) {
 #pragma unroll 1
         for (int i = 0; i < 2; i++)
             finish_half(shared, epilogue, share(work, at, i), half++, peaks);
@@ -434,6 +493,7 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     if (threadIdx.x == 0) {
         shared.steps.initialise(1, CLUSTER * MULTIPLYING_WARPS);
         shared.halves.initialise(MULTIPLYING_WARPS, FINISHING_WARPS);
+        shared.tiles.initialise();
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
         hopper::publish_shared_writes();
     }
@@ -498,7 +558,7 @@ template <typename Operands, typename Epilogue>
 bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilogue &epilogue)
 {
     int64_t depth = vl_matmul_depth(&matmul), rows = matmul.out.rows, columns = matmul.out.columns;
-    job work = {{}, {}, {}, {}, matmul};
+    job work = {{}, {}, {}, {}, matmul, vl_cuda_state(k)->draws};
     if (vl_cuda_state(k)->capability != 90 || matmul.a.dtype != Operands::DTYPE ||
         matmul.b.dtype != (Operands::DTYPE == VL_BF16 ? VL_BF16 : VL_F8_E4M3) ||
         matmul.transpose_a != Operands::TRANSPOSED_A || matmul.transpose_b == Operands::TRANSPOSED_B)
