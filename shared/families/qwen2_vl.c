@@ -4,6 +4,7 @@
 const vl_decoder_config vl_qwen2_decoder = {.key_value_heads = 8,
                                             .max_positions = 32768,
                                             .qkv_bias = true,
+                                            .heeds_inner_tie = true,
                                             .norm_epsilon = 1e-5,
                                             .rotary_base = 1e6,
                                             .rotary_sections = {16, 24, 24}};

@@ -28,7 +28,9 @@ typedef struct {
     int32_t vocabulary; /* rows of the embedding and of the head */
     int32_t max_positions;
     bool qkv_bias, output_bias, query_key_norm, tied_head;
-    bool inner_tie_flag; /* text_config's tie_word_embeddings, which not every family heeds */
+    /* Only text_config asks for the tie, and the files may overrule it: see train/weights/tie.h. */
+    bool tied_only_inside;
+    bool heeds_inner_tie; /* as transformers does in some families, even if the files repeat the table */
     double norm_epsilon, rotary_base;
     /* How many of the head_size / 2 frequencies turn with time, row and column. A family with plain
      * positions gives all to time. */

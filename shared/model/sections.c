@@ -23,6 +23,11 @@ vl_config_activation vl_read_activation(vl_fields fields, vl_config_activation f
     return fallback;
 }
 
+const char *vl_activation_name(vl_config_activation activation)
+{
+    return activations[activation];
+}
+
 void vl_require_silu(vl_fields fields)
 {
     if (vl_read_activation(fields, VL_ACT_SILU) != VL_ACT_SILU)
@@ -135,8 +140,9 @@ void vl_read_decoder(vl_fields root, vl_fields text, vl_decoder_config *decoder)
     decoder->max_positions =
         vl_field_size(text, "max_position_embeddings", decoder->max_positions, INT32_MAX);
     decoder->norm_epsilon = vl_field_number(text, "rms_norm_eps", decoder->norm_epsilon);
-    decoder->tied_head = vl_field_flag(root, "tie_word_embeddings", false) ||
-                         vl_field_flag(text, "tie_word_embeddings", false);
+    bool tied_outside = vl_field_flag(root, "tie_word_embeddings", false);
+    decoder->tied_only_inside = !tied_outside && vl_field_flag(text, "tie_word_embeddings", false);
+    decoder->tied_head = tied_outside || decoder->tied_only_inside;
     if (!decoder->qkv_bias)
         decoder->qkv_bias = decoder->output_bias = vl_field_flag(text, "attention_bias", false);
     if (decoder->heads % decoder->key_value_heads != 0)

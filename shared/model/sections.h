@@ -21,6 +21,7 @@ void vl_read_decoder(vl_fields root, vl_fields text, vl_decoder_config *decoder)
 void vl_read_encoder(vl_fields vision, vl_tower_config *tower);
 
 vl_config_activation vl_read_activation(vl_fields fields, vl_config_activation fallback);
+const char *vl_activation_name(vl_config_activation activation);
 void vl_require_silu(vl_fields fields);
 int32_t vl_head_size_of(vl_fields fields, const char *heads_key, int32_t width, int32_t heads);
 

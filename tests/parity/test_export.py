@@ -196,6 +196,32 @@ def test_a_tied_table_stored_twice_must_agree(data, tmp_path):
     assert "set tie_word_embeddings to false" in tune(model, data, tmp_path / "refused", status=1)
 
 
+@pytest.mark.parametrize("family", ["qwen2-vl", "qwen3-vl"])
+@pytest.mark.parametrize("head_factor", [None, 1, 2], ids=["no head", "a copy", "another head"])
+def test_a_tie_that_only_text_config_states(family, head_factor, data, tmp_path):
+    from safetensors.torch import save_file
+
+    model = shutil.copytree(checkpoint(family, tied=True), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    config["text_config"]["tie_word_embeddings"] = True
+    (model / "config.json").write_text(json.dumps(config))
+    if head_factor:
+        tensors = stored(model)
+        save_file(
+            {**tensors, "lm_head.weight": tensors[EMBEDDING] * head_factor}, model / "model.safetensors"
+        )
+
+    def is_tied(loaded):
+        return loaded.lm_head.weight is loaded.get_input_embeddings().weight
+
+    tune(model, data, tmp_path / "out", max_steps=1, learning_rate=0)
+    # Without a head, transformers 5.17 would give this Qwen3-VL a random one.
+    ours, theirs = load(tmp_path / "out"), load(model if head_factor else checkpoint(family, tied=True))
+    assert is_tied(ours) == is_tied(theirs)
+    assert ours.lm_head.weight.equal(theirs.lm_head.weight)
+
+
 @pytest.mark.parametrize(
     ("family", "tied", "flags"),
     [

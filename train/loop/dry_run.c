@@ -6,6 +6,7 @@
 #include "train/session/device.h"
 #include "train/session/session.h"
 #include "train/weights/adapter.h"
+#include "train/weights/tie.h"
 
 #include <stdio.h>
 
@@ -20,6 +21,7 @@ static vl_status read_model_and_data(vl_session *session, vl_error *err)
     } else {
         VL_TRY(vl_model_folder(&settings->model, VL_WITHOUT_WEIGHTS, &session->model_folder, err));
         VL_TRY(vl_adapted_config_read(session->model_folder, settings->model.adapter, &session->config, err));
+        VL_TRY(vl_tie_settle(session->model_folder, &session->config, err));
     }
     if (settings->data.data_path.count || settings->service.prep.count || settings->service.lmdb) {
         VL_TRY(vl_feed_open(settings, NULL, NULL, &session->feed, err));

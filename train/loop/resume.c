@@ -3,6 +3,7 @@
 #include "shared/base/log.h"
 #include "shared/data/media_digest.h"
 #include "shared/files/files.h"
+#include "shared/model/identity.h"
 #include "train/state/load.h"
 
 #include <inttypes.h>
@@ -66,6 +67,7 @@ static vl_status describe_run(vl_run *run, vl_error *err)
     vl_fingerprint *settings = &run->record.settings;
     add_options(session->settings, settings);
     add_batch(run, settings);
+    vl_model_describe_computation(&session->config, settings);
     vl_fingerprint_set(settings, "the device's precision", "%s", vl_dtype_name(session->k->dtype));
     if (options->state_precision != VL_STATE_AUTO)
         vl_fingerprint_set(settings, "state_precision",

@@ -9,6 +9,7 @@
 #include "train/session/signals.h"
 #include "train/state/load.h"
 #include "train/weights/adapter.h"
+#include "train/weights/tie.h"
 
 #include <stdlib.h>
 
@@ -72,6 +73,7 @@ static vl_status open_model(vl_session *session, vl_error *err)
     vl_status status = vl_model_folder(&settings->model, VL_WITH_WEIGHTS, &session->model_folder, err);
     VL_TRY(vl_session_agree(session, status, err));
     VL_TRY(vl_feed_summary(session->feed, &session->summary, err));
+    VL_TRY(vl_tie_settle(session->model_folder, &session->config, err));
     VL_TRY(vl_session_declare(session, err));
     vl_load_request request = {.folder = session->model_folder,
                                .adapter = settings->model.adapter,

@@ -4,6 +4,7 @@
 #include "shared/model/family.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"
+#include "train/weights/tie.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -83,15 +84,8 @@ static vl_status check_tensor(const vl_loader *self, const vl_origin *origin, vl
 /* A tied model's files may repeat the table as the head, but must not hold another. */
 static vl_status check_tied_copy(const vl_stored_tensor *head, const vl_stored_tensor *table, vl_error *err)
 {
-    int64_t elements = vl_stored_elements(table);
-    bool same = vl_stored_elements(head) == elements;
-    for (int64_t first = 0; same && first < elements; first += BATCH) {
-        float head_values[BATCH], table_values[BATCH];
-        int64_t count = VL_MIN(BATCH, elements - first);
-        VL_TRY(vl_stored_read(head, first, count, head_values, VL_F32, err));
-        VL_TRY(vl_stored_read(table, first, count, table_values, VL_F32, err));
-        same = memcmp(head_values, table_values, (size_t)count * sizeof(float)) == 0;
-    }
+    bool same;
+    VL_TRY(vl_head_repeats_table(head, table, &same, err));
     if (same)
         return VL_OK;
     return vl_fail(err, VL_BAD_DATA,

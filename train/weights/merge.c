@@ -8,6 +8,7 @@
 #include "train/weights/export.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"
+#include "train/weights/tie.h"
 
 #include <cblas.h>
 #include <stdlib.h>
@@ -129,6 +130,7 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
         return vl_fail(err, VL_USAGE, "%s: merging would replace its own input; choose another --output_dir",
                        output);
     VL_TRY(vl_adapted_config_read(self->folder, self->adapter, &self->config, err));
+    VL_TRY(vl_tie_settle(self->folder, &self->config, err));
     VL_TRY(inspect_adapter(self, err));
     vl_model_design design = {&self->config, vl_objective_of_model(&self->config)->head, &settings->tuning};
     VL_TRY(vl_model_create(&design, self->parameters, &self->model, err));

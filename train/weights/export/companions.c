@@ -140,6 +140,8 @@ static void edit_documents(const changes *change, const vl_export *export, vl_mo
     json_object_del(file, VL_PRESET_KEY);
     set_in_both(file, "vocab_size", json_integer(config->decoder.vocabulary), true);
     set_in_both(file, "tie_word_embeddings", json_boolean(config->decoder.tied_head), false);
+    if (config->decoder.tied_head) /* where every family looks for it in transformers 5 */
+        json_object_set_new(file, "tie_word_embeddings", json_true());
     if (export->float32 && !vl_export_is_adapter(export)) {
         set_in_both(file, "dtype", json_string("float32"), false);
         set_in_both(file, "torch_dtype", json_string("float32"), false);
