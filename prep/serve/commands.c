@@ -1,11 +1,13 @@
 #include "prep/serve/commands.h"
 
+#include "shared/options/program/program.h"
+#include "shared/files/files.h"
+#include "shared/base/thread.h"
 #include "prep/serve/server.h"
 #include "shared/base/log.h"
 
 #include <errno.h>
 #include <poll.h>
-#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -81,14 +83,35 @@ static void hand_error_to_parent(int parent, vl_error *err)
     vl_buffer_free(&report);
 }
 
+/* Each flag in the file ends with a NUL. */
+static vl_status read_long_flags(vl_settings *settings, vl_error *err)
+{
+    int file = (int)settings->service.flags_fd;
+    if (file < 0)
+        return VL_OK;
+    vl_buffer text = {0};
+    vl_strings flags = {0};
+    size_t size = (size_t)VL_MAX(lseek(file, 0, SEEK_END), 0);
+    vl_status status = vl_read_at(file, "--flags_fd", vl_buffer_extend(&text, size), size, 0, err);
+    for (size_t at = 0; status == VL_OK && at < size; at += strlen(text.data + at) + 1)
+        vl_strings_add(&flags, text.data + at);
+    if (status == VL_OK)
+        status = vl_settings_parse(settings, (int)flags.count, flags.items, err);
+    vl_strings_free(&flags);
+    vl_buffer_free(&text);
+    return status;
+}
+
 vl_status vl_serve_command(vl_settings *settings, vl_error *err)
 {
     int parent = (int)settings->service.parent_fd;
     guard g = {.stop = parent >= 0 ? parent : open_stop_signals(), .finished = eventfd(0, EFD_CLOEXEC)};
     if (g.stop < 0 || g.finished < 0)
         return vl_fail(err, VL_FAILED, "cannot wait for signals: %s", strerror(errno));
-    VL_ASSERT(pthread_create(&g.thread, NULL, keep_guard, &g) == 0);
-    vl_status status = serve(settings, &g, err);
+    g.thread = vl_thread_start(keep_guard, &g);
+    vl_status status = read_long_flags(settings, err);
+    if (status == VL_OK)
+        status = serve(settings, &g, err);
     eventfd_write(g.finished, 1);
     pthread_join(g.thread, NULL);
     if (status != VL_OK && parent >= 0)

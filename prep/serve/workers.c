@@ -1,5 +1,6 @@
 #include "prep/serve/workers.h"
 
+#include "shared/base/thread.h"
 #include "prep/index/planner.h"
 #include "shared/base/log.h"
 
@@ -238,11 +239,11 @@ vl_workers *vl_workers_start(const vl_sample_source *source, const vl_worker_set
     TAILQ_INIT(&workers->ready);
     workers->threads = vl_allocate((size_t)settings->threads, sizeof *workers->threads);
     /* A host that refuses more threads serves with fewer. */
-    int started = 0;
+    workers->threads[0] = vl_thread_start(work, workers);
+    int started = 1;
     while (started < settings->threads &&
            pthread_create(&workers->threads[started], NULL, work, workers) == 0)
         started++;
-    VL_ASSERT(started > 0);
     workers->settings.threads = started;
     return workers;
 }

@@ -44,10 +44,12 @@ static void add_place(vl_strings *words, const char *path)
 }
 
 /* rclone gets a process group of its own, so that the Ctrl-C that asks for a last checkpoint does not cut its
- * upload off. It ends with the thread that started it. */
-static int run_child(char *const *words, int output, int messages)
+ * upload off. It ends with the thread that started it, which posix_spawn cannot arrange; fork would copy every
+ * pinned page. */
+static pid_t spawn(char *const *words, int output, int messages)
 {
-    pid_t child = fork();
+    // NOLINTBEGIN(*vfork,*Vfork): until it is replaced, the child only makes system calls
+    pid_t child = vfork();
     if (child == 0) {
         setpgid(0, 0);
         prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -57,6 +59,13 @@ static int run_child(char *const *words, int output, int messages)
         execvp(words[0], words);
         _exit(NOT_STARTED);
     }
+    // NOLINTEND(*vfork,*Vfork)
+    return child;
+}
+
+static int run_child(char *const *words, int output, int messages)
+{
+    pid_t child = spawn(words, output, messages);
     int how = 0;
     while (child > 0 && waitpid(child, &how, 0) < 0 && errno == EINTR)
         continue;

@@ -1,5 +1,7 @@
 #include "shared/wire/socket.h"
 
+#include "shared/base/thread.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -76,9 +78,11 @@ vl_status vl_socket_open(void *context, int type, const char *endpoint, int64_t 
 
 void *vl_context_open(int threads)
 {
+    threads = VL_MIN(VL_MAX(threads, 1), MOST_THREADS);
+    vl_threads_ensure(threads + 1); /* one more closes the sockets */
     void *context = zmq_ctx_new();
     if (context)
-        zmq_ctx_set(context, ZMQ_IO_THREADS, VL_MIN(VL_MAX(threads, 1), MOST_THREADS));
+        zmq_ctx_set(context, ZMQ_IO_THREADS, threads);
     return context;
 }
 

@@ -1,12 +1,11 @@
 """What a cluster does to a run: slow and small disks, limits on memory, and nodes that differ."""
 
-import os
 import re
 import signal
 
 import pytest
 from support.hosts import Process, Processes, rank_environment, wait_until
-from support.programs import ROOT, run
+from support.programs import preloading
 from support.runs import Job, assert_identical, shared_data, tiny_model
 
 SHARDED = {"max_steps": 2, "per_device_train_batch_size": 2, "zero_stage": 3, "save_steps": 1}
@@ -15,13 +14,11 @@ SHARDED = {"max_steps": 2, "per_device_train_batch_size": 2, "zero_stage": 3, "s
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     """Makes the `env` of a job from the variables of tests/support/mock_node.c."""
-    library = tmp_path_factory.mktemp("node") / "mock_node.so"
-    run("cc", "-shared", "-fPIC", "-D_GNU_SOURCE", ROOT / "tests/support/mock_node.c", "-o", library)
-    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    preloaded = preloading("mock_node", tmp_path_factory.mktemp("node"))
 
     def environment(**variables):
         mocked = {f"MOCK_{name.upper()}": str(value) for name, value in variables.items()}
-        return lambda rank: {"LD_PRELOAD": str(library), "ASAN_OPTIONS": sanitizer, **mocked}
+        return lambda rank: preloaded | mocked
 
     return environment
 

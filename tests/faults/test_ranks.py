@@ -205,3 +205,22 @@ def test_a_hung_gpu_is_named_though_its_host_is_ahead(start, mock_nccl):
 def test_a_busy_driver_is_not_taken_for_silence(start, mock_nccl):
     ranks = [start(rank, 2, "busy-gpu", 2, **mock_nccl) for rank in range(2)]
     assert [ending(rank) for rank in ranks] == [(0, "")] * 2
+
+
+@pytest.mark.parametrize("reason", ["Duplicate GPU detected : rank 0 and rank 1", "no socket interface found"])
+def test_nccls_refusal_keeps_its_own_cause(start, mock_nccl, reason):
+    for status, errors in map(ending, [start(n, 2, "nccl", MOCK_NCCL_MISUSE=reason, **mock_nccl) for n in (0, 1)]):
+        assert status == 1 and reason in errors
+        assert ("a GPU of its own" in errors) == reason.startswith("Duplicate")
+
+
+@pytest.mark.parametrize(
+    ("visible", "picked"),
+    [("0,1 0,1 2,3 2,3", "0 1 0 1"), ("0,1 2,3 0,1 2,3", "0 0 1 1"), ("0,1 0,1 0,1", "")],
+)
+def test_groups_of_ranks_share_out_the_gpus_that_they_see(start, visible, picked):
+    views = visible.split()
+    ranks = [start(n, len(views), "pick-of-2", CUDA_VISIBLE_DEVICES=view) for n, view in enumerate(views)]
+    outputs, errors = zip(*(rank.communicate(timeout=20) for rank in ranks), strict=True)
+    assert "".join(outputs).split() == picked.split()
+    assert all(("runs 3 ranks but has 2 visible GPUs" in text) == (not picked) for text in errors)

@@ -1,12 +1,12 @@
 /* A libnccl.so.2 that moves no data. It prints its calls, and is as slow to take each as a non-blocking
  * communicator may be: a call made before the last one was taken aborts. MOCK_NCCL_RESULT is the result of a
- * sum in bf16. */
+ * sum in bf16, and MOCK_NCCL_MISUSE a reason to refuse the connection. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
-enum { SUCCESS = 0, IN_PROGRESS = 7, BFLOAT16 = 9, POLLS = 3 };
+enum { SUCCESS = 0, INVALID_USAGE = 5, IN_PROGRESS = 7, BFLOAT16 = 9, POLLS = 3 };
 
 typedef struct {
     int polls_left, result;
@@ -58,6 +58,8 @@ int ncclCommInitRankConfig(communicator **comm, int size, unique_id id, int rank
     if (id.bytes[127] != 42 || rank >= size || config->magic != 0xcafebeef || config->blocking != 0)
         abort();
     printf("connect at run time: %s\n", getenv("NCCL_RUNTIME_CONNECT"));
+    if (getenv("MOCK_NCCL_MISUSE"))
+        return INVALID_USAGE;
     *comm = calloc(1, sizeof **comm);
     return begin(*comm);
 }
@@ -77,7 +79,7 @@ const char *ncclGetErrorString(int result)
 const char *ncclGetLastError(const communicator *comm)
 {
     (void)comm;
-    return "as the test asked";
+    return getenv("MOCK_NCCL_MISUSE") ? getenv("MOCK_NCCL_MISUSE") : "as the test asked";
 }
 
 int ncclAllReduce(const void *from, void *to, size_t count, int type, int op, communicator *comm,

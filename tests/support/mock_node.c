@@ -1,10 +1,14 @@
 /* For LD_PRELOAD: the slow disk, the small disk and the control groups of a cluster's node.
  *
  *   MOCK_SLOW_PATH, MOCK_WRITE_MS   each write to a file with that in its path takes so long
+ *   MOCK_THREADS                    how many threads a process may start
+ *   MOCK_PINNED                     if set, fork aborts: it would copy all pinned memory
  *   MOCK_FREE_BYTES                 what every file system has free
  *   MOCK_ROOT                       a folder in which the files about control groups are looked up */
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,5 +49,22 @@ FILE *fopen(const char *path, const char *mode)
     char moved[PATH_MAX];
     snprintf(moved, sizeof moved, "%s%s", root && strstr(path, "/cgroup") ? root : "", path);
     return real(moved, mode);
+}
+
+int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument)
+{
+    static _Atomic long started;
+    int (*real)(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *) = dlsym(RTLD_NEXT, "pthread_create");
+    if (getenv("MOCK_THREADS") && started++ >= number("MOCK_THREADS"))
+        return EAGAIN;
+    return real(thread, attributes, run, argument);
+}
+
+pid_t fork(void)
+{
+    pid_t (*real)(void) = dlsym(RTLD_NEXT, "fork");
+    if (getenv("MOCK_PINNED"))
+        abort();
+    return real();
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,5 +1,6 @@
 #include "train/checkpoint/snapshot.h"
 
+#include "shared/base/thread.h"
 #include "shared/base/log.h"
 
 #include <pthread.h>
@@ -72,7 +73,7 @@ vl_snapshot *vl_snapshot_create(const vl_kernels *k, const vl_chunks *chunks)
     snapshot->k = k;
     snapshot->chunks = chunks;
     snapshot->places = vl_allocate(chunks->count, sizeof *snapshot->places);
-    VL_ASSERT(pthread_create(&snapshot->thread, NULL, pin, snapshot) == 0);
+    snapshot->thread = vl_thread_start(pin, snapshot);
     return snapshot;
 }
 

@@ -11,60 +11,66 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { CHILD_FD = 3, PARTING_SECONDS = 10 };
+/* Linux takes 128 KiB in one argument, and as little as that in all of them. */
+enum { CHILD_FD = 3, FLAGS_FD = 4, LONGEST_ARGUMENT = 8 * VL_KIB };
+enum { PARTING_SECONDS = 10, CPUS_PER_RANK = 2 };
 
-/* Ranks with the same `node` can reach the same abstract socket. */
-typedef struct {
-    struct {
-        char host[72], boot[40];
-        uint64_t network, user;
-    } node;
-    uint64_t secret[2];
-} offer;
-
-static offer make_offer(void)
+static void choose_address(vl_ranks *ranks, vl_child *child)
 {
-    offer mine = {.node.user = geteuid()};
-    gethostname(mine.node.host, sizeof mine.node.host - 1);
-    FILE *boot = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (boot) {
-        if (!fgets(mine.node.boot, sizeof mine.node.boot, boot))
-            memset(mine.node.boot, 0, sizeof mine.node.boot);
-        fclose(boot);
-    }
-    struct stat network;
-    if (stat("/proc/self/ns/net", &network) == 0)
-        mine.node.network = network.st_ino;
-    VL_ASSERT(getentropy(mine.secret, sizeof mine.secret) == 0);
-    return mine;
+    const vl_launch *launch = ranks ? vl_ranks_launch(ranks) : &(vl_launch){.size = 1};
+    uint64_t mine[2], (*all)[2] = vl_allocate((size_t)launch->size, sizeof mine);
+    VL_ASSERT(getentropy(mine, sizeof mine) == 0);
+    if (ranks)
+        vl_ranks_gather(ranks, all, mine, sizeof mine);
+    const uint64_t *secret = ranks ? all[launch->node.first_rank] : mine;
+    snprintf(child->address, sizeof child->address, "ipc://@vltune-%016" PRIx64 "%016" PRIx64, secret[0],
+             secret[1]);
+    free(all);
 }
 
-static offer first_offer_on_node(vl_ranks *ranks, const offer *mine)
+static void choose_cpus(const vl_launch *launch, vl_child *child)
 {
-    if (!ranks)
-        return *mine;
-    offer *all = vl_allocate((size_t)vl_ranks_launch(ranks)->size, sizeof *all);
-    vl_ranks_gather(ranks, all, mine, sizeof *mine);
-    const offer *first = all;
-    while (memcmp(&first->node, &mine->node, sizeof mine->node) != 0)
-        first++;
-    offer chosen = *first;
-    free(all);
-    return chosen;
+    child->ours = launch->rank == launch->node.first_rank;
+    child->cpus = launch->node.cpus;
+    int count = CPU_COUNT(&child->cpus), ranks = launch->node.ranks;
+    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    if (child->ours && launch->launcher && count > 0 && count < CPUS_PER_RANK * ranks && count < online)
+        vl_warn("this node's %d rank%s and the vltune-prep that feeds them may use only %d of its %ld CPUs; "
+                "give mpirun --bind-to none, or srun a larger --cpus-per-task",
+                ranks, vl_plural(ranks), count, online);
+}
+
+/* Such as a list of thousands of files. */
+static void set_long_flags_aside(vl_child *child)
+{
+    vl_strings *arguments = &child->arguments;
+    size_t kept = 0;
+    for (size_t i = 0; i < arguments->count; i++) {
+        char *word = arguments->items[i];
+        if (strlen(word) <= LONGEST_ARGUMENT) {
+            arguments->items[kept++] = word;
+            continue;
+        }
+        vl_buffer_append(&child->long_flags, word, strlen(word) + 1);
+        free(word);
+    }
+    arguments->count = kept;
+    if (child->long_flags.size)
+        vl_strings_take(arguments, vl_format("--flags_fd=%d", FLAGS_FD));
 }
 
 void vl_child_plan(const vl_settings *settings, vl_ranks *ranks, vl_child *child)
 {
-    offer mine = make_offer(), chosen = first_offer_on_node(ranks, &mine);
-    *child = (vl_child){.ours = memcmp(mine.secret, chosen.secret, sizeof mine.secret) == 0};
-    snprintf(child->address, sizeof child->address, "ipc://@vltune-%016" PRIx64 "%016" PRIx64,
-             chosen.secret[0], chosen.secret[1]);
+    *child = (vl_child){.ours = true};
+    choose_address(ranks, child);
+    if (ranks)
+        choose_cpus(vl_ranks_launch(ranks), child);
 
     vl_strings *arguments = &child->arguments;
     vl_strings_take(arguments, vl_path_beside_program("vltune-prep"));
@@ -79,11 +85,12 @@ void vl_child_plan(const vl_settings *settings, vl_ranks *ranks, vl_child *child
         vl_strings_take(arguments, vl_format("--lmdb=%s", settings->service.lmdb));
     if (settings->service.decode_log)
         vl_strings_take(arguments, vl_format("--decode_log=%s", settings->service.decode_log));
+    set_long_flags_aside(child);
 }
 
 /* The child starts with these signals blocked and leaves them so: a terminal or a scheduler sends them to
  * every process of the job, and the trainer still needs packs to reach the edge of a step. */
-static int spawn(vl_child *child, int childs_end)
+static int spawn(vl_child *child, int childs_end, int flags_file)
 {
     static const int spared[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2};
     sigset_t blocked;
@@ -97,30 +104,52 @@ static int spawn(vl_child *child, int childs_end)
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, childs_end, CHILD_FD);
+    posix_spawn_file_actions_adddup2(&actions, flags_file, FLAGS_FD);
 
     char **words = vl_allocate(child->arguments.count + 1, sizeof *words);
     memcpy(words, child->arguments.items, child->arguments.count * sizeof *words);
+    /* It takes its CPUs from the thread that starts it. */
+    cpu_set_t own;
+    bool widened = sched_getaffinity(0, sizeof own, &own) == 0 &&
+                   sched_setaffinity(0, sizeof child->cpus, &child->cpus) == 0;
     int fault = posix_spawn(&child->pid, words[0], &actions, &attributes, words, environ);
+    if (widened)
+        sched_setaffinity(0, sizeof own, &own);
     free(words);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
     return fault;
 }
 
-vl_status vl_child_start(vl_child *child, vl_error *err)
+static vl_status start_with(vl_child *child, int flags_file, vl_error *err)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
         return vl_fail(err, VL_IO, "cannot make a socket for vltune-prep: %s", strerror(errno));
-    int fault = spawn(child, ends[1]);
+    int fault = spawn(child, ends[1], flags_file);
     close(ends[1]);
     child->socket = ends[0];
     if (!fault)
         return VL_OK;
     close(ends[0]);
     child->pid = 0;
-    return vl_fail(err, VL_FAILED, "%s: cannot start it: %s; install it beside this program, or pass --prep",
-                   child->arguments.items[0], strerror(fault));
+    return vl_fail(err, VL_FAILED, "%s: cannot start it: %s%s", child->arguments.items[0], strerror(fault),
+                   fault == ENOENT ? "; install it beside this program, or pass --prep" : "");
+}
+
+vl_status vl_child_start(vl_child *child, vl_error *err)
+{
+    static const char name[] = "the flags for vltune-prep";
+    int first = memfd_create("flags", MFD_CLOEXEC);
+    if (first < 0)
+        return vl_fail_errno(err, "create", name);
+    int file = fcntl(first, F_DUPFD_CLOEXEC, FLAGS_FD); /* CHILD_FD is replaced before this one is passed on */
+    close(first);
+    vl_status status = vl_write_at(file, name, child->long_flags.data, child->long_flags.size, 0, err);
+    if (status == VL_OK)
+        status = start_with(child, file, err);
+    close(file);
+    return status;
 }
 
 static int wait_for_end(vl_child *child)
@@ -158,4 +187,5 @@ void vl_child_close(vl_child *child)
     if (child->pid)
         wait_for_end(child);
     vl_strings_free(&child->arguments);
+    vl_buffer_free(&child->long_flags);
 }

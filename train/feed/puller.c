@@ -1,5 +1,6 @@
 #include "train/feed/puller.h"
 
+#include "shared/base/thread.h"
 #include "shared/base/log.h"
 #include "shared/data/media_digest.h"
 #include "shared/wire/sample.h"
@@ -306,7 +307,7 @@ vl_status vl_puller_open(vl_puller *puller, const vl_settings *settings, vl_rank
                                err));
     puller->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     VL_ASSERT(puller->wake >= 0);
-    VL_ASSERT(pthread_create(&puller->thread, NULL, pull, puller) == 0);
+    puller->thread = vl_thread_start(pull, puller);
     return VL_OK;
 }
 

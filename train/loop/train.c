@@ -252,7 +252,7 @@ static vl_status start_to_end(vl_run *run, vl_settings *settings, vl_error *err)
     return session->failure_is_shared ? save_before_leaving(run, err) : status;
 }
 
-/* The other ranks do not wait for the uploads. A failed one fails a run that went well otherwise. */
+/* A failed upload fails a run that went well otherwise. */
 static vl_status finish_reporting(vl_run *run, vl_status status, vl_error *err)
 {
     vl_wandb_finish(run->wandb);
@@ -273,8 +273,15 @@ static vl_status close_run(vl_run *run, vl_status status, vl_error *err)
     vl_optimizer_destroy(run->optimizer);
     vl_journal_close(run->journal);
     vl_shards_close(run->resumed_state);
-    vl_session_close(&run->session);
+    bool together = status == VL_OK || run->session.failure_is_shared;
+    vl_ranks *ranks = vl_session_close_but_ranks(&run->session);
+    if (together)
+        vl_ranks_let_rank_0_finish(ranks);
+    else
+        vl_ranks_leave(ranks);
     status = finish_reporting(run, status, err);
+    if (together)
+        vl_ranks_leave(ranks);
     vl_folder_lock_release(run->lock);
     vl_step_results_free(&run->results);
     vl_record_free(&run->record);

@@ -1,9 +1,10 @@
 #include "train/ranks/launch.h"
 
+#include "shared/options/groups/training.h"
+#include "shared/base/thread.h"
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -133,9 +134,7 @@ void vl_launch_follow(const vl_launch *launch)
         return;
     static pid_t parent; /* the thread lasts as long as the process */
     parent = getppid();
-    pthread_t thread;
-    VL_ASSERT(pthread_create(&thread, NULL, watch_parent, &parent) == 0);
-    pthread_detach(thread);
+    pthread_detach(vl_thread_start(watch_parent, &parent));
 }
 
 vl_status vl_launch_pick_gpu(const vl_launch *launch, int visible, int *gpu, vl_error *err)
@@ -143,7 +142,10 @@ vl_status vl_launch_pick_gpu(const vl_launch *launch, int visible, int *gpu, vl_
     /* A launcher may show each rank only its own GPU. */
     *gpu = visible == 1 ? 0 : launch->local_rank;
     int wanted = VL_MAX(launch->local_size, launch->local_rank + 1);
-    if (visible != 1 && wanted > visible)
+    /* Or it may show them to groups of ranks, as Slurm's --gpu-bind=closest does. */
+    if (wanted > visible && launch->node.gpu_sharers < launch->node.ranks && launch->node.gpu_sharers <= visible)
+        *gpu = launch->node.gpu_place;
+    else if (visible != 1 && wanted > visible)
         return vl_fail(err, VL_USAGE,
                        "this node runs %d ranks but has %d visible GPUs; start one rank per GPU", wanted,
                        visible);

@@ -3,16 +3,16 @@
 #pragma once
 
 #include "shared/base/error.h"
-
-enum { VL_MAX_RANKS = 4096 };
+#include "train/ranks/node.h"
 
 typedef struct {
     const char *launcher; /* "torchrun", "mpirun", "srun", or NULL for a process on its own */
     int rank, size;
     int local_rank;    /* on its node */
-    int local_size;    /* 0 if the launcher does not say */
+    int local_size;    /* if the launcher does not say, 0 until the ranks have met */
     char address[256]; /* of rank 0's node; empty if the launcher does not say */
     char job[256];     /* the same for all ranks of this launch, and unlike that of others */
+    vl_node node;      /* zero until the ranks have met */
 } vl_launch;
 
 /* Refuses an environment that names a size but leaves the rank or the local rank open. */

@@ -40,6 +40,16 @@ void vl_link_tune(int socket, int seconds)
     setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
 }
 
+void vl_link_await_end(int socket)
+{
+    int on = 1, probe_seconds = 10;
+    setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &probe_seconds, sizeof probe_seconds);
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPINTVL, &probe_seconds, sizeof probe_seconds);
+    for (char ignored; vl_link_receive(socket, &ignored, 1);)
+        continue;
+}
+
 void vl_link_close(vl_link *link)
 {
     for (int channel = 0; channel < VL_CHANNELS; channel++) {

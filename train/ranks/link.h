@@ -17,4 +17,5 @@ bool vl_link_receive(int socket, void *bytes, size_t size);
 
 /* Sends without delay, and makes a connect, send or receive give up after `seconds`; 0 means never. */
 void vl_link_tune(int socket, int seconds);
+void vl_link_await_end(int socket); /* until the peer closes it, or its node stops answering */
 void vl_link_close(vl_link *link);

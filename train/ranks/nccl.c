@@ -268,7 +268,10 @@ static vl_status connect_ranks(nccl *n, vl_ranks *ranks, unique_id id, vl_error 
     vl_watch_exit(n->watch);
     if (explain(n, result, err) == VL_OK)
         return VL_OK;
-    return result == INVALID_USAGE ? vl_error_advise(err, "each rank needs a GPU of its own") : VL_FAILED;
+    /* The same code stands for a missing interface, a failed plug-in and a wrong variable. */
+    if (result == INVALID_USAGE && strstr(err->message, "Duplicate GPU"))
+        return vl_error_advise(err, "each rank needs a GPU of its own");
+    return vl_error_advise(err, "NCCL_DEBUG=INFO shows more");
 }
 
 /* Whatever NCCL still loads or allocates at its first use must come before memory is planned. */

@@ -27,6 +27,16 @@ typedef struct {
     uint64_t size;
 } header;
 
+static void survey_node(vl_ranks *ranks)
+{
+    vl_launch *launch = &ranks->launch;
+    vl_rank_place mine = vl_rank_place_find(), *all = vl_allocate((size_t)launch->size, sizeof *all);
+    vl_ranks_gather(ranks, all, &mine, sizeof mine);
+    launch->node = vl_node_of(launch->rank, all, launch->size);
+    launch->local_size = launch->local_size ? launch->local_size : launch->node.ranks;
+    free(all);
+}
+
 vl_status vl_ranks_join(const vl_launch *launch, const char *folder, double timeout_seconds, vl_ranks **out,
                         vl_error *err)
 {
@@ -50,8 +60,19 @@ vl_status vl_ranks_join(const vl_launch *launch, const char *folder, double time
                 vl_link_tune(ranks->links[rank].sockets[VL_DATA_CHANNEL], 0);
         ranks->watch = vl_watch_start(launch, ranks->links, timeout_seconds);
     }
+    survey_node(ranks);
     *out = ranks;
     return VL_OK;
+}
+
+void vl_ranks_let_rank_0_finish(vl_ranks *ranks)
+{
+    if (!ranks || !ranks->watch)
+        return;
+    vl_watch_stop(ranks->watch);
+    ranks->watch = NULL;
+    if (ranks->launch.rank != 0)
+        vl_link_await_end(ranks->links[0].sockets[VL_DATA_CHANNEL]);
 }
 
 void vl_ranks_leave(vl_ranks *ranks)

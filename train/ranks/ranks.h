@@ -15,10 +15,13 @@ typedef struct vl_ranks vl_ranks;
  * too. */
 vl_status vl_ranks_join(const vl_launch *launch, const char *folder, double timeout_seconds, vl_ranks **out,
                         vl_error *err);
+/* All ranks together, after their last exchange. Rank 0 returns at once, and may take any time, whatever
+ * becomes of the others. They return when it has left: a launcher ends all ranks soon after one has exited. */
+void vl_ranks_let_rank_0_finish(vl_ranks *ranks);
 /* After a failure too. A rank that leaves while others still wait for it ends them. NULL is fine. */
 void vl_ranks_leave(vl_ranks *ranks);
 
-const vl_launch *vl_ranks_launch(const vl_ranks *ranks); /* its rank, size and local rank */
+const vl_launch *vl_ranks_launch(const vl_ranks *ranks); /* its rank, size and node */
 
 /* While this rank is patient, it waits ten times as long for a rank that lives. That is for work on files,
  * where one rank may download or write a whole model while the others wait. */

@@ -1,5 +1,6 @@
 #include "train/ranks/watch.h"
 
+#include "shared/base/thread.h"
 #include "shared/base/log.h"
 
 #include <poll.h>
@@ -231,8 +232,8 @@ vl_watch *vl_watch_start(const vl_launch *launch, const vl_link *links, double t
     pthread_mutex_init(&watch->lock, NULL);
     pthread_mutex_init(&watch->device_lock, NULL);
     VL_ASSERT(watch->stop >= 0);
-    VL_ASSERT(pthread_create(&watch->device_thread, NULL, look_at_device, watch) == 0);
-    VL_ASSERT(pthread_create(&watch->thread, NULL, keep_watch, watch) == 0);
+    watch->device_thread = vl_thread_start(look_at_device, watch);
+    watch->thread = vl_thread_start(keep_watch, watch);
     return watch;
 }
 

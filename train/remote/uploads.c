@@ -1,5 +1,6 @@
 #include "train/remote/uploads.h"
 
+#include "shared/base/thread.h"
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/net/rclone.h"
@@ -181,7 +182,7 @@ vl_status vl_uploads_start(const char *folder, const char *remote, int64_t limit
         destroy(uploads);
         return vl_error_locate(err, "--upload_to");
     }
-    VL_ASSERT(pthread_create(&uploads->thread, NULL, work, uploads) == 0);
+    uploads->thread = vl_thread_start(work, uploads);
     *out = uploads;
     return VL_OK;
 }

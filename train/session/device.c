@@ -1,9 +1,9 @@
 #include "train/session/device.h"
 
+#include "shared/base/thread.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 /* For the kernels that the driver loads on first use, and for NCCL's later connections. */
@@ -20,7 +20,7 @@ struct vl_device_opening {
 
 static int ranks_on_node(const vl_launch *launch)
 {
-    return VL_MAX(launch->local_size, 1);
+    return VL_MAX(VL_MAX(launch->local_size, launch->node.ranks), 1);
 }
 
 static vl_status open_device(const vl_settings *settings, const vl_launch *launch, vl_kernels **out,
@@ -39,7 +39,7 @@ static vl_status open_device(const vl_settings *settings, const vl_launch *launc
         vl_log("note: running on the CPU, since %s",
                vl_cuda_built() ? "no GPU is visible" : "this build has no CUDA");
     if (!wanted.threads)
-        wanted.threads = VL_MAX(vl_cpu_count() / ranks_on_node(launch), 1);
+        wanted.threads = VL_MAX(vl_cpu_count() / VL_MAX(launch->node.cpu_sharers, 1), 1);
     *out = vl_cpu_kernels(&wanted);
     return VL_OK;
 }
@@ -56,7 +56,7 @@ vl_device_opening *vl_device_start(const vl_settings *settings, const vl_launch 
     vl_device_opening *opening = vl_allocate(1, sizeof *opening);
     opening->settings = settings;
     opening->launch = launch;
-    VL_ASSERT(pthread_create(&opening->thread, NULL, open_in_thread, opening) == 0);
+    opening->thread = vl_thread_start(open_in_thread, opening);
     return opening;
 }
 

@@ -56,13 +56,23 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
     return vl_model_create(&design, session->parameters, &session->model, err);
 }
 
+/* A node's first rank goes ahead, so that the others find a model from the hub in the cache. */
+static vl_status find_folder(vl_session *session, vl_model_files files, char **folder, vl_error *err)
+{
+    const vl_model_options *options = &session->settings->model;
+    bool first = session->rank == vl_ranks_launch(session->ranks)->node.first_rank;
+    VL_TRY(vl_session_agree(session, first ? vl_model_folder(options, files, folder, err) : VL_OK, err));
+    return vl_session_agree(session, first ? VL_OK : vl_model_folder(options, files, folder, err), err);
+}
+
 /* Before vltune-prep starts, which would report a fault in these files a second time. */
 static vl_status read_config(vl_session *session, vl_error *err)
 {
     const vl_model_options *options = &session->settings->model;
-    char *folder;
-    VL_TRY(vl_model_folder(options, VL_WITHOUT_WEIGHTS, &folder, err));
-    vl_status status = vl_adapted_config_read(folder, options->adapter, &session->config, err);
+    char *folder = NULL;
+    vl_status status = find_folder(session, VL_WITHOUT_WEIGHTS, &folder, err);
+    if (status == VL_OK)
+        status = vl_adapted_config_read(folder, options->adapter, &session->config, err);
     free(folder);
     return status;
 }
@@ -70,8 +80,7 @@ static vl_status read_config(vl_session *session, vl_error *err)
 static vl_status open_model(vl_session *session, vl_error *err)
 {
     const vl_settings *settings = session->settings;
-    vl_status status = vl_model_folder(&settings->model, VL_WITH_WEIGHTS, &session->model_folder, err);
-    VL_TRY(vl_session_agree(session, status, err));
+    VL_TRY(find_folder(session, VL_WITH_WEIGHTS, &session->model_folder, err));
     VL_TRY(vl_feed_summary(session->feed, &session->summary, err));
     VL_TRY(vl_tie_settle(session->model_folder, &session->config, err));
     VL_TRY(vl_session_declare(session, err));
@@ -279,7 +288,7 @@ vl_memory_usage vl_session_usage(const vl_session *session)
     return vl_measure_usage(session->k, session->free_at_start);
 }
 
-void vl_session_close(vl_session *session)
+vl_ranks *vl_session_close_but_ranks(vl_session *session)
 {
     vl_error ignored;
     if (session->k)
@@ -295,8 +304,14 @@ void vl_session_close(vl_session *session)
         session->k->destroy(session->k);
     }
     vl_feed_close(session->feed);
-    vl_ranks_leave(session->ranks);
+    vl_ranks *ranks = session->ranks;
     free(session->class_weights);
     free(session->model_folder);
     *session = (vl_session){0};
+    return ranks;
+}
+
+void vl_session_close(vl_session *session)
+{
+    vl_ranks_leave(vl_session_close_but_ranks(session));
 }

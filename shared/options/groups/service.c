@@ -14,6 +14,7 @@ static const vl_option rows[] = {
     {"insecure", VL_SWITCH, FIELD(insecure), "false", .help = "Use an address beyond loopback without keys: whoever reaches it can read the data"},
     {"decode_log", VL_PATH, FIELD(decode_log), .help = "Append a line to this file for every sample prepared: split, epoch, place in the epoch, record"},
     {"parent_fd", VL_INT, FIELD(parent_fd), "-1", .min = -1, .max = 1 << 20, .help = "Set by the trainer for its child: serve until this socket closes, and report errors to it"},
+    {"flags_fd", VL_INT, FIELD(flags_fd), "-1", .min = -1, .max = 1 << 20, .help = "Set by the trainer for its child: a file of the flags that are too long for a command line"},
 
     {"lmdb", VL_PATH, FIELD(lmdb), .help = "The cache's folder; takes the place of the data flags once it is built"},
     {"shard", VL_TEXT, FIELD(shard), "0/1", .help = "Build only part I/N of the cache, with I counted from 0"},

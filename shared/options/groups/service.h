@@ -14,7 +14,7 @@ typedef struct {
     char *keys;
     bool insecure;
     char *decode_log;
-    int64_t parent_fd;
+    int64_t parent_fd, flags_fd;
 
     char *lmdb;
     char *shard;

@@ -3,6 +3,8 @@
 
 #include "shared/options/groups/option.h"
 
+enum { VL_MAX_RANKS = 4096 };
+
 typedef enum { VL_DEVICE_AUTO, VL_DEVICE_CPU, VL_DEVICE_CUDA } vl_device_choice;
 typedef enum { VL_STATE_AUTO, VL_STATE_FP32, VL_STATE_BF16 } vl_state_precision;
 typedef enum { VL_NEVER, VL_BY_STEPS, VL_BY_EPOCH, VL_WHEN_BEST } vl_strategy;

@@ -181,6 +181,12 @@ static vl_status run(char **words, vl_ranks **ranks, vl_error *err)
         return exchange(*ranks, launch.rank, launch.size, err);
     if (strcmp(words[3], "nccl") == 0 || vl_ends_with(words[3], "-gpu"))
         return call_nccl(*ranks, words[3], err);
+    if (strcmp(words[3], "pick-of-2") == 0) {
+        int gpu;
+        VL_TRY(vl_launch_pick_gpu(vl_ranks_launch(*ranks), 2, &gpu, err));
+        printf("%d\n", gpu);
+        return VL_OK;
+    }
     if (strcmp(words[3], "stray") == 0)
         return vl_ranks_agree(*ranks, VL_OK, err);
     loop(*ranks);
