@@ -1,6 +1,7 @@
 #include "prep/dataset/dataset.h"
 #include "prep/dataset/indexing/obtain.h"
 #include "prep/dataset/indexing/stamps.h"
+#include "prep/samples/missing_folder.h"
 #include "shared/base/log.h"
 #include "shared/base/random.h"
 #include "shared/files/files.h"
@@ -281,6 +282,42 @@ static vl_status make_sample(vl_dataset *dataset, int64_t record, vl_draw draw, 
     return VL_OK;
 }
 
+/* Whether the nearest records with media can no longer be read either. A lost file that some of them share
+ * with this record gives the same `cause`, and counts only if all do. */
+static bool neighbours_are_lost(vl_dataset *dataset, int64_t record, const char *cause)
+{
+    enum { ASKED = 8, FARTHEST = 100000 };
+    int asked = 0, lost = 0, lost_otherwise = 0;
+    for (int64_t turn = 1; asked < ASKED && turn <= FARTHEST; turn++) {
+        int64_t other = turn % 2 ? record + (turn + 1) / 2 : record - turn / 2;
+        if (other < 0 || other >= dataset->index.summary.records || !dataset->index.sizes[other].patches)
+            continue;
+        vl_error err;
+        uint32_t hash;
+        asked++;
+        if (vl_dataset_media_hash(dataset, other, &hash, &err) != VL_OK) {
+            lost++;
+            lost_otherwise += !vl_ends_with(err.message, cause);
+        }
+    }
+    return lost > 1 && (lost == asked || 2 * lost_otherwise >= asked);
+}
+
+/* For a record that has proved bad. It is not to blame if this host has lost the media that it indexed. */
+static vl_status assign_blame(vl_dataset *dataset, int64_t record, const vl_draft *draft, vl_error *err)
+{
+    if (!dataset->index.sizes[record].patches)
+        return VL_BAD_DATA;
+    if (!vl_draft_misses_folder(draft, err)) {
+        if (!neighbours_are_lost(dataset, record, err->message))
+            return VL_BAD_DATA;
+        vl_error_advise(err, "the media of the records around it are lost too");
+    }
+    err->status = VL_FAILED;
+    return vl_error_advise(
+        err, "the media were there when the data was indexed, so no record is skipped for this");
+}
+
 vl_status vl_dataset_inspect(vl_dataset *dataset, int64_t record, vl_draw draw, vl_draft *draft,
                              vl_sample *sample, vl_error *err)
 {
@@ -292,6 +329,8 @@ vl_status vl_dataset_inspect(vl_dataset *dataset, int64_t record, vl_draw draw, 
                        record, records - 1);
     sample->place = vl_records_place(&dataset->workshop.records, record);
     vl_status status = make_sample(dataset, record, draw, draft, sample, err);
+    if (status == VL_BAD_DATA)
+        status = assign_blame(dataset, record, draft, err);
     if (status == VL_BAD_DATA)
         sample->fault = vl_copy_text(err->message);
     if (status == VL_OK || status == VL_BAD_DATA)

@@ -22,7 +22,8 @@ const vl_index *vl_dataset_index(const vl_dataset *dataset); /* with the summary
 
 /* Fills `sample`, which the caller frees. Safe from any thread. A record that turns out to be bad is no
  * failure: its sample has a `fault` and no tokens. Otherwise the sample has the size that the index gives.
- * VL_IO is worth a retry; VL_FAILED means that a file has changed since it was indexed. */
+ * VL_IO is worth a retry; VL_FAILED means that a file has changed, or a folder is lost, since it was indexed.
+ */
 vl_status vl_dataset_prepare(vl_dataset *dataset, int64_t record, vl_draw draw, vl_sample *sample,
                              vl_error *err);
 

@@ -2,6 +2,7 @@
 
 #include "prep/image/source.h"
 #include "prep/samples/cost.h"
+#include "prep/samples/missing_folder.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -199,7 +200,10 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
         draft->refusal = VL_SKIP_BY_FORMAT;
         return vl_fail(err, VL_BAD_DATA, "%s", draft->conversation.left_out);
     }
-    VL_TRY(fit_media(workshop, vl_records_file(&workshop->records, record), draft, err));
+    vl_status fitted = fit_media(workshop, vl_records_file(&workshop->records, record), draft, err);
+    if (fitted == VL_BAD_DATA)
+        vl_draft_misses_folder(draft, err);
+    VL_TRY(fitted);
     VL_TRY(vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err));
     VL_TRY(check_ids(processor, &draft->sequence.ids, err));
     VL_TRY(check_answer(processor->options, draft, err));

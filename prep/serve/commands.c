@@ -1,10 +1,10 @@
 #include "prep/serve/commands.h"
 
-#include "shared/options/program/program.h"
-#include "shared/files/files.h"
-#include "shared/base/thread.h"
 #include "prep/serve/server.h"
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
+#include "shared/files/files.h"
+#include "shared/options/program/program.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -38,6 +38,8 @@ static vl_status bind_to(const char *endpoint, const vl_service_options *options
     vl_socket_set(listener->socket, ZMQ_ROUTER_MANDATORY, 1);
     vl_socket_set(listener->socket, ZMQ_SNDHWM, 4 * VL_MAX_UNANSWERED);
     vl_socket_set(listener->socket, ZMQ_RCVHWM, VL_MAX_UNANSWERED);
+    if (options->parent_fd < 0)
+        VL_TRY(vl_intake_open(&listener->intake, listener->context, listener->socket, err));
     if (options->keys)
         VL_TRY(open_gate(options->keys, listener, err));
     /* An abstract socket has no file whose permissions would keep other users out. */
@@ -96,6 +98,7 @@ void vl_listener_admit(vl_listener *listener)
 
 void vl_listener_close(vl_listener *listener)
 {
+    vl_intake_close(&listener->intake);
     if (listener->socket)
         zmq_close(listener->socket);
     if (listener->gate)

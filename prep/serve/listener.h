@@ -1,13 +1,14 @@
 /* A host's bound socket, and with --keys the gate that admits only the listed clients. */
 #pragma once
 
+#include "prep/serve/intake.h"
 #include "shared/wire/keys.h"
-#include "shared/wire/socket.h"
 
 typedef struct {
     void *context, *socket;
     void *gate; /* NULL without keys; poll it beside the socket */
     vl_keys keys;
+    vl_intake intake;  /* not open in a child, which only its own user can reach */
     char address[256]; /* with the port that was taken */
     double next_warning;
 } vl_listener;

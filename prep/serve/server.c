@@ -140,6 +140,22 @@ static void serve_message(server *s, const vl_message *message)
     vl_request_free(&request);
 }
 
+/* The socket takes its connections in turn. */
+static void serve_messages(server *s, vl_intake *intake)
+{
+    vl_intake_measure(intake);
+    vl_message message = {0};
+    for (size_t i = 0; i < REQUESTS_PER_TURN + intake->count && vl_socket_receive(s->socket, 3, &message);
+         i++) {
+        vl_intake_note(intake, &message);
+        serve_message(s, &message);
+        vl_message_free(&message);
+    }
+    if (vl_intake_enforce(intake))
+        note_refusal(
+            s, &(vl_error){VL_USAGE, "a message was longer than any request, so its sender was cut off"});
+}
+
 /* A child shares the trainer's terminal, so it speaks only when it is what limits the run. */
 static void report(server *s)
 {
@@ -165,23 +181,21 @@ static void report(server *s)
 
 static void run(server *s, vl_listener *listener, int ready_event, int stop)
 {
-    enum { STOP, READY, REQUEST, GATE };
+    enum { STOP, READY, REQUEST, CONNECTION, GATE };
     zmq_pollitem_t waits[] = {[STOP] = {NULL, stop, ZMQ_POLLIN},
                               [READY] = {NULL, ready_event, ZMQ_POLLIN},
                               [REQUEST] = {s->socket, 0, ZMQ_POLLIN},
+                              [CONNECTION] = {listener->intake.monitor.events, -1, ZMQ_POLLIN},
                               [GATE] = {listener->gate, 0, ZMQ_POLLIN}};
     while (!waits[STOP].revents) {
-        zmq_poll(waits, listener->gate ? GATE + 1 : GATE, TICK_MS);
+        zmq_poll(waits, listener->gate ? GATE + 1 : GATE,
+                 listener->intake.count ? VL_INTAKE_PERIOD_MS : TICK_MS);
         vl_listener_admit(listener);
         eventfd_t events;
         eventfd_read(ready_event, &events);
         for (vl_answer *answer; (answer = vl_workers_take(s->workers)); vl_answer_release(answer))
             send_answer(s, answer);
-        vl_message message = {0};
-        for (int i = 0; i < REQUESTS_PER_TURN && vl_socket_receive(s->socket, 3, &message); i++) {
-            serve_message(s, &message);
-            vl_message_free(&message);
-        }
+        serve_messages(s, &listener->intake);
         if (vl_seconds() - s->reported_at >=
             (s->is_child ? child_report_period_seconds : report_period_seconds))
             report(s);

@@ -1,8 +1,8 @@
 #include "prep/serve/workers.h"
 
-#include "shared/base/thread.h"
 #include "prep/index/planner.h"
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
 
 #include <inttypes.h>
 #include <pthread.h>

@@ -130,6 +130,27 @@ int vl_skipped_compare(const void *first, const void *second)
     return (a > b) - (a < b);
 }
 
+const char *vl_cause_missing_folder(const char *cause)
+{
+    const char *mark = strstr(cause, VL_MISSING_FOLDER);
+    return mark ? mark + strlen(VL_MISSING_FOLDER) : NULL;
+}
+
+const vl_skipped *vl_summary_find_missing_folder(const vl_summary *summary)
+{
+    vl_strings folders = {0};
+    const vl_skipped *found = NULL;
+    for (size_t i = 0; !found && i < summary->skipped.count && folders.count < 1000; i++) {
+        const char *folder = vl_cause_missing_folder(summary->skipped.items[i].cause);
+        if (folder && vl_strings_find(&folders, folder) >= 0)
+            found = &summary->skipped.items[i];
+        else if (folder)
+            vl_strings_add(&folders, folder);
+    }
+    vl_strings_free(&folders);
+    return found;
+}
+
 const vl_skipped *vl_summary_find_skipped(const vl_summary *summary, int64_t record)
 {
     if (!summary->skipped.count)

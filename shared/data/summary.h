@@ -25,6 +25,10 @@ typedef struct {
     int64_t min, max;
 } vl_pixel_range;
 
+/* A cause ends with this and a path, if the record's media lack their whole folder. */
+#define VL_MISSING_FOLDER "this folder is gone or empty: "
+const char *vl_cause_missing_folder(const char *cause); /* that path, or NULL */
+
 enum { VL_MAX_LISTED_SKIPS = 100000 };
 
 /* Owns everything it points to. */
@@ -74,6 +78,8 @@ void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options);
 
 int vl_skipped_compare(const void *first, const void *second); /* by record, for qsort() */
 const vl_skipped *vl_summary_find_skipped(const vl_summary *summary, int64_t record); /* NULL if not listed */
+/* A record that lacks the same folder as another, or NULL. */
+const vl_skipped *vl_summary_find_missing_folder(const vl_summary *summary);
 
 /* Appends one line of skipped.jsonl. */
 void vl_skipped_append_line(const vl_skipped *skipped, vl_buffer *out);

@@ -44,8 +44,8 @@ static void add_place(vl_strings *words, const char *path)
 }
 
 /* rclone gets a process group of its own, so that the Ctrl-C that asks for a last checkpoint does not cut its
- * upload off. It ends with the thread that started it, which posix_spawn cannot arrange; fork would copy every
- * pinned page. */
+ * upload off. It ends with the thread that started it, which posix_spawn cannot arrange; fork would copy
+ * every pinned page. */
 static pid_t spawn(char *const *words, int output, int messages)
 {
     // NOLINTBEGIN(*vfork,*Vfork): until it is replaced, the child only makes system calls

@@ -104,6 +104,16 @@ def test_a_killed_child_is_replaced(processes, data):
     assert "starting it again" in feed.finish()
 
 
+def test_a_child_that_is_killed_before_it_serves_is_replaced(processes, data, tmp_path):
+    os.mkfifo(tmp_path / "log")  # opening it holds the child up
+    feed = processes.feed(**data, decode_log=tmp_path / "log")
+    wait_until(feed.children)
+    os.kill(*feed.children(), signal.SIGKILL)
+    with open(os.open(tmp_path / "log", os.O_RDWR)):
+        assert len(samples_of(feed.all(steps=5))) == 23
+    assert "starting it again" in feed.log
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_childs_error_is_printed_once(processes, data, tmp_path, ranks):
     path = write_records(tmp_path / "bad.jsonl", [chat("<image>?", "Yes.", images=["absent.jpg"])])

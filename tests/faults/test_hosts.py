@@ -144,9 +144,16 @@ def test_keys_admit_only_the_listed_clients(processes, data, expected, tmp_path)
     shutil.copy(keys / "server.public", stranger)
 
     host = processes.host(**data, keys=keys)
-    refused = [processes.feed(prep=host.address, keys=folder, prep_timeout=1) for folder in (stranger, None)]
+    prep("keygen", output_dir=tmp_path / "other")
+    refused = {
+        "allowed_clients lacks this trainer's": processes.feed(prep=host.address, keys=stranger),
+        "it has keys": processes.feed(prep=host.address, prep_timeout=2),
+        "server.public in --keys": processes.feed(prep=host.address, keys=tmp_path / "other", prep_timeout=1),
+        "without --keys": processes.feed(prep=processes.host(**data).address, keys=keys),
+    }
     assert processes.feed(prep=host.address, keys=keys).all(steps=5) == expected[:14]
-    assert all("--keys may be wrong" in feed.finish(status=1) for feed in refused)
+    for cause, feed in refused.items():
+        assert cause in feed.finish(status=1)
     assert "allowed_clients lacks its key" in host.stop()
 
     with (keys / "allowed_clients").open("a") as allowed:
@@ -199,6 +206,43 @@ def test_garbage_harms_no_other_client(processes, data, expected):
             raw.sendall(rng.randbytes(1000))
         assert feed.answers() == expected
     assert "refused" in host.stop()
+
+
+@pytest.mark.parametrize("frame_bytes", [0, 1 << 19])
+@pytest.mark.parametrize("transport", ["tcp", "ipc"])
+def test_a_message_that_never_ends_is_cut_off(processes, data, expected, tmp_path, transport, frame_bytes):
+    """ZeroMQ sends no part of an unfinished message, so this client speaks its protocol by hand."""
+    host = processes.host(**data, bind="tcp://127.0.0.1:*" if transport == "tcp" else f"ipc://{tmp_path}/s")
+    feed = processes.feed(prep=host.address).start(5)
+    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
+    ready = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
+    frames = (
+        b"\x03" + frame_bytes.to_bytes(8, "big") + bytes(frame_bytes) if frame_bytes else b"\x01\0" * 9999
+    )
+    with socket.socket(socket.AF_INET if transport == "tcp" else socket.AF_UNIX) as client:
+        place = host.address.partition("://")[2]
+        client.connect(("127.0.0.1", int(place.partition(":")[2])) if transport == "tcp" else place)
+        client.sendall(greeting + bytes([4, len(ready)]) + ready)
+        client.recv(len(greeting) + len(ready), socket.MSG_WAITALL)
+        with pytest.raises(ConnectionError):
+            for _ in range((512 << 20 if frame_bytes else 32 << 20) // len(frames)):
+                client.sendall(frames)
+    assert feed.steps(5) == expected[:14]
+    assert "its sender was cut off" in host.stop()
+
+
+@pytest.mark.parametrize("transport", ["tcp", "ipc"])
+def test_many_requests_of_the_largest_size_are_not_cut_off(processes, data, tmp_path, transport):
+    host = processes.host(**data, bind="tcp://127.0.0.1:*" if transport == "tcp" else f"ipc://{tmp_path}/s")
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        client.linger, client.rcvtimeo = 0, 10_000
+        client.connect(host.address)
+        for _ in range(3):
+            for _ in range(30):
+                client.send(bytes(1 << 20))
+            assert all(b"not a vltune request" in client.recv() for _ in range(30))
+            time.sleep(0.1)
+    assert "cut off" not in host.stop()
 
 
 @pytest.fixture

@@ -36,7 +36,12 @@ def test_the_checkpoint_of_a_stop_is_uploaded_before_any_rank_exits(small, tmp_p
     )
     rclone.chmod(0o755)
     job = Job(tmp_path / "out", **small, max_steps=9, max_run_minutes=1e-9, upload_to=tmp_path / "far")
-    noting_its_end = ["sh", "-c", f'"$@"; status=$?; [ -e {held} ] && touch {tmp_path}/early; exit $status', "sh"]
+    noting_its_end = [
+        "sh",
+        "-c",
+        f'"$@"; status=$?; [ -e {held} ] && touch {tmp_path}/early; exit $status',
+        "sh",
+    ]
     with Processes() as processes:
         path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
         parent = processes.add(Process([*launcher(), *noting_its_end, *job.line()], path))
@@ -50,8 +55,8 @@ def test_the_checkpoint_of_a_stop_is_uploaded_before_any_rank_exits(small, tmp_p
 def test_a_rank_that_is_killed_meanwhile_does_not_cut_the_upload_off(small, tmp_path):
     rclone, held = tmp_path / "rclone", tmp_path / "held"
     rclone.write_text(
-        f'#!/bin/sh\ncase "$*" in *"- /checkpoint-"*) touch {held}; while [ -e {held} ]; do sleep 0.1; done;; '
-        f'esac\nexec {shutil.which("rclone")} "$@"\n'
+        f'#!/bin/sh\ncase "$*" in *"- /checkpoint-"*) touch {held}; while [ -e {held} ]; do sleep 0.1; '
+        f'done;; esac\nexec {shutil.which("rclone")} "$@"\n'
     )
     rclone.chmod(0o755)
     job = Job(tmp_path / "out", **small, max_steps=1, upload_to=tmp_path / "far")
@@ -69,7 +74,10 @@ def test_a_rank_that_is_killed_meanwhile_does_not_cut_the_upload_off(small, tmp_
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 @pytest.mark.parametrize("how", ["mpirun", "two CPUs", "one CPU"])
 def test_the_prep_child_gets_the_cpus_of_all_its_ranks(small, tmp_path, how):
-    job, allowed = Job(tmp_path, **small, max_steps=10**6, save_strategy="no"), sorted(os.sched_getaffinity(0))
+    job, allowed = (
+        Job(tmp_path, **small, max_steps=10**6, save_strategy="no"),
+        sorted(os.sched_getaffinity(0)),
+    )
     with Processes() as processes:
         if how == "mpirun":
             first = processes.add(Process([*mpirun(), "--bind-to", "hwthread", *job.line()]))

@@ -207,9 +207,13 @@ def test_a_busy_driver_is_not_taken_for_silence(start, mock_nccl):
     assert [ending(rank) for rank in ranks] == [(0, "")] * 2
 
 
-@pytest.mark.parametrize("reason", ["Duplicate GPU detected : rank 0 and rank 1", "no socket interface found"])
+@pytest.mark.parametrize(
+    "reason", ["Duplicate GPU detected : rank 0 and rank 1", "no socket interface found"]
+)
 def test_nccls_refusal_keeps_its_own_cause(start, mock_nccl, reason):
-    for status, errors in map(ending, [start(n, 2, "nccl", MOCK_NCCL_MISUSE=reason, **mock_nccl) for n in (0, 1)]):
+    for status, errors in map(
+        ending, [start(n, 2, "nccl", MOCK_NCCL_MISUSE=reason, **mock_nccl) for n in (0, 1)]
+    ):
         assert status == 1 and reason in errors
         assert ("a GPU of its own" in errors) == reason.startswith("Duplicate")
 

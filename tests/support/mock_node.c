@@ -54,7 +54,8 @@ FILE *fopen(const char *path, const char *mode)
 int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument)
 {
     static _Atomic long started;
-    int (*real)(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *) = dlsym(RTLD_NEXT, "pthread_create");
+    int (*real)(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *) =
+        dlsym(RTLD_NEXT, "pthread_create");
     if (getenv("MOCK_THREADS") && started++ >= number("MOCK_THREADS"))
         return EAGAIN;
     return real(thread, attributes, run, argument);

@@ -1,7 +1,7 @@
 #include "train/checkpoint/snapshot.h"
 
-#include "shared/base/thread.h"
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

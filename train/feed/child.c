@@ -143,7 +143,8 @@ vl_status vl_child_start(vl_child *child, vl_error *err)
     int first = memfd_create("flags", MFD_CLOEXEC);
     if (first < 0)
         return vl_fail_errno(err, "create", name);
-    int file = fcntl(first, F_DUPFD_CLOEXEC, FLAGS_FD); /* CHILD_FD is replaced before this one is passed on */
+    int file =
+        fcntl(first, F_DUPFD_CLOEXEC, FLAGS_FD); /* CHILD_FD is replaced before this one is passed on */
     close(first);
     vl_status status = vl_write_at(file, name, child->long_flags.data, child->long_flags.size, 0, err);
     if (status == VL_OK)

@@ -9,9 +9,9 @@
 
 typedef struct {
     char address[64];
-    bool ours;  /* else another rank of this node runs it */
-    pid_t pid;  /* 0 unless it runs */
-    int socket; /* readable once it ends */
+    bool ours;      /* else another rank of this node runs it */
+    pid_t pid;      /* 0 unless it runs */
+    int socket;     /* readable once it ends */
     cpu_set_t cpus; /* of all the ranks that it feeds; empty for the caller's own */
     vl_strings arguments;
     vl_buffer long_flags; /* each with its NUL */

@@ -61,21 +61,26 @@ void vl_feed_close(vl_feed *feed)
 
 /* The next three are called with the puller's lock. */
 
-static const char *describe_trouble(const vl_puller *puller)
+static const char *describe_trouble(const vl_puller *puller, vl_error *scratch)
 {
     bool any = false;
+    const vl_host *rejecting = NULL;
     for (const vl_host *host = puller->hosts; host < puller->hosts + puller->host_count; host++) {
         if (host->fault.status == VL_IO && vl_seconds() < host->rests_until + puller->options->prep_silence)
             return host->fault.message;
         any |= vl_puller_serves(puller, host);
+        rejecting = host->rejection ? host : rejecting;
     }
     if (any)
         return NULL;
+    if (rejecting) {
+        vl_error_set(scratch, VL_IO, "no prep host answers; %s: %s", rejecting->name, rejecting->rejection);
+        return scratch->message;
+    }
     if (puller->has_child)
         return "vltune-prep does not answer";
-    return puller->decided_by
-               ? "no prep host answers"
-               : "no prep host answers: they may still be indexing, or --prep or --keys may be wrong";
+    return puller->decided_by ? "no prep host answers"
+                              : "no prep host answers: they may still be indexing, or --prep may be wrong";
 }
 
 static vl_status check_hope(const vl_puller *puller, vl_error *err)
@@ -83,10 +88,15 @@ static vl_status check_hope(const vl_puller *puller, vl_error *err)
     *err = puller->failure;
     if (err->status != VL_OK)
         return err->status;
-    for (const vl_host *host = puller->hosts; host < puller->hosts + puller->host_count; host++)
-        if (!vl_puller_refuses(puller, host) || host->debts.count > 0)
+    const vl_host *first = puller->hosts;
+    for (const vl_host *host = first; host < first + puller->host_count; host++) {
+        bool turned_away = host->rejects_keys && !puller->decided_by;
+        if (!turned_away && (!vl_puller_refuses(puller, host) || host->debts.count > 0))
             return VL_OK;
-    return vl_fail(err, VL_FAILED, "%s", puller->hosts[0].fault.message);
+    }
+    if (first->rejects_keys)
+        return vl_fail(err, VL_FAILED, "%s: %s", first->name, first->rejection);
+    return vl_fail(err, VL_FAILED, "%s", first->fault.message);
 }
 
 static vl_status wait_a_moment(vl_feed *feed, waiting *wait, vl_error *err)
@@ -97,7 +107,8 @@ static vl_status wait_a_moment(vl_feed *feed, waiting *wait, vl_error *err)
         return vl_fail(err, VL_STOPPED, "stopped while waiting for data");
     /* A child that is indexing takes as long as it takes, and shows its own progress. */
     if (!puller->has_child || puller->decided_by) {
-        const char *trouble = describe_trouble(puller);
+        vl_error scratch;
+        const char *trouble = describe_trouble(puller, &scratch);
         vl_phrase limit = vl_duration(puller->options->prep_timeout);
         if (wait->seconds > puller->options->prep_timeout)
             return vl_fail(err, VL_IO, "no data for %s (--prep_timeout): %s", limit.text,
@@ -180,7 +191,9 @@ static void say_whose_data(vl_feed *feed)
     pthread_mutex_lock(&puller->lock);
     for (vl_host *host = puller->hosts; host < puller->hosts + puller->host_count; host++) {
         host->was_lost = !vl_puller_serves(puller, host);
-        if (host->was_lost)
+        if (host->rejection)
+            vl_warn("%s: %s", host->name, host->rejection);
+        else if (host->was_lost)
             vl_log("%s does not answer yet; it joins when it does", host->name);
         else
             vl_log("%s serves %s on %d threads", host->name, files, host->threads);

@@ -11,6 +11,7 @@ static const double first_pack_seconds = 1e-3, newest_weight = 0.25, idle_decay 
 
 vl_status vl_host_connect(vl_host *host, void *context, const vl_keys *keys, vl_error *err)
 {
+    vl_monitor_close(&host->handshakes);
     if (host->socket)
         zmq_close(host->socket);
     host->socket = NULL;
@@ -25,6 +26,9 @@ vl_status vl_host_connect(vl_host *host, void *context, const vl_keys *keys, vl_
     vl_socket_set(host->socket, ZMQ_RECONNECT_IVL, 10);
     vl_socket_set(host->socket, ZMQ_RECONNECT_IVL_MAX, 500);
     vl_socket_set(host->socket, ZMQ_RCVHWM, 2 * VL_MAX_UNANSWERED);
+    int failures = ZMQ_EVENT_HANDSHAKE_FAILED_AUTH | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL |
+                   ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL;
+    VL_TRY(vl_monitor_open(&host->handshakes, context, host->socket, failures, err));
     if (keys) {
         vl_socket_set_text(host->socket, ZMQ_CURVE_SERVERKEY, keys->server.text);
         vl_socket_set_text(host->socket, ZMQ_CURVE_PUBLICKEY, keys->public.text);
@@ -37,6 +41,7 @@ vl_status vl_host_connect(vl_host *host, void *context, const vl_keys *keys, vl_
 
 void vl_host_close(vl_host *host)
 {
+    vl_monitor_close(&host->handshakes);
     if (host->socket)
         zmq_close(host->socket);
     free(host->debts.items);
@@ -55,6 +60,24 @@ void vl_host_send(vl_host *host, const vl_request *request)
         VL_PUSH(&host->debts, (vl_debt){request->id, host->pings, vl_seconds()});
     if (request->kind == VL_SUMMARY)
         host->summary_pings = host->pings;
+}
+
+/* A host that cannot open the first message only hangs up, as one that dies would. */
+void vl_host_note_rejections(vl_host *host, bool has_keys)
+{
+    for (vl_socket_event event; vl_monitor_next(&host->handshakes, &event);) {
+        bool unlisted = event.kind == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH;
+        bool one_sided = event.kind == ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL &&
+                         event.value == ZMQ_PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH;
+        if (unlisted)
+            host->rejection = "its allowed_clients lacks this trainer's client.public";
+        else if (one_sided)
+            host->rejection = has_keys ? "it was started without --keys" : "it has keys, so pass --keys";
+        else if (!host->rejects_keys)
+            host->rejection = has_keys ? "it hangs up, as it does if server.public in --keys is not its key"
+                                       : "it hangs up, as it does if it has keys or is no prep host";
+        host->rejects_keys |= unlisted || one_sided;
+    }
 }
 
 void vl_host_ping_if_due(vl_host *host, double silence_seconds)

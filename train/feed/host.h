@@ -3,7 +3,7 @@
 #pragma once
 
 #include "shared/wire/keys.h"
-#include "shared/wire/socket.h"
+#include "shared/wire/monitor.h"
 
 typedef struct {
     uint64_t ticket;
@@ -14,12 +14,15 @@ typedef struct {
 typedef struct {
     char *name, *endpoint;
     void *socket;
+    vl_monitor handshakes;
+    const char *rejection; /* why it has turned this trainer away since it last answered, or NULL */
+    bool rejects_keys;     /* for certain */
     struct {
         vl_debt *items;
         size_t count, capacity;
     } debts;
 
-    bool answers, was_lost;
+    bool answers, was_lost, has_lacked_a_record;
     uint64_t data_id, media_id; /* while it answers */
     int32_t threads;
     uint64_t pings, summary_pings; /* the second: those sent before the request for its summary */
@@ -40,6 +43,7 @@ vl_status vl_host_connect(vl_host *host, void *context, const vl_keys *keys, vl_
 void vl_host_close(vl_host *host);
 
 void vl_host_send(vl_host *host, const vl_request *request); /* a request for a pack becomes a debt */
+void vl_host_note_rejections(vl_host *host, bool has_keys);
 void vl_host_ping_if_due(vl_host *host, double silence_seconds);
 bool vl_host_silent(const vl_host *host, double silence_seconds);
 bool vl_host_lost_requests(const vl_host *host, const vl_reply *state);

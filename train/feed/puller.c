@@ -1,7 +1,7 @@
 #include "train/feed/puller.h"
 
-#include "shared/base/thread.h"
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
 #include "shared/data/media_digest.h"
 #include "shared/wire/sample.h"
 #include "train/feed/check.h"
@@ -115,6 +115,17 @@ static vl_status take_summary(vl_puller *puller, vl_host *host, const vl_reply *
     return VL_OK;
 }
 
+static void report_mending(const vl_slot *slot, const vl_host *host, const vl_pack *pack)
+{
+    const vl_sample *sample = vl_slot_mended_by(slot, pack);
+    vl_host *first = sample ? (vl_host *)slot->senders.items[0] : NULL;
+    if (!first || first->has_lacked_a_record)
+        return;
+    first->has_lacked_a_record = true;
+    vl_warn("%s: %s: %s; this record comes from %s, and any like it from other hosts too", first->name,
+            sample->place, sample->fault, host->name);
+}
+
 static vl_status take_pack(vl_puller *puller, vl_host *host, vl_reply *reply, vl_error *err)
 {
     vl_window *window = NULL;
@@ -126,7 +137,8 @@ static vl_status take_pack(vl_puller *puller, vl_host *host, vl_reply *reply, vl
         return VL_OK;
     if (slot && reply->kind == VL_PACK) {
         VL_TRY(vl_pack_check(&reply->pack, &slot->address, &puller->summary, window->route.config, err));
-        return vl_window_fill(window, slot, &reply->pack, err);
+        report_mending(slot, host, &reply->pack);
+        return vl_window_fill(window, slot, host, &reply->pack, err);
     }
     if (reply->kind == VL_PACK)
         return vl_fail(err, VL_FAILED, "it sent a pack that was not asked for");
@@ -142,6 +154,8 @@ static vl_status take_pack(vl_puller *puller, vl_host *host, vl_reply *reply, vl
 static vl_status take_reply(vl_puller *puller, vl_host *host, vl_reply *reply, vl_error *err)
 {
     host->unanswered_since = 0;
+    host->rejection = NULL;
+    host->rejects_keys = false;
     if (reply->kind == VL_SUMMARY)
         return take_summary(puller, host, reply, err);
     if (reply->kind != VL_STATE)
@@ -173,6 +187,8 @@ static void receive_replies(vl_puller *puller, vl_host *host)
 static void watch_host(vl_puller *puller, vl_host *host)
 {
     double silence_seconds = puller->options->prep_silence;
+    if (!puller->has_child)
+        vl_host_note_rejections(host, puller->has_keys);
     if (vl_host_silent(host, silence_seconds)) {
         if (host->answers) {
             vl_warn("%s has not answered for %s; its packs are asked for again", host->name,
@@ -194,8 +210,8 @@ static bool ask(vl_puller *puller, vl_slot *slot)
         bool doubtful = host->unanswered_since > 0 &&
                         vl_seconds() - host->unanswered_since > puller->options->prep_silence / 4;
         if (!vl_puller_serves(puller, host) || vl_seconds() < host->rests_until ||
-            vl_host_owes(host, slot->ticket) || (puller->host_count > 1 && doubtful) ||
-            (host->packs == 0 && !vl_host_has_room(host)))
+            vl_host_owes(host, slot->ticket) || vl_slot_has_sender(slot, host) ||
+            (puller->host_count > 1 && doubtful) || (host->packs == 0 && !vl_host_has_room(host)))
             continue;
         if (!best || vl_host_delay(host) < vl_host_delay(best))
             best = host;
@@ -209,11 +225,28 @@ static bool ask(vl_puller *puller, vl_slot *slot)
     return true;
 }
 
+/* A fault is the record's own only when every host that serves has met it. */
+static void ask_second_opinion(vl_puller *puller, vl_slot *slot)
+{
+    bool overdue = slot->askings > 0 && vl_seconds() > slot->overdue_at, untried = false;
+    for (const vl_host *host = puller->hosts; host < puller->hosts + puller->host_count; host++)
+        untried |= vl_puller_serves(puller, host) && !vl_puller_refuses(puller, host) &&
+                   !vl_slot_has_sender(slot, host) && !(overdue && vl_host_owes(host, slot->ticket));
+    if (!untried) {
+        slot->filled = true;
+        pthread_cond_signal(&puller->changed);
+    } else if (slot->askings == 0 || overdue) {
+        ask(puller, slot);
+    }
+}
+
 static void deal(vl_puller *puller, vl_window *window)
 {
     /* A host whose workers hang still answers pings, so an overdue pack is asked of another one too. */
     for (vl_slot *slot = window->items; window->count > 0 && slot < window->items + window->count; slot++)
-        if (!slot->filled && slot->askings > 0 && vl_seconds() > slot->overdue_at)
+        if (!slot->filled && slot->senders.count)
+            ask_second_opinion(puller, slot);
+        else if (!slot->filled && slot->askings > 0 && vl_seconds() > slot->overdue_at)
             ask(puller, slot);
     for (vl_slot *slot;
          (slot = vl_window_wanted(window, puller->options->prefetch_mib * VL_MIB)) && ask(puller, slot);)
@@ -225,7 +258,7 @@ static void replace_child(vl_puller *puller)
 {
     vl_error why;
     bool killed = vl_child_reap(&puller->child, &why);
-    if (!killed || !puller->decided_by || puller->restarts++ >= MAX_RESTARTS) {
+    if (!killed || puller->restarts++ >= MAX_RESTARTS) {
         puller->failure = why;
         return;
     }

@@ -23,6 +23,7 @@ static void remove_slots(vl_window *window, size_t first, size_t count)
     for (size_t i = first; i < first + count; i++) {
         vl_pack_free(&window->items[i].pack);
         free(window->items[i].refusal);
+        free((void *)window->items[i].senders.items);
     }
     window->count -= count;
     memmove(&window->items[first], &window->items[first + count], (window->count - first) * sizeof(vl_slot));
@@ -68,7 +69,7 @@ vl_slot *vl_window_wanted(vl_window *window, int64_t budget_bytes)
         if (i == window->count && !begin_step(window))
             return NULL;
         vl_slot *slot = &window->items[i];
-        if (!slot->filled && slot->askings == 0)
+        if (!slot->filled && slot->askings == 0 && !slot->senders.count)
             return slot;
         bytes += slot->filled ? vl_pack_bytes(&slot->pack) : guess;
     }
@@ -100,15 +101,56 @@ static void correct_step(vl_window *window, const vl_slot *slot, int32_t passes)
     window->passes = passes;
 }
 
-vl_status vl_window_fill(vl_window *window, vl_slot *slot, vl_pack *pack, vl_error *err)
+bool vl_slot_has_sender(const vl_slot *slot, const void *sender)
+{
+    for (size_t i = 0; i < slot->senders.count; i++)
+        if (slot->senders.items[i] == sender)
+            return true;
+    return false;
+}
+
+static bool mends(const vl_pack *pack, const vl_pack *held, int32_t i)
+{
+    return i < pack->count && pack->entries[i].ordinal == held->entries[i].ordinal &&
+           held->entries[i].sample.fault && !pack->entries[i].sample.fault;
+}
+
+const vl_sample *vl_slot_mended_by(const vl_slot *slot, const vl_pack *pack)
+{
+    for (int32_t i = 0; i < slot->pack.count; i++)
+        if (mends(pack, &slot->pack, i))
+            return &slot->pack.entries[i].sample;
+    return NULL;
+}
+
+/* Returns whether a fault is left. */
+static bool merge(vl_pack *held, vl_pack *pack)
+{
+    if (!held->passes) {
+        *held = *pack;
+        *pack = (vl_pack){0};
+    }
+    bool faulty = false;
+    for (int32_t i = 0; i < held->count; i++) {
+        if (mends(pack, held, i)) {
+            vl_pack_entry worse = held->entries[i];
+            held->entries[i] = pack->entries[i];
+            pack->entries[i] = worse;
+        }
+        faulty |= held->entries[i].sample.fault != NULL;
+    }
+    return faulty;
+}
+
+vl_status vl_window_fill(vl_window *window, vl_slot *slot, const void *sender, vl_pack *pack, vl_error *err)
 {
     int32_t passes = pack->passes;
     if (slot->passes && slot->passes != passes)
         return vl_fail(err, VL_FAILED, "two packs of a step disagree on its number of passes");
     window->largest_bytes = VL_MAX(window->largest_bytes, vl_pack_bytes(pack));
-    slot->pack = *pack;
-    slot->filled = true;
-    *pack = (vl_pack){0};
+    slot->filled = !merge(&slot->pack, pack);
+    if (!slot->filled)
+        VL_PUSH(&slot->senders, sender);
     if (!slot->passes)
         correct_step(window, slot, passes);
     return VL_OK;

@@ -192,6 +192,18 @@ static void adopt(vl_run_record *record, vl_run_record *stored)
     }
 }
 
+/* A job that is requeued while a mount is still away must not go on without those records. */
+static vl_status refuse_missing_folder(const vl_run *run, const char *folder, vl_error *err)
+{
+    const vl_skipped *skipped = vl_summary_find_missing_folder(run->session.summary);
+    if (!skipped || run->options->allow_changes)
+        return VL_OK;
+    return vl_fail(
+        err, VL_FAILED,
+        "%s was trained on more records than are left; %s: %s; bring it back, or pass --allow_changes",
+        folder, skipped->place, skipped->cause);
+}
+
 static vl_status resume(vl_run *run, vl_error *err)
 {
     const char *folder = run->resumed_from;
@@ -204,6 +216,8 @@ static vl_status resume(vl_run *run, vl_error *err)
         status = check_settings(run, &stored, folder, err);
     if (status == VL_OK)
         status = vl_shards_check(run->resumed_state, run->session.parameters, err);
+    if (status == VL_OK && run->record.epoch_samples < stored.epoch_samples)
+        status = refuse_missing_folder(run, folder, err);
     /* Skipping or repairing a record changes the media and the count, and must never block a resume. */
     vl_error change;
     if (status == VL_OK && run->session.rank == 0 &&

@@ -1,9 +1,9 @@
 #include "train/ranks/launch.h"
 
-#include "shared/options/groups/training.h"
-#include "shared/base/thread.h"
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
 #include "shared/files/files.h"
+#include "shared/options/groups/training.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -143,7 +143,8 @@ vl_status vl_launch_pick_gpu(const vl_launch *launch, int visible, int *gpu, vl_
     *gpu = visible == 1 ? 0 : launch->local_rank;
     int wanted = VL_MAX(launch->local_size, launch->local_rank + 1);
     /* Or it may show them to groups of ranks, as Slurm's --gpu-bind=closest does. */
-    if (wanted > visible && launch->node.gpu_sharers < launch->node.ranks && launch->node.gpu_sharers <= visible)
+    if (wanted > visible && launch->node.gpu_sharers < launch->node.ranks &&
+        launch->node.gpu_sharers <= visible)
         *gpu = launch->node.gpu_place;
     else if (visible != 1 && wanted > visible)
         return vl_fail(err, VL_USAGE,

@@ -16,7 +16,8 @@ typedef struct vl_ranks vl_ranks;
 vl_status vl_ranks_join(const vl_launch *launch, const char *folder, double timeout_seconds, vl_ranks **out,
                         vl_error *err);
 /* All ranks together, after their last exchange. Rank 0 returns at once, and may take any time, whatever
- * becomes of the others. They return when it has left: a launcher ends all ranks soon after one has exited. */
+ * becomes of the others. They return when it has left: a launcher ends all ranks soon after one has exited.
+ */
 void vl_ranks_let_rank_0_finish(vl_ranks *ranks);
 /* After a failure too. A rank that leaves while others still wait for it ends them. NULL is fine. */
 void vl_ranks_leave(vl_ranks *ranks);

@@ -1,7 +1,7 @@
 #include "train/ranks/watch.h"
 
-#include "shared/base/thread.h"
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
 
 #include <poll.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 #include "train/remote/uploads.h"
 
-#include "shared/base/thread.h"
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
 #include "shared/files/files.h"
 #include "shared/net/rclone.h"
 #include "train/checkpoint/folder.h"

@@ -1,8 +1,8 @@
 #include "train/session/device.h"
 
-#include "shared/base/thread.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
+#include "shared/base/thread.h"
 
 #include <stdlib.h>
 

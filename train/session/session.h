@@ -70,4 +70,5 @@ vl_status vl_session_agree(vl_session *session, vl_status status, vl_error *err)
 vl_status vl_session_report(vl_session *session, vl_status status, vl_error *err);
 
 void vl_session_close(vl_session *session);
-vl_ranks *vl_session_close_but_ranks(vl_session *session); /* which the caller then leaves; they may be NULL */
+vl_ranks *
+vl_session_close_but_ranks(vl_session *session); /* which the caller then leaves; they may be NULL */
