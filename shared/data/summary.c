@@ -37,20 +37,16 @@ static void log_classes(const vl_summary *summary)
     vl_buffer_free(&line);
 }
 
-void vl_summary_log(const vl_summary *summary)
+static void log_samples(const vl_split_summary *split, const char *heading, const char *labels)
 {
-    static const char *const split_names[VL_SPLITS] = {"training", "evaluation"};
-    log_files(summary);
-    for (int i = 0; i < VL_SPLITS; i++) {
-        const vl_split_summary *split = &summary->splits[i];
-        if (split->samples)
-            vl_log("  %s: %" PRId64 " sample%s; tokens: median %d, largest %d, total %" PRId64 " (%" PRId64
-                   " trained)",
-                   split_names[i], split->samples, vl_plural(split->samples), split->median.tokens,
-                   split->largest.tokens, split->tokens, split->labels);
-    }
-    if (summary->classes.count)
-        log_classes(summary);
+    if (split->samples)
+        vl_log("  %s%" PRId64 " sample%s; tokens: median %d, largest %d, total %" PRId64 " (%" PRId64 " %s)",
+               heading, split->samples, vl_plural(split->samples), split->median.tokens,
+               split->largest.tokens, split->tokens, split->labels, labels);
+}
+
+static void log_limits_and_warnings(const vl_summary *summary)
+{
     if (summary->has_images || !summary->has_videos)
         vl_log("  pixel limits: %" PRId64 " to %" PRId64 ", from %s", summary->image_pixels.min,
                summary->image_pixels.max, summary->pixel_source);
@@ -59,6 +55,23 @@ void vl_summary_log(const vl_summary *summary)
                summary->video_pixels.max);
     for (size_t i = 0; i < summary->warnings.count; i++)
         vl_warn("%s", summary->warnings.items[i]);
+}
+
+void vl_summary_log(const vl_summary *summary)
+{
+    log_files(summary);
+    log_samples(&summary->splits[VL_TRAIN_SPLIT], "training: ", "trained");
+    log_samples(&summary->splits[VL_EVAL_SPLIT], "evaluation: ", "trained");
+    if (summary->classes.count)
+        log_classes(summary);
+    log_limits_and_warnings(summary);
+}
+
+void vl_summary_log_split(const vl_summary *summary, vl_split split)
+{
+    log_files(summary);
+    log_samples(&summary->splits[split], "", "labels");
+    log_limits_and_warnings(summary);
 }
 
 static vl_status check_file_names(const vl_summary *summary, const char *flag, const vl_strings *patterns,

@@ -68,6 +68,7 @@ typedef struct {
 
 /* The records, the pixel limits and their source, median and largest tokens, and the warnings. */
 void vl_summary_log(const vl_summary *summary);
+void vl_summary_log_split(const vl_summary *summary, vl_split split); /* for a use that trains nothing */
 
 /* Fails, with both values, if a data flag that the user gave differs from what the data was prepared
  * with. Data files are compared by content where this host has them, and else by name. */

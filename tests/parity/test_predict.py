@@ -9,6 +9,7 @@ from support import reference
 from support.checkpoints import FAMILIES, checkpoint
 from support.data import chat, chat_data, clip, write_records
 from support.programs import train
+from support.quantised import quantise_layers
 
 pytestmark = pytest.mark.reference
 
@@ -134,3 +135,17 @@ def test_a_picture_that_fails_when_decoded_keeps_its_line(data, tmp_path):
 def test_a_temperature_without_sampling_is_refused(data):
     done = train("predict", model_name_or_path=checkpoint(), data_path=data, temperature=0.5, status=2)
     assert "--temperature needs --do_sample" in done.stderr
+
+
+def test_a_model_runs_in_four_bits_without_an_adapter(data, tmp_path):
+    folder = checkpoint("qwen2.5-vl")
+    samples = reference.dump(folder, data, tmp_path)
+    model = quantise_layers(reference.load(folder), None, bits=4)
+    ours = answers(predict(folder, data, bits=4, max_new_tokens=6))
+    assert ours == generated(model, folder, samples, max_new_tokens=6)
+    losses = {
+        bits: json.loads(train("eval", model_name_or_path=folder, data_path=data, bits=bits).stdout)["eval_loss"]
+        for bits in (4, 16)
+    }
+    assert abs(losses[4] - reference.backward(model, samples)) <= reference.LOSS_TOLERANCE
+    assert abs(losses[4] - losses[16]) > 10 * reference.LOSS_TOLERANCE

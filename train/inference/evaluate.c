@@ -4,7 +4,6 @@
 #include "shared/base/progress.h"
 #include "shared/files/json.h"
 #include "train/session/passes.h"
-#include "train/session/settle.h"
 #include "train/session/signals.h"
 
 #include <stdio.h>
@@ -101,9 +100,8 @@ static vl_status evaluate_and_print(vl_session *session, vl_error *err)
 {
     vl_plan_request request = vl_session_request(session);
     VL_TRY(vl_session_load(session, &request, err));
-    vl_split split = session->summary->splits[VL_EVAL_SPLIT].samples ? VL_EVAL_SPLIT : VL_TRAIN_SPLIT;
     json_t *skipped = json_array(), *metrics = NULL;
-    vl_status status = vl_evaluate(session, split, skipped, &metrics, err);
+    vl_status status = vl_evaluate(session, vl_inference_split(session), skipped, &metrics, err);
     if (status == VL_OK && session->rank == 0) {
         json_dumpf(metrics, stdout, 0);
         putchar('\n');
@@ -113,14 +111,17 @@ static vl_status evaluate_and_print(vl_session *session, vl_error *err)
     return status;
 }
 
-vl_status vl_eval_command(vl_settings *settings, vl_error *err)
+vl_status vl_infer(vl_settings *settings, vl_status (*use)(vl_session *session, vl_error *err), vl_error *err)
 {
-    VL_TRY(vl_training_settle(settings, err));
-    vl_session session;
-    vl_status status = vl_session_open(&session, settings, err);
-    if (status == VL_OK)
-        status = evaluate_and_print(&session, err);
-    vl_session_report(&session, status, err);
+    VL_TRY(vl_session_settle(settings, err));
+    vl_session session = {settings, .frozen = true};
+    vl_status status = vl_session_open(&session, err);
+    status = vl_session_report(&session, status == VL_OK ? use(&session, err) : status, err);
     vl_session_close(&session);
     return status;
+}
+
+vl_status vl_eval_command(vl_settings *settings, vl_error *err)
+{
+    return vl_infer(settings, evaluate_and_print, err);
 }

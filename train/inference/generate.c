@@ -17,7 +17,7 @@ typedef struct {
     vl_cache_place *places;
 } generation;
 
-static void start_sample(vl_sample *next, feed *from, vl_answer *answer)
+static void start_sample(vl_sample *next, feed *from, vl_completion *answer)
 {
     const vl_sample whole = *next;
     int32_t tokens = VL_MIN(whole.prompt_tokens, whole.tokens);
@@ -41,7 +41,7 @@ bool vl_ends_answer(const vl_model_config *config, int32_t id)
     return false;
 }
 
-static vl_status advance(const vl_generator *generator, vl_sample *next, feed *from, vl_answer *answer,
+static vl_status advance(const vl_generator *generator, vl_sample *next, feed *from, vl_completion *answer,
                          const float *logits, int32_t step, vl_error *err)
 {
     double draw = vl_random_unit(vl_random(generator->seed, (uint64_t)next->record), (uint64_t)step);
@@ -62,7 +62,7 @@ static vl_status advance(const vl_generator *generator, vl_sample *next, feed *f
     return VL_OK;
 }
 
-static vl_status continue_all(const vl_generator *generator, generation *state, vl_answer *answers,
+static vl_status continue_all(const vl_generator *generator, generation *state, vl_completion *answers,
                               vl_error *err)
 {
     bool going = true;
@@ -84,7 +84,7 @@ static vl_status continue_all(const vl_generator *generator, generation *state, 
     return VL_OK;
 }
 
-vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_answer *answers, vl_error *err)
+vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_completion *answers, vl_error *err)
 {
     size_t count = (size_t)pack->count;
     generation state = {{.count = pack->count, .entries = vl_allocate(count, sizeof(vl_pack_entry))},

@@ -15,10 +15,10 @@ typedef struct {
 typedef struct {
     vl_tokens tokens; /* the prompt, then the answer without its end token */
     bool ended;       /* by an end token, and not by the limit */
-} vl_answer;
+} vl_completion;
 
 bool vl_ends_answer(const vl_model_config *config, int32_t id);
 
 /* Goes on from each sample's `prompt_tokens`. `answers` has one for each entry, zeroed; the caller frees
  * their tokens, after a failure too. */
-vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_answer *answers, vl_error *err);
+vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_completion *answers, vl_error *err);

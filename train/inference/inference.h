@@ -4,13 +4,16 @@
 
 #include "train/session/session.h"
 
+/* Opens a frozen session, lends it to `use`, which loads it, and closes it. */
+vl_status vl_infer(vl_settings *settings, vl_status (*use)(vl_session *session, vl_error *err), vl_error *err);
+
 /* Runs every sample of a split once, and gives all ranks the same object of eval_loss and its kin. Records
  * that fail when decoded join `skipped`, where the data's policy allows it. All ranks call it together; a
  * signal ends it with VL_STOPPED. */
 vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, vl_error *err);
 json_t *vl_empty_metrics(const vl_session *session); /* for its keys, without the counts and times */
 
-/* Prints that object: of the evaluation data if there is any, and else of all data. */
+/* Prints that object. */
 vl_status vl_eval_command(vl_settings *settings, vl_error *err);
 /* Prints a line of JSON for each record, in the data's order, with the model's answer. */
 vl_status vl_predict_command(vl_settings *settings, vl_error *err);

@@ -8,7 +8,6 @@
 #include "shared/text/json_text.h"
 #include "train/inference/generate.h"
 #include "train/session/passes.h"
-#include "train/session/settle.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -50,7 +49,7 @@ static json_t *decode(const predictor *self, const int32_t *ids, size_t count)
     return string;
 }
 
-static void describe_answer(const predictor *self, const vl_sample *sample, const vl_answer *answer,
+static void describe_answer(const predictor *self, const vl_sample *sample, const vl_completion *answer,
                             json_t *content)
 {
     int32_t prompt = sample->prompt_tokens, end = prompt;
@@ -66,7 +65,7 @@ static void describe_answer(const predictor *self, const vl_sample *sample, cons
 
 static vl_status answer_pack(predictor *self, const vl_pack *pack, vl_error *err)
 {
-    vl_answer *answers = vl_allocate((size_t)pack->count, sizeof *answers);
+    vl_completion *answers = vl_allocate((size_t)pack->count, sizeof *answers);
     vl_status status = vl_generate(&self->generator, pack, answers, err);
     for (int32_t i = 0; i < pack->count; i++) {
         json_t *content = add_line(self, &pack->entries[i]);
@@ -156,7 +155,7 @@ static vl_status predict_all(predictor *self, vl_error *err)
     VL_TRY(vl_session_load(session, &request, err));
 
     vl_route route = vl_session_route(
-        session, session->summary->splits[VL_EVAL_SPLIT].samples ? VL_EVAL_SPLIT : VL_TRAIN_SPLIT);
+        session, vl_inference_split(session));
     vl_packs *packs = vl_feed_start(session->feed, &route);
     vl_progress *progress = vl_progress_start("Predicting", "records", route.epoch_samples);
     vl_status status = VL_OK;
@@ -222,7 +221,7 @@ static vl_status predict(vl_session *session, vl_error *err)
     return status;
 }
 
-static vl_status settle(vl_settings *settings, vl_error *err)
+vl_status vl_predict_command(vl_settings *settings, vl_error *err)
 {
     static const vl_option_id sampling[] = {VL_OPTION(command.temperature), VL_OPTION(command.top_k),
                                             VL_OPTION(command.top_p)};
@@ -230,17 +229,5 @@ static vl_status settle(vl_settings *settings, vl_error *err)
         if (vl_settings_origin(settings, sampling[i]))
             return vl_fail(err, VL_USAGE, "--%s needs --do_sample; without it, answers are greedy",
                            vl_option_name(sampling[i]));
-    return vl_training_settle(settings, err);
-}
-
-vl_status vl_predict_command(vl_settings *settings, vl_error *err)
-{
-    VL_TRY(settle(settings, err));
-    vl_session session;
-    vl_status status = vl_session_open(&session, settings, err);
-    if (status == VL_OK)
-        status = predict(&session, err);
-    vl_session_report(&session, status, err);
-    vl_session_close(&session);
-    return status;
+    return vl_infer(settings, predict, err);
 }

@@ -61,14 +61,6 @@ static vl_status check_evaluation(const vl_run *run, vl_error *err)
     return has_data ? check_metric(run, err) : VL_OK;
 }
 
-static bool trains_anything(const vl_parameters *parameters)
-{
-    for (int64_t p = 0; p < vl_parameters_count(parameters); p++)
-        if (vl_parameter_trained(vl_parameters_at(parameters, p)))
-            return true;
-    return false;
-}
-
 static vl_status check_end_token(const vl_session *session, vl_error *err)
 {
     const char *token = session->settings->training.end_token;
@@ -91,8 +83,6 @@ vl_status vl_check_run(const vl_run *run, vl_error *err)
         vl_is_same_path(session->model_folder, run->options->final_model_folder))
         return vl_fail(err, VL_USAGE,
                        "--output_dir is the model's own folder, which training would overwrite");
-    if (!trains_anything(session->parameters))
-        return vl_fail(err, VL_USAGE, "every part of the model is frozen, so there is nothing to train");
     if (!session->summary->splits[VL_TRAIN_SPLIT].samples)
         return vl_fail(err, VL_USAGE, "there are no training samples; give --data_path");
     if (!run->record.epoch_samples)

@@ -8,7 +8,7 @@
 #include "train/loop/checks.h"
 #include "train/loop/commands.h"
 #include "train/report/messages.h"
-#include "train/session/settle.h"
+#include "train/loop/settle.h"
 #include "train/session/signals.h"
 
 #include <stdlib.h>
@@ -232,10 +232,10 @@ static vl_status finish(vl_run *run, vl_error *err)
     return VL_OK;
 }
 
-static vl_status start_to_end(vl_run *run, vl_settings *settings, vl_error *err)
+static vl_status start_to_end(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
-    VL_TRY(vl_session_open(session, settings, err));
+    VL_TRY(vl_session_open(session, err));
     size_epoch(run);
     VL_TRY(vl_session_agree(session, vl_check_run(run, err), err));
     VL_TRY(vl_run_find_place(run, err));
@@ -297,8 +297,8 @@ vl_status vl_train_command(vl_settings *settings, vl_error *err)
     if (settings->training.dry_run)
         return vl_dry_run(settings, err);
     vl_signals_catch();
-    vl_run run = {.options = &settings->training, .started_at = vl_seconds()};
+    vl_run run = {.session = {settings}, .options = &settings->training, .started_at = vl_seconds()};
     vl_record_init(&run.record);
-    vl_status status = vl_session_report(&run.session, start_to_end(&run, settings, err), err);
+    vl_status status = vl_session_report(&run.session, start_to_end(&run, err), err);
     return close_run(&run, status, err);
 }

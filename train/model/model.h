@@ -35,6 +35,7 @@ typedef struct {
     const vl_model_config *config;
     const vl_head_kind *head;
     const vl_tuning_options *tuning;
+    bool frozen; /* nothing trains; the options only say what is adapted and what is quantised */
 } vl_model_design;
 
 /* Declares the model's tensors in `parameters`, and decides which are trained. Touches no device, and keeps

@@ -15,6 +15,8 @@ vl_status vl_network_declare(vl_network *network, const vl_model_design *design,
     network->tower = vl_tower_declare(inventory, config);
     vl_decoder_declare(&network->decoder, inventory, &config->decoder, config->family->decoder_prefix);
     network->head = design->head->declare(inventory, config, &network->decoder, design->tuning);
+    if (design->frozen)
+        return vl_choose_frozen(inventory, design->tuning, err);
     return vl_choose_trained(inventory, design->tuning, config->added_tokens > 0, err);
 }
 

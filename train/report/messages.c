@@ -35,8 +35,8 @@ void vl_report_model(const char *name, const vl_model_config *config, const vl_p
         if (trained[part])
             vl_buffer_printf(&parts, "%s%s in the %s", parts.size ? ", " : "", amount(trained[part]).text,
                              vl_part_name(part));
-    vl_log("Model: %s (%s), %s parameters; training %s", name, config->family->name, amount(all).text,
-           parts.size ? parts.data : "none");
+    vl_log("Model: %s (%s), %s parameters%s%s", name, config->family->name, amount(all).text,
+           parts.size ? "; training " : "", parts.size ? parts.data : "");
     vl_buffer_free(&parts);
 }
 

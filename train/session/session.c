@@ -4,6 +4,7 @@
 #include "shared/base/log.h"
 #include "shared/model/folder.h"
 #include "shared/options/program/program.h"
+#include "train/model/tuning/settle.h"
 #include "train/report/messages.h"
 #include "train/session/device.h"
 #include "train/session/signals.h"
@@ -15,6 +16,26 @@
 
 /* A rank's share of a step without training: enough to fill packs and to keep the device busy. */
 enum { FORWARD_STEP_SAMPLES = 64, MOST_FORWARD_STEP_SAMPLES = 1 << 14 };
+
+vl_status vl_session_settle(vl_settings *settings, vl_error *err)
+{
+    vl_training_options *options = &settings->training;
+    VL_TRY(vl_adapter_settle(settings, err));
+    VL_TRY(vl_tuning_settle(settings, err));
+    if (!VL_GIVEN(settings, training.data_seed))
+        options->data_seed = options->seed;
+    if (options->use_cpu && options->device == VL_DEVICE_CUDA)
+        return vl_contradiction("--use_cpu", "--device cuda", err);
+    if (options->use_cpu)
+        options->device = VL_DEVICE_CPU;
+    if (!options->average_tokens_across_devices && !VL_GIVEN(settings, training.loss_reduction))
+        options->loss_reduction = VL_BY_RANK;
+    if (!options->average_tokens_across_devices && options->loss_reduction == VL_BY_TOKENS)
+        return vl_contradiction("--loss_reduction tokens", "--average_tokens_across_devices False", err);
+    if (!VL_GIVEN(settings, training.eval_loss_reduction))
+        options->eval_loss_reduction = options->loss_reduction;
+    return VL_OK;
+}
 
 vl_status vl_session_agree(vl_session *session, vl_status status, vl_error *err)
 {
@@ -35,6 +56,14 @@ vl_status vl_session_report(vl_session *session, vl_status status, vl_error *err
     return status;
 }
 
+static bool trains_anything(const vl_parameters *parameters)
+{
+    for (int64_t p = 0; p < vl_parameters_count(parameters); p++)
+        if (vl_parameter_trained(vl_parameters_at(parameters, p)))
+            return true;
+    return false;
+}
+
 vl_status vl_session_declare(vl_session *session, vl_error *err)
 {
     const vl_tuning_options *tuning = &session->settings->tuning;
@@ -52,8 +81,13 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
             VL_TRY(objective->weigh_classes(tuning, summary, &session->class_weights, err));
     }
     session->parameters = vl_parameters_create();
-    vl_model_design design = {&session->config, objective->head, tuning};
-    return vl_model_create(&design, session->parameters, &session->model, err);
+    vl_model_design design = {&session->config, objective->head, tuning, session->frozen};
+    VL_TRY(vl_model_create(&design, session->parameters, &session->model, err));
+    if (!session->frozen && !trains_anything(session->parameters))
+        return vl_fail(err, VL_USAGE,
+                       "--freeze_llm, --freeze_vision_tower and --freeze_merger leave nothing to train; "
+                       "drop one of them, or add --lora_enable");
+    return VL_OK;
 }
 
 /* A node's first rank goes ahead, so that the others find a model from the hub in the cache. */
@@ -110,9 +144,10 @@ static vl_status open_model_and_device(vl_session *session, vl_error *err)
     return VL_OK;
 }
 
-vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *err)
+vl_status vl_session_open(vl_session *session, vl_error *err)
 {
-    *session = (vl_session){.settings = settings, .size = 1};
+    const vl_settings *settings = session->settings;
+    session->size = 1;
     vl_launch launch;
     VL_TRY(vl_launch_read(&launch, err));
     vl_launch_follow(&launch);
@@ -131,7 +166,10 @@ vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *
     session->free_at_start = session->k->free_bytes(session->k);
     if (session->rank == 0) {
         vl_report_model(settings->model.model_name_or_path, &session->config, session->parameters);
-        vl_summary_log(session->summary);
+        if (session->frozen)
+            vl_summary_log_split(session->summary, vl_inference_split(session));
+        else
+            vl_summary_log(session->summary);
     }
     return VL_OK;
 }

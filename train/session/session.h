@@ -14,9 +14,10 @@
 #include "train/state/store.h"
 #include "train/weights/load.h"
 
-/* The session owns everything here but the settings. */
+/* Start from the first two members. The session owns everything here but the settings. */
 typedef struct {
     vl_settings *settings;
+    bool frozen; /* the model only runs, and nothing in it trains */
     vl_ranks *ranks;
     int rank, size;
     vl_feed *feed;
@@ -38,9 +39,17 @@ typedef struct {
     bool failure_is_shared;
 } vl_session;
 
+/* Before a session: fills in the options that others imply, and refuses those that contradict each other. */
+vl_status vl_session_settle(vl_settings *settings, vl_error *err);
+
+static inline vl_status vl_contradiction(const char *first, const char *second, vl_error *err)
+{
+    return vl_fail(err, VL_USAGE, "%s contradicts %s; leave one out", first, second);
+}
+
 /* Joins the other ranks, starts the feed and the device side by side, declares the model, and checks its
  * files. Takes no memory for it yet. Close the session after a failure too. */
-vl_status vl_session_open(vl_session *session, vl_settings *settings, vl_error *err);
+vl_status vl_session_open(vl_session *session, vl_error *err);
 
 /* The part of that which needs neither ranks, device nor weights: declares the model of `session->config`,
  * for the data of `session->summary` if there is one. */
@@ -58,6 +67,12 @@ vl_status vl_session_plan(vl_session *session, const vl_plan_request *request, v
 /* Plans memory, prints the plan, allocates, loads the weights and prepares the model. Without a
  * request, it follows the plan that vl_session_plan() has made. */
 vl_status vl_session_load(vl_session *session, const vl_plan_request *request, vl_error *err);
+
+/* What a frozen session runs on: the evaluation data if there is any, and else all data. */
+static inline vl_split vl_inference_split(const vl_session *session)
+{
+    return session->summary->splits[VL_EVAL_SPLIT].samples ? VL_EVAL_SPLIT : VL_TRAIN_SPLIT;
+}
 
 /* One pass through a split in its order, by this rank, with the plan's limits. */
 vl_route vl_session_route(const vl_session *session, vl_split split);

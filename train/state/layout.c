@@ -129,7 +129,7 @@ static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
     flat->owned = plan->stage >= 1 ? shard : whole;
     flat->arrays[VL_WEIGHTS] =
         (vl_holding){NULL, bytes ? VL_U8 : plan->weights_dtype, plan->stage >= 3 ? shard : whole};
-    if (!vl_flat_trained(flat))
+    if (!vl_flat_trained(flat) || !plan->optimizer)
         return;
     vl_dtype dtype = flat->kind == VL_LARGE_FLAT ? plan->state_dtype : VL_F32;
     flat->arrays[VL_GRADIENT] = (vl_holding){NULL, dtype, plan->stage >= 2 ? shard : whole};

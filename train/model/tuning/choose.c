@@ -183,3 +183,18 @@ vl_status vl_choose_trained(vl_inventory *inventory, const vl_tuning_options *tu
     trace_gradients(inventory);
     return VL_OK;
 }
+
+vl_status vl_choose_frozen(vl_inventory *inventory, const vl_tuning_options *tuning, vl_error *err)
+{
+    vl_tuning_options frozen = *tuning;
+    frozen.freeze_llm = true;
+    VL_TRY(vl_choose_trained(inventory, &frozen, false, err));
+    for (int64_t p = 0; p < vl_parameters_count(inventory->parameters); p++) {
+        vl_parameter *parameter = vl_parameters_at(inventory->parameters, p);
+        for (int i = 0; i < parameter->piece_count; i++)
+            parameter->pieces[i].trained = false;
+    }
+    for (size_t i = 0; i < inventory->layers.count; i++)
+        inventory->layers.items[i]->trained = inventory->layers.items[i]->trained_below = false;
+    return VL_OK;
+}

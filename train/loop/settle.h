@@ -3,6 +3,5 @@
 
 #include "shared/options/settings.h"
 
-/* Fills in the training and tuning options that others imply, reads the --deepspeed file, and refuses what
- * contradicts itself. */
+/* vl_session_settle(), and the same for the options that only training has. Reads the --deepspeed file. */
 vl_status vl_training_settle(vl_settings *settings, vl_error *err);

@@ -1,33 +1,24 @@
-#include "train/session/settle.h"
+#include "train/loop/settle.h"
 
 #include "shared/base/log.h"
-#include "shared/data/pack.h"
 #include "shared/files/files.h"
 #include "shared/files/json.h"
 #include "train/checkpoint/folder.h"
-#include "train/model/tuning/settle.h"
-#include "train/weights/adapter.h"
+#include "train/session/session.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-static vl_status contradiction(const char *first, const char *second, vl_error *err)
-{
-    return vl_fail(err, VL_USAGE, "%s contradicts %s; leave one out", first, second);
-}
-
 static vl_status settle_order(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
-    if (!VL_GIVEN(settings, training.data_seed))
-        options->data_seed = options->seed;
     if (options->group_by_length && !options->shuffle)
-        return contradiction("--group_by_length", "--shuffle False", err);
+        return vl_contradiction("--group_by_length", "--shuffle False", err);
     if (!options->group_by_length && options->shuffle)
         return VL_OK;
     vl_sampling_strategy implied = options->group_by_length ? VL_SAMPLE_BY_LENGTH : VL_SAMPLE_SEQUENTIAL;
     if (VL_GIVEN(settings, training.train_sampling_strategy) && options->train_sampling_strategy != implied)
-        return contradiction("--train_sampling_strategy",
+        return vl_contradiction("--train_sampling_strategy",
                              options->group_by_length ? "--group_by_length" : "--shuffle False", err);
     options->train_sampling_strategy = implied;
     return VL_OK;
@@ -101,21 +92,13 @@ static vl_status read_deepspeed(vl_settings *settings, vl_error *err)
 static vl_status settle_running(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
-    if (options->use_cpu && options->device == VL_DEVICE_CUDA)
-        return contradiction("--use_cpu", "--device cuda", err);
-    if (options->use_cpu)
-        options->device = VL_DEVICE_CPU;
     if (!options->gradient_checkpointing && options->recomputation > 0)
-        return contradiction("--recomputation", "--gradient_checkpointing False", err);
+        return vl_contradiction("--recomputation", "--gradient_checkpointing False", err);
     if (!options->gradient_checkpointing)
         options->recomputation = 0;
     if (options->world_size && !options->dry_run)
         return vl_fail(err, VL_USAGE,
                        "--world_size is for --dry_run; start ranks with torchrun, mpirun or srun");
-    if (!options->average_tokens_across_devices && !VL_GIVEN(settings, training.loss_reduction))
-        options->loss_reduction = VL_BY_RANK;
-    if (!options->average_tokens_across_devices && options->loss_reduction == VL_BY_TOKENS)
-        return contradiction("--loss_reduction tokens", "--average_tokens_across_devices False", err);
     return options->deepspeed ? read_deepspeed(settings, err) : VL_OK;
 }
 
@@ -150,8 +133,6 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
     settle_metric(settings);
-    if (!VL_GIVEN(settings, training.eval_loss_reduction))
-        options->eval_loss_reduction = options->loss_reduction;
     if (options->eval_steps != 0 && !VL_GIVEN(settings, training.eval_strategy))
         options->eval_strategy = VL_BY_STEPS;
     settle_interval(&options->eval_strategy, &options->eval_steps);
@@ -190,8 +171,7 @@ static vl_status settle_folders(vl_training_options *options, vl_error *err)
 
 vl_status vl_training_settle(vl_settings *settings, vl_error *err)
 {
-    VL_TRY(vl_adapter_settle(settings, err));
-    VL_TRY(vl_tuning_settle(settings, err));
+    VL_TRY(vl_session_settle(settings, err));
     settle_rates(settings);
     VL_TRY(settle_order(settings, err));
     VL_TRY(settle_running(settings, err));
