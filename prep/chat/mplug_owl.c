@@ -36,7 +36,7 @@ static void write_answer(const vl_writing *writing, vl_sequence *sequence, const
 {
     vl_sequence_words(sequence, writing->conversation->is_verbatim ? "" : "\n");
     sequence->prompt_tokens = write_heading(sequence, "AI: ");
-    vl_sequence_train(sequence, !turn->untrained && writing->options->task == VL_TASK_SFT);
+    vl_sequence_train(sequence, !turn->untrained && vl_writes_answers(writing));
     size_t texts = 0;
     for (; texts < turn->parts.count && turn->parts.items[texts].text; texts++)
         vl_sequence_text(sequence, turn->parts.items[texts].text, turn->parts.items[texts].size);
@@ -67,8 +67,8 @@ static vl_status write_dialogue(const vl_writing *writing, vl_sequence *sequence
     const vl_conversation *conversation = writing->conversation;
     const vl_turn *turns = conversation->turns.items;
     size_t count = conversation->turns.count;
-    bool classify = writing->options->task == VL_TASK_CLASSIFY;
-    if (classify && count && turns[count - 1].role == VL_ASSISTANT)
+    bool prompt_only = !vl_writes_answers(writing);
+    if (prompt_only && count && turns[count - 1].role == VL_ASSISTANT)
         count--; /* it would give the class away */
     if (!count)
         return vl_fail(err, VL_BAD_DATA, "the record has no prompt");
@@ -87,7 +87,7 @@ static vl_status write_dialogue(const vl_writing *writing, vl_sequence *sequence
         else
             write_parts(writing, sequence, &turns[i], 0);
     }
-    if (classify || (writing->options->answers_optional && turns[count - 1].role != VL_ASSISTANT))
+    if (prompt_only || (writing->options->answers_optional && turns[count - 1].role != VL_ASSISTANT))
         write_open_prompt(sequence, conversation->is_verbatim && count < conversation->turns.count);
     else if (conversation->is_verbatim)
         end_cut_answer(writing, sequence);

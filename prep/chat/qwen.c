@@ -64,7 +64,7 @@ static void write_answer(const vl_writing *writing, vl_sequence *sequence, const
 {
     vl_qwen_begin_turn(writing, sequence, "assistant");
     sequence->prompt_tokens = vl_sequence_break(sequence);
-    vl_sequence_train(sequence, !turn->untrained && writing->options->task == VL_TASK_SFT);
+    vl_sequence_train(sequence, !turn->untrained && vl_writes_answers(writing));
     write_parts(writing, sequence, turn);
     for (size_t i = 0; i < turn->calls.count; i++) {
         vl_sequence_words(sequence, i || turn->parts.count ? "\n<tool_call>\n" : "<tool_call>\n");
@@ -100,8 +100,8 @@ static vl_status write_chat(const vl_writing *writing, vl_sequence *sequence, vl
 {
     const vl_turn *turns = writing->conversation->turns.items;
     size_t count = writing->conversation->turns.count;
-    bool classify = writing->options->task == VL_TASK_CLASSIFY;
-    if (classify && count && turns[count - 1].role == VL_ASSISTANT)
+    bool prompt_only = !vl_writes_answers(writing);
+    if (prompt_only && count && turns[count - 1].role == VL_ASSISTANT)
         count--; /* it would give the class away */
     if (!count)
         return vl_fail(err, VL_BAD_DATA, "the record has no prompt");
@@ -120,7 +120,7 @@ static vl_status write_chat(const vl_writing *writing, vl_sequence *sequence, vl
             vl_qwen_end_turn(writing, sequence);
         }
     }
-    if (classify || (writing->options->answers_optional && turns[count - 1].role != VL_ASSISTANT))
+    if (prompt_only || (writing->options->answers_optional && turns[count - 1].role != VL_ASSISTANT))
         vl_qwen_open_prompt(writing, sequence);
     return VL_OK;
 }

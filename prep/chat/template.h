@@ -6,7 +6,7 @@
 
 struct vl_template {
     const char *name;
-    /* Sets `prompt_tokens` too. With --task classify, or --answers_optional and no last answer, the sequence
+    /* Sets `prompt_tokens` too. Without vl_writes_answers(), or with --answers_optional and no last answer, the sequence
      * ends in an open prompt. Called from any thread. */
     vl_status (*write)(const vl_writing *writing, vl_sequence *sequence, vl_error *err);
     const char *const *framing; /* the tokenizer must have these; ends in NULL */
@@ -22,7 +22,7 @@ struct vl_template {
 extern const vl_template vl_qwen2_template, vl_qwen3_template, vl_qwen3_bare_video_template,
     vl_mplug_owl_template, vl_aguvis_template, vl_aguvis_answers_template, vl_streaming_vlm_template;
 
-/* These two refuse what a template has no form for: tools, and also classification. */
+/* These two refuse what a template has no form for: tools, and also tasks that learn no answers. */
 vl_status vl_template_check_no_tools(const vl_writing *writing, vl_error *err);
 vl_status vl_template_check_plain(const vl_writing *writing, vl_error *err);
 

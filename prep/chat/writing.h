@@ -3,6 +3,7 @@
 
 #include "prep/chat/sequence.h"
 #include "prep/records/conversation.h"
+#include "shared/data/task.h"
 #include "shared/options/groups/data.h"
 
 /* A conversation's medium once its size is known. */
@@ -25,6 +26,12 @@ typedef struct {
     const vl_conversation *conversation;
     const vl_fitted_medium *media;
 } vl_writing;
+
+/* If not, the sequence ends in an open prompt, in place of any last answer. */
+static inline bool vl_writes_answers(const vl_writing *writing)
+{
+    return vl_tasks[writing->options->task].learns_answers;
+}
 
 /* A media form: the tokens that stand for a picture or a clip, wherever a template puts it. To add one, write
  * its file in media/ and list it in media/forms.c. */

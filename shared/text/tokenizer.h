@@ -2,15 +2,9 @@
  * SentencePiece BPE from tokenizer.model. Calls that take a const tokenizer are safe from any thread. */
 #pragma once
 
-#include "shared/base/memory.h"
+#include "shared/text/tokenizers/tokens.h"
 
 typedef struct vl_tokenizer vl_tokenizer;
-
-/* Start from {0}; free `items`. */
-typedef struct {
-    int32_t *items;
-    size_t count, capacity;
-} vl_tokens;
 
 /* Which added tokens, such as <|im_end|>, count as tokens in a text. The others are spelled as plain text. */
 typedef struct {

@@ -3,6 +3,7 @@
 #include "prep/records/containers/json_scanner.h"
 #include "prep/records/parse.h"
 #include "prep/records/reader.h"
+#include "shared/data/task.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,7 +32,7 @@ static vl_status scan(const char *text, size_t size, size_t piece, span_list *sp
     return vl_json_scanner_finish(&scanner, &err);
 }
 
-static void read_record(const char *text, vl_record_span span, const vl_reader *reader, vl_task task)
+static void read_record(const char *text, vl_record_span span, const vl_reader *reader, int task)
 {
     vl_data_options options = {.task = task, .template = (char[]){"streaming-vlm"}};
     vl_conversation conversation = {0};
@@ -52,9 +53,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (size_t i = 0; i < whole.count; i++) {
         VL_ASSERT(memcmp(&whole.items[i], &pieces.items[i], sizeof(vl_record_span)) == 0);
         VL_ASSERT(whole.items[i].size > 0 && (size_t)whole.items[i].offset + whole.items[i].size <= size);
-        read_record(text, whole.items[i], &vl_chat_reader, VL_TASK_CLASSIFY);
-        for (size_t k = 0; k < VL_COUNT(readers); k++)
-            read_record(text, whole.items[i], readers[k], VL_TASK_SFT);
+        for (int task = 0; task < VL_TASKS; task++)
+            for (size_t k = 0; k < VL_COUNT(readers); k++)
+                read_record(text, whole.items[i], readers[k], task);
     }
 
     /* In any array that jansson accepts, the scanner finds the same number of records. */

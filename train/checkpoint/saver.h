@@ -6,7 +6,7 @@
 #pragma once
 
 #include "train/checkpoint/record.h"
-#include "train/remote/uploads.h"
+#include "train/checkpoint/uploads.h"
 #include "train/weights/export.h"
 
 #include <stdatomic.h>

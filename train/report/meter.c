@@ -29,7 +29,7 @@ void vl_meter_log(vl_meter *meter, json_t *entry)
     meter->unlogged = (vl_effort){0};
 }
 
-void vl_meter_show(vl_meter *meter, const vl_run_record *record, double loss, bool logged)
+void vl_meter_show(vl_meter *meter, vl_standing now, bool logged)
 {
     double pause = vl_log_is_terminal() ? TERMINAL_PAUSE_SECONDS : LONGEST_SILENCE_SECONDS;
     if (!logged && meter->steps > 1 && vl_seconds() - meter->shown_at < pause)
@@ -37,15 +37,15 @@ void vl_meter_show(vl_meter *meter, const vl_run_record *record, double loss, bo
     meter->shown_at = vl_seconds();
     const vl_effort *recent = &meter->recent;
     vl_buffer line = {0};
-    vl_buffer_printf(&line, "step %lld/%lld  epoch %.2f  loss %.4f  %.0f tokens/s", (long long)record->step,
-                     (long long)record->total_steps, vl_record_epochs(record), loss,
+    vl_buffer_printf(&line, "step %lld/%lld  epoch %.2f  loss %.4f  %.0f tokens/s", (long long)now.step,
+                     (long long)now.total_steps, now.epochs, now.loss,
                      recent->tokens / recent->seconds);
     if (meter->peak_flops > 0)
         vl_buffer_printf(&line, "  %.0f%% of peak",
                          100 * recent->flops / recent->seconds / meter->peak_flops);
     vl_buffer_printf(
         &line, "  data wait %.1f%%  %s left", 100 * recent->waited_seconds / recent->seconds,
-        vl_duration((double)(record->total_steps - record->step) * recent->seconds / recent->steps).text);
+        vl_duration((double)(now.total_steps - now.step) * recent->seconds / recent->steps).text);
     if (logged)
         vl_log("%s", line.data);
     else

@@ -1,7 +1,7 @@
 /* The speed of the steps, for the log's entries and for the progress line. */
 #pragma once
 
-#include "train/checkpoint/record.h"
+#include "shared/files/json.h"
 
 /* Of all ranks together, but the wait is the longest of any. */
 typedef struct {
@@ -20,5 +20,10 @@ void vl_meter_add(vl_meter *meter, vl_effort step);
 /* Adds the speed since the last call to a log entry. */
 void vl_meter_log(vl_meter *meter, json_t *entry);
 
+typedef struct {
+    int64_t step, total_steps;
+    double epochs, loss;
+} vl_standing;
+
 /* The progress line: after any step on a terminal, and elsewhere after a logged step or a silent minute. */
-void vl_meter_show(vl_meter *meter, const vl_run_record *record, double loss, bool logged);
+void vl_meter_show(vl_meter *meter, vl_standing now, bool logged);

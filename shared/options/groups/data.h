@@ -3,7 +3,6 @@
 
 #include "shared/options/groups/recipes.h"
 
-enum { VL_TASK_SFT, VL_TASK_CLASSIFY };
 typedef enum { VL_OVERLENGTH_ERROR, VL_OVERLENGTH_SKIP, VL_OVERLENGTH_TRUNCATE } vl_on_overlength;
 typedef enum { VL_BAD_RECORD_ERROR, VL_BAD_RECORD_SKIP } vl_on_bad_record;
 

@@ -1,7 +1,7 @@
 /* What both kinds of tokenizer share: the tokens' bytes, the merges, and byte-pair encoding by them. */
 #pragma once
 
-#include "shared/text/tokenizer.h"
+#include "shared/text/tokenizers/tokens.h"
 
 enum { VL_MAX_TOKEN_ID = (1 << 22) - 1 };
 

@@ -4,6 +4,7 @@
 #include "shared/model/family.h"
 #include "shared/model/folder.h"
 #include "shared/model/score_head.h"
+#include "shared/text/tokenizer.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/files.h"

@@ -1,4 +1,4 @@
-#include "train/remote/uploads.h"
+#include "train/checkpoint/uploads.h"
 
 #include "shared/base/log.h"
 #include "shared/base/thread.h"
