@@ -113,7 +113,7 @@ static vl_status evaluate_and_print(vl_session *session, vl_error *err)
 
 vl_status vl_infer(vl_settings *settings, vl_status (*use)(vl_session *session, vl_error *err), vl_error *err)
 {
-    VL_TRY(vl_session_settle(settings, err));
+    VL_TRY(vl_session_settle(settings, true, err));
     vl_session session = {settings, .frozen = true};
     vl_status status = vl_session_open(&session, err);
     status = vl_session_report(&session, status == VL_OK ? use(&session, err) : status, err);

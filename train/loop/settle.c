@@ -171,7 +171,7 @@ static vl_status settle_folders(vl_training_options *options, vl_error *err)
 
 vl_status vl_training_settle(vl_settings *settings, vl_error *err)
 {
-    VL_TRY(vl_session_settle(settings, err));
+    VL_TRY(vl_session_settle(settings, false, err));
     settle_rates(settings);
     VL_TRY(settle_order(settings, err));
     VL_TRY(settle_running(settings, err));

@@ -17,10 +17,10 @@
 /* A rank's share of a step without training: enough to fill packs and to keep the device busy. */
 enum { FORWARD_STEP_SAMPLES = 64, MOST_FORWARD_STEP_SAMPLES = 1 << 14 };
 
-vl_status vl_session_settle(vl_settings *settings, vl_error *err)
+vl_status vl_session_settle(vl_settings *settings, bool frozen, vl_error *err)
 {
     vl_training_options *options = &settings->training;
-    VL_TRY(vl_adapter_settle(settings, err));
+    VL_TRY(vl_adapter_settle(settings, frozen, err));
     VL_TRY(vl_tuning_settle(settings, err));
     if (!VL_GIVEN(settings, training.data_seed))
         options->data_seed = options->seed;

@@ -40,7 +40,7 @@ typedef struct {
 } vl_session;
 
 /* Before a session: fills in the options that others imply, and refuses those that contradict each other. */
-vl_status vl_session_settle(vl_settings *settings, vl_error *err);
+vl_status vl_session_settle(vl_settings *settings, bool frozen, vl_error *err);
 
 static inline vl_status vl_contradiction(const char *first, const char *second, vl_error *err)
 {

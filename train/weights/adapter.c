@@ -96,7 +96,7 @@ static vl_status read_model(const vl_settings *settings, vl_model_config *model,
 
 /* The tensors say which modules are meant, whatever patterns chose them and whatever they were called then.
  */
-static vl_status adopt_modules(vl_settings *settings, const json_t *config, const vl_safetensors *file,
+static vl_status adopt_modules(vl_settings *settings, const json_t *config, const vl_safetensors *file, bool frozen,
                                vl_error *err)
 {
     vl_model_config model;
@@ -111,7 +111,8 @@ static vl_status adopt_modules(vl_settings *settings, const json_t *config, cons
         char *adapted = vl_adapted_module(name), *module = vl_module_of(name);
         if (adapted && vl_strings_find(&tuning->lora_target_modules, adapted) < 0)
             vl_strings_add(&tuning->lora_target_modules, adapted);
-        if (!adapted && !saved_are_given && is_listed(json_object_get(config, "modules_to_save"), module) &&
+        bool saved = (frozen && vl_ends_with(name, ".weight")) || is_listed(json_object_get(config, "modules_to_save"), module);
+        if (!adapted && !saved_are_given && saved &&
             vl_strings_find(&tuning->modules_to_save, module) < 0)
             vl_strings_add(&tuning->modules_to_save, module);
         free(name);
@@ -123,7 +124,7 @@ static vl_status adopt_modules(vl_settings *settings, const json_t *config, cons
     return VL_OK;
 }
 
-vl_status vl_adapter_settle(vl_settings *settings, vl_error *err)
+vl_status vl_adapter_settle(vl_settings *settings, bool frozen, vl_error *err)
 {
     const char *folder = settings->model.adapter;
     if (!folder)
@@ -138,7 +139,7 @@ vl_status vl_adapter_settle(vl_settings *settings, vl_error *err)
     if (status == VL_OK)
         status = vl_weight_files_open(folder, "adapter_model", true, &file, err);
     if (status == VL_OK)
-        status = adopt_modules(settings, config, file, err);
+        status = adopt_modules(settings, config, file, frozen, err);
     vl_safetensors_close(file);
     json_decref(config);
     return status;

@@ -123,7 +123,7 @@ static vl_status inspect_adapter(merging *self, vl_error *err)
 static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
 {
     const char *output = settings->training.output_dir;
-    VL_TRY(vl_adapter_settle(settings, err));
+    VL_TRY(vl_adapter_settle(settings, false, err));
     VL_TRY(vl_tuning_settle(settings, err));
     VL_TRY(vl_model_folder(&settings->model, VL_WITH_WEIGHTS, &self->folder, err));
     if (vl_is_same_path(output, self->folder) || vl_is_same_path(output, self->adapter))
