@@ -31,7 +31,7 @@ vl_status vl_template_check_no_tools(const vl_writing *writing, vl_error *err)
 vl_status vl_template_check_plain(const vl_writing *writing, vl_error *err)
 {
     if (!vl_writes_answers(writing))
-        return vl_fail(err, VL_USAGE, "the %s template has no form for --task %s",
- writing->template->name, vl_tasks[writing->options->task].name);
+        return vl_fail(err, VL_USAGE, "the %s template has no form for --task %s", writing->template->name,
+                       vl_tasks[writing->options->task].name);
     return vl_template_check_no_tools(writing, err);
 }

@@ -6,8 +6,8 @@
 
 struct vl_template {
     const char *name;
-    /* Sets `prompt_tokens` too. Without vl_writes_answers(), or with --answers_optional and no last answer, the sequence
-     * ends in an open prompt. Called from any thread. */
+    /* Sets `prompt_tokens` too. Without vl_writes_answers(), or with --answers_optional and no last answer,
+     * the sequence ends in an open prompt. Called from any thread. */
     vl_status (*write)(const vl_writing *writing, vl_sequence *sequence, vl_error *err);
     const char *const *framing; /* the tokenizer must have these; ends in NULL */
     const vl_media_form *media_form;

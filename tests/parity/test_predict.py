@@ -144,7 +144,9 @@ def test_a_model_runs_in_four_bits_without_an_adapter(data, tmp_path):
     ours = answers(predict(folder, data, bits=4, max_new_tokens=6))
     assert ours == generated(model, folder, samples, max_new_tokens=6)
     losses = {
-        bits: json.loads(train("eval", model_name_or_path=folder, data_path=data, bits=bits).stdout)["eval_loss"]
+        bits: json.loads(train("eval", model_name_or_path=folder, data_path=data, bits=bits).stdout)[
+            "eval_loss"
+        ]
         for bits in (4, 16)
     }
     assert abs(losses[4] - reference.backward(model, samples)) <= reference.LOSS_TOLERANCE

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that a program can check. Each rule also meets a fault that it must find."""
+"""The rules of docs/architecture.md that a program can check, and faults that each rule must find."""
 
 import graphlib
 import re
@@ -51,7 +51,9 @@ def includes(sources):
 
 
 def wrong_includes(sources):
-    return [pair for pair in includes(sources) if pair[1].split("/")[0] not in MAY_INCLUDE[pair[0].split("/")[0]]]
+    return [
+        pair for pair in includes(sources) if pair[1].split("/")[0] not in MAY_INCLUDE[pair[0].split("/")[0]]
+    ]
 
 
 def stray_cuda(sources):
@@ -81,7 +83,9 @@ def comparisons(sources):
         inside = "".join(code(text) for path, text in sources.items() if path.startswith(home))
         rows = re.findall(rf"^const (?:{types}) (\w+)(\[\w*\])? = (\{{.*?\}});", inside, re.M | re.S)
         assert rows, f"no {types} in {home}"
-        names = [name for *_, row in rows for name in re.findall(r'(?:\.name = |\.model_type = |\{)("[^"]+")', row)]
+        names = [
+            name for *_, row in rows for name in re.findall(r'(?:\.name = |\.model_type = |\{)("[^"]+")', row)
+        ]
         field = rf"(?:->|\.)(?:{fields})\b"
         patterns = [
             *(rf"\b{symbol}\[\d" if is_table else rf"\b{symbol}\b" for symbol, is_table, _ in rows),

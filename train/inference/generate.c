@@ -84,7 +84,8 @@ static vl_status continue_all(const vl_generator *generator, generation *state, 
     return VL_OK;
 }
 
-vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_completion *answers, vl_error *err)
+vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_completion *answers,
+                      vl_error *err)
 {
     size_t count = (size_t)pack->count;
     generation state = {{.count = pack->count, .entries = vl_allocate(count, sizeof(vl_pack_entry))},

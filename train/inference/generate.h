@@ -21,4 +21,5 @@ bool vl_ends_answer(const vl_model_config *config, int32_t id);
 
 /* Goes on from each sample's `prompt_tokens`. `answers` has one for each entry, zeroed; the caller frees
  * their tokens, after a failure too. */
-vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_completion *answers, vl_error *err);
+vl_status vl_generate(const vl_generator *generator, const vl_pack *pack, vl_completion *answers,
+                      vl_error *err);

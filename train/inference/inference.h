@@ -5,7 +5,8 @@
 #include "train/session/session.h"
 
 /* Opens a frozen session, lends it to `use`, which loads it, and closes it. */
-vl_status vl_infer(vl_settings *settings, vl_status (*use)(vl_session *session, vl_error *err), vl_error *err);
+vl_status vl_infer(vl_settings *settings, vl_status (*use)(vl_session *session, vl_error *err),
+                   vl_error *err);
 
 /* Runs every sample of a split once, and gives all ranks the same object of eval_loss and its kin. Records
  * that fail when decoded join `skipped`, where the data's policy allows it. All ranks call it together; a

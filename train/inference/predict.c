@@ -154,8 +154,7 @@ static vl_status predict_all(predictor *self, vl_error *err)
     request.new_tokens = self->generator.new_tokens;
     VL_TRY(vl_session_load(session, &request, err));
 
-    vl_route route = vl_session_route(
-        session, vl_inference_split(session));
+    vl_route route = vl_session_route(session, vl_inference_split(session));
     vl_packs *packs = vl_feed_start(session->feed, &route);
     vl_progress *progress = vl_progress_start("Predicting", "records", route.epoch_samples);
     vl_status status = VL_OK;

@@ -19,7 +19,7 @@ static vl_status settle_order(vl_settings *settings, vl_error *err)
     vl_sampling_strategy implied = options->group_by_length ? VL_SAMPLE_BY_LENGTH : VL_SAMPLE_SEQUENTIAL;
     if (VL_GIVEN(settings, training.train_sampling_strategy) && options->train_sampling_strategy != implied)
         return vl_contradiction("--train_sampling_strategy",
-                             options->group_by_length ? "--group_by_length" : "--shuffle False", err);
+                                options->group_by_length ? "--group_by_length" : "--shuffle False", err);
     options->train_sampling_strategy = implied;
     return VL_OK;
 }

@@ -215,7 +215,8 @@ static void report(vl_run *run, const step_sums *sums)
     if (logs)
         log_step(run, sums, loss);
     if (run->session.rank == 0)
-        vl_meter_show(&run->meter, (vl_standing){record->step, record->total_steps, vl_record_epochs(record), loss}, logs);
+        vl_meter_show(&run->meter,
+                      (vl_standing){record->step, record->total_steps, vl_record_epochs(record), loss}, logs);
 }
 
 static vl_status dump_gradients(vl_run *run, const step_sums *sums, vl_error *err)

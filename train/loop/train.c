@@ -7,8 +7,8 @@
 #include "shared/text/tokenizer.h"
 #include "train/loop/checks.h"
 #include "train/loop/commands.h"
-#include "train/report/messages.h"
 #include "train/loop/settle.h"
+#include "train/report/messages.h"
 #include "train/session/signals.h"
 
 #include <stdlib.h>

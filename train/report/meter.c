@@ -38,8 +38,7 @@ void vl_meter_show(vl_meter *meter, vl_standing now, bool logged)
     const vl_effort *recent = &meter->recent;
     vl_buffer line = {0};
     vl_buffer_printf(&line, "step %lld/%lld  epoch %.2f  loss %.4f  %.0f tokens/s", (long long)now.step,
-                     (long long)now.total_steps, now.epochs, now.loss,
-                     recent->tokens / recent->seconds);
+                     (long long)now.total_steps, now.epochs, now.loss, recent->tokens / recent->seconds);
     if (meter->peak_flops > 0)
         vl_buffer_printf(&line, "  %.0f%% of peak",
                          100 * recent->flops / recent->seconds / meter->peak_flops);

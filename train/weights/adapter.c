@@ -96,8 +96,8 @@ static vl_status read_model(const vl_settings *settings, vl_model_config *model,
 
 /* The tensors say which modules are meant, whatever patterns chose them and whatever they were called then.
  */
-static vl_status adopt_modules(vl_settings *settings, const json_t *config, const vl_safetensors *file, bool frozen,
-                               vl_error *err)
+static vl_status adopt_modules(vl_settings *settings, const json_t *config, const vl_safetensors *file,
+                               bool frozen, vl_error *err)
 {
     vl_model_config model;
     VL_TRY(read_model(settings, &model, err));
@@ -111,9 +111,9 @@ static vl_status adopt_modules(vl_settings *settings, const json_t *config, cons
         char *adapted = vl_adapted_module(name), *module = vl_module_of(name);
         if (adapted && vl_strings_find(&tuning->lora_target_modules, adapted) < 0)
             vl_strings_add(&tuning->lora_target_modules, adapted);
-        bool saved = (frozen && vl_ends_with(name, ".weight")) || is_listed(json_object_get(config, "modules_to_save"), module);
-        if (!adapted && !saved_are_given && saved &&
-            vl_strings_find(&tuning->modules_to_save, module) < 0)
+        bool saved = (frozen && vl_ends_with(name, ".weight")) ||
+                     is_listed(json_object_get(config, "modules_to_save"), module);
+        if (!adapted && !saved_are_given && saved && vl_strings_find(&tuning->modules_to_save, module) < 0)
             vl_strings_add(&tuning->modules_to_save, module);
         free(name);
         free(adapted);
