@@ -15,7 +15,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["sft", "classify"])
 def tuned(request, model, tmp_path_factory):
-    """A QLoRA run whose top layer trains in full, and so is not quantised; and the flags that run its result."""
+    """A QLoRA run whose top layer trains in full, and so is not quantised; and the flags for its result."""
     data = {"task": request.param, "data_path": shared_data(request.param, 4), "bits": 4}
     flags = {"lora_enable": True, "unfreeze_topk_llm": 1, "max_steps": 1, "eval_path": data["data_path"]}
     job = Job(tmp_path_factory.mktemp("out"), model_name_or_path=model, **data, **flags).run()
