@@ -22,6 +22,17 @@ typedef enum {
     VL_STREAMS
 } vl_stream;
 
+/* A CUDA graph: what is queued on the compute stream between begin() and end() does not run, and each
+ * replay() queues all of it, with the same addresses, at the cost of one launch. Copies must be from or to
+ * pinned memory. */
+typedef struct vl_graph vl_graph;
+typedef struct {
+    void (*begin)(const vl_kernels *k);
+    vl_graph *(*end)(const vl_kernels *k);
+    void (*replay)(const vl_kernels *k, vl_graph *graph);
+    void (*destroy)(const vl_kernels *k, vl_graph *graph);
+} vl_graph_calls;
+
 struct vl_kernels {
     char name[128]; /* "NVIDIA H100 80GB HBM3" */
     bool is_gpu;
@@ -44,6 +55,7 @@ struct vl_kernels {
     void (*stream_wait)(const vl_kernels *k, vl_stream stream, vl_event *event);
     vl_status (*host_wait)(const vl_kernels *k, vl_event *event, vl_error *err); /* NULL: for every stream */
     void *(*stream_handle)(const vl_kernels *k, vl_stream stream);               /* for NCCL */
+    const vl_graph_calls *graphs;                                                /* NULL on the CPU */
 
     const struct vl_activation_kernels *activation;
     const struct vl_add_kernels *add;
@@ -52,12 +64,14 @@ struct vl_kernels {
     const struct vl_dropout_kernels *dropout;
     const struct vl_fp8_kernels *fp8;
     const struct vl_gather_kernels *gather;
+    const struct vl_kv_cache_kernels *kv_cache;
     const struct vl_matmul_kernels *matmul;
     const struct vl_norm_kernels *norm;
     const struct vl_optimizer_kernels *optimizer;
     const struct vl_patches_kernels *patches;
     const struct vl_quantise_kernels *quantise;
     const struct vl_rotary_kernels *rotary;
+    const struct vl_sample_kernels *sample;
 
     /* What becomes of an operation; see profile.h. Back ends leave these zero. */
     bool rehearses;             /* it is not run, so the table needs nothing but `dtype` */

@@ -79,3 +79,5 @@ void vl_cpu_add_rows(vl_kernels *k);
 void vl_cpu_add_training(vl_kernels *k);
 void vl_cpu_add_fp8(vl_kernels *k);
 void vl_cpu_add_quantisation(vl_kernels *k);
+void vl_cpu_add_kv_cache(vl_kernels *k);
+void vl_cpu_add_sampling(vl_kernels *k);

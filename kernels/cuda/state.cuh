@@ -21,6 +21,7 @@ struct vl_cuda {
     int shared_bytes_limit; /* for one block, once a kernel has opted in */
     bool deterministic;
     bool launches_early; /* see launch.cuh */
+    bool records_graph;
     cudaStream_t streams[VL_STREAMS];
     void *scratch;   /* VL_CUDA_SCRATCH_BYTES, which any one operation may use while it runs */
     unsigned *draws; /* counts the items that a kernel's blocks have taken; each kernel leaves it at 0 */

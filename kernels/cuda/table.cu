@@ -199,6 +199,38 @@ static void *stream_handle(const vl_kernels *k, vl_stream stream)
     return enter(k)->streams[stream];
 }
 
+/* Relaxed, since other threads go on copying checkpoints meanwhile. */
+static void graph_begin(const vl_kernels *k)
+{
+    enter(k)->records_graph = true;
+    vl_cuda_check(k, "recording a graph",
+                  cudaStreamBeginCapture(vl_cuda_stream(k), cudaStreamCaptureModeRelaxed));
+}
+
+static vl_graph *graph_end(const vl_kernels *k)
+{
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t ready = NULL;
+    enter(k)->records_graph = false;
+    if (vl_cuda_check(k, "recording a graph", cudaStreamEndCapture(vl_cuda_stream(k), &graph))) {
+        vl_cuda_check(k, "recording a graph", cudaGraphInstantiate(&ready, graph));
+        cudaGraphDestroy(graph);
+    }
+    return reinterpret_cast<vl_graph *>(ready);
+}
+
+static void graph_replay(const vl_kernels *k, vl_graph *graph)
+{
+    vl_cuda_check(k, "a graph", cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), vl_cuda_stream(k)));
+}
+
+static void graph_destroy(const vl_kernels *k, vl_graph *graph)
+{
+    if (graph)
+        vl_cuda_check(k, "destroying a graph",
+                      cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph)));
+}
+
 static void range(const vl_kernels *, const char *name)
 {
     if (name)
@@ -308,6 +340,8 @@ static void fill_table(vl_kernels *k)
     k->host_wait = host_wait;
     k->stream_handle = stream_handle;
     k->range = range;
+    static const vl_graph_calls graph_calls = {graph_begin, graph_end, graph_replay, graph_destroy};
+    k->graphs = &graph_calls;
     static const vl_attention_kernels attention_kernels = {.forward = vl_cuda_attention,
                                                            .backward = vl_cuda_attention_backward};
     k->attention = &attention_kernels;
@@ -318,6 +352,8 @@ static void fill_table(vl_kernels *k)
     vl_cuda_add_training(k);
     vl_cuda_add_fp8(k);
     vl_cuda_add_quantisation(k);
+    vl_cuda_add_kv_cache(k);
+    vl_cuda_add_sampling(k);
 }
 
 vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, vl_error *err)

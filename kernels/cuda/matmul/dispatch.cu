@@ -1,5 +1,6 @@
 /* The table's matmuls: which kernel takes each. */
 #include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/matmul/few_rows.cuh"
 #include "kernels/cuda/matmul/fused.cuh"
 #include "kernels/cuda/matmul/library.cuh"
 #include "kernels/cuda/matmul/thin.cuh"
@@ -53,6 +54,8 @@ void multiply(const vl_kernels *k, const vl_matmul *matmul)
         return;
     if (depth == 0 || (matmul->a.dtype != matmul->b.dtype && !vl_is_fp8(matmul->a.dtype)))
         return multiply_plainly(k, matmul, depth);
+    if (vl_cuda_few_rows(k, matmul, {}))
+        return;
     bool bias_suits =
         !matmul->bias.data || (matmul->bias.dtype == matmul->out.dtype && rows_aligned(matmul->bias));
     if (bias_suits && vl_cuda_library_matmul(k, matmul))
@@ -100,6 +103,8 @@ void accumulate_matmul(const vl_kernels *k, vl_accumulator sum, vl_tensor a, vl_
 void matmul_activate(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind, vl_tensor activated,
                      bool keep)
 {
+    if (!keep && vl_is_gated(kind, matmul->out, activated) && vl_cuda_few_rows(k, matmul, activated))
+        return;
     if (!vl_cuda_fused_activate(k, matmul, kind, activated, keep))
         vl_matmul_then_activate(k, matmul, kind, activated);
 }

@@ -279,12 +279,14 @@ cublasStatus_t run_in_contest(call &c, choice &entry, double flops)
 
 cublasStatus_t run_choice(call &c, choice &entry, double flops)
 {
-    if (!entry.settled && !entry.running && ++entry.calls > CALLS_BEFORE_CONTEST)
-        entry.running = static_cast<contest *>(vl_allocate(1, sizeof(contest)));
-    if (entry.running && entry.running->runs < ROUNDS * entry.count)
-        return run_in_contest(c, entry, flops);
-    if (entry.running)
-        judge(entry);
+    if (!entry.settled && !vl_cuda_state(c.k)->records_graph) {
+        if (!entry.running && ++entry.calls > CALLS_BEFORE_CONTEST)
+            entry.running = static_cast<contest *>(vl_allocate(1, sizeof(contest)));
+        if (entry.running && entry.running->runs < ROUNDS * entry.count)
+            return run_in_contest(c, entry, flops);
+        if (entry.running)
+            judge(entry);
+    }
     return entry.count > 0 ? run(c, &entry.candidates[entry.best]) : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/tensor_cores/fragments.cuh"
 
-using tensor_cores::lane, tensor_cores::mma;
+using tensor_cores::lane, tensor_cores::mma, tensor_cores::transposed;
 
 namespace
 {
@@ -48,12 +48,6 @@ __device__ int in_quad()
 __device__ int column_in(int strip)
 {
     return blockIdx.x * BLOCK_COLUMNS + (threadIdx.x / WARP * STRIPS + strip) * STRIP + in_quad() * CHUNK;
-}
-
-__device__ uint32_t transposed(uint32_t pair)
-{
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    return pair;
 }
 
 /* The weights' rows that go with a warp's columns, by strip, matrix and half of the rank. */

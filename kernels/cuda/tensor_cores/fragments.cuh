@@ -99,6 +99,13 @@ template <int COLUMNS> __device__ fragment<COLUMNS> widened(const operand<COLUMN
     return wide;
 }
 
+/* Of an 8 x 8 matrix, of which each lane has a pair. */
+__device__ inline uint32_t transposed(uint32_t pair)
+{
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
 /* sum (16 x 8) += a (16 x 16) * b (16 x 8) */
 __device__ inline void mma(float *sum, const uint32_t *a, uint32_t upper_b, uint32_t lower_b)
 {
