@@ -10,8 +10,10 @@
 typedef struct {
     vl_medium shape;  /* without pixels */
     vl_extent source; /* upright, before any resize */
-    vl_clip clip;     /* video only, as is the next */
+    vl_extent size;   /* of the whole picture or a frame after it; `shape` has a tile's, if there are tiles */
+    vl_clip clip;     /* video only, as are the next */
     double *seconds;  /* when each frame is shown, from the start of its file */
+    double source_seconds; /* the length of that file; in a list of frames, the time of the last */
 } vl_fitted_medium;
 
 typedef struct vl_template vl_template;

@@ -125,18 +125,20 @@ static void add_patches(tensor_set *set, const vl_sample *sample, const vl_model
     }
 }
 
-/* For a tower that takes pictures of one size. */
-static void add_whole_images(tensor_set *set, const vl_sample *sample, const vl_model_config *config)
+/* For a tower that takes one size: every picture, tile and frame of video, in their order. */
+static void add_frames(tensor_set *set, const vl_sample *sample, const vl_model_config *config)
 {
-    if (!sample->media_count)
+    int32_t side = config->tower.image_size, frames = 0;
+    for (int32_t i = 0; i < sample->media_count; i++)
+        frames += sample->media[i].frames;
+    if (!frames)
         return;
-    int32_t side = config->tower.image_size;
-    float *values =
-        add(set, (vl_stored_tensor){"pixel_values", VL_F32, 4, {sample->media_count, CHANNELS, side, side}});
+    float *values = add(set, (vl_stored_tensor){"pixel_values", VL_F32, 4, {frames, CHANNELS, side, side}});
     for (int32_t i = 0; i < sample->media_count; i++) {
         VL_ASSERT(sample->media[i].height == side && sample->media[i].width == side);
-        values = write_cut(&config->processor, &sample->media[i],
-                           (cut){.frames = 1, .height = side, .width = side}, values);
+        for (int32_t frame = 0; frame < sample->media[i].frames; frame++)
+            values = write_cut(&config->processor, &sample->media[i],
+                               (cut){.frame = frame, .frames = 1, .height = side, .width = side}, values);
     }
 }
 
@@ -147,7 +149,7 @@ vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config,
     add_tokens(&set, sample);
     add_positions(&set, sample);
     if (config->family->pixel_layout == VL_PIXELS_AS_FRAMES) {
-        add_whole_images(&set, sample, config);
+        add_frames(&set, sample, config);
     } else {
         add_patches(&set, sample, config, false);
         add_patches(&set, sample, config, true);

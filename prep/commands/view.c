@@ -39,7 +39,10 @@ static char *caption(const vl_view *view, int32_t number)
     vl_buffer line = {0};
     vl_buffer_printf(&line, "%s %s: %dx%d, seen at %dx%d", shape->is_video ? "Video" : "Image",
                      vl_source_name(view->draft->origins[placed->source].sources.items[0].location).text,
-                     fitted->source.width, fitted->source.height, shape->width, shape->height);
+                     fitted->source.width, fitted->source.height, fitted->size.width, fitted->size.height);
+    if (!shape->is_video && shape->frames > 1)
+        vl_buffer_printf(&line, " as %d tiles and then whole, each at %dx%d", shape->frames - 1, shape->width,
+                         shape->height);
     if (shape->is_video)
         vl_buffer_printf(&line, ", %d frames from %.2f s to %.2f s", shape->frames,
                          fitted->seconds[placed->first_frame],

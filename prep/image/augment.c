@@ -201,11 +201,14 @@ static void apply_random_operation(vl_image *image, uint64_t key)
     }
 }
 
-void vl_image_augment(vl_image *image, const vl_augment_rule *rule, vl_extent size, uint64_t key)
+vl_box vl_augment_crop(const vl_augment_rule *rule, vl_extent size, uint64_t key)
 {
-    vl_box box = rule->min_scale > 0 ? random_box(image->size, rule->min_scale, vl_random(key, CROP_STREAM))
-                                     : (vl_box){.size = image->size};
-    vl_image_crop_resize(image, box, size, VL_FILTER_BICUBIC);
+    return rule->min_scale > 0 ? random_box(size, rule->min_scale, vl_random(key, CROP_STREAM))
+                               : (vl_box){.size = size};
+}
+
+void vl_image_augment(vl_image *image, const vl_augment_rule *rule, uint64_t key)
+{
     if (rule->flip && vl_random_below(key, FLIP_STREAM, 2))
         vl_image_orient(image, VL_ORIENT_MIRROR);
     for (uint64_t i = 0; rule->rand_augment && i < OPERATIONS_PER_IMAGE; i++)

@@ -9,5 +9,7 @@ typedef struct {
     bool rand_augment;
 } vl_augment_rule;
 
-/* A random crop resized bicubically to `size`, then the flip, then RandAugment. Replaces the image. */
-void vl_image_augment(vl_image *image, const vl_augment_rule *rule, vl_extent size, uint64_t key);
+/* The part to keep of a picture of this size. */
+vl_box vl_augment_crop(const vl_augment_rule *rule, vl_extent size, uint64_t key);
+/* What follows the crop and its resize, with the same key: the flip, then RandAugment. */
+void vl_image_augment(vl_image *image, const vl_augment_rule *rule, uint64_t key);

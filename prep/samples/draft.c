@@ -31,13 +31,13 @@ static vl_status measure_image(const vl_image_options *options, bool keep_file, 
 static vl_status fit_image(const vl_sizing *sizing, const vl_media_request *request, const char *location,
                            vl_fitted_medium *fitted, vl_error *err)
 {
-    vl_extent size;
     vl_video_rule wishes = request->wishes;
     if (!wishes.resized.height)
         wishes.resized = (vl_extent){(int32_t)sizing->options->image_resized_height,
                                      (int32_t)sizing->options->image_resized_width};
-    VL_TRY(naming(location, sizing->rule->fit_image(sizing, &wishes, fitted->source, &size, err), err));
-    fitted->shape = (vl_medium){.frames = 1, .height = size.height, .width = size.width};
+    VL_TRY(
+        naming(location, sizing->rule->fit_image(sizing, &wishes, fitted->source, &fitted->size, err), err));
+    fitted->shape = vl_sizing_image_shape(sizing, fitted->size);
     return VL_OK;
 }
 
@@ -51,6 +51,7 @@ static vl_status choose_from_list(const vl_sizing *sizing, const vl_video_rule *
     fitted->seconds = vl_allocate((size_t)fitted->clip.count, sizeof *fitted->seconds);
     for (int32_t i = 0; i < fitted->clip.count; i++)
         fitted->seconds[i] = (double)VL_MIN((size_t)i, sources->count - 1) / fitted->clip.fps;
+    fitted->source_seconds = fitted->seconds[fitted->clip.count - 1];
     return VL_OK;
 }
 
@@ -72,6 +73,7 @@ static vl_status choose_from_file(const vl_workshop *workshop, const vl_video_ru
                            : sizing->rule->choose_clip(&origin->timeline, rule, &fitted->clip, err);
     VL_TRY(naming(source.location, status, err));
     fitted->source = origin->timeline.size;
+    fitted->source_seconds = vl_video_seconds(&origin->timeline);
     fitted->seconds = vl_allocate((size_t)fitted->clip.count, sizeof *fitted->seconds);
     for (int32_t i = 0; i < fitted->clip.count; i++)
         fitted->seconds[i] = frame_seconds(&origin->timeline, fitted->clip.frames[i]);
@@ -96,8 +98,8 @@ static vl_status fit_video(const vl_workshop *workshop, const vl_data_file *file
     int32_t frames = request->is_frame_list ? (int32_t)origin->sources.count : clip->count;
     if (sizing->rule->refit_clip)
         VL_TRY(naming(origin->sources.items[0].location,
-                      sizing->rule->refit_clip(sizing, &rule, fitted->source, frames, &clip->size, err),
-                      err));
+                      sizing->rule->refit_clip(sizing, &rule, fitted->source, frames, clip, err), err));
+    fitted->size = clip->size;
     fitted->shape = (vl_medium){.is_video = true,
                                 .frames = (int32_t)vl_round_up(clip->count, rule.frame_factor),
                                 .height = clip->size.height,

@@ -5,22 +5,36 @@
 
 #include <stdlib.h>
 
+static void augment(const vl_sizing *sizing, vl_image *image, vl_extent size, uint64_t key)
+{
+    vl_box box = vl_augment_crop(&sizing->augmenting, image->size, key);
+    vl_image_crop_resize(image, box, sizing->rule->shapes_crops ? box.size : size, VL_FILTER_BICUBIC);
+    if (sizing->rule->shapes_crops)
+        sizing->rule->shape_image(sizing, image, size);
+    vl_image_augment(image, &sizing->augmenting, key);
+}
+
 static vl_status decode_image(const vl_sizing *sizing, const vl_medium_origin *origin,
                               const vl_fitted_medium *fitted, const uint64_t *key, uint8_t **pixels,
                               vl_error *err)
 {
     vl_image image;
-    vl_extent size = {fitted->shape.height, fitted->shape.width};
+    vl_extent size = fitted->size;
     bool is_random = key && sizing->is_random, is_plain = !is_random && !sizing->rule->shape_image;
     VL_TRY(vl_image_decode(origin->file.data, origin->file.size,
                            vl_source_name(origin->sources.items[0].location).text, &sizing->reading,
                            is_plain ? &size : NULL, &image, err));
     if (is_random)
-        vl_image_augment(&image, &sizing->augmenting, size, *key);
+        augment(sizing, &image, size, *key);
     else if (!is_plain)
         sizing->rule->shape_image(sizing, &image, size);
     VL_ASSERT(vl_extent_equal(image.size, size));
     *pixels = image.pixels;
+    if (fitted->shape.frames > 1) {
+        *pixels = vl_pixels_allocate((size_t)vl_medium_bytes(&fitted->shape));
+        sizing->rule->cut_tiles(sizing, &image, *pixels);
+        free(image.pixels);
+    }
     return VL_OK;
 }
 

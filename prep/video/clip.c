@@ -34,6 +34,14 @@ static vl_fit_rule frame_limits(const vl_video_rule *rule, int32_t count)
     return (vl_fit_rule){rule->factor, least, fmin(most, asked), .round_up_thin_sides = true};
 }
 
+vl_status vl_clip_check_size(int32_t count, vl_extent size, vl_error *err)
+{
+    if ((double)count * size.height * size.width > CLIP_MAX_PIXELS)
+        return vl_fail(err, VL_BAD_DATA, "%d frames of %dx%d are over the limit of %.0f pixels in a clip",
+                       count, size.width, size.height, CLIP_MAX_PIXELS);
+    return VL_OK;
+}
+
 vl_status vl_clip_fit(const vl_video_rule *rule, vl_extent source, int32_t count, vl_extent *size,
                       vl_error *err)
 {
@@ -44,10 +52,7 @@ vl_status vl_clip_fit(const vl_video_rule *rule, vl_extent source, int32_t count
         limits.max_pixels = RESIZED_MAX_TOKENS * token_pixels(rule);
     }
     VL_TRY(vl_fit(&limits, source, size, err));
-    if ((double)count * size->height * size->width > CLIP_MAX_PIXELS)
-        return vl_fail(err, VL_BAD_DATA, "%d frames of %dx%d are over the limit of %.0f pixels in a clip",
-                       count, size->width, size->height, CLIP_MAX_PIXELS);
-    return VL_OK;
+    return vl_clip_check_size(count, *size, err);
 }
 
 /* The part of a video that a rule asks for. */
@@ -56,9 +61,14 @@ typedef struct {
     double start_seconds, seconds;
 } span;
 
-static double video_seconds(const vl_timeline *timeline)
+static double end_seconds(const vl_timeline *timeline)
 {
     return vl_timeline_seconds(timeline, timeline->frame_count);
+}
+
+double vl_video_seconds(const vl_timeline *timeline)
+{
+    return timeline->is_steady ? (double)timeline->frame_count / timeline->rate : end_seconds(timeline);
 }
 
 /* How many of the timeline's ticks, the video's end included, lie before `seconds`. */
@@ -83,8 +93,7 @@ static int64_t frame_on_screen(const vl_timeline *timeline, double seconds)
 
 static span find_span(const vl_timeline *timeline, const vl_video_rule *rule)
 {
-    double length =
-        timeline->is_steady ? (double)timeline->frame_count / timeline->rate : video_seconds(timeline);
+    double length = vl_video_seconds(timeline);
     double start = fmin(fmax(rule->start_seconds, 0), length);
     double end = fmin(or_default(rule->end_seconds, length), length);
     if (!timeline->is_steady) {
@@ -99,7 +108,7 @@ static span find_span(const vl_timeline *timeline, const vl_video_rule *rule)
 static vl_status fail_empty(const vl_timeline *timeline, const vl_video_rule *rule, vl_error *err)
 {
     return vl_fail(err, VL_BAD_DATA, "no frame lies between %g s and %g s; the video lasts %g s",
-                   rule->start_seconds, or_default(rule->end_seconds, INFINITY), video_seconds(timeline));
+                   rule->start_seconds, or_default(rule->end_seconds, INFINITY), end_seconds(timeline));
 }
 
 static vl_status count_frames(const vl_video_rule *rule, span part, int32_t *count, vl_error *err)
@@ -158,6 +167,55 @@ vl_status vl_clip_choose(const vl_timeline *timeline, const vl_video_rule *rule,
     clip->frames = vl_allocate((size_t)clip->count, sizeof *clip->frames);
     for (int32_t i = 0; i < clip->count; i++)
         clip->frames[i] = timeline->is_steady ? spread_by_number(part, i, clip->count)
+                                              : spread_by_time(timeline, part, i, clip->count);
+    return VL_OK;
+}
+
+/* The product is transformers' test of a long clip, although a quotient would be the seconds that it covers.
+ */
+static span without_ends(const vl_timeline *timeline, span part, double max_frames, double fps)
+{
+    if (part.seconds - 2 <= max_frames * fps)
+        return part;
+    span inner = {.start_seconds = part.start_seconds + 1};
+    if (timeline->is_steady) {
+        inner.first = part.first + (int64_t)timeline->rate;
+        inner.last = part.first + (int64_t)((double)(part.last - part.first + 1) - timeline->rate);
+    } else {
+        inner.first = frame_on_screen(timeline, inner.start_seconds);
+        inner.last = frame_on_screen(timeline, part.start_seconds + part.seconds - 1);
+    }
+    inner.last = VL_MIN(inner.last, part.last);
+    return inner.first < inner.last ? inner : part;
+}
+
+/* As NumPy's linspace() gives whole numbers. */
+static int64_t spread_rounding_down(span part, int32_t index, int32_t count)
+{
+    double step = (double)(part.last - part.first) / VL_MAX(count - 1, 1), offset = index * step;
+    return index > 0 && index == count - 1 ? part.last : (int64_t)(offset + (double)part.first);
+}
+
+vl_status vl_clip_choose_trimmed(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
+                                 vl_error *err)
+{
+    *clip = (vl_clip){0};
+    span part = find_span(timeline, rule);
+    if (part.first > part.last || part.seconds <= 0)
+        return fail_empty(timeline, rule, err);
+    double seconds = part.seconds, fps = or_default(rule->fps, DEFAULT_FPS);
+    double most = or_default(rule->max_frames, DEFAULT_MAX_FRAMES);
+    if (rule->frames > 0) {
+        VL_TRY(count_frames(rule, part, &clip->count, err));
+    } else {
+        part = without_ends(timeline, part, most, fps);
+        most = fmin(most, (double)(part.last - part.first + 1));
+        clip->count = (int32_t)fmin(fmax(rint(fps * seconds), or_default(rule->min_frames, 1)), most);
+    }
+    clip->fps = clip->count / seconds;
+    clip->frames = vl_allocate((size_t)clip->count, sizeof *clip->frames);
+    for (int32_t i = 0; i < clip->count; i++)
+        clip->frames[i] = timeline->is_steady ? spread_rounding_down(part, i, clip->count)
                                               : spread_by_time(timeline, part, i, clip->count);
     return VL_OK;
 }

@@ -5,7 +5,7 @@
 #include "prep/image/orient.h"
 #include "prep/video/video.h"
 
-enum { VL_VIDEO_MODULE_VERSION = 1 }; /* raise it with any change to the types below or in video.h */
+enum { VL_VIDEO_MODULE_VERSION = 2 }; /* raise it with any change to the types below or in video.h */
 
 /* All that FFmpeg may read: an open file, or else bytes. */
 typedef struct {

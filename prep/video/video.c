@@ -56,33 +56,52 @@ vl_status vl_video_scan(vl_source source, bool allow_http, vl_timeline *timeline
     return status;
 }
 
+/* Brings frames to a clip's size. */
 typedef struct {
     const vl_clip *clip;
     uint8_t *pixels;
-    vl_extent source; /* the upright size that the next two are made for */
-    vl_resizer *resizer;
-    uint8_t *upright;
+    vl_extent source; /* the upright size that the rest is made for */
+    vl_resizer *first, *second;
+    uint8_t *upright, *between;
 } assembly;
+
+static void release(assembly *self)
+{
+    vl_resizer_destroy(self->first);
+    vl_resizer_destroy(self->second);
+    free(self->upright);
+    free(self->between);
+}
 
 static void prepare_for(assembly *self, vl_extent source)
 {
-    if (self->resizer && vl_extent_equal(self->source, source))
+    if (vl_extent_equal(self->source, source))
         return;
-    vl_resizer_destroy(self->resizer);
-    self->source = source;
-    self->resizer = vl_resizer_create(source, self->clip->size, VL_FILTER_BICUBIC_FLOAT, vl_simd_best());
-    self->upright = vl_reallocate(self->upright, vl_extent_bytes(source), 1);
+    release(self);
+    const vl_clip *clip = self->clip;
+    *self = (assembly){clip, self->pixels, source, .upright = vl_allocate_raw(vl_extent_bytes(source), 1)};
+    if (!clip->lanczos_size.height) {
+        self->first = vl_resizer_create(source, clip->size, VL_FILTER_BICUBIC_FLOAT, vl_simd_best());
+        return;
+    }
+    self->first = vl_resizer_create(source, clip->lanczos_size, VL_FILTER_LANCZOS, vl_simd_best());
+    self->second = vl_resizer_create(clip->lanczos_size, clip->size, VL_FILTER_LANCZOS, vl_simd_best());
+    self->between = vl_pixels_allocate(vl_extent_bytes(clip->lanczos_size));
 }
 
 static void resize_frame(assembly *self, const vl_video_frame *frame, uint8_t *to)
 {
     prepare_for(self, vl_orient_extent(frame->size, frame->orientation));
-    if (frame->orientation == VL_ORIENT_KEEP) {
-        vl_resizer_run(self->resizer, frame->pixels, frame->stride, to);
-        return;
+    const uint8_t *rows = frame->pixels;
+    size_t stride = frame->stride;
+    if (frame->orientation != VL_ORIENT_KEEP) {
+        vl_orient_pixels(rows, stride, frame->size, frame->orientation, self->upright);
+        rows = self->upright;
+        stride = (size_t)self->source.width * 3;
     }
-    vl_orient_pixels(frame->pixels, frame->stride, frame->size, frame->orientation, self->upright);
-    vl_resizer_run(self->resizer, self->upright, (size_t)self->source.width * 3, to);
+    vl_resizer_run(self->first, rows, stride, self->second ? self->between : to);
+    if (self->second)
+        vl_resizer_run(self->second, self->between, (size_t)self->clip->lanczos_size.width * 3, to);
 }
 
 static void take_frame(void *context, const vl_video_frame *frame)
@@ -112,13 +131,23 @@ vl_status vl_video_decode(vl_source source, bool allow_http, const vl_timeline *
     VL_TRY(open_video(source, allow_http, &video, err));
     assembly self = {clip, vl_pixels_allocate((size_t)clip->count * vl_extent_bytes(clip->size))};
     vl_status status = video.module->decode(&video.input, timeline, clip, take_frame, &self, err);
-    vl_resizer_destroy(self.resizer);
-    free(self.upright);
+    release(&self);
     if (status == VL_OK)
         *pixels = self.pixels;
     else
         free(self.pixels);
     return close_video(&video, status, err);
+}
+
+static vl_status read_frame(vl_source source, const vl_image_options *options, const vl_clip *clip,
+                            vl_image *image, vl_error *err)
+{
+    if (!clip->lanczos_size.height)
+        return vl_image_read(source, options, &clip->size, image, err);
+    VL_TRY(vl_image_read(source, options, NULL, image, err));
+    vl_image_resize(image, clip->lanczos_size, VL_FILTER_LANCZOS);
+    vl_image_resize(image, clip->size, VL_FILTER_LANCZOS);
+    return VL_OK;
 }
 
 vl_status vl_frame_list_decode(const vl_sources *sources, const vl_image_options *options,
@@ -128,7 +157,7 @@ vl_status vl_frame_list_decode(const vl_sources *sources, const vl_image_options
     uint8_t *frames = vl_pixels_allocate((size_t)clip->count * size);
     for (int32_t i = 0; i < clip->count; i++) {
         vl_image image;
-        vl_status status = vl_image_read(sources->items[clip->frames[i]], options, &clip->size, &image, err);
+        vl_status status = read_frame(sources->items[clip->frames[i]], options, clip, &image, err);
         if (status != VL_OK) {
             free(frames);
             return status;

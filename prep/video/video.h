@@ -40,6 +40,9 @@ static inline double vl_timeline_seconds(const vl_timeline *timeline, int64_t fr
     return (double)timeline->ticks[frame] * timeline->tick_seconds;
 }
 
+/* Its length: at a steady rate, the frames over the rate, as Python's readers give it. */
+double vl_video_seconds(const vl_timeline *timeline);
+
 /* The settings of qwen-vl-utils. In every field but the first two, 0 asks for the default in brackets. */
 typedef struct {
     int32_t factor;                    /* sides become multiples of this: patch size x merge size */
@@ -61,9 +64,12 @@ typedef struct {
     int64_t *frames; /* ascending, and may repeat; release with free() */
     vl_extent size;
     double fps; /* as sampled: seconds per grid are frame_factor / fps */
+    /* If set, frames go to this size and then to `size`, both with Lanczos. Else one bicubic resize does it.
+     */
+    vl_extent lanczos_size;
 } vl_clip;
 
-/* The three functions below open no file, and their messages name none. */
+/* The five functions below open no file, and their messages name none. */
 
 /* qwen-vl-utils' choice: frames spread evenly over the range; by time, where the rate varies. Where frames,
  * max_frames and total_pixels are all 0, a long clip also gives up frames to stay within the default total.
@@ -74,6 +80,11 @@ vl_status vl_clip_choose(const vl_timeline *timeline, const vl_video_rule *rule,
  */
 vl_status vl_clip_choose_paced(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                                vl_error *err);
+/* SmolVLM2's choice: frames spread evenly, without the first and last second of a long clip. Gives no size.
+ */
+vl_status vl_clip_choose_trimmed(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
+                                 vl_error *err);
+vl_status vl_clip_check_size(int32_t count, vl_extent size, vl_error *err);
 /* The frame size for a clip of `count` frames. */
 vl_status vl_clip_fit(const vl_video_rule *rule, vl_extent source, int32_t count, vl_extent *size,
                       vl_error *err);

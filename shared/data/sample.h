@@ -9,7 +9,7 @@ typedef enum {
     VL_TOKEN_MEDIA, /* takes the next row of the tower's output, media in their order */
 } vl_token_role;
 
-/* A picture, or a clip's frames, at the size that the tower sees. */
+/* A picture, its tiles, or a clip's frames, at the size that the tower sees. */
 typedef struct {
     bool is_video;
     int32_t frames, height, width;

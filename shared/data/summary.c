@@ -45,7 +45,7 @@ static void log_samples(const vl_split_summary *split, const char *heading, cons
                split->largest.tokens, split->tokens, split->labels, labels);
 }
 
-static void log_limits_and_warnings(const vl_summary *summary)
+static void log_pixel_limits(const vl_summary *summary)
 {
     if (summary->has_images || !summary->has_videos)
         vl_log("  pixel limits: %" PRId64 " to %" PRId64 ", from %s", summary->image_pixels.min,
@@ -53,6 +53,27 @@ static void log_limits_and_warnings(const vl_summary *summary)
     if (summary->has_videos)
         vl_log("  video pixel limits: %" PRId64 " to %" PRId64, summary->video_pixels.min,
                summary->video_pixels.max);
+}
+
+static void log_tiling(const vl_summary *summary)
+{
+    const vl_tiling_config *tiling = &summary->tiling;
+    const char *cutting = tiling->splits_images ? "split into tiles" : "one tile each";
+    if (tiling->keeps_size)
+        vl_log("  pictures: at their own size, since do_resize is false; %s", cutting);
+    else
+        vl_log("  pictures: longest edge %d, from %s; %s", tiling->longest_edge, summary->pixel_source,
+               cutting);
+    if (summary->has_videos)
+        vl_log("  video: %g frames a second, at most %d", tiling->fps, tiling->max_frames);
+}
+
+static void log_limits_and_warnings(const vl_summary *summary)
+{
+    if (summary->tiling.longest_edge)
+        log_tiling(summary);
+    else
+        log_pixel_limits(summary);
     for (size_t i = 0; i < summary->warnings.count; i++)
         vl_warn("%s", summary->warnings.items[i]);
 }
@@ -109,6 +130,11 @@ vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *s
 {
     vl_fingerprint own = {0}, given = {0}, prepared = {0};
     vl_fingerprint_add_options(&own, settings);
+    for (size_t i = 0; i < summary->fingerprint.count; i++) { /* a switch that is off has no field */
+        const vl_fingerprint_field *field = &summary->fingerprint.items[i];
+        if (strcmp(field->value, "true") == 0 && !vl_fingerprint_get(&own, field->name))
+            vl_fingerprint_set(&own, field->name, "false");
+    }
     vl_status status = describe_files(summary, "data_path", &settings->data.data_path, &own, err);
     if (status == VL_OK)
         status = describe_files(summary, "eval_path", &settings->data.eval_path, &own, err);

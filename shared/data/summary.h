@@ -4,6 +4,7 @@
 #include "shared/data/fingerprint.h"
 #include "shared/data/pack.h"
 #include "shared/data/task.h"
+#include "shared/data/tiling.h"
 #include "shared/options/settings.h"
 
 typedef struct {
@@ -63,6 +64,7 @@ typedef struct {
 
     vl_pixel_range image_pixels, video_pixels; /* in force, per image and per frame; Qwen3-VL's, per clip */
     char *pixel_source;                        /* "preprocessor_config.json", "--max_pixels" */
+    vl_tiling_config tiling; /* in force; where it has a longest edge, it replaces those limits */
     vl_strings warnings;
 } vl_summary;
 

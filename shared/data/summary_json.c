@@ -109,6 +109,20 @@ static void range_form(form in, vl_pixel_range *range)
     number(in, "max", &range->max, INT64_MAX);
 }
 
+static void tiling_form(form in, vl_tiling_config *tiling)
+{
+    tiling->longest_edge = small(in, "longest_edge", tiling->longest_edge, INT32_MAX);
+    tiling->keeps_size = small(in, "keeps_size", tiling->keeps_size, 1);
+    tiling->splits_images = small(in, "splits_images", tiling->splits_images, 1);
+    tiling->video_longest_edge = small(in, "video_longest_edge", tiling->video_longest_edge, INT32_MAX);
+    tiling->max_frames = small(in, "max_frames", tiling->max_frames, INT32_MAX);
+    if (!in.reading)
+        json_object_set_new(in.object, "fps", json_real(tiling->fps));
+    tiling->fps = json_number_value(json_object_get(in.object, "fps"));
+    if (tiling->max_frames && tiling->fps <= 0)
+        refuse(in, "fps");
+}
+
 static void skipped_form(form in, vl_summary *summary)
 {
     number(in, "skipped_count", &summary->skipped_count, summary->records);
@@ -170,6 +184,8 @@ static void summary_form(form in, vl_summary *summary)
     range_form(member(in, "image_pixels"), &summary->image_pixels);
     range_form(member(in, "video_pixels"), &summary->video_pixels);
     text(in, "pixel_source", &summary->pixel_source);
+    if (in.reading ? json_object_get(in.object, "tiling") != NULL : summary->tiling.longest_edge != 0)
+        tiling_form(member(in, "tiling"), &summary->tiling);
     texts(in, "warnings", &summary->warnings);
 }
 

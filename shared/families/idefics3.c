@@ -86,8 +86,7 @@ static void read_image_settings(const vl_processor_file *self, const vl_model_co
     vl_tiling_config *tiling = &self->processor->tiling;
     tiling->longest_edge = read_edge(settings, "size", "size.", settings.object ? DEFAULT_EDGE : 4 * side);
     tiling->splits_images = vl_setting_is_on(settings, "do_image_splitting", true);
-    if (!vl_setting_is_on(settings, "do_resize", true))
-        self->processor->images_unresized_by = self->file;
+    tiling->keeps_size = !vl_setting_is_on(settings, "do_resize", true);
 }
 
 /* `video_sampling` comes before the keys beside it, but its `video_size` after `size`. */
@@ -192,9 +191,7 @@ static void record_media(vl_model_documents *documents, const vl_model_config *c
     for (size_t i = 0; i < VL_COUNT(copies); i++) {
         json_object_set_new(copies[i], "size", edge_entry(tiling->longest_edge));
         json_object_set_new(copies[i], "do_image_splitting", json_boolean(tiling->splits_images));
-        /* Another edge than the file's came from a flag, which resizes whatever the file says. */
-        if (tiling->longest_edge != before->longest_edge)
-            json_object_set_new(copies[i], "do_resize", json_true());
+        json_object_set_new(copies[i], "do_resize", json_boolean(!tiling->keeps_size));
     }
 }
 

@@ -5,6 +5,7 @@
 #include "shared/base/dtype.h"
 #include "shared/base/error.h"
 #include "shared/data/sample.h"
+#include "shared/data/tiling.h"
 
 typedef struct vl_family vl_family; /* see family.h */
 
@@ -97,15 +98,6 @@ typedef enum {
     VL_MOST_FRAMES,
     VL_MEDIA_ASPECTS,
 } vl_media_aspect;
-
-/* For a family that cuts pictures into tiles of the tower's image_size. */
-typedef struct {
-    int32_t longest_edge; /* a picture's longer side is brought to this first, even upwards */
-    bool splits_images;   /* or else a picture is one tile */
-    /* A frame of video is brought to this edge, and then to one tile. All 0 if the model takes no video. */
-    int32_t video_longest_edge, max_frames;
-    double fps;
-} vl_tiling_config;
 
 typedef struct {
     vl_pixel_limits image, video; /* Qwen3-VL's video limits are for a whole clip */

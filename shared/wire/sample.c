@@ -43,7 +43,7 @@ static bool is_medium(const Vl__Medium *medium)
 {
     return is_side(medium->frames) && is_side(medium->height) && is_side(medium->width) &&
            (int64_t)medium->frames * medium->height * medium->width * 3 <= VL_MAX_MEDIUM_BYTES &&
-           (medium->is_video || medium->frames == 1) && isfinite(medium->seconds_per_grid);
+           isfinite(medium->seconds_per_grid);
 }
 
 /* What is wrong with it, or NULL. */

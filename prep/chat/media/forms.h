@@ -4,6 +4,6 @@
 #include "prep/chat/writing.h"
 
 extern const vl_media_form vl_qwen_media, vl_qwen_stamped_media, vl_qwen_bare_stamped_media,
-    vl_mplug_owl_media;
+    vl_mplug_owl_media, vl_tile_media;
 
 vl_status vl_media_form_find(const char *name, const vl_media_form **out, vl_error *err);

@@ -1,10 +1,12 @@
 /* mPLUG-Owl's pixel rule: every picture is stretched to the tower's one size. */
 #include "prep/samples/pixels/rule.h"
 
-static void adjust(vl_sizing *sizing)
+static vl_status adjust(const vl_settings *settings, vl_sizing *sizing, vl_error *err)
 {
+    (void)settings, (void)err;
     int64_t side = sizing->config->tower.image_size;
     sizing->image_pixels = (vl_pixel_range){side * side, side * side};
+    return VL_OK;
 }
 
 static vl_status fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,

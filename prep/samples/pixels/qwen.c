@@ -35,14 +35,16 @@ const vl_pixel_rule vl_qwen2_pixels = {
     .choose_clip = vl_clip_choose,
 };
 
-static void adjust_qwen3(vl_sizing *sizing)
+static vl_status adjust_qwen3(const vl_settings *settings, vl_sizing *sizing, vl_error *err)
 {
+    (void)settings, (void)err;
     const vl_pixel_limits *inherited = &sizing->config->processor.video;
     int64_t side = vl_medium_side_multiple(sizing->config), pair = sizing->config->tower.temporal_patch_size;
     int64_t given = sizing->options->video_total_pixels * pair;
     sizing->video_pixels.max =
         given ? given : VL_MIN(inherited->max_pixels, CLIP_MAX_TOKENS * side * side * pair);
     sizing->video_pixels.min = VL_MIN(inherited->min_pixels, sizing->video_pixels.max);
+    return VL_OK;
 }
 
 /* The count may be odd. The tower then repeats the last frame. */
@@ -63,8 +65,9 @@ static vl_extent scale_sides(vl_extent size, double scale)
 }
 
 static vl_status refit_qwen3_clip(const vl_sizing *sizing, const vl_video_rule *rule, vl_extent source,
-                                  int32_t frames, vl_extent *size, vl_error *err)
+                                  int32_t frames, vl_clip *clip, vl_error *err)
 {
+    vl_extent *size = &clip->size;
     if (vl_limits_size(rule))
         return VL_OK;
     const vl_processor_config *files = &sizing->config->processor;

@@ -10,8 +10,8 @@
 enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768 };
 
 static const void *const rules[] = {
-    &vl_qwen2_pixels,       &vl_qwen3_pixels,  &vl_mplug_owl_pixels, &vl_qwen_vl_utils_pixels,
-    &vl_qwen_vl_cls_pixels, &vl_aguvis_pixels, &vl_olmocr_pixels,
+    &vl_qwen2_pixels,         &vl_qwen3_pixels,       &vl_mplug_owl_pixels, &vl_tile_pixels,
+    &vl_qwen_vl_utils_pixels, &vl_qwen_vl_cls_pixels, &vl_aguvis_pixels,    &vl_olmocr_pixels,
 };
 
 /* A limit that the user gave moves an inherited one out of its way. */
@@ -58,6 +58,9 @@ vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *c
                                 .drop_alpha = options->drop_alpha,
                                 .allow_cut_off = options->allow_cut_off_images,
                                 .allow_http = options->allow_http},
+                    .fps = options->fps,
+                    .min_frames = (int32_t)options->min_frames,
+                    .max_frames = (int32_t)options->max_frames,
                     .inherits_max_pixels = !options->max_pixels,
                     .is_random = options->random_crop > 0 || options->random_flip || options->rand_augment,
                     .augmenting = {options->random_crop, options->random_flip, options->rand_augment}};
@@ -77,8 +80,19 @@ vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *c
                         &sizing->video_pixels, err));
     inherit_from_files(settings, sizing);
     if (sizing->rule->adjust)
-        sizing->rule->adjust(sizing);
+        VL_TRY(sizing->rule->adjust(settings, sizing, err));
+    if (!sizing->tiling.longest_edge && (options->longest_edge || options->do_image_splitting))
+        return vl_fail(err, VL_USAGE, "--%s is for models that see tiles, and the %s pixel rule cuts none",
+                       options->longest_edge ? "longest_edge" : "do_image_splitting", sizing->rule->name);
     return VL_OK;
+}
+
+vl_medium vl_sizing_image_shape(const vl_sizing *sizing, vl_extent size)
+{
+    if (!sizing->rule->count_tiles)
+        return (vl_medium){.frames = 1, .height = size.height, .width = size.width};
+    int32_t side = sizing->config->tower.image_size;
+    return (vl_medium){.frames = sizing->rule->count_tiles(sizing, size), .height = side, .width = side};
 }
 
 vl_status vl_keep_size(const vl_sizing *sizing, const char *file, vl_extent source, vl_extent *size,
@@ -112,10 +126,10 @@ vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule 
     rule.factor = vl_medium_side_multiple(sizing->config);
     rule.frame_factor = sizing->config->tower.temporal_patch_size;
     rule.keeps_cap = sizing->rule->caps_frames;
-    rule.fps = first_set(wishes->fps, options->fps);
+    rule.fps = first_set(wishes->fps, sizing->fps);
     rule.frames = (int32_t)first_set(wishes->frames, wishes->fps > 0 ? 0 : (double)options->nframes);
-    rule.min_frames = (int32_t)first_set(wishes->min_frames, (double)options->min_frames);
-    rule.max_frames = (int32_t)first_set(wishes->max_frames, (double)options->max_frames);
+    rule.min_frames = (int32_t)first_set(wishes->min_frames, sizing->min_frames);
+    rule.max_frames = (int32_t)first_set(wishes->max_frames, sizing->max_frames);
     rule.min_pixels = first_set(wishes->min_pixels, (double)options->video_min_pixels);
     rule.max_pixels = first_set(wishes->max_pixels, (double)options->video_max_pixels);
     rule.total_pixels = first_set(wishes->total_pixels, (double)options->video_total_pixels);
@@ -187,4 +201,6 @@ void vl_sizing_describe(const vl_sizing *sizing, vl_summary *summary)
     vl_fingerprint_set(fingerprint, "max_pixels", "%" PRId64, sizing->image_pixels.max);
     vl_fingerprint_set(fingerprint, "the range of video pixels", "%" PRId64 " to %" PRId64,
                        sizing->video_pixels.min, sizing->video_pixels.max);
+    if (sizing->rule->describe)
+        sizing->rule->describe(sizing, summary);
 }

@@ -16,11 +16,14 @@ typedef struct {
     const vl_model_config *config;
     vl_image_options reading;
     vl_pixel_range image_pixels, video_pixels;
+    vl_tiling_config tiling;
+    double fps;
+    int32_t min_frames, max_frames;
     bool inherits_max_pixels;
     /* Of the processor's files, what no flag overrides. */
     const char *images_unresized_by;
     vl_unmet_key unmet[VL_MEDIA_ASPECTS];
-    bool is_random; /* training pictures are augmented, in place of `shape_image` */
+    bool is_random; /* training pictures are augmented */
     vl_augment_rule augmenting;
 } vl_sizing;
 
@@ -30,24 +33,30 @@ struct vl_pixel_rule {
     bool has_one_size;   /* for a tower that takes no other, and only for such a tower */
     bool caps_frames;    /* at the default area, as its script does */
     bool is_family_rule; /* and not a script's, which chooses and sizes frames before the processor */
-    /* Changes what the flags and the checkpoint gave. May be NULL. */
-    void (*adjust)(vl_sizing *sizing);
-    /* `wishes` are the record's own. */
+    bool shapes_crops;   /* a random crop goes through `shape_image` too, in place of one bicubic resize */
+    /* These two change what the flags and the checkpoint gave, and what the summary says. May be NULL. */
+    vl_status (*adjust)(const vl_settings *settings, vl_sizing *sizing, vl_error *err);
+    void (*describe)(const vl_sizing *sizing, vl_summary *summary);
+    /* Gives the size of the whole picture, before any cut. `wishes` are the record's own. */
     vl_status (*fit_image)(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                            vl_extent *size, vl_error *err);
     /* Brings the image to that size. NULL for one bicubic resize. */
     void (*shape_image)(const vl_sizing *sizing, vl_image *image, vl_extent size);
+    /* A picture of that size becomes so many frames of the tower's side, and is cut if they are several. Both
+     * may be NULL. */
+    int32_t (*count_tiles)(const vl_sizing *sizing, vl_extent size);
+    void (*cut_tiles)(const vl_sizing *sizing, const vl_image *image, uint8_t *to);
     /* `rule` holds the record's wishes on top of the flags. NULL if the model takes no video. */
     vl_status (*choose_clip)(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
                              vl_error *err);
     /* Replaces the size of a clip, or of a list, with `frames` different frames. May be NULL. */
     vl_status (*refit_clip)(const vl_sizing *sizing, const vl_video_rule *rule, vl_extent source,
-                            int32_t frames, vl_extent *size, vl_error *err);
+                            int32_t frames, vl_clip *clip, vl_error *err);
     const void *details; /* for its functions */
 };
 
-extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels, vl_qwen_vl_utils_pixels,
-    vl_qwen_vl_cls_pixels, vl_aguvis_pixels, vl_olmocr_pixels;
+extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels, vl_tile_pixels,
+    vl_qwen_vl_utils_pixels, vl_qwen_vl_cls_pixels, vl_aguvis_pixels, vl_olmocr_pixels;
 
 /* Qwen's own step, for rules that change only others. */
 vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
@@ -62,6 +71,8 @@ bool vl_limits_size(const vl_video_rule *rule);
 /* `settings` and `config` must outlive the result. */
 vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *config, vl_sizing *sizing,
                            vl_error *err);
+/* What the tower gets of a picture that `fit_image` gave this size. */
+vl_medium vl_sizing_image_shape(const vl_sizing *sizing, vl_extent size);
 vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule *wishes);
 /* Fails if the processor's files would give a clip with these wishes other frames or pixels. */
 vl_status vl_sizing_admit_clip(const vl_sizing *sizing, const vl_video_rule *wishes, bool is_frame_list,

@@ -26,6 +26,8 @@ typedef struct {
     vl_strings additional_special_tokens;
 
     int64_t min_pixels, max_pixels;
+    int64_t longest_edge;
+    bool do_image_splitting; /* counts only if it is given */
     int64_t image_resized_width, image_resized_height, video_resized_width, video_resized_height;
     bool ignore_exif, drop_alpha, allow_cut_off_images;
     double random_crop;

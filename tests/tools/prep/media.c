@@ -103,14 +103,21 @@ static void resize_with(vl_image *image, vl_extent size, vl_filter filter, vl_si
     *image = (vl_image){size, pixels};
 }
 
+static void augment(const call *self, vl_image *image, vl_extent size)
+{
+    vl_augment_rule rule = {number(self, "min_scale"), flag(self, "flip"), flag(self, "rand_augment")};
+    uint64_t key = (uint64_t)number(self, "key");
+    vl_image_crop_resize(image, vl_augment_crop(&rule, image->size, key), size, VL_FILTER_BICUBIC);
+    vl_image_augment(image, &rule, key);
+}
+
 static void change(const call *self, vl_image *image)
 {
     vl_extent size = extent(self, "size");
     vl_filter filter = (vl_filter)number(self, "filter");
     vl_box box = {item(self, "box", 0), item(self, "box", 1), {item(self, "box", 2), item(self, "box", 3)}};
-    vl_augment_rule rule = {number(self, "min_scale"), flag(self, "flip"), flag(self, "rand_augment")};
     if (json_object_get(self->request, "key"))
-        vl_image_augment(image, &rule, size, (uint64_t)number(self, "key"));
+        augment(self, image, size);
     else if (json_object_get(self->request, "simd"))
         resize_with(image, size, filter, (vl_simd)number(self, "simd"));
     else if (box.size.height > 0)

@@ -106,7 +106,7 @@ static bool spoil(vl_pack *pack, int way)
     case 9: sample->media[0].height = 3; return true;
     case 10: sample->media[0].height = -2, sample->media[0].width = -4; return true;
     case 11: sample->media[0].frames = sample->media[0].height = sample->media[0].width = INT32_MAX; return true;
-    case 12: sample->media[0].is_video = false; return true;
+    case 12: sample->media[0].seconds_per_grid = NAN; return true;
     case 13: sample->fault = vl_copy_text("with tokens"); return true;
     default: return false;
     }
