@@ -60,10 +60,14 @@ struct vl_kernels {
     const struct vl_activation_kernels *activation;
     const struct vl_add_kernels *add;
     const struct vl_attention_kernels *attention;
+    const struct vl_convolution_kernels *convolution;
     const struct vl_cross_entropy_kernels *cross_entropy;
+    const struct vl_delta_rule_kernels *delta_rule;
     const struct vl_dropout_kernels *dropout;
     const struct vl_fp8_kernels *fp8;
+    const struct vl_gate_kernels *gate;
     const struct vl_gather_kernels *gather;
+    const struct vl_grouped_matmul_kernels *grouped_matmul;
     const struct vl_kv_cache_kernels *kv_cache;
     const struct vl_matmul_kernels *matmul;
     const struct vl_norm_kernels *norm;
@@ -71,6 +75,7 @@ struct vl_kernels {
     const struct vl_patches_kernels *patches;
     const struct vl_quantise_kernels *quantise;
     const struct vl_rotary_kernels *rotary;
+    const struct vl_routing_kernels *routing;
     const struct vl_sample_kernels *sample;
 
     /* What becomes of an operation; see profile.h. Back ends leave these zero. */

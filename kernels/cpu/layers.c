@@ -61,6 +61,7 @@ static void rotary_angles(const vl_kernels *k, vl_tensor angles, vl_tensor posit
 
 typedef struct {
     vl_tensor x, angles;
+    int64_t head_size;
     float direction;
 } rotary_pass;
 
@@ -69,7 +70,7 @@ static void rotate_row(const void *context, int64_t row)
     const rotary_pass *pass = context;
     int64_t half = pass->angles.columns / 2;
     const float *cosines = vl_cpu_row(pass->angles, row), *sines = cosines + half;
-    for (int64_t first = 0; first < pass->x.columns; first += 2 * half) {
+    for (int64_t first = 0; first < pass->x.columns; first += pass->head_size) {
         float *head = vl_cpu_row(pass->x, row) + first;
         for (int64_t i = 0; i < half; i++) {
             float low = head[i], high = head[half + i], sine = pass->direction * sines[i];
@@ -79,11 +80,16 @@ static void rotate_row(const void *context, int64_t row)
     }
 }
 
+static void rotate_part(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse)
+{
+    VL_ASSERT(angles.rows >= x.rows && x.columns % head_size == 0 && angles.columns <= head_size);
+    vl_cpu_each_row(k, x, rotate_row, &(rotary_pass){x, angles, head_size, inverse ? -1 : 1});
+    vl_cpu_raise_largest(x);
+}
+
 static void rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
 {
-    VL_ASSERT(angles.rows >= x.rows && x.columns % angles.columns == 0);
-    vl_cpu_each_row(k, x, rotate_row, &(rotary_pass){x, angles, inverse ? -1 : 1});
-    vl_cpu_raise_largest(x);
+    rotate_part(k, x, (int)angles.columns, angles, inverse);
 }
 
 typedef struct {
@@ -186,7 +192,8 @@ static void drop_out(const vl_kernels *k, const vl_dropout *dropout, vl_accumula
 void vl_cpu_add_layers(vl_kernels *k)
 {
     static const vl_patches_kernels patches_kernels = {.cut = patches};
-    static const vl_rotary_kernels rotary_kernels = {.angles = rotary_angles, .rotate = rotary};
+    static const vl_rotary_kernels rotary_kernels = {
+        .angles = rotary_angles, .rotate = rotary, .rotate_part = rotate_part};
     static const vl_activation_kernels activation_kernels = {.forward = activate,
                                                              .backward = activate_backward,
                                                              .swiglu = swiglu,

@@ -18,7 +18,7 @@ static void normalise_group(const vl_norm *norm, float *out, const float *x, flo
         squares += (double)(x[i] - mean) * (x[i] - mean);
     float inverse = (float)(1 / sqrt(squares / (double)width + norm->epsilon));
     for (int64_t i = 0; i < width; i++)
-        out[i] = (x[i] - mean) * inverse * weight[i] + (bias ? bias[i] : 0);
+        out[i] = (x[i] - mean) * inverse * (weight[i] + norm->weight_offset) + (bias ? bias[i] : 0);
     if (statistics) {
         statistics[0] = mean;
         statistics[1] = inverse;
@@ -84,13 +84,15 @@ static void backward_group(const backward_pass *pass, int64_t row, int64_t first
           inverse = statistics[1];
     double total = 0, along = 0;
     for (int64_t i = 0; i < width; i++) {
-        total += out[i] * weight[i];
-        along += out[i] * weight[i] * ((x[i] - mean) * inverse);
+        float scaled = out[i] * (weight[i] + norm->weight_offset);
+        total += scaled;
+        along += scaled * ((x[i] - mean) * inverse);
     }
     float shift = norm->kind == VL_LAYER_NORM ? (float)(total / (double)width) : 0;
     float stretch = (float)(along / (double)width);
     for (int64_t i = 0; i < width; i++)
-        result[i] = inverse * (out[i] * weight[i] - shift - (x[i] - mean) * inverse * stretch) +
+        result[i] = inverse * (out[i] * (weight[i] + norm->weight_offset) - shift -
+                               (x[i] - mean) * inverse * stretch) +
                     (skip ? skip[first + i] : 0);
 }
 

@@ -194,6 +194,11 @@ vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings)
     vl_cpu_add_training(k);
     vl_cpu_add_fp8(k);
     vl_cpu_add_quantisation(k);
+    vl_cpu_add_convolution(k);
+    vl_cpu_add_delta_rule(k);
+    vl_cpu_add_gates(k);
+    vl_cpu_add_routing(k);
+    vl_cpu_add_grouped_matmuls(k);
     vl_cpu_add_kv_cache(k);
     vl_cpu_add_sampling(k);
     return k;

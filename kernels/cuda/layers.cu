@@ -72,14 +72,14 @@ void rotary_angles(const vl_kernels *k, vl_tensor angles, vl_tensor positions, c
 /* The grid has a chunk for each chunk of each head's first half. */
 struct rotate {
     vl_tensor x, angles;
-    unsigned half, padded_half;
+    unsigned head_size, half, padded_half;
     float direction;
 
     template <bool FAST> __device__ void run(place at, peak *peaks) const
     {
         unsigned head = unsigned(at.column) / padded_half, first = unsigned(at.column) % padded_half;
         int count = FAST ? CHUNK : min(CHUNK, int(half - first));
-        place low_at = {at.row, head * 2 * half + first, count},
+        place low_at = {at.row, head * head_size + first, count},
               high_at = {at.row, low_at.column + half, count};
         chunk<FAST> low = load<FAST>(x, low_at), high = load<FAST>(x, high_at);
         chunk<false> cosines = load<false>(angles, {at.row, first, count});
@@ -92,13 +92,19 @@ struct rotate {
     }
 };
 
+void rotate_part(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse)
+{
+    VL_ASSERT(angles.rows >= x.rows && x.columns % head_size == 0 && angles.columns <= head_size);
+    int64_t half = angles.columns / 2, padded_half = vl_round_up(half, CHUNK);
+    each_chunk(k, "rotary", all_fast(x) && half == padded_half && head_size % CHUNK == 0,
+               {x.rows, x.columns / head_size * padded_half, {x.largest}, true},
+               rotate{x, angles, unsigned(head_size), unsigned(half), unsigned(padded_half),
+                      inverse ? -1.0f : 1.0f});
+}
+
 void rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
 {
-    VL_ASSERT(angles.rows >= x.rows && x.columns % angles.columns == 0);
-    int64_t half = angles.columns / 2, padded_half = vl_round_up(half, CHUNK);
-    each_chunk(k, "rotary", all_fast(x) && half == padded_half,
-               {x.rows, x.columns / angles.columns * padded_half, {x.largest}, true},
-               rotate{x, angles, unsigned(half), unsigned(padded_half), inverse ? -1.0f : 1.0f});
+    rotate_part(k, x, int(angles.columns), angles, inverse);
 }
 
 struct activation {
@@ -205,7 +211,8 @@ void drop_out(const vl_kernels *k, const vl_dropout *dropout, vl_accumulator out
 void vl_cuda_add_layers(vl_kernels *k)
 {
     static const vl_patches_kernels patches_kernels = {.cut = patches};
-    static const vl_rotary_kernels rotary_kernels = {.angles = rotary_angles, .rotate = rotary};
+    static const vl_rotary_kernels rotary_kernels = {
+        .angles = rotary_angles, .rotate = rotary, .rotate_part = rotate_part};
     static const vl_activation_kernels activation_kernels = {.forward = activate,
                                                              .backward = activate_backward,
                                                              .swiglu = swiglu,

@@ -119,7 +119,7 @@ template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_ker
                     bias = mine.from_weight<FAST>(norm.bias, h);
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
-            x[h][i] = x[h][i] * inverse * weight[i] + bias[i];
+            x[h][i] = x[h][i] * inverse * (weight[i] + norm.weight_offset) + bias[i];
         written.see<FAST>(x[h], mine.in_row(h));
         store<FAST>(pass.out, mine.in_row(h), x[h]);
     }
@@ -160,8 +160,9 @@ __device__ void backward_group(const backward_pass &pass, const seat &mine, para
             float normal = (x[h][i] - mean) * inverse;
             sums.weight[h][i] += out[h][i] * normal;
             sums.bias[h][i] += out[h][i];
-            total += out[h][i] * weight[h][i];
-            along += out[h][i] * weight[h][i] * normal;
+            float scaled = out[h][i] * (weight[h][i] + norm.weight_offset);
+            total += scaled;
+            along += scaled * normal;
         }
     float share = 1.0f / float(norm.weight.columns);
     float shift = norm.kind == VL_LAYER_NORM ? team_sum(total) * share : 0, stretch = team_sum(along) * share;
@@ -172,7 +173,8 @@ __device__ void backward_group(const backward_pass &pass, const seat &mine, para
         float values[CHUNK];
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
-            values[i] = inverse * (out[h][i] * weight[h][i] - shift - (x[h][i] - mean) * inverse * stretch) +
+            values[i] = inverse * (out[h][i] * (weight[h][i] + norm.weight_offset) - shift -
+                                   (x[h][i] - mean) * inverse * stretch) +
                         skip[h][i];
         written.see<FAST>(values, mine.in_row(h));
         store<FAST>(pass.gradients.x, mine.in_row(h), values);

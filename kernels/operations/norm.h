@@ -11,6 +11,7 @@ typedef struct {
     float epsilon;
     vl_tensor weight, bias; /* one row each; `bias` is optional */
     float *statistics;      /* 2 for each group of each row, kept for the backward pass; or NULL */
+    float weight_offset;    /* added to the weight in float32: 1 for a zero-centred norm */
 } vl_norm;
 
 typedef struct {

@@ -8,12 +8,14 @@ enum {
     FROZEN = 1 << 3,
     ADDED = 1 << 4, /* to the parameters' gradients */
     PEAK = 1 << 5,
+    ZERO_CENTRED = 1 << 6,
 };
 
 static vl_norm make_norm(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     bool layer = sizes[3] & LAYER;
     vl_norm norm = {layer ? VL_LAYER_NORM : VL_RMS_NORM, 1e-2f, trial_input(t, k->dtype, 1, sizes[1], 1)};
+    norm.weight_offset = sizes[3] & ZERO_CENTRED ? 1 : 0;
     if (layer)
         norm.bias = trial_input(t, k->dtype, 1, sizes[1], 1);
     return norm;
@@ -83,6 +85,8 @@ const kernel_case norm_cases[] = {
     {"norm/narrow", FULL, both_ways, {300, 5, 1, LAYER | ADDED}},
     {"norm/each head", QUICK, both_ways, {29, 128, 6, IN_PLACE}},
     {"norm/each head, ragged", FULL, both_ways, {11, 12, 3, LAYER | SKIP}},
+    {"norm/zero-centred", QUICK, both_ways, {13, 256, 3, ZERO_CENTRED | SKIP}},
+    {"norm/zero-centred, ragged", QUICK, both_ways, {7, 21, 1, ZERO_CENTRED}},
     {"norm/frozen", QUICK, both_ways, {9, 3584, 1, FROZEN | SKIP}},
     {"norm/wide", FULL, both_ways, {5, 9000, 1, LAYER}},
     {"norm/no rows", QUICK, both_ways, {0, 40, 1, LAYER}},

@@ -20,7 +20,8 @@ static const char usage[] = "usage: harness [FLAG...] [WORD...]\n"
                             "  --profile        end with a profile of the CPU's checks\n";
 
 static const kernel_case *const suites[] = {matmul_cases,   norm_cases,   layer_cases,     row_cases,
-                                            training_cases, coding_cases, attention_cases, generation_cases};
+                                            training_cases, coding_cases, attention_cases, recurrent_cases,
+                                            gate_cases,     expert_cases, generation_cases};
 static const char *const layout_names[LAYOUTS] = {"dense", "padded", "skewed"};
 
 typedef struct {
@@ -94,6 +95,13 @@ static bool chosen(const harness *h, const kernel_case *test)
     if (h->timing_seconds > 0)
         return named && test->kind == TIMED;
     return named && test->kind <= (h->quick ? QUICK : h->gpu ? LARGE : FULL);
+}
+
+static bool has_kernels_for(const vl_kernels *k, const kernel_case *suite)
+{
+    return suite == recurrent_cases ? k->convolution && k->delta_rule
+           : suite == expert_cases  ? k->routing && k->grouped_matmul
+                                    : suite != gate_cases || k->gate;
 }
 
 /* Prints the trial's failures, frees it, and returns whether it had none. */
@@ -173,7 +181,7 @@ static vl_status run_cases(const harness *h, vl_error *err)
     int cases = 0, failures = 0;
     for (size_t suite = 0; suite < VL_COUNT(suites); suite++)
         for (const kernel_case *test = suites[suite]; test->name; test++)
-            if (chosen(h, test)) {
+            if (chosen(h, test) && (!h->gpu || has_kernels_for(h->gpu, suites[suite]))) {
                 cases++;
                 failures += !(h->timing_seconds > 0 ? time_case(h, test) : check(h, test));
             }

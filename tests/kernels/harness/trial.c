@@ -195,8 +195,10 @@ static float *values_of(trial *t, vl_tensor x)
     float *values = trial_host(t, x.rows * x.columns * (int64_t)sizeof(float));
     for (int64_t row = 0; row < x.rows; row++) {
         const uint8_t *bytes = vl_rows(x, row, 1).data;
-        if (!vl_is_fp8(x.dtype))
+        if (x.dtype <= VL_F16)
             vl_convert(values + row * x.columns, VL_F32, bytes, x.dtype, (size_t)x.columns);
+        for (int64_t i = 0; x.dtype == VL_I32 && i < x.columns; i++)
+            values[row * x.columns + i] = (float)((const int32_t *)vl_rows(x, row, 1).data)[i];
         for (int64_t i = 0; vl_is_fp8(x.dtype) && i < x.columns; i++)
             values[row * x.columns + i] = (bytes[i] & 0x7f) == 0x7f ? NAN : (float)bytes[i];
     }
