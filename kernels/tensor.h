@@ -9,6 +9,8 @@
 typedef struct {
     void *data;
     vl_dtype dtype;
+    uint16_t margin; /* spare columns after the last, which whoever reads the tensor may fill */
+    bool kept;       /* its memory lasts until the backward pass */
     int64_t rows, columns;
     int64_t stride; /* elements from one row to the next */
     float *largest; /* optional, on the device: its largest magnitude, for FP8; see operations/fp8.h */
@@ -16,7 +18,7 @@ typedef struct {
 
 static inline vl_tensor vl_matrix(void *data, vl_dtype dtype, int64_t rows, int64_t columns)
 {
-    vl_tensor tensor = {data, dtype, rows, columns, columns, NULL};
+    vl_tensor tensor = {data, dtype, 0, false, rows, columns, columns, NULL};
     return tensor;
 }
 
@@ -33,6 +35,7 @@ static inline vl_tensor vl_columns(vl_tensor whole, int64_t first, int64_t count
     if (whole.data)
         whole.data = (char *)whole.data + first * (int64_t)vl_dtype_size(whole.dtype);
     whole.columns = count;
+    whole.margin = 0;
     return whole;
 }
 

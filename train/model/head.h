@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/operations/cross_entropy.h"
-#include "train/model/decoder/decoder.h"
+#include "train/model/decoder.h"
 #include "train/model/model.h"
 
 /* A kind may keep more, in a struct that begins with this one. */

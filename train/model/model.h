@@ -2,10 +2,8 @@
  * a time may use it, also through the functions that take it as const. */
 #pragma once
 
-#include "shared/data/pack.h"
-#include "shared/model/config.h"
 #include "shared/options/groups/tuning.h"
-#include "train/state/parameters.h"
+#include "train/model/run/batch.h"
 
 typedef struct vl_model vl_model;
 typedef struct vl_head_kind vl_head_kind; /* see head.h */
@@ -55,11 +53,6 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
 vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_outcome *outcomes,
                        vl_error *err);
 vl_status vl_model_collect(vl_model *model, vl_error *err); /* waits for every queued pass */
-
-/* Where a sample's keys and values lie in the cache, and how many of them are there already. */
-typedef struct {
-    int32_t first, filled;
-} vl_cache_place;
 
 /* Generation, over a cache of limits.tokens + limits.samples * new_tokens rows, which vl_model_run()
  * overwrites. Extending appends each entry's tokens at its place, and waits for the pass. `logits` then has a

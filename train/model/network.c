@@ -13,7 +13,8 @@ vl_status vl_network_declare(vl_network *network, const vl_model_design *design,
     const vl_model_config *config = &network->config;
     vl_inventory *inventory = &network->inventory;
     network->tower = vl_tower_declare(inventory, config);
-    vl_decoder_declare(&network->decoder, inventory, &config->decoder, config->family->decoder_prefix);
+    vl_decoder_declare(&network->decoder, inventory, &config->decoder, config->family->decoder_prefix,
+                       &network->batch);
     network->head = design->head->declare(inventory, config, &network->decoder, design->tuning);
     if (design->frozen)
         return vl_choose_frozen(inventory, design->tuning, err);
@@ -81,8 +82,9 @@ void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results result
     vl_features features = see(network, run);
     vl_mark after_tower = vl_mark_arena(run);
     vl_tensor x = vl_decoder_forward(run, &network->decoder, batch, &features, VL_NONE);
-    vl_tensor dx =
-        vl_has_backward(run, network->decoder.end) ? vl_take(run, x.rows, x.columns, VL_SCRATCH) : VL_NONE;
+    vl_tensor dx = vl_has_backward(run, network->decoder.end.layer)
+                       ? vl_take(run, x.rows, x.columns, VL_SCRATCH)
+                       : VL_NONE;
     network->head_kind->loss(run, network->head, batch, results, dx, x);
     if (!run->training)
         return;

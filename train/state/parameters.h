@@ -24,14 +24,19 @@ typedef struct {
 
 enum { VL_MAX_PIECES = 3, VL_MAX_AXES = 5 };
 
+/* A linear layer gains B * A from its adapter, and an embedding the transpose of that. */
+typedef enum { VL_BASE_TENSOR, VL_LORA_A, VL_LORA_B, VL_LORA_EMBEDDING_A, VL_LORA_EMBEDDING_B } vl_piece_role;
+
 /* One tensor of a model file: a run of a parameter's rows, or of a one-row parameter's columns. */
-typedef struct {
+typedef struct vl_piece {
     char *name; /* as transformers 5 names it in memory; the parameter owns it */
     int axes;
     int64_t shape[VL_MAX_AXES];
     int64_t first_row, rows, first_column, columns;
     bool trained;
     vl_initial initial;
+    vl_piece_role role;
+    const struct vl_piece *adapts; /* NULL for a base tensor */
 } vl_piece;
 
 /* One matrix on the device. Its pieces, such as Q, K and V, share a matmul. What no piece covers is

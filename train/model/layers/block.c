@@ -3,17 +3,11 @@
 #include "kernels/operations/gather.h"
 
 void vl_block_declare(vl_block *block, vl_inventory *inventory, vl_model_part part, const char *prefix,
-                      int index, int count, const vl_block_design *design)
+                      int index, int count, const vl_staged *row_keys)
 {
-    const vl_attention_design *attention = &design->attention;
-    vl_mlp_design mlp = design->mlp;
-    mlp.norm = attention->norm;
-    mlp.norm_width = mlp.inputs = mlp.outputs = attention->width;
-
     block->layer = vl_inventory_add_layer(inventory, part, NULL, "%s.%d", prefix, index);
     block->layer->from_top = count - index;
-    vl_self_attention_declare(&block->attention, inventory, attention);
-    vl_mlp_declare(&block->mlp, inventory, &mlp);
+    block->layer->row_keys = row_keys;
 }
 
 /* The selected rows of x, in scratch; or x itself. From here on, only they run. */
@@ -37,11 +31,10 @@ vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_conte
     vl_tensor y = in_place ? x : vl_take(run, rows, x.columns, VL_KEPT);
     vl_tensor middle = keeps_middle ? vl_take(run, rows, x.columns, VL_KEPT) : y;
 
-    run->row_keys = context->row_keys;
-    vl_tensor attended = vl_self_attention_forward(run, &block->attention, &context->attention, x);
-    attended = select_rows(run, selection, attended);
-    vl_linear_forward(run, &block->attention.out, middle, attended, select_rows(run, selection, x));
-    vl_mlp_forward(run, &block->mlp, y, middle, middle);
+    vl_tensor mixed = block->mixer->forward(run, block->mixer, context, x);
+    mixed = select_rows(run, selection, mixed);
+    vl_linear_forward(run, &block->mixer->out, middle, mixed, select_rows(run, selection, x));
+    block->feed_forward->forward(run, block->feed_forward, y, middle);
 
     block->saved.context = *context;
     block->saved.x = x;
@@ -52,8 +45,8 @@ vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_conte
 
 vl_tensor vl_block_take_gradient(vl_runner *run, const vl_block *block, int64_t rows)
 {
-    const vl_linear *reader = block->mlp.down.adapter.a ? &block->mlp.down : &block->attention.out;
-    return vl_with_largest(run, vl_linear_take(run, reader, rows, reader->outputs, VL_SCRATCH), VL_SCRATCH);
+    const vl_linear *last = block->feed_forward->last;
+    return vl_linear_take_gradient(run, last && last->adapter.a ? last : &block->mixer->out, rows);
 }
 
 void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor dy)
@@ -65,25 +58,23 @@ void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor 
     vl_tensor x = block->saved.x, middle = block->saved.middle;
     vl_visit visit = vl_enter(run, block->layer, VL_BACKWARD);
 
-    run->row_keys = context->row_keys;
-    vl_tensor attended = vl_self_attention_restore(run, &block->attention, &context->attention, x);
-    attended = select_rows(run, selection, attended);
+    vl_tensor mixed = block->mixer->restore(run, block->mixer, context, x);
+    mixed = select_rows(run, selection, mixed);
     if (!middle.data) {
         middle = vl_take(run, dy.rows, dy.columns, VL_SCRATCH);
-        vl_linear_forward(run, &block->attention.out, middle, attended, select_rows(run, selection, x));
+        vl_linear_forward(run, &block->mixer->out, middle, mixed, select_rows(run, selection, x));
     }
 
-    vl_mlp_backward(run, &block->mlp, dy, dy, middle, dy);
-    vl_tensor d_attended = vl_take(run, attended.rows, attended.columns, VL_SCRATCH);
-    vl_linear_backward(run, &block->attention.out, d_attended, dy, attended);
+    block->feed_forward->backward(run, block->feed_forward, dy, middle);
+    vl_tensor d_mixed = vl_take(run, mixed.rows, mixed.columns, VL_SCRATCH);
+    vl_linear_backward(run, &block->mixer->out, d_mixed, dy, mixed);
     if (selection) {
-        vl_tensor d_selected = d_attended;
-        d_attended = vl_take(run, x.rows, attended.columns, VL_SCRATCH);
-        vl_op_gather_rows(run->k, vl_into(d_attended), d_selected, selection->places, NULL);
+        vl_tensor d_selected = d_mixed;
+        d_mixed = vl_take(run, x.rows, mixed.columns, VL_SCRATCH);
+        vl_op_gather_rows(run->k, vl_into(d_mixed), d_selected, selection->places, NULL);
         vl_op_gather_rows(run->k, vl_into(dx), dy, selection->places, NULL);
+        run->row_keys = block->layer->row_keys->device;
     }
-    run->row_keys = context->row_keys;
-    vl_self_attention_backward(run, &block->attention, &context->attention,
-                               block->layer->trained_below ? dx : VL_NONE, d_attended);
+    block->mixer->backward(run, block->mixer, context, block->layer->trained_below ? dx : VL_NONE, d_mixed);
     vl_leave(run, visit);
 }

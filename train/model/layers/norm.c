@@ -30,19 +30,57 @@ void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tens
     vl_op_norm(run->k, &operation, out, x);
 }
 
-vl_tensor vl_norm_as_input(vl_runner *run, vl_norm_layer *norm, vl_linear *next, vl_tensor x)
+static bool is_trained(const vl_norm_layer *norm)
 {
-    vl_tensor normed = vl_linear_take_input(run, next, x.rows);
-    vl_norm_forward(run, norm, normed, x);
-    return normed;
+    return vl_is_trained(norm->weight) || vl_is_trained(norm->bias);
 }
 
 void vl_norm_backward(vl_runner *run, const vl_norm_layer *norm, vl_tensor dx, vl_tensor dy, vl_tensor skip)
 {
-    if (!dx.data && !vl_norm_trained(norm))
+    if (!dx.data && !is_trained(norm))
         return;
     vl_norm operation = describe(run, norm);
     vl_norm_gradients gradients = {dy, skip, dx.data ? dx : dy, vl_gradient_in(run, norm->weight),
                                    vl_gradient_in(run, norm->bias)};
     vl_op_norm_backward(run->k, &operation, norm->saved.x, &gradients);
+}
+
+vl_tensor vl_prenorm_forward(vl_runner *run, vl_norm_layer *norm, const vl_linear *next, vl_tensor x)
+{
+    vl_tensor out = vl_linear_take_input(run, next, x.rows, vl_linear_input_life(run, next));
+    vl_norm_forward(run, norm, out, x);
+    norm->saved.out = vl_if_kept(out);
+    return out;
+}
+
+vl_tensor vl_prenorm_restore(vl_runner *run, vl_norm_layer *norm, const vl_linear *next, vl_tensor x,
+                             bool runs_again)
+{
+    if (runs_again || (!norm->saved.out.data && vl_linear_needs_input(next)))
+        norm->saved.out = vl_prenorm_forward(run, norm, next, x);
+    return norm->saved.out;
+}
+
+void vl_prenorm_backward(vl_runner *run, vl_norm_layer *norm, vl_linear *next, vl_tensor dx, vl_tensor dy,
+                         vl_tensor skip)
+{
+    vl_tensor d_out = dx.data || is_trained(norm) ? vl_take(run, dy.rows, next->inputs, VL_SCRATCH) : VL_NONE;
+    vl_linear_backward(run, next, d_out, dy, norm->saved.out);
+    vl_norm_backward(run, norm, dx, d_out, skip);
+}
+
+vl_tensor vl_final_norm_forward(vl_runner *run, vl_final_norm *end, vl_tensor x)
+{
+    vl_tensor out = vl_take(run, x.rows, x.columns, VL_KEPT);
+    vl_visit visit = vl_enter(run, end->layer, VL_FORWARD);
+    vl_norm_forward(run, &end->norm, out, x);
+    vl_leave(run, visit);
+    return out;
+}
+
+void vl_final_norm_backward(vl_runner *run, const vl_final_norm *end, vl_tensor gradient)
+{
+    vl_visit visit = vl_enter(run, end->layer, VL_BACKWARD);
+    vl_norm_backward(run, &end->norm, gradient, gradient, VL_NONE);
+    vl_leave(run, visit);
 }

@@ -3,7 +3,6 @@
 
 #include "kernels/operations/norm.h"
 #include "train/model/matrices/linear.h"
-#include "train/model/run/inventory.h"
 
 typedef struct {
     vl_norm_kind kind;
@@ -14,7 +13,7 @@ typedef struct {
     vl_norm_design design;
     vl_parameter *weight, *bias;
     struct {
-        vl_tensor x;
+        vl_tensor x, out; /* `out` of a pre-norm, if it was kept */
         float *statistics;
     } saved;
 } vl_norm_layer;
@@ -24,14 +23,25 @@ void vl_norm_declare(vl_norm_layer *norm, vl_inventory *inventory, const char *n
 
 /* `x` must stay until the backward pass. */
 void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tensor x);
-/* The same, into a new tensor that is laid out as `next` wants its input. */
-vl_tensor vl_norm_as_input(vl_runner *run, vl_norm_layer *norm, vl_linear *next, vl_tensor x);
 
 /* dx = the norm's gradient + skip, which is optional. Without a `dx`, only the weights get theirs, and
  * `dy` is overwritten. */
 void vl_norm_backward(vl_runner *run, const vl_norm_layer *norm, vl_tensor dx, vl_tensor dy, vl_tensor skip);
 
-static inline bool vl_norm_trained(const vl_norm_layer *norm)
-{
-    return vl_is_trained(norm->weight) || vl_is_trained(norm->bias);
-}
+/* A pre-norm, whose result only the linear layer `next` reads. The first returns that result. */
+vl_tensor vl_prenorm_forward(vl_runner *run, vl_norm_layer *norm, const vl_linear *next, vl_tensor x);
+/* Starts the backward pass. Makes the result again if `next` needs it there, or is to run forward again. */
+vl_tensor vl_prenorm_restore(vl_runner *run, vl_norm_layer *norm, const vl_linear *next, vl_tensor x,
+                             bool runs_again);
+/* Takes the gradient of next's output back through both, as vl_norm_backward() does. */
+void vl_prenorm_backward(vl_runner *run, vl_norm_layer *norm, vl_linear *next, vl_tensor dx, vl_tensor dy,
+                         vl_tensor skip);
+
+/* The norm after a stack of blocks, which is a layer of its own. */
+typedef struct {
+    vl_layer *layer;
+    vl_norm_layer norm;
+} vl_final_norm;
+
+vl_tensor vl_final_norm_forward(vl_runner *run, vl_final_norm *end, vl_tensor x); /* the result is kept */
+void vl_final_norm_backward(vl_runner *run, const vl_final_norm *end, vl_tensor gradient);

@@ -1,9 +1,8 @@
-/* Rotary positions: which axis of the positions each pair of a head turns with, and how fast. */
+/* Rotary positions: which axis of the positions each pair of a head rotates with, and how fast. */
 #pragma once
 
 #include "shared/model/config.h"
 #include "train/model/run/run.h"
-#include "train/model/run/stage.h"
 
 typedef struct {
     int pairs; /* half a head */

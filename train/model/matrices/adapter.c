@@ -4,6 +4,21 @@
 
 #include <math.h>
 
+vl_piece *vl_adapter_add_piece(vl_parameter *parameter, const vl_module *module, vl_piece_role role,
+                               int64_t rows, int64_t columns, vl_initial initial)
+{
+    static const char *const suffixes[] = {[VL_LORA_A] = ".lora_A.weight",
+                                           [VL_LORA_B] = ".lora_B.weight",
+                                           [VL_LORA_EMBEDDING_A] = ".lora_embedding_A",
+                                           [VL_LORA_EMBEDDING_B] = ".lora_embedding_B"};
+    vl_piece *piece = vl_parameter_add_matrix(parameter, module->name, suffixes[role], rows, columns);
+    piece->role = role;
+    piece->adapts = &module->weight->pieces[module->piece];
+    piece->initial = initial;
+    piece->trained = true;
+    return piece;
+}
+
 void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_design design, uint64_t key)
 {
     const vl_piece *base = &module->weight->pieces[module->piece];
@@ -12,10 +27,9 @@ void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_des
     if (!adapter->a)
         adapter->a = vl_layer_add_parameter(module->layer, VL_ADAPTER, 0, module->weight->columns);
     adapter->a->rows += rank;
-    vl_piece *a =
-        vl_parameter_add_matrix(adapter->a, module->name, ".lora_A.weight", design.rank, base->columns);
+    vl_initial initial = {VL_UNIFORM, 1 / sqrtf((float)base->columns)};
+    vl_piece *a = vl_adapter_add_piece(adapter->a, module, VL_LORA_A, design.rank, base->columns, initial);
     a->first_row = adapter->count * rank;
-    a->initial = (vl_initial){VL_UNIFORM, 1 / sqrtf((float)base->columns)};
 
     vl_adapted_piece *piece = &adapter->pieces[adapter->count++];
     piece->first_output = base->first_row;
@@ -23,9 +37,7 @@ void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_des
     /* B is padded as its piece is. */
     int64_t next = module->piece + 1 < module->weight->piece_count ? base[1].first_row : module->weight->rows;
     piece->b = vl_layer_add_parameter(module->layer, VL_ADAPTER, next - base->first_row, rank);
-    vl_piece *b = vl_parameter_add_matrix(piece->b, module->name, ".lora_B.weight", base->rows, design.rank);
-    b->initial = (vl_initial){VL_CONSTANT, 0};
-    a->trained = b->trained = true;
+    vl_adapter_add_piece(piece->b, module, VL_LORA_B, base->rows, design.rank, (vl_initial){VL_CONSTANT, 0});
 }
 
 static vl_tensor low_of(const vl_adapter *adapter, int piece, vl_tensor low)
@@ -47,7 +59,8 @@ static vl_tensor outputs_of(const vl_adapted_piece *piece, vl_tensor y)
 
 static void drop(const vl_runner *run, const vl_adapter *adapter, int piece, vl_accumulator out, vl_tensor x)
 {
-    vl_dropout dropout = {adapter->design.dropout, adapter->pieces[piece].key, run->row_keys};
+    vl_dropout dropout = {adapter->design.dropout, adapter->pieces[piece].key,
+                          adapter->row_keys ? adapter->row_keys->device : run->row_keys};
     vl_op_dropout(run->k, &dropout, out, x);
 }
 

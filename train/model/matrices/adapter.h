@@ -23,10 +23,15 @@ typedef struct {
 
 typedef struct {
     vl_adapter_design design;
-    vl_parameter *a; /* NULL if the layer has no adapter */
+    vl_parameter *a;           /* NULL if the layer has no adapter */
+    const vl_staged *row_keys; /* NULL for the layer's */
     int count;
     vl_adapted_piece pieces[VL_MAX_PIECES];
 } vl_adapter;
+
+/* Adds one of an adapter's two matrices, to be trained, as the piece that peft names for that role. */
+vl_piece *vl_adapter_add_piece(vl_parameter *parameter, const vl_module *module, vl_piece_role role,
+                               int64_t rows, int64_t columns, vl_initial initial);
 
 /* Adds an adapter for one piece of a linear layer. `key` tells it from the model's other adapters. */
 void vl_adapter_add(vl_adapter *adapter, const vl_module *module, vl_adapter_design design, uint64_t key);

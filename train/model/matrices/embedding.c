@@ -20,13 +20,10 @@ void vl_embedding_adapt(vl_embedding *embedding, const vl_module *module, vl_ada
     embedding->scale = design.scale;
     embedding->a = vl_layer_add_parameter(module->layer, VL_ADAPTER, rank, embedding->weight->rows);
     embedding->b = vl_layer_add_parameter(module->layer, VL_ADAPTER, base->columns, rank);
-    vl_piece *a =
-        vl_parameter_add_matrix(embedding->a, module->name, ".lora_embedding_A", design.rank, base->rows);
-    vl_piece *b =
-        vl_parameter_add_matrix(embedding->b, module->name, ".lora_embedding_B", base->columns, design.rank);
-    a->initial = (vl_initial){VL_CONSTANT, 0};
-    b->initial = (vl_initial){VL_NORMAL, 1};
-    a->trained = b->trained = true;
+    vl_adapter_add_piece(embedding->a, module, VL_LORA_EMBEDDING_A, design.rank, base->rows,
+                         (vl_initial){VL_CONSTANT, 0});
+    vl_adapter_add_piece(embedding->b, module, VL_LORA_EMBEDDING_B, base->columns, design.rank,
+                         (vl_initial){VL_NORMAL, 1});
 }
 
 typedef void row_mover(const vl_kernels *k, vl_accumulator to, vl_tensor from, const int32_t *indices,

@@ -1,9 +1,9 @@
 /* A pack as the layers read it: flat arrays over all its tokens, on the stage. */
 #pragma once
 
-#include "train/model/model.h"
+#include "shared/data/pack.h"
+#include "shared/model/config.h"
 #include "train/model/run/run.h"
-#include "train/model/run/stage.h"
 
 /* Outputs are the rows that the head reads. Features are the rows that the tower gives. */
 typedef struct {
@@ -46,6 +46,11 @@ typedef struct {
         size_t count, capacity;
     } media;
 } vl_batch;
+
+/* Where a sample's keys and values lie in the cache, and how many of them are there already. */
+typedef struct {
+    int32_t first, filled;
+} vl_cache_place;
 
 typedef struct {
     const vl_model_config *config;

@@ -14,7 +14,6 @@ void vl_rehearsal_start(vl_rehearsal *rehearsal, vl_dtype dtype)
 
 void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life)
 {
-    /* Even an empty tensor has an address of its own, which tells its life. */
     bytes = vl_round_up(VL_MAX(bytes, 1), ALIGNMENT);
     VL_ASSERT(run->kept + run->scratch + bytes <= run->size);
     *(life == VL_KEPT ? &run->kept : &run->scratch) += bytes;
@@ -25,7 +24,8 @@ void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life)
 vl_tensor vl_take_as(vl_runner *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life)
 {
     void *data = vl_take_bytes(run, rows * columns * (int64_t)vl_dtype_size(dtype), life);
-    return vl_matrix(data, dtype, rows, columns);
+    return (vl_tensor){
+        data, dtype, .kept = life == VL_KEPT, .rows = rows, .columns = columns, .stride = columns};
 }
 
 vl_tensor vl_take(vl_runner *run, int64_t rows, int64_t columns, vl_life life)
@@ -40,9 +40,16 @@ vl_tensor vl_with_largest(vl_runner *run, vl_tensor tensor, vl_life life)
     return tensor;
 }
 
-vl_tensor vl_if_kept(const vl_runner *run, vl_tensor tensor)
+vl_tensor vl_take_gradient(vl_runner *run, int64_t rows, int64_t columns)
 {
-    return tensor.data && (char *)tensor.data < run->arena + run->kept ? tensor : VL_NONE;
+    return vl_with_largest(run, vl_take(run, rows, columns, VL_SCRATCH), VL_SCRATCH);
+}
+
+vl_tensor vl_take_reordered(vl_runner *run, vl_tensor tensor, int64_t columns, vl_life life)
+{
+    vl_tensor reordered = vl_take(run, tensor.rows * tensor.columns / columns, columns, life);
+    reordered.largest = tensor.largest;
+    return reordered;
 }
 
 vl_mark vl_mark_arena(const vl_runner *run)
@@ -65,6 +72,7 @@ vl_visit vl_enter(vl_runner *run, const vl_layer *layer, vl_direction direction)
         run->keeping = VL_KEEP_ALL;
     else
         run->keeping = vl_has_backward(run, layer) ? run->recomputation : VL_KEEP_NOTHING;
+    run->row_keys = layer->row_keys ? layer->row_keys->device : NULL;
     return (vl_visit){layer, direction, vl_mark_arena(run)};
 }
 
@@ -103,5 +111,7 @@ vl_tensor vl_reshape(vl_tensor tensor, int64_t columns)
     if (!tensor.data)
         return tensor;
     VL_ASSERT(tensor.stride == tensor.columns && tensor.rows * tensor.columns % columns == 0);
-    return vl_matrix(tensor.data, tensor.dtype, tensor.rows * tensor.columns / columns, columns);
+    tensor.rows = tensor.rows * tensor.columns / columns;
+    tensor.stride = tensor.columns = columns;
+    return vl_piecemeal(tensor);
 }

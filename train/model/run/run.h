@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/operations/add.h"
+#include "train/model/run/stage.h"
 #include "train/state/parameters.h"
 
 /* The degrees of recomputation. Each keeps less of a block than the one before. */
@@ -27,6 +28,7 @@ typedef struct vl_layer {
     vl_model_part part;
     int from_top;                  /* 1 for the last block of its stack, and so on; 0 if it is not a block */
     const struct vl_layer *source; /* whose output it reads; NULL means any earlier layer's */
+    const vl_staged *row_keys;     /* uint64 for each of its rows, if it can take an adapter with dropout */
     bool trained;
     bool trained_below; /* its input needs a gradient */
 } vl_layer;
@@ -61,7 +63,21 @@ void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life);
 vl_tensor vl_take(vl_runner *run, int64_t rows, int64_t columns, vl_life life); /* in the kernels' dtype */
 vl_tensor vl_take_as(vl_runner *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life);
 
-/* Asks the operation that writes `tensor` for its largest magnitude too, if the pass uses FP8. */
+/* Dense scratch for a gradient that linear layers will read. The last to write it must be a norm, an
+ * activation or attention, each of which notes on the way what those layers need to know. */
+vl_tensor vl_take_gradient(vl_runner *run, int64_t rows, int64_t columns);
+
+/* The view through which any other operation writes such a tensor, and through which it is then read. */
+static inline vl_tensor vl_piecemeal(vl_tensor tensor)
+{
+    tensor.largest = NULL;
+    return tensor;
+}
+
+/* Memory that stands in for `tensor`, for the same elements in another order and in rows of that width. */
+vl_tensor vl_take_reordered(vl_runner *run, vl_tensor tensor, int64_t columns, vl_life life);
+
+/* For matrices/: asks whatever writes `tensor` for its largest magnitude too, if the pass uses FP8. */
 vl_tensor vl_with_largest(vl_runner *run, vl_tensor tensor, vl_life life);
 
 /* The life of a tensor that is kept up to the degree `last`. */
@@ -70,8 +86,11 @@ static inline vl_life vl_kept_until(const vl_runner *run, vl_keeping last)
     return run->keeping <= last ? VL_KEPT : VL_SCRATCH;
 }
 
-/* A tensor just taken, as the backward pass will find it: itself if it is kept, and else none. */
-vl_tensor vl_if_kept(const vl_runner *run, vl_tensor tensor);
+/* A tensor as the backward pass will find it. */
+static inline vl_tensor vl_if_kept(vl_tensor tensor)
+{
+    return tensor.kept ? tensor : VL_NONE;
+}
 
 typedef struct {
     int64_t kept, scratch;
@@ -119,5 +138,5 @@ static inline void vl_copy(const vl_runner *run, vl_tensor to, vl_tensor from)
     vl_op_add(run->k, vl_into(to), from, 1);
 }
 
-/* The same elements in rows of another width. The tensor must have no gaps. */
+/* The same elements in rows of another width, as a piecemeal view. The tensor must be dense. */
 vl_tensor vl_reshape(vl_tensor tensor, int64_t columns);

@@ -1,7 +1,7 @@
 #include "train/model/towers/abstractor.h"
 
-#include "train/model/layers/attention.h"
 #include "train/model/towers/row_map.h"
+#include "train/model/towers/vit.h"
 
 #define TORCH_NORM ((vl_norm_design){VL_LAYER_NORM, 1e-5})
 
@@ -32,18 +32,22 @@ struct vl_abstractor {
     vl_tensor saved_x;
 };
 
-static void declare_layer(abstractor_layer *layer, vl_inventory *inventory, const vl_model_config *model,
-                          int index)
+static void declare_layer(vl_abstractor *abstractor, vl_inventory *inventory, int index)
 {
-    const vl_abstractor_config *config = &model->abstractor;
+    const vl_abstractor_config *config = &abstractor->config->abstractor;
+    abstractor_layer *layer = &abstractor->layers[index];
     int64_t width = config->width, hidden = config->mlp_width;
     layer->layer = vl_inventory_add_layer(inventory, VL_MERGER, NULL,
                                           "abstractor.encoder.layers.%d.crossattention", index);
+    layer->layer->row_keys = &abstractor->query_keys;
     vl_linear_declare(&layer->query, inventory,
                       &(vl_linear_design){{".attention.query"}, {width}, width, true});
-    vl_linear_declare(
-        &layer->key_value, inventory,
-        &(vl_linear_design){{".attention.key", ".attention.value"}, {width, width}, width, true});
+    vl_linear_declare(&layer->key_value, inventory,
+                      &(vl_linear_design){{".attention.key", ".attention.value"},
+                                          {width, width},
+                                          width,
+                                          true,
+                                          .row_keys = &abstractor->memory_keys});
     if (config->key_value_bias_rows) {
         layer->last_key = vl_inventory_add_rows(inventory, ".attention.bias_k", 1, width);
         layer->last_value = vl_inventory_add_rows(inventory, ".attention.bias_v", 1, width);
@@ -71,8 +75,9 @@ vl_abstractor *vl_abstractor_declare(vl_inventory *inventory, const vl_model_con
     abstractor->queries = vl_inventory_add_rows(inventory, "query_tokens", sizes->queries, sizes->width);
     abstractor->layers = vl_inventory_allocate(inventory, (size_t)sizes->layers, sizeof *abstractor->layers);
     for (int i = 0; i < sizes->layers; i++)
-        declare_layer(&abstractor->layers[i], inventory, config, i);
+        declare_layer(abstractor, inventory, i);
     abstractor->end = vl_inventory_add_layer(inventory, VL_MERGER, NULL, "abstractor");
+    abstractor->end->row_keys = &abstractor->query_keys;
     vl_linear_declare(&abstractor->projection, inventory,
                       &(vl_linear_design){{".visual_fc"}, {config->decoder.width}, sizes->width, true});
     abstractor->end_row = vl_inventory_add_rows(inventory, ".vit_eos", 1, config->decoder.width);
@@ -142,7 +147,6 @@ static vl_heads heads_forward(vl_runner *run, vl_abstractor *abstractor, abstrac
     vl_norm_forward(run, &layer->picture_norm, normed, pictures);
     vl_row_map_forward(run, &abstractor->queries_in_memory, vl_into(memory), q);
     vl_row_map_forward(run, &abstractor->picture_in_memory, vl_onto(memory), normed);
-    run->row_keys = abstractor->memory_keys.device;
     vl_linear_forward(run, &layer->key_value, projected, memory, VL_NONE);
     if (layer->last_key) {
         vl_row_map_forward(run, &abstractor->memory_in_keys, vl_into(key_values), projected);
@@ -151,7 +155,6 @@ static vl_heads heads_forward(vl_runner *run, vl_abstractor *abstractor, abstrac
         vl_row_map_forward(run, &abstractor->last_in_keys, vl_onto(heads.values),
                            vl_weights_in(run, layer->last_value));
     }
-    run->row_keys = abstractor->query_keys.device;
     vl_linear_forward(run, &layer->query, heads.queries, q, VL_NONE);
     return heads;
 }
@@ -178,7 +181,6 @@ static void heads_backward(vl_runner *run, vl_abstractor *abstractor, abstractor
         vl_row_map_backward(run, &abstractor->last_in_keys, vl_gradient_in(run, layer->last_value),
                             gradients.values);
     }
-    run->row_keys = abstractor->memory_keys.device;
     vl_linear_backward(run, &layer->key_value, d_memory, d_projected, memory);
     vl_row_map_backward(run, &abstractor->queries_in_memory, vl_onto(dq), d_memory);
     vl_row_map_backward(run, &abstractor->picture_in_memory, vl_into(d_normed), d_memory);
@@ -234,7 +236,6 @@ static void layer_backward(vl_runner *run, vl_abstractor *abstractor, abstractor
     vl_tensor d_hidden = vl_take(run, gradient.rows, layer->down.inputs, VL_SCRATCH);
     vl_tensor d_branch = vl_take(run, gradient.rows, gradient.columns, VL_SCRATCH);
 
-    run->row_keys = abstractor->query_keys.device;
     vl_linear_backward(run, &layer->down, d_hidden, gradient, layer->saved.normed_hidden);
     vl_norm_backward(run, &layer->hidden_norm, d_hidden, d_hidden, VL_NONE);
     vl_op_swiglu_backward(run->k, layer->saved.inner, d_hidden, VL_NONE);
@@ -261,7 +262,6 @@ void vl_abstractor_forward(vl_runner *run, vl_abstractor *abstractor, vl_tensor 
 
     visit = vl_enter(run, abstractor->end, VL_FORWARD);
     vl_tensor projected = vl_take(run, x.rows, features.columns, VL_SCRATCH);
-    run->row_keys = abstractor->query_keys.device;
     vl_linear_forward(run, &abstractor->projection, projected, x, VL_NONE);
     vl_row_map_forward(run, &abstractor->queries_in_features, vl_into(features), projected);
     vl_row_map_forward(run, &abstractor->end_in_features, vl_onto(features),
@@ -278,7 +278,6 @@ void vl_abstractor_backward(vl_runner *run, vl_abstractor *abstractor, vl_tensor
     vl_tensor dx = vl_take(run, x.rows, x.columns, VL_SCRATCH);
     vl_visit visit = vl_enter(run, abstractor->end, VL_BACKWARD);
     vl_tensor d_projected = vl_take(run, x.rows, d_features.columns, VL_SCRATCH);
-    run->row_keys = abstractor->query_keys.device;
     vl_row_map_backward(run, &abstractor->end_in_features, vl_gradient_in(run, abstractor->end_row),
                         d_features);
     vl_row_map_backward(run, &abstractor->queries_in_features, vl_into(d_projected), d_features);

@@ -1,21 +1,22 @@
 /* mPLUG-Owl's tower: CLIP, with a class token, learned positions and a norm at each end; then the abstractor.
  */
-#include "train/model/layers/block.h"
 #include "train/model/towers/abstractor.h"
 #include "train/model/towers/row_map.h"
 #include "train/model/towers/tower.h"
+#include "train/model/towers/vit.h"
 
 typedef struct {
     vl_tower base;
     const vl_model_config *config;
-    vl_layer *embedding, *end;
+    vl_layer *embedding;
     vl_linear patch_embedding;
     vl_parameter *class_token, *positions;
-    vl_norm_layer first_norm, last_norm;
+    vl_norm_layer first_norm;
     vl_block *blocks;
+    vl_final_norm end;
     vl_abstractor *abstractor;
 
-    int64_t pictures;
+    int64_t rows;
     vl_spans spans;
     vl_staged row_keys;
     vl_row_map class_in_rows, patches_in_rows, positions_in_rows;
@@ -26,7 +27,8 @@ static void reserve(vl_tower *base, vl_staging *stage, vl_batch_size size)
 {
     owl_tower *tower = (owl_tower *)base;
     int32_t rows = tower->config->tower.position_rows;
-    int64_t pictures = tower->pictures = size.patches / (rows - 1);
+    int64_t pictures = size.patches / (rows - 1);
+    tower->rows = pictures * rows;
     tower->spans = vl_stage_spans(stage, pictures);
     tower->row_keys = vl_stage_take(stage, pictures * rows, sizeof(uint64_t));
     tower->class_in_rows = vl_row_map_reserve(stage, pictures, (vl_row_map){1, rows, 0, true});
@@ -55,17 +57,12 @@ static void arrange(vl_tower *base, const vl_batch *batch, int32_t *feature_rows
         feature_rows[i] = i;
 }
 
-static vl_tensor take_rows(const owl_tower *tower, vl_runner *run, vl_life life)
-{
-    const vl_tower_config *config = &tower->config->tower;
-    return vl_take(run, tower->pictures * config->position_rows, config->width, life);
-}
-
 static vl_tensor embed_forward(owl_tower *tower, vl_runner *run, const vl_batch *batch)
 {
     vl_visit visit = vl_enter(run, tower->embedding, VL_FORWARD);
     vl_life life = vl_kept_until(run, VL_KEEP_INPUT);
-    vl_tensor x = take_rows(tower, run, VL_KEPT), sum = take_rows(tower, run, life);
+    vl_tensor x = vl_take(run, tower->rows, tower->config->tower.width, VL_KEPT);
+    vl_tensor sum = vl_take(run, x.rows, x.columns, life);
     vl_tensor patches = tower->saved_patches =
         vl_take(run, batch->size.patches, tower->patch_embedding.inputs, life);
     vl_tensor embedded = vl_take(run, patches.rows, x.columns, VL_SCRATCH);
@@ -97,29 +94,24 @@ static void embed_backward(owl_tower *tower, vl_runner *run, vl_tensor dx)
 static void forward(vl_tower *base, vl_runner *run, const vl_batch *batch, const vl_features *features)
 {
     owl_tower *tower = (owl_tower *)base;
-    vl_block_context context = {.attention.spans = tower->spans, .row_keys = tower->row_keys.device};
+    vl_block_context context = {tower->spans};
     vl_tensor x = embed_forward(tower, run, batch);
     for (int i = 0; i < tower->config->tower.layers; i++)
         x = vl_block_forward(run, &tower->blocks[i], &context, x);
-
-    vl_tensor pictures = take_rows(tower, run, VL_KEPT);
-    vl_visit visit = vl_enter(run, tower->end, VL_FORWARD);
-    vl_norm_forward(run, &tower->last_norm, pictures, x);
-    vl_leave(run, visit);
-    vl_abstractor_forward(run, tower->abstractor, features->sets[0], pictures);
+    vl_abstractor_forward(run, tower->abstractor, features->sets[0],
+                          vl_final_norm_forward(run, &tower->end, x));
 }
 
 static void backward(vl_tower *base, vl_runner *run, const vl_features *gradients)
 {
     owl_tower *tower = (owl_tower *)base;
-    vl_tensor dx = vl_has_backward(run, tower->end) ? take_rows(tower, run, VL_SCRATCH) : VL_NONE;
-    vl_abstractor_backward(run, tower->abstractor, dx, gradients->sets[0]);
+    vl_tensor dx = vl_has_backward(run, tower->end.layer)
+                       ? vl_take_gradient(run, tower->rows, tower->config->tower.width)
+                       : VL_NONE;
+    vl_abstractor_backward(run, tower->abstractor, vl_piecemeal(dx), gradients->sets[0]);
     if (!dx.data)
         return;
-    dx = vl_with_largest(run, dx, VL_SCRATCH);
-    vl_visit visit = vl_enter(run, tower->end, VL_BACKWARD);
-    vl_norm_backward(run, &tower->last_norm, dx, dx, VL_NONE);
-    vl_leave(run, visit);
+    vl_final_norm_backward(run, &tower->end, dx);
     for (int i = tower->config->tower.layers - 1; i >= 0; i--)
         vl_block_backward(run, &tower->blocks[i], dx, dx);
     embed_backward(tower, run, dx);
@@ -129,24 +121,14 @@ vl_tower *vl_owl_tower_declare(vl_inventory *inventory, const vl_model_config *c
 {
     const vl_tower_config *sizes = &config->tower;
     vl_norm_design norm = {VL_LAYER_NORM, sizes->norm_epsilon};
-    vl_block_design design = {
-        .attention = {.norm_name = ".input_layernorm",
-                      .qkv_names = {".self_attn.query_key_value"},
-                      .width = sizes->width,
-                      .heads = sizes->heads,
-                      .key_heads = sizes->heads,
-                      .head_size = sizes->head_size,
-                      .norm = norm,
-                      .bias = true,
-                      .interleaved = true,
-                      .out_name = ".self_attn.dense",
-                      .out_bias = true},
-        .mlp = {.norm_name = ".post_attention_layernorm",
-                .up_names = {".mlp.fc1"},
-                .down_name = ".mlp.fc2",
-                .width = sizes->mlp_width,
-                .activation = vl_tower_activation(sizes),
-                .bias = true},
+    static const vl_vit_design design = {
+        "vision_model.encoder.layers",
+        VL_LAYER_NORM,
+        {.norm_name = ".input_layernorm",
+         .qkv_names = {".self_attn.query_key_value"},
+         .out_name = ".self_attn.dense",
+         .interleaved = true},
+        {".post_attention_layernorm", {".mlp.fc1"}, ".mlp.fc2"},
     };
     owl_tower *tower = vl_inventory_allocate(inventory, 1, sizeof *tower);
     tower->base = (vl_tower){1, reserve, arrange, forward, backward};
@@ -159,12 +141,9 @@ vl_tower *vl_owl_tower_declare(vl_inventory *inventory, const vl_model_config *c
     vl_linear_declare_patches(&tower->patch_embedding, inventory, ".patch_embed", sizes->width, 0,
                               sizes->patch_size, false);
     vl_norm_declare(&tower->first_norm, inventory, ".pre_layernorm", sizes->width, norm);
-    tower->blocks = vl_inventory_allocate(inventory, (size_t)sizes->layers, sizeof *tower->blocks);
-    for (int i = 0; i < sizes->layers; i++)
-        vl_block_declare(&tower->blocks[i], inventory, VL_TOWER, "vision_model.encoder.layers", i,
-                         sizes->layers, &design);
-    tower->end = vl_inventory_add_layer(inventory, VL_TOWER, NULL, "vision_model.post_layernorm");
-    vl_norm_declare(&tower->last_norm, inventory, tower->end->name, sizes->width, norm);
+    tower->blocks = vl_vit_declare_blocks(inventory, sizes, design, &tower->row_keys);
+    tower->end.layer = vl_inventory_add_layer(inventory, VL_TOWER, NULL, "vision_model.post_layernorm");
+    vl_norm_declare(&tower->end.norm, inventory, tower->end.layer->name, sizes->width, norm);
     tower->abstractor = vl_abstractor_declare(inventory, config);
     return &tower->base;
 }

@@ -4,7 +4,6 @@
 
 #include "kernels/operations/gather.h"
 #include "train/model/run/run.h"
-#include "train/model/run/stage.h"
 
 typedef struct {
     int32_t rows;   /* in a short run */
@@ -40,11 +39,4 @@ static inline void vl_row_map_backward(const vl_runner *run, const vl_row_map *m
 {
     if (d_short_runs.tensor.data)
         vl_op_scatter_rows(run->k, d_short_runs, d_long_runs, map->indices.device, NULL);
-}
-
-/* Gives each of a picture's `rows` rows its key for dropout. */
-static inline void vl_fill_row_keys(vl_staged keys, int32_t picture, int32_t rows, uint64_t key)
-{
-    for (int32_t i = 0; i < rows; i++)
-        ((uint64_t *)keys.host)[(int64_t)picture * rows + i] = vl_random(key, (uint64_t)i);
 }

@@ -2,7 +2,6 @@
  * which starts with this struct and belongs to the inventory. */
 #pragma once
 
-#include "kernels/operations/activation.h"
 #include "train/model/run/batch.h"
 #include "train/model/run/inventory.h"
 
@@ -33,14 +32,3 @@ vl_tower_declarer vl_tower_declare;
 /* The rows of the table in tower.c. */
 vl_tower_declarer vl_qwen2_tower_declare, vl_qwen2_5_tower_declare, vl_qwen3_tower_declare,
     vl_owl_tower_declare, vl_siglip_tower_declare;
-
-static inline vl_activation vl_tower_activation(const vl_tower_config *tower)
-{
-    static const vl_activation kinds[] = {
-        [VL_ACT_SILU] = VL_SILU,
-        [VL_ACT_GELU] = VL_GELU,
-        [VL_ACT_GELU_TANH] = VL_GELU_TANH,
-        [VL_ACT_QUICK_GELU] = VL_QUICK_GELU,
-    };
-    return kinds[tower->activation];
-}

@@ -1,32 +1,51 @@
-#include "train/model/decoder/decoder.h"
+#include "train/model/decoder.h"
 
 #include "kernels/operations/gather.h"
+#include "train/model/feed_forward/mlp.h"
+#include "train/model/mixers/attention.h"
 
 #include <stdlib.h>
 
-void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_decoder_config *config,
-                        const char *prefix)
+static vl_norm_design norm_of(const vl_decoder_config *config)
 {
-    vl_norm_design norm = {VL_RMS_NORM, config->norm_epsilon};
-    vl_block_design design = {
-        .attention = {.norm_name = ".input_layernorm",
-                      .qkv_names = {".self_attn.q_proj", ".self_attn.k_proj", ".self_attn.v_proj"},
-                      .head_norm_names = {config->query_key_norm ? ".self_attn.q_norm" : NULL,
-                                          ".self_attn.k_norm"},
-                      .width = config->width,
-                      .heads = config->heads,
-                      .key_heads = config->key_value_heads,
-                      .head_size = config->head_size,
-                      .norm = norm,
-                      .bias = config->qkv_bias,
-                      .out_name = ".self_attn.o_proj",
-                      .out_bias = config->output_bias},
-        .mlp = {.norm_name = ".post_attention_layernorm",
-                .up_names = {".mlp.gate_proj", ".mlp.up_proj"},
-                .down_name = ".mlp.down_proj",
-                .width = config->mlp_width,
-                .activation = VL_SILU},
+    return (vl_norm_design){VL_RMS_NORM, config->norm_epsilon};
+}
+
+static vl_mixer *declare_attention(vl_inventory *inventory, const vl_decoder_config *config)
+{
+    vl_attention_design design = {
+        .norm_name = ".input_layernorm",
+        .qkv_names = {".self_attn.q_proj", ".self_attn.k_proj", ".self_attn.v_proj"},
+        .head_norm_names = {config->query_key_norm ? ".self_attn.q_norm" : NULL, ".self_attn.k_norm"},
+        .out_name = ".self_attn.o_proj",
+        .width = config->width,
+        .heads = config->heads,
+        .key_heads = config->key_value_heads,
+        .head_size = config->head_size,
+        .norm = norm_of(config),
+        .bias = config->qkv_bias,
+        .out_bias = config->output_bias,
     };
+    return vl_attention_declare(inventory, &design);
+}
+
+static vl_feed_forward *declare_mlp(vl_inventory *inventory, const vl_decoder_config *config)
+{
+    vl_mlp_design design = {
+        .norm_name = ".post_attention_layernorm",
+        .up_names = {".mlp.gate_proj", ".mlp.up_proj"},
+        .down_name = ".mlp.down_proj",
+        .inputs = config->width,
+        .width = config->mlp_width,
+        .norm = norm_of(config),
+        .activation = VL_SWIGLU,
+    };
+    return &vl_mlp_declare(inventory, &design)->base;
+}
+
+void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_decoder_config *config,
+                        const char *prefix, const vl_batch *batch)
+{
     decoder->config = config;
     decoder->embedding = vl_inventory_add_layer(inventory, VL_DECODER, NULL, "%s.embed_tokens", prefix);
     vl_embedding_declare(&decoder->tokens, inventory, decoder->embedding->name, config->vocabulary,
@@ -34,12 +53,16 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
 
     char *layers = vl_format("%s.layers", prefix);
     decoder->blocks = vl_inventory_allocate(inventory, (size_t)config->layers, sizeof *decoder->blocks);
-    for (int i = 0; i < config->layers; i++)
-        vl_block_declare(&decoder->blocks[i], inventory, VL_DECODER, layers, i, config->layers, &design);
+    for (int i = 0; i < config->layers; i++) {
+        vl_block *block = &decoder->blocks[i];
+        vl_block_declare(block, inventory, VL_DECODER, layers, i, config->layers, &batch->tokens.keys);
+        block->mixer = declare_attention(inventory, config);
+        block->feed_forward = declare_mlp(inventory, config);
+    }
     free(layers);
 
-    decoder->end = vl_inventory_add_layer(inventory, VL_DECODER, NULL, "%s.norm", prefix);
-    vl_norm_declare(&decoder->norm, inventory, decoder->end->name, config->width, norm);
+    decoder->end.layer = vl_inventory_add_layer(inventory, VL_DECODER, NULL, "%s.norm", prefix);
+    vl_norm_declare(&decoder->end.norm, inventory, decoder->end.layer->name, config->width, norm_of(config));
 }
 
 void vl_decoder_reserve(vl_decoder *decoder, vl_staging *stage)
@@ -67,9 +90,8 @@ void vl_decoder_arrange(vl_decoder *decoder)
 
 vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64_t rows)
 {
-    const vl_decoder_config *config = decoder->config;
-    vl_tensor cache = vl_take(run, config->layers * rows,
-                              2 * (int64_t)config->key_value_heads * config->head_size, VL_KEPT);
+    vl_tensor cache =
+        vl_take(run, decoder->config->layers * rows, decoder->blocks[0].mixer->token_state, VL_KEPT);
     vl_op_zero(run->k, cache);
     return cache;
 }
@@ -94,11 +116,8 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
     decoder->outputs = (vl_row_selection){batch->size.outputs, batch->output_tokens.device,
                                           batch->token_outputs.device, batch->outputs.keys.device};
     vl_block_context context = {
-        .attention = {.spans = batch->spans, .causal = true, .cache_rows = batch->cache_rows.device},
-        .row_keys = batch->tokens.keys.device,
-    };
-    context.attention.angles =
-        vl_rotary_angles(run, &decoder->rotary, batch->positions, 3, batch->size.tokens);
+        .spans = batch->spans, .causal = true, .cache_rows = batch->cache_rows.device};
+    context.angles = vl_rotary_angles(run, &decoder->rotary, batch->positions, 3, batch->size.tokens);
 
     vl_tensor x = vl_take(run, batch->size.tokens, decoder->config->width, VL_KEPT);
     vl_visit visit = vl_enter(run, decoder->embedding, VL_FORWARD);
@@ -108,16 +127,11 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
     for (int i = 0; i < layers; i++) {
         add_features(run, features, i, x, &batch->tokens);
         context.selection = i == layers - 1 ? &decoder->outputs : NULL;
-        context.attention.cache = vl_rows(cache, i * (cache.rows / layers), cache.rows / layers);
+        context.cache = vl_rows(cache, i * (cache.rows / layers), cache.rows / layers);
         x = vl_block_forward(run, &decoder->blocks[i], &context, x);
     }
     add_features(run, features, layers, x, &batch->outputs);
-
-    vl_tensor outputs = vl_take(run, x.rows, x.columns, VL_KEPT);
-    visit = vl_enter(run, decoder->end, VL_FORWARD);
-    vl_norm_forward(run, &decoder->norm, outputs, x);
-    vl_leave(run, visit);
-    return outputs;
+    return vl_final_norm_forward(run, &decoder->end, x);
 }
 
 static void features_backward(const vl_runner *run, const vl_decoder *decoder, const vl_features *gradients,
@@ -131,11 +145,9 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
                          const vl_features *gradients, vl_tensor d_outputs)
 {
     int layers = decoder->config->layers;
-    if (!vl_has_backward(run, decoder->end))
+    if (!vl_has_backward(run, decoder->end.layer))
         return;
-    vl_visit visit = vl_enter(run, decoder->end, VL_BACKWARD);
-    vl_norm_backward(run, &decoder->norm, d_outputs, d_outputs, VL_NONE);
-    vl_leave(run, visit);
+    vl_final_norm_backward(run, &decoder->end, d_outputs);
 
     vl_mark mark = vl_mark_arena(run);
     vl_tensor dx = vl_block_take_gradient(run, &decoder->blocks[layers - 1], batch->size.tokens);
@@ -145,7 +157,7 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
         features_backward(run, decoder, gradients, i, dx, batch->feature_tokens);
     }
     if (decoder->embedding->trained) {
-        visit = vl_enter(run, decoder->embedding, VL_BACKWARD);
+        vl_visit visit = vl_enter(run, decoder->embedding, VL_BACKWARD);
         vl_embedding_backward(run, &decoder->tokens, dx, token_lookup(batch->learning_ids));
         vl_leave(run, visit);
     }

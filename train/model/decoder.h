@@ -2,27 +2,29 @@
 #pragma once
 
 #include "train/model/layers/block.h"
+#include "train/model/layers/norm.h"
 #include "train/model/layers/rotary.h"
 #include "train/model/matrices/embedding.h"
 #include "train/model/towers/tower.h"
 
 typedef struct {
     const vl_decoder_config *config;
-    vl_layer *embedding, *end;
+    vl_layer *embedding;
     vl_embedding tokens;
     vl_block *blocks;
-    vl_norm_layer norm;
+    vl_final_norm end;
     vl_rotary rotary;
     vl_row_selection outputs;
 } vl_decoder;
 
-/* `prefix` starts its tensors' names. `config` must outlive it. */
+/* `prefix` starts its tensors' names. `config` must outlive it, and so must the batch that it is trained on.
+ */
 void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_decoder_config *config,
-                        const char *prefix);
+                        const char *prefix, const vl_batch *batch);
 void vl_decoder_reserve(vl_decoder *decoder, vl_staging *stage);
 void vl_decoder_arrange(vl_decoder *decoder);
 
-/* A key-value cache for `rows` tokens, kept and zeroed. */
+/* A KV cache for `rows` tokens, kept and zeroed. */
 vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64_t rows);
 
 /* Returns the batch's output rows, kept. `cache` is optional. */

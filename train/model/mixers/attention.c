@@ -1,32 +1,21 @@
-#include "train/model/layers/attention.h"
+#include "train/model/mixers/attention.h"
 
 #include "kernels/operations/gather.h"
 #include "kernels/operations/rotary.h"
 
 #include <math.h>
 
-void vl_self_attention_declare(vl_self_attention *self, vl_inventory *inventory,
-                               const vl_attention_design *design)
-{
-    int64_t queries = (int64_t)design->heads * design->head_size,
-            keys = (int64_t)design->key_heads * design->head_size;
-    const char *const *names = design->qkv_names;
-    self->design = *design;
-    vl_norm_declare(&self->norm, inventory, design->norm_name, design->width, design->norm);
-    vl_linear_declare(&self->qkv, inventory,
-                      &(vl_linear_design){{names[0], names[1], names[2]},
-                                          {names[1] ? queries : queries + 2 * keys, keys, keys},
-                                          design->width,
-                                          design->bias});
-    vl_linear_declare(&self->out, inventory,
-                      &(vl_linear_design){{design->out_name}, {design->width}, queries, design->out_bias});
-    if (design->head_norm_names[0]) {
-        vl_norm_declare(&self->query_norm, inventory, design->head_norm_names[0], design->head_size,
-                        design->norm);
-        vl_norm_declare(&self->key_norm, inventory, design->head_norm_names[1], design->head_size,
-                        design->norm);
-    }
-}
+typedef struct {
+    vl_mixer base;
+    vl_attention_design design;
+    vl_norm_layer norm, query_norm, key_norm;
+    vl_linear qkv;
+    struct {
+        vl_tensor attended; /* each is none unless it was kept */
+        vl_heads heads;
+        float *log_sums;
+    } saved;
+} self_attention;
 
 vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size, vl_spans spans)
 {
@@ -70,8 +59,7 @@ static vl_heads split(const vl_attention_design *design, vl_tensor qkv)
 /* Memory for the heads of an interleaved matmul. */
 static vl_heads take_sorted(vl_runner *run, vl_tensor qkv, vl_life life)
 {
-    vl_tensor all = vl_take(run, 3 * qkv.rows, qkv.columns / 3, life);
-    all.largest = qkv.largest;
+    vl_tensor all = vl_take_reordered(run, qkv, qkv.columns / 3, life);
     return (vl_heads){vl_rows(all, 0, qkv.rows), vl_rows(all, qkv.rows, qkv.rows),
                       vl_rows(all, 2 * qkv.rows, qkv.rows)};
 }
@@ -91,15 +79,15 @@ static void sort_heads(const vl_runner *run, vl_heads sorted, vl_tensor qkv, int
     }
 }
 
-static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor normed, vl_tensor angles)
+static vl_heads project(vl_runner *run, self_attention *self, vl_tensor normed, vl_tensor angles)
 {
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENTION);
     vl_tensor qkv = vl_take(run, normed.rows, self->qkv.outputs, design->interleaved ? VL_SCRATCH : life);
     vl_heads heads = split(design, qkv);
-    int64_t turned = heads.queries.columns + heads.keys.columns;
+    int64_t rotated = heads.queries.columns + heads.keys.columns;
     if (angles.data && !self->query_norm.weight)
-        vl_linear_turn(run, &self->qkv, qkv, normed, angles, turned);
+        vl_linear_rotate(run, &self->qkv, qkv, normed, angles, rotated);
     else
         vl_linear_forward(run, &self->qkv, qkv, normed, VL_NONE);
 
@@ -107,7 +95,7 @@ static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor norme
         heads = take_sorted(run, qkv, life);
         sort_heads(run, heads, qkv, design->head_size, VL_FORWARD);
     } else if (self->query_norm.weight) {
-        vl_tensor both = vl_take(run, qkv.rows, turned, life);
+        vl_tensor both = vl_take(run, qkv.rows, rotated, life);
         vl_heads out = split(design, both);
         vl_norm_forward(run, &self->query_norm, out.queries, heads.queries);
         vl_norm_forward(run, &self->key_norm, out.keys, heads.keys);
@@ -117,7 +105,7 @@ static vl_heads project(vl_runner *run, vl_self_attention *self, vl_tensor norme
     return heads;
 }
 
-static vl_heads extend_cache(const vl_runner *run, const vl_attention_context *context, vl_heads heads)
+static vl_heads extend_cache(const vl_runner *run, const vl_block_context *context, vl_heads heads)
 {
     int64_t width = heads.keys.columns;
     vl_heads cached = {heads.queries, vl_columns(context->cache, 0, width),
@@ -127,8 +115,8 @@ static vl_heads extend_cache(const vl_runner *run, const vl_attention_context *c
     return cached;
 }
 
-static vl_attention describe(const vl_self_attention *self, const vl_attention_context *context,
-                             vl_heads heads, vl_tensor attended)
+static vl_attention describe(const self_attention *self, const vl_block_context *context, vl_heads heads,
+                             vl_tensor attended)
 {
     vl_attention attention = vl_describe_attention(heads, attended, self->design.head_size, context->spans);
     attention.causal = context->causal;
@@ -136,55 +124,48 @@ static vl_attention describe(const vl_self_attention *self, const vl_attention_c
     return attention;
 }
 
-static vl_tensor take_attended(vl_runner *run, vl_self_attention *self, int64_t rows)
+static vl_tensor forward(vl_runner *run, vl_mixer *mixer, const vl_block_context *context, vl_tensor x)
 {
-    const vl_attention_design *design = &self->design;
+    self_attention *self = (self_attention *)mixer;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENDED);
-    self->saved.log_sums = life == VL_KEPT ? vl_take_as(run, VL_F32, design->heads, rows, life).data : NULL;
-    return vl_with_largest(run, vl_linear_take(run, &self->out, rows, self->out.inputs, life), life);
-}
+    self->saved.log_sums =
+        life == VL_KEPT ? vl_take_as(run, VL_F32, self->design.heads, x.rows, life).data : NULL;
+    vl_tensor attended = vl_linear_take_input(run, &mixer->out, x.rows, life);
 
-vl_tensor vl_self_attention_forward(vl_runner *run, vl_self_attention *self,
-                                    const vl_attention_context *context, vl_tensor x)
-{
-    vl_tensor attended = take_attended(run, self, x.rows);
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor normed = vl_norm_as_input(run, &self->norm, &self->qkv, x);
-    vl_heads heads = project(run, self, normed, context->angles);
+    vl_heads heads = project(run, self, vl_prenorm_forward(run, &self->norm, &self->qkv, x), context->angles);
     vl_attention attention =
         describe(self, context, context->cache.data ? extend_cache(run, context, heads) : heads, attended);
     vl_op_attention(run->k, &attention);
 
-    self->saved.normed = vl_if_kept(run, normed);
-    self->saved.heads = vl_if_kept(run, heads.queries).data ? heads : (vl_heads){0};
-    self->saved.attended = vl_if_kept(run, attended);
+    self->saved.heads = heads.queries.kept ? heads : (vl_heads){0};
+    self->saved.attended = vl_if_kept(attended);
     vl_drop_scratch(run, mark);
     return attended;
 }
 
-vl_tensor vl_self_attention_restore(vl_runner *run, vl_self_attention *self,
-                                    const vl_attention_context *context, vl_tensor x)
+static vl_tensor restore(vl_runner *run, vl_mixer *mixer, const vl_block_context *context, vl_tensor x)
 {
+    self_attention *self = (self_attention *)mixer;
     if (!self->saved.attended.data)
-        return vl_self_attention_forward(run, self, context, x);
+        return forward(run, mixer, context, x);
     bool lacks_heads = !self->saved.heads.queries.data;
-    if (lacks_heads || (!self->saved.normed.data && vl_linear_needs_input(&self->qkv)))
-        self->saved.normed = vl_norm_as_input(run, &self->norm, &self->qkv, x);
+    vl_tensor normed = vl_prenorm_restore(run, &self->norm, &self->qkv, x, lacks_heads);
     if (lacks_heads)
-        self->saved.heads = project(run, self, self->saved.normed, context->angles);
+        self->saved.heads = project(run, self, normed, context->angles);
     return self->saved.attended;
 }
 
-void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const vl_attention_context *context,
-                                vl_tensor dx, vl_tensor d_attended)
+static void backward(vl_runner *run, vl_mixer *mixer, const vl_block_context *context, vl_tensor dx,
+                     vl_tensor d_attended)
 {
+    self_attention *self = (self_attention *)mixer;
     const vl_attention_design *design = &self->design;
     vl_mark mark = vl_mark_arena(run);
-    int64_t rows = d_attended.rows, width = self->qkv.outputs;
-    vl_tensor d_qkv = design->interleaved ? vl_take(run, rows, width, VL_SCRATCH)
-                                          : vl_linear_take(run, &self->qkv, rows, width, VL_SCRATCH);
-    if (!self->query_norm.weight) /* else the heads' norms change the gradient after attention has seen it */
-        d_qkv = vl_with_largest(run, d_qkv, VL_SCRATCH);
+    vl_tensor d_qkv = design->interleaved ? vl_take_gradient(run, d_attended.rows, self->qkv.outputs)
+                                          : vl_linear_take_gradient(run, &self->qkv, d_attended.rows);
+    if (self->query_norm.weight)
+        d_qkv = vl_piecemeal(d_qkv);
     vl_heads gradients = design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split(design, d_qkv);
     vl_attention attention = describe(self, context, self->saved.heads, self->saved.attended);
     vl_attention_backward(run, &attention, gradients, d_attended, context->angles);
@@ -195,10 +176,29 @@ void vl_self_attention_backward(vl_runner *run, vl_self_attention *self, const v
         vl_norm_backward(run, &self->query_norm, gradients.queries, gradients.queries, VL_NONE);
         vl_norm_backward(run, &self->key_norm, gradients.keys, gradients.keys, VL_NONE);
     }
-
-    bool goes_on = dx.data || vl_norm_trained(&self->norm);
-    vl_tensor d_normed = goes_on ? vl_take(run, d_qkv.rows, design->width, VL_SCRATCH) : VL_NONE;
-    vl_linear_backward(run, &self->qkv, d_normed, d_qkv, self->saved.normed);
-    vl_norm_backward(run, &self->norm, dx, d_normed, dx);
+    vl_prenorm_backward(run, &self->norm, &self->qkv, dx, d_qkv, dx);
     vl_drop_scratch(run, mark);
+}
+
+vl_mixer *vl_attention_declare(vl_inventory *inventory, const vl_attention_design *design)
+{
+    int64_t queries = (int64_t)design->heads * design->head_size,
+            keys = (int64_t)design->key_heads * design->head_size;
+    const char *const *names = design->qkv_names, *const *norm_names = design->head_norm_names;
+    self_attention *self = vl_inventory_allocate(inventory, 1, sizeof *self);
+    self->base = (vl_mixer){.token_state = 2 * keys, forward, restore, backward};
+    self->design = *design;
+    vl_norm_declare(&self->norm, inventory, design->norm_name, design->width, design->norm);
+    vl_linear_declare(&self->qkv, inventory,
+                      &(vl_linear_design){{names[0], names[1], names[2]},
+                                          {names[1] ? queries : queries + 2 * keys, keys, keys},
+                                          design->width,
+                                          design->bias});
+    vl_linear_declare(&self->base.out, inventory,
+                      &(vl_linear_design){{design->out_name}, {design->width}, queries, design->out_bias});
+    if (norm_names[0]) {
+        vl_norm_declare(&self->query_norm, inventory, norm_names[0], design->head_size, design->norm);
+        vl_norm_declare(&self->key_norm, inventory, norm_names[1], design->head_size, design->norm);
+    }
+    return &self->base;
 }
