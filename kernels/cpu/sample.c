@@ -61,7 +61,7 @@ static void draw_row(void *context, int64_t row, int worker)
             vl_penalised(logits[id], seen && seen[id / 8] >> id % 8 & 1, sampling->repetition_penalty);
     }
     if (isnan(total)) {
-        choice->draws[row] = (vl_draw){-1};
+        choice->draws[row] = (vl_drawn_token){-1};
         return;
     }
     if (sampling->random) {
@@ -73,7 +73,7 @@ static void draw_row(void *context, int64_t row, int worker)
                                                   vl_gumbel_noise(choice->keys[row], id);
     }
     int32_t id = first_largest(scores, count);
-    choice->draws[row] = (vl_draw){id, logits[id] - largest - (float)log(total)};
+    choice->draws[row] = (vl_drawn_token){id, logits[id] - largest - (float)log(total)};
     if (seen)
         seen[id / 8] |= (uint8_t)(1 << id % 8);
 }

@@ -16,13 +16,13 @@ typedef struct {
 typedef struct {
     int32_t id;     /* -1 if the logits are not finite */
     float log_prob; /* under the logits as they are */
-} vl_draw;
+} vl_drawn_token;
 
 typedef struct {
     vl_sampling sampling;
     vl_tensor logits;
-    const uint64_t *keys; /* for each row */
-    vl_draw *draws;       /* for each row */
+    const uint64_t *keys;  /* for each row */
+    vl_drawn_token *draws; /* for each row */
     /* Only with a penalty: for each slot, a bit for each token that it has seen, which the drawn one joins.
      */
     uint8_t *seen;

@@ -67,14 +67,14 @@ static void release_frame(void *bytes, void *answer)
 {
     (void)bytes;
     TAKE_OVER(answer);
-    vl_answer_release(answer);
+    vl_worker_result_release(answer);
 }
 
 /* Without a copy: ZeroMQ holds the answer until it has sent the bytes. */
-static void send_frame(server *s, vl_answer *answer, void *bytes, size_t size, bool more)
+static void send_frame(server *s, vl_worker_result *answer, void *bytes, size_t size, bool more)
 {
     zmq_msg_t frame;
-    vl_answer_hold(answer);
+    vl_worker_result_hold(answer);
     HAND_OVER(answer);
     VL_ASSERT(zmq_msg_init_data(&frame, bytes, size, release_frame, answer) == 0);
     while (zmq_msg_send(&frame, s->socket, ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) < 0 && errno == EINTR)
@@ -82,7 +82,7 @@ static void send_frame(server *s, vl_answer *answer, void *bytes, size_t size, b
     zmq_msg_close(&frame);
 }
 
-static void send_answer(server *s, vl_answer *answer)
+static void send_answer(server *s, vl_worker_result *answer)
 {
     if (answer->reply.kind == VL_REFUSAL)
         note_refusal(s, &answer->reply.refusal);
@@ -193,7 +193,8 @@ static void run(server *s, vl_listener *listener, int ready_event, int stop)
         vl_listener_admit(listener);
         eventfd_t events;
         eventfd_read(ready_event, &events);
-        for (vl_answer *answer; (answer = vl_workers_take(s->workers)); vl_answer_release(answer))
+        for (vl_worker_result *answer; (answer = vl_workers_take(s->workers));
+             vl_worker_result_release(answer))
             send_answer(s, answer);
         serve_messages(s, &listener->intake);
         if (vl_seconds() - s->reported_at >=

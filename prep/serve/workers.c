@@ -16,7 +16,7 @@
 typedef struct connection connection;
 
 typedef struct job {
-    vl_answer answer; /* first, so that an answer is its job */
+    vl_worker_result answer; /* first, so that an answer is its job */
     vl_workers *workers;
     connection *from;
     vl_request request;
@@ -260,8 +260,8 @@ void vl_workers_stop(vl_workers *workers)
 
 void vl_workers_free(vl_workers *workers)
 {
-    for (vl_answer *answer; (answer = vl_workers_take(workers));)
-        vl_answer_release(answer);
+    for (vl_worker_result *answer; (answer = vl_workers_take(workers));)
+        vl_worker_result_release(answer);
     for (connection *c = TAILQ_FIRST(&workers->connections), *next; c; c = next) {
         next = TAILQ_NEXT(c, link);
         drop_open_jobs(workers, c, true);
@@ -314,7 +314,7 @@ void vl_workers_forget(vl_workers *workers, const vl_peer *peer)
     pthread_mutex_unlock(&workers->lock);
 }
 
-vl_answer *vl_workers_take(vl_workers *workers)
+vl_worker_result *vl_workers_take(vl_workers *workers)
 {
     pthread_mutex_lock(&workers->lock);
     job *j = TAILQ_FIRST(&workers->ready);
@@ -326,12 +326,12 @@ vl_answer *vl_workers_take(vl_workers *workers)
     return j ? &j->answer : NULL;
 }
 
-void vl_answer_hold(vl_answer *answer)
+void vl_worker_result_hold(vl_worker_result *answer)
 {
     atomic_fetch_add(&((job *)answer)->holders, 1);
 }
 
-void vl_answer_release(vl_answer *answer)
+void vl_worker_result_release(vl_worker_result *answer)
 {
     job *j = (job *)answer;
     if (atomic_fetch_sub(&j->holders, 1) > 1)

@@ -18,7 +18,7 @@ typedef struct {
     vl_peer peer;
     vl_buffer header;
     vl_reply reply;
-} vl_answer;
+} vl_worker_result;
 
 typedef struct {
     int threads;
@@ -36,9 +36,9 @@ int32_t vl_workers_unanswered(vl_workers *workers, const vl_peer *peer);
 void vl_workers_forget(vl_workers *workers, const vl_peer *peer); /* drops its requests that have not begun */
 
 /* NULL if none is ready. The caller holds it once; any thread may release it. */
-vl_answer *vl_workers_take(vl_workers *workers);
-void vl_answer_hold(vl_answer *answer);
-void vl_answer_release(vl_answer *answer);
+vl_worker_result *vl_workers_take(vl_workers *workers);
+void vl_worker_result_hold(vl_worker_result *answer);
+void vl_worker_result_release(vl_worker_result *answer);
 
 typedef enum { VL_PLANNING, VL_PREPARING, VL_ENCODING, VL_SENDING, VL_STAGES } vl_stage;
 

@@ -77,10 +77,11 @@ static void paged(trial *t, const vl_kernels *k, const int64_t *sizes)
 }
 
 /* The ids, and then the log-probabilities, as an output that the harness can compare. */
-static const float *draws_as_output(trial *t, const vl_kernels *k, const vl_draw *on_device, int64_t rows)
+static const float *draws_as_output(trial *t, const vl_kernels *k, const vl_drawn_token *on_device,
+                                    int64_t rows)
 {
     vl_error err;
-    vl_draw *draws = trial_host(t, rows * (int64_t)sizeof *draws);
+    vl_drawn_token *draws = trial_host(t, rows * (int64_t)sizeof *draws);
     float *values = trial_host(t, 2 * rows * 4);
     k->copy(k, VL_COMPUTE_STREAM, draws, on_device, rows * (int64_t)sizeof *draws);
     trial_expect(t, k->host_wait(k, NULL, &err) == VL_OK, "the wait failed");
@@ -99,7 +100,7 @@ static vl_token_choice choice_of(trial *t, vl_tensor logits, vl_sampling samplin
     for (int64_t i = 0; i < logits.rows; i++)
         keys[i] = vl_random(5, (uint64_t)i), slots[i] = shuffled(i, logits.rows);
     return (vl_token_choice){sampling, logits, trial_upload(t, keys, logits.rows * 8),
-                             trial_scratch(t, logits.rows * (int64_t)sizeof(vl_draw)),
+                             trial_scratch(t, logits.rows * (int64_t)sizeof(vl_drawn_token)),
                              .slots = trial_upload(t, slots, logits.rows * 4)};
 }
 

@@ -6,7 +6,7 @@
 #include "shared/model/adapted.h"
 #include "shared/model/documents.h"
 #include "shared/text/json_text.h"
-#include "train/inference/generate.h"
+#include "train/generate/generate.h"
 #include "train/session/passes.h"
 
 #include <math.h>
@@ -23,6 +23,8 @@ typedef struct {
     vl_generator generator;
     vl_tokenizer *tokenizer; /* NULL unless it generates */
     json_t *skipped;
+    const vl_pack *pack;
+    int32_t next_entry;
     struct {
         line *items;
         size_t count, capacity;
@@ -49,32 +51,47 @@ static json_t *decode(const predictor *self, const int32_t *ids, size_t count)
     return string;
 }
 
-static void describe_answer(const predictor *self, const vl_sample *sample, const vl_completion *answer,
+static void describe_answer(const predictor *self, const vl_sample *sample, const vl_answer *answer,
                             json_t *content)
 {
     int32_t prompt = sample->prompt_tokens, end = prompt;
     while (end < sample->tokens && !vl_ends_answer(&self->session->config, sample->ids[end]))
         end++;
-    size_t tokens = answer->tokens.count - (size_t)prompt;
-    json_object_set_new(content, "prediction", decode(self, answer->tokens.items + prompt, tokens));
+    size_t tokens = (size_t)(answer->count - answer->ended);
+    json_object_set_new(content, "prediction", decode(self, answer->tokens, tokens));
     if (prompt < sample->tokens)
         json_object_set_new(content, "reference", decode(self, sample->ids + prompt, (size_t)(end - prompt)));
     json_object_set_new(content, "tokens", json_integer((json_int_t)tokens));
     json_object_set_new(content, "finish", json_string(answer->ended ? "stop" : "length"));
 }
 
+static vl_status next_prompt(void *context, vl_prompt *prompt, vl_error *err)
+{
+    predictor *self = context;
+    (void)err;
+    while (!prompt->sample && self->next_entry < self->pack->count) {
+        const vl_pack_entry *entry = &self->pack->entries[self->next_entry++];
+        uint64_t key =
+            vl_random((uint64_t)self->session->settings->training.seed, (uint64_t)entry->sample.record);
+        json_t *content = add_line(self, entry);
+        if (!entry->sample.fault)
+            *prompt = (vl_prompt){&entry->sample, 1, .key = key, .tag = content};
+    }
+    return VL_OK;
+}
+
+static vl_status take_answer(void *context, const vl_prompt *prompt, const vl_answer *answers, vl_error *err)
+{
+    (void)err;
+    describe_answer(context, prompt->sample, answers, prompt->tag);
+    return VL_OK;
+}
+
 static vl_status answer_pack(predictor *self, const vl_pack *pack, vl_error *err)
 {
-    vl_completion *answers = vl_allocate((size_t)pack->count, sizeof *answers);
-    vl_status status = vl_generate(&self->generator, pack, answers, err);
-    for (int32_t i = 0; i < pack->count; i++) {
-        json_t *content = add_line(self, &pack->entries[i]);
-        if (status == VL_OK && !pack->entries[i].sample.fault)
-            describe_answer(self, &pack->entries[i].sample, &answers[i], content);
-        free(answers[i].tokens.items);
-    }
-    free(answers);
-    return status;
+    self->pack = pack;
+    self->next_entry = 0;
+    return vl_generate(&self->generator, err);
 }
 
 static vl_status score_pack(predictor *self, const vl_pack *pack, vl_error *err)
@@ -151,7 +168,7 @@ static vl_status predict_all(predictor *self, vl_error *err)
 {
     vl_session *session = self->session;
     vl_plan_request request = vl_session_request(session);
-    request.new_tokens = self->generator.new_tokens;
+    request.new_tokens = self->tokenizer ? (int32_t)session->settings->command.max_new_tokens : 0;
     VL_TRY(vl_session_load(session, &request, err));
 
     vl_route route = vl_session_route(session, vl_inference_split(session));
@@ -188,13 +205,16 @@ static vl_status prepare_to_write(predictor *self, vl_error *err)
     self->generator = (vl_generator){
         .model = session->model,
         .config = &session->config,
-        .sampling = {options->do_sample, options->temperature, options->top_p, options->repetition_penalty,
-                     options->top_k},
-        .new_tokens = (int32_t)options->max_new_tokens,
-        .seed = (uint64_t)session->settings->training.seed,
+        .sampling = {options->do_sample, (float)options->temperature, (float)options->top_p, 1,
+                     (int32_t)VL_MIN(options->top_k, INT32_MAX)},
+        .context = self,
+        .next = next_prompt,
+        .finish = take_answer,
     };
+    double penalty = options->repetition_penalty;
     if (!VL_GIVEN(session->settings, command.repetition_penalty))
-        VL_TRY(read_penalty(session, &self->generator.sampling.repetition_penalty, err));
+        VL_TRY(read_penalty(session, &penalty, err));
+    self->generator.sampling.repetition_penalty = (float)penalty;
     VL_TRY(vl_tokenizer_open(text_folder(session), &self->tokenizer, err));
     for (size_t i = 0; i < session->summary->added_tokens.count; i++)
         vl_tokenizer_add(self->tokenizer, session->summary->added_tokens.items[i]);

@@ -179,6 +179,11 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
     return VL_OK;
 }
 
+const vl_model_plan *vl_model_planned(const vl_model *model)
+{
+    return &model->plan;
+}
+
 static void fill_outcomes(const vl_network *network, const slot *from)
 {
     vl_head_results results = {from->losses.host, from->scores.host};

@@ -46,6 +46,7 @@ int vl_model_most_recomputation(const vl_model *model);
 /* The device memory that vl_model_prepare() takes, for activations of `dtype`. */
 int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtype dtype);
 vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_plan *plan, vl_error *err);
+const vl_model_plan *vl_model_planned(const vl_model *model);
 
 /* Refuses a pack that this model or its plan cannot take. Otherwise queues the pass, and is done with the
  * pack. It waits only if two earlier passes are still queued. The gradient is of the sum of loss_weight *

@@ -9,6 +9,7 @@ typedef struct {
     const vl_optimizer_kind *optimizer; /* NULL without training */
     bool gpu, offload, fp8;
     int32_t new_tokens; /* as in vl_model_plan */
+    int32_t copies;     /* answers to each prompt; 0 means 1 */
     int ranks;
     int64_t budget;         /* device memory for all that the plan lists */
     vl_pack_limits largest; /* the most that any one sample needs of each */
