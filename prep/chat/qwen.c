@@ -1,6 +1,7 @@
 #include "prep/chat/qwen.h"
 
 #include "prep/chat/jinja.h"
+#include "shared/text/json_text.h"
 
 #include <string.h>
 
@@ -36,24 +37,45 @@ static void write_parts(const vl_writing *writing, vl_sequence *sequence, const 
     }
 }
 
+/* A string is JSON already. */
+static void write_json(vl_sequence *sequence, json_t *value)
+{
+    vl_buffer text = {0};
+    if (json_is_string(value))
+        vl_buffer_append_text(&text, json_string_value(value));
+    else
+        vl_json_append(&text, value);
+    vl_sequence_words(sequence, text.data);
+    vl_buffer_free(&text);
+}
+
+static void write_call(vl_sequence *sequence, const json_t *function)
+{
+    vl_sequence_words(sequence, "{\"name\": \"");
+    write_json(sequence, json_object_get(function, "name"));
+    vl_sequence_words(sequence, "\", \"arguments\": ");
+    write_json(sequence, json_object_get(function, "arguments"));
+    vl_sequence_words(sequence, "}");
+}
+
 /* `turn` is NULL if the conversation does not start with a system turn. */
 static void write_opening(const vl_writing *writing, vl_sequence *sequence, const vl_turn *turn)
 {
     const char *default_system = writing->template->details;
-    const vl_strings *tools = &writing->conversation->tools;
+    const json_t *tools = writing->conversation->tools;
     bool has_prompt = turn || default_system;
-    if (!has_prompt && !tools->count)
+    if (!has_prompt && !tools)
         return;
     vl_qwen_begin_turn(writing, sequence, "system");
     if (turn)
         write_parts(writing, sequence, turn);
     else if (default_system)
         vl_sequence_words(sequence, default_system);
-    if (tools->count) {
+    if (tools) {
         vl_sequence_words(sequence, has_prompt ? "\n\n" TOOLS_OPENING : TOOLS_OPENING);
-        for (size_t i = 0; i < tools->count; i++) {
+        for (size_t i = 0; i < json_array_size(tools); i++) {
             vl_sequence_words(sequence, "\n");
-            vl_sequence_words(sequence, tools->items[i]);
+            write_json(sequence, json_array_get(tools, i));
         }
         vl_sequence_words(sequence, TOOLS_CLOSING);
     }
@@ -66,9 +88,9 @@ static void write_answer(const vl_writing *writing, vl_sequence *sequence, const
     sequence->prompt_tokens = vl_sequence_break(sequence);
     vl_sequence_train(sequence, !turn->untrained && vl_writes_answers(writing));
     write_parts(writing, sequence, turn);
-    for (size_t i = 0; i < turn->calls.count; i++) {
+    for (size_t i = 0; i < json_array_size(turn->calls); i++) {
         vl_sequence_words(sequence, i || turn->parts.count ? "\n<tool_call>\n" : "<tool_call>\n");
-        vl_sequence_words(sequence, turn->calls.items[i]);
+        write_call(sequence, json_object_get(json_array_get(turn->calls, i), "function"));
         vl_sequence_words(sequence, "\n</tool_call>");
     }
     vl_qwen_end_turn(writing, sequence);

@@ -20,9 +20,9 @@ vl_status vl_template_find(const char *name, const vl_family *family, const vl_t
 vl_status vl_template_check_no_tools(const vl_writing *writing, vl_error *err)
 {
     const vl_conversation *conversation = writing->conversation;
-    bool has_tools = conversation->tools.count > 0;
+    bool has_tools = conversation->tools;
     for (size_t i = 0; i < conversation->turns.count; i++)
-        has_tools |= conversation->turns.items[i].role == VL_TOOL || conversation->turns.items[i].calls.count;
+        has_tools |= conversation->turns.items[i].role == VL_TOOL || conversation->turns.items[i].calls;
     if (has_tools)
         return vl_fail(err, VL_BAD_DATA, "the %s template has no form for tools", writing->template->name);
     return VL_OK;

@@ -18,6 +18,7 @@ typedef void vl_span_sink(void *context, vl_record_span span);
 typedef struct {
     json_t *fields; /* the caller's */
     uint64_t hash;  /* of all that the record holds, also if that is malformed */
+    bool is_mended; /* by vl_mend_surrogates() */
 } vl_record;
 
 typedef struct vl_container vl_container;

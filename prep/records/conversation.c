@@ -1,5 +1,7 @@
 #include "prep/records/conversation.h"
 
+#include "prep/records/fields.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,17 +38,40 @@ void vl_conversation_take_text(vl_conversation *conversation, char *text)
     vl_strings_take(&conversation->texts, text);
 }
 
+json_t *vl_conversation_hold(vl_conversation *conversation, json_t *value)
+{
+    if (!conversation->held)
+        conversation->held = json_array();
+    json_array_append_new(conversation->held, value);
+    return value;
+}
+
+json_t *vl_conversation_fields(const vl_conversation *conversation)
+{
+    static const char *const left_out[] = {
+        "messages", "conversations", "conversation", "texts", "prompt", "completion", "history",
+        "tools",    "image",         "images",       "video", "videos", NULL};
+    json_t *fields = json_object(), *value;
+    const char *name;
+    json_object_foreach (conversation->record, name, value)
+        if (!vl_is_one_of(name, left_out) && !vl_holds_blob(value))
+            json_object_set(fields, name, value);
+    return fields;
+}
+
 void vl_conversation_free(vl_conversation *conversation)
 {
     for (size_t i = 0; i < conversation->turns.count; i++) {
         free(conversation->turns.items[i].parts.items);
-        vl_strings_free(&conversation->turns.items[i].calls);
+        json_decref(conversation->turns.items[i].calls);
     }
     for (size_t i = 0; i < conversation->media.count; i++)
         vl_sources_free(&conversation->media.items[i].references);
     free(conversation->turns.items);
     free(conversation->media.items);
-    vl_strings_free(&conversation->tools);
+    json_decref(conversation->tools);
+    json_decref(conversation->held);
+    vl_strings_free(&conversation->unused);
     vl_strings_free(&conversation->texts);
     json_decref(conversation->record);
     *conversation = (vl_conversation){0};

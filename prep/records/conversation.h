@@ -27,12 +27,16 @@ typedef struct {
         vl_part *items;
         size_t count, capacity;
     } parts;
-    vl_strings calls; /* of tools, each as {"name": ..., "arguments": ...} */
-    bool untrained;   /* an answer that is only context */
-    json_t *message;  /* as in the record, for keys that only one template reads; may be NULL */
+    /* Of tools, or NULL: an array of {"id", "type": "function", "function": {"name", "arguments"}}. The id
+     * may be absent, and the arguments are an object or its text, as in the record. The turn owns it. */
+    json_t *calls;
+    json_t *reasoning; /* an answer's, as a string; or NULL */
+    bool untrained;    /* an answer that is only context */
+    json_t *message;   /* as in the record, for keys that only one template reads; may be NULL */
 } vl_turn;
 
-/* Owns its lists and its record. The parts' text lies in the record or in `texts`. Start from {0}. */
+/* Owns its lists and its record. The parts' text lies in the record, in `held` or in `texts`. Start from {0}.
+ */
 typedef struct {
     json_t *record;
     struct {
@@ -43,10 +47,14 @@ typedef struct {
         vl_media_request *items;
         size_t count, capacity;
     } media;
-    vl_strings tools; /* their declarations, as JSON */
+    json_t *tools; /* an array of their declarations, or NULL */
     vl_strings texts;
-    json_t *label;        /* within the record, or NULL */
-    bool is_verbatim;     /* the text is a whole transcript, to which a template adds no line or opening */
+    json_t *held;       /* an array of what a reader has made of the record */
+    json_t *id, *label; /* within the record, or NULL */
+    json_t
+        *references;   /* an array of every answer that counts as right, if the record has a field for them */
+    vl_strings unused; /* the names of the fields that the reader passed over */
+    bool is_verbatim;  /* the text is a whole transcript, to which a template adds no line or opening */
     const char *left_out; /* a constant: why the format leaves out a record that is not bad */
 } vl_conversation;
 
@@ -58,5 +66,11 @@ vl_media_request *vl_conversation_add_medium(vl_conversation *conversation, bool
 /* These two add a part to the last turn, unless the text is empty. The first borrows it. */
 void vl_conversation_add_text(vl_conversation *conversation, const char *text, size_t size);
 void vl_conversation_take_text(vl_conversation *conversation, char *text);
+
+/* Takes the value, to release it with the conversation, and returns it. */
+json_t *vl_conversation_hold(vl_conversation *conversation, json_t *value);
+
+/* A new object of the record's fields, but for its chat and its media. */
+json_t *vl_conversation_fields(const vl_conversation *conversation);
 
 void vl_conversation_free(vl_conversation *conversation);

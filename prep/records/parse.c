@@ -3,6 +3,7 @@
 #include "shared/files/json.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 vl_status vl_record_parse(const char *text, size_t size, int64_t first_line, json_t **out, vl_error *err)
@@ -27,14 +28,27 @@ vl_status vl_record_parse(const char *text, size_t size, int64_t first_line, jso
                    fault.text);
 }
 
-json_t *vl_member(const json_t *object, const char *key)
+/* The code unit that an escape such as \ud83d at the start of `text` stands for, or 0. */
+static unsigned long escaped_unit(const char *text, size_t size)
 {
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
+    if (size < 6 || text[0] != '\\' || text[1] != 'u')
+        return 0;
+    return strtoul((char[]){text[2], text[3], text[4], text[5], 0}, NULL, 16);
 }
 
-json_t *vl_either_member(const json_t *object, const char *key, const char *other_key)
+bool vl_mend_surrogates(char *text, size_t size)
 {
-    json_t *value = vl_member(object, key);
-    return value ? value : vl_member(object, other_key);
+    enum { ESCAPE_SIZE = 6, HALF_BITS = 10, FIRST_HALF = 0xd800 >> HALF_BITS, SECOND_HALF };
+    bool mended = false;
+    for (size_t at = 0; at < size; at += text[at] == '\\' ? 2 : 1) {
+        unsigned long half = escaped_unit(text + at, size - at) >> HALF_BITS;
+        if (half == FIRST_HALF &&
+            escaped_unit(text + at + ESCAPE_SIZE, size - at - ESCAPE_SIZE) >> HALF_BITS == SECOND_HALF) {
+            at += ESCAPE_SIZE;
+        } else if (half == FIRST_HALF || half == SECOND_HALF) {
+            memcpy(text + at + 2, (char[]){'f', 'f', 'f', 'd'}, 4);
+            mended = true;
+        }
+    }
+    return mended;
 }

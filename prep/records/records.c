@@ -1,5 +1,7 @@
 #include "prep/records/records.h"
 
+#include "prep/records/columns.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,6 +23,7 @@ static vl_status open_files(vl_records *records, vl_error *err)
 vl_status vl_records_list(const vl_data_options *options, vl_records *records, vl_error *err)
 {
     *records = (vl_records){.options = options};
+    VL_TRY(vl_columns_parse(options->columns, &records->columns, err));
     VL_TRY(vl_reader_find(options->data_format, &records->reader, err));
     const vl_reader *reader = records->reader;
     VL_TRY((reader->list_files ? reader->list_files : vl_list_named_files)(options, &records->files, err));
@@ -40,6 +43,7 @@ void vl_records_close(vl_records *records)
     if (records->state)
         records->reader->close(records->state);
     vl_data_files_free(&records->files);
+    json_decref(records->columns);
     free(records->locations.items);
 }
 
@@ -47,23 +51,28 @@ typedef struct {
     vl_records *records;
     vl_reading reading;
     uint32_t file;
+    int64_t *room; /* for more records in its split */
 } file_search;
 
 static void add_location(void *context, vl_record_span span)
 {
     file_search *search = context;
     const vl_reader *reader = search->records->reader;
-    if (!reader->is_record || reader->is_record(&search->reading, span))
-        VL_PUSH(&search->records->locations, (vl_record_location){span, search->file});
+    if (!*search->room || (reader->is_record && !reader->is_record(&search->reading, span)))
+        return;
+    VL_PUSH(&search->records->locations, (vl_record_location){span, search->file});
+    --*search->room;
 }
 
 vl_status vl_records_find(vl_records *records, vl_error *err)
 {
+    int64_t most = records->options->max_samples ? records->options->max_samples : INT64_MAX;
+    int64_t room[VL_SPLITS] = {most, most};
     records->locations.count = 0;
     for (uint32_t i = 0; i < records->files.count; i++) {
         const vl_data_file *file = &records->files.items[i];
-        file_search search = {records, {records->options, file, records->state}, i};
-        if (!file->is_companion)
+        file_search search = {records, {records->options, file, records->state}, i, &room[file->split]};
+        if (!file->is_companion && room[file->split])
             VL_TRY(file->container->scan(file, add_location, &search, err));
         if (records->locations.count > INT32_MAX)
             return vl_fail(err, VL_BAD_DATA, "%s: over the limit of %d records", file->path, INT32_MAX);
@@ -82,8 +91,29 @@ char *vl_records_place(const vl_records *records, int64_t record)
     return file->container->place(file, records->locations.items[record].span, record);
 }
 
-/* Notes the record's hash in `noted`, or checks it if that is NULL. */
-static vl_status read_record(const vl_records *records, int64_t record, uint32_t *noted,
+static bool holds_replacement(const char *text, size_t size)
+{
+    return text && memmem(text, size, "\xef\xbf\xbd", 3);
+}
+
+/* Half a character harms nothing in a field that is not used. */
+static vl_status check_mended(const vl_conversation *conversation, vl_error *err)
+{
+    for (size_t i = 0; i < conversation->turns.count; i++) {
+        const vl_turn *turn = &conversation->turns.items[i];
+        bool is_broken =
+            holds_replacement(json_string_value(turn->reasoning), json_string_length(turn->reasoning));
+        for (size_t k = 0; k < turn->parts.count; k++)
+            is_broken |= holds_replacement(turn->parts.items[k].text, turn->parts.items[k].size);
+        if (is_broken)
+            return vl_fail(err, VL_BAD_DATA,
+                           "its text holds half of a surrogate pair, such as \\ud83d alone");
+    }
+    return VL_OK;
+}
+
+/* `first` is `records` again on a first reading, and otherwise NULL. */
+static vl_status read_record(const vl_records *records, int64_t record, vl_records *first,
                              vl_conversation *conversation, vl_error *err)
 {
     const vl_record_location *location = &records->locations.items[record];
@@ -91,17 +121,23 @@ static vl_status read_record(const vl_records *records, int64_t record, uint32_t
     vl_record stored = {0};
     vl_status status = reading.file->container->read(reading.file, location->span, &stored, err);
     *conversation = (vl_conversation){.record = stored.fields};
-    if (noted)
-        *noted = (uint32_t)stored.hash;
+    if (first)
+        first->locations.items[record].hash = (uint32_t)stored.hash;
     else if ((status == VL_OK || status == VL_BAD_DATA) && (uint32_t)stored.hash != location->hash)
         return vl_fail(err, VL_FAILED, "the file has changed since this program started");
-    return status == VL_OK ? records->reader->read(&reading, conversation, err) : status;
+    VL_TRY(status);
+
+    uint64_t met = vl_columns_apply(records->columns, stored.fields);
+    if (first)
+        first->columns_met |= met;
+    VL_TRY(records->reader->read(&reading, conversation, err));
+    return stored.is_mended ? check_mended(conversation, err) : VL_OK;
 }
 
 vl_status vl_records_read_first(vl_records *records, int64_t record, vl_conversation *conversation,
                                 vl_error *err)
 {
-    return read_record(records, record, &records->locations.items[record].hash, conversation, err);
+    return read_record(records, record, records, conversation, err);
 }
 
 vl_status vl_records_read(const vl_records *records, int64_t record, vl_conversation *conversation,

@@ -3,6 +3,8 @@
 
 #include "prep/records/reader.h"
 
+#include <stdatomic.h>
+
 typedef struct {
     vl_record_span span;
     uint32_t file;
@@ -12,7 +14,9 @@ typedef struct {
 typedef struct {
     const vl_data_options *options;
     const vl_reader *reader;
-    void *state; /* the reader's */
+    void *state;                      /* the reader's */
+    json_t *columns;                  /* or NULL */
+    atomic_uint_fast64_t columns_met; /* by first readings, as vl_columns_apply() gives them */
     vl_data_files files;
     struct {
         vl_record_location *items;
@@ -26,7 +30,7 @@ vl_status vl_records_list(const vl_data_options *options, vl_records *records, v
 vl_status vl_records_open(const vl_data_options *options, vl_records *records, vl_error *err);
 void vl_records_close(vl_records *records);
 
-/* Scans the files and fills `locations`, but for their hashes. */
+/* Scans the files and fills `locations`, but for their hashes, with up to --max_samples of each split. */
 vl_status vl_records_find(vl_records *records, vl_error *err);
 
 /* Both fill a conversation that the caller frees even on failure, and are safe from any thread. The first

@@ -89,8 +89,10 @@ static vl_status fit_video(const vl_workshop *workshop, const vl_data_file *file
         return vl_fail(err, VL_BAD_DATA, "the %s pixel rule takes no video", sizing->rule->name);
     VL_TRY(vl_sizing_admit_clip(sizing, &request->wishes, request->is_frame_list, err));
     vl_video_rule rule = vl_sizing_video_rule(sizing, &request->wishes);
-    const char *reference = request->references.items[0].location;
-    uint64_t key = XXH3_64bits_withSeed(reference, strlen(reference), file->folder_number);
+    vl_source reference = request->references.items[0];
+    uint64_t key = reference.bytes ? XXH3_64bits(reference.bytes, reference.size)
+                                   : XXH3_64bits_withSeed(reference.location, strlen(reference.location),
+                                                          file->folder_number);
     VL_TRY(request->is_frame_list ? choose_from_list(sizing, &rule, &origin->sources, fitted, err)
                                   : choose_from_file(workshop, &rule, key, origin, fitted, err));
 

@@ -74,6 +74,8 @@ static void log_limits_and_warnings(const vl_summary *summary)
         log_tiling(summary);
     else
         log_pixel_limits(summary);
+    for (size_t i = 0; i < summary->notes.count; i++)
+        vl_log("  %s", summary->notes.items[i]);
     for (size_t i = 0; i < summary->warnings.count; i++)
         vl_warn("%s", summary->warnings.items[i]);
 }
@@ -209,6 +211,7 @@ void vl_summary_free(vl_summary *summary)
     vl_strings_free(&summary->files);
     vl_strings_free(&summary->classes);
     vl_strings_free(&summary->added_tokens);
+    vl_strings_free(&summary->notes);
     vl_strings_free(&summary->warnings);
     free(summary->class_counts);
     free(summary->pixel_source);

@@ -65,7 +65,7 @@ typedef struct {
     vl_pixel_range image_pixels, video_pixels; /* in force, per image and per frame; Qwen3-VL's, per clip */
     char *pixel_source;                        /* "preprocessor_config.json", "--max_pixels" */
     vl_tiling_config tiling; /* in force; where it has a longest edge, it replaces those limits */
-    vl_strings warnings;
+    vl_strings notes, warnings;
 } vl_summary;
 
 /* The records, the pixel limits and their source, median and largest tokens, and the warnings. */

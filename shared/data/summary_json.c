@@ -186,6 +186,8 @@ static void summary_form(form in, vl_summary *summary)
     text(in, "pixel_source", &summary->pixel_source);
     if (in.reading ? json_object_get(in.object, "tiling") != NULL : summary->tiling.longest_edge != 0)
         tiling_form(member(in, "tiling"), &summary->tiling);
+    if (in.reading ? json_object_get(in.object, "notes") != NULL : summary->notes.count > 0)
+        texts(in, "notes", &summary->notes);
     texts(in, "warnings", &summary->warnings);
 }
 

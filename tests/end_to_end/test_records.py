@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.data import chat, chat_data, clip, picture, write_records
-from support.inspecting import dumped, index_of, on, pictures_in, refusal, seen, shown, tiny_model
+from support.inspecting import (
+    assert_all_equal,
+    dumped,
+    index_of,
+    on,
+    pictures_in,
+    refusal,
+    seen,
+    shown,
+    tiny_model,
+)
 
 SYSTEM = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
 IMAGE = "<|vision_start|><|image_pad|>×4<|vision_end|>"
@@ -16,14 +26,6 @@ IMAGE = "<|vision_start|><|image_pad|>×4<|vision_end|>"
 
 def turn(prompt, answer):
     return f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n⟦{answer}<|im_end|>\n⟧"
-
-
-def assert_all_equal(samples):
-    first, *others = samples
-    for sample in others:
-        assert sample.keys() == first.keys()
-        for name in first:
-            np.testing.assert_array_equal(sample[name], first[name], name)
 
 
 def test_every_way_to_write_one_record(tmp_path):

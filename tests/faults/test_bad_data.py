@@ -31,7 +31,7 @@ BAD_RECORDS = [
     (chat("<video>", "Yes.", video=["a.png", "absent.png"]), "absent.png: cannot open"),
     (chat("<video>", "Yes.", video="a.mp4", video_start=2, video_end=1), "not after the start"),
     (chat("<image><image>", "Yes.", images="a.png"), "2 <image> marks but 1 image"),
-    (chat("Hi", "<image>", images=["a.png"]), "0 <image> marks but 1 image"),
+    (chat("<image>", "<image>", images=["a.png", "a.png"]), "1 <image> mark but 2 images"),
     (chat("<video>", "Yes."), "1 <video> mark but 0 videos"),
     (chat("Hi"), "no answer"),
     (chat("Hi", None), "message 2: "),
@@ -47,7 +47,7 @@ BAD_RECORDS = [
     ({"text": "Hi"}, 'no "messages"'),
     ("12", "must be a JSON object"),
     ('{"messages": [', "malformed JSON"),
-    ('{"messages": "\\ud800"}', "malformed JSON"),
+    (json.dumps(chat("Hi", "cut \ud83d")), "half of a surrogate pair"),
     ('{"a": ' + "[" * 100000, "nested deeper than the limit of 100"),
 ]
 

@@ -67,3 +67,11 @@ def refusal(path, status=1, **flags):
         assert not list(Path(folder).iterdir())
     assert done.stderr.count("error:") == 1
     return done.stderr
+
+
+def assert_all_equal(samples):
+    first, *others = samples
+    for number, sample in enumerate(others, 1):
+        assert sample.keys() == first.keys(), number
+        for name in first:
+            np.testing.assert_array_equal(sample[name], first[name], f"{name} of sample {number}")

@@ -3,6 +3,7 @@
 #include "prep/dataset/indexing/classes.h"
 #include "prep/dataset/indexing/splits.h"
 #include "prep/dataset/indexing/stamps.h"
+#include "prep/dataset/indexing/unused.h"
 #include "prep/image/source.h"
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
@@ -37,6 +38,7 @@ typedef struct {
     vl_record_size size;
     uint32_t media_hash;
     json_t *label;
+    vl_strings unused;
     tally counts;
     struct {
         media_use *items;
@@ -55,6 +57,7 @@ typedef struct {
 
     vl_classes classes;
     vl_groups groups;
+    json_t *unused;
     vl_map stamped;
     vl_buffer stamps; /* of the batch */
     tally counts;
@@ -103,6 +106,7 @@ static void free_finding(finding *found)
     free(found->uses.items);
     free(found->cause);
     json_decref(found->label);
+    vl_strings_free(&found->unused);
     *found = (finding){0};
 }
 
@@ -119,6 +123,8 @@ static void examine(vl_workshop *workshop, int64_t record, finding *found)
         found->status = vl_media_hash(&draft, &found->media_hash, &err);
     if (found->status == VL_OK) {
         found->size = vl_draft_size(&workshop->processor, &draft);
+        found->unused = draft.conversation.unused;
+        draft.conversation.unused = (vl_strings){0};
         found->counts = count_draft(&workshop->processor, &draft);
         if (vl_tasks[workshop->processor.options->task].has_targets)
             found->label = json_incref(draft.conversation.label);
@@ -216,6 +222,7 @@ static vl_status enter(builder *build, int64_t record, finding *found, vl_error 
         build->index->sizes[record] = found->size;
         build->media->hashes[record] = found->media_hash;
         add_counts(&build->counts, &found->counts);
+        vl_unused_add(build->unused, &found->unused);
     } else {
         enter_skipped(build, record, found);
     }
@@ -257,6 +264,7 @@ static void sum_up(const builder *build, vl_summary *summary)
     const tally *counts = &build->counts;
     summary->has_images = counts->images > 0;
     summary->has_videos = counts->videos > 0;
+    vl_unused_describe(build->unused, &build->workshop->records, summary);
     if (counts->large_images)
         vl_strings_take(
             &summary->warnings,
@@ -307,6 +315,7 @@ vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_index_file *st
     build->workshop = workshop;
     build->index = index;
     build->media = media;
+    build->unused = json_object();
     media->hashes = vl_allocate(workshop->records.locations.count, sizeof *media->hashes);
     build->progress = vl_progress_start("Indexing", "records", index->summary.records);
     vl_status status = index_records(build, pool, store, err);
@@ -317,6 +326,7 @@ vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_index_file *st
     vl_groups_free(&build->groups);
     vl_map_free(&build->stamped);
     vl_buffer_free(&build->stamps);
+    json_decref(build->unused);
     free(build);
     return status;
 }

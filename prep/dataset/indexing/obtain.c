@@ -124,7 +124,8 @@ static bool load(vl_index_file *store, vl_pool *pool, vl_workshop *workshop, vl_
         sound = vl_index_file_read(store, &part, &bytes) &&
                 take_part(&workshop->records, pool, part, &bytes, &stored);
     vl_buffer_free(&bytes);
-    if (sound) {
+    /* The first release took fewer shapes, so what it found bad may be good. */
+    if (sound && (stored.index.summary.media_digest || !stored.index.summary.bad_count)) {
         adopt(&stored, workshop, index);
         *media = stored.media;
         return true;

@@ -56,6 +56,9 @@ static vl_status read_record(const vl_data_file *file, vl_record_span span, vl_r
     if (status == VL_OK) {
         record->hash = XXH3_64bits(text.data, text.size);
         status = vl_record_parse(text.data, text.size, span.line, &record->fields, err);
+        record->is_mended = status != VL_OK && vl_mend_surrogates(text.data, text.size);
+        if (record->is_mended)
+            status = vl_record_parse(text.data, text.size, span.line, &record->fields, err);
     }
     vl_buffer_free(&text);
     return status;

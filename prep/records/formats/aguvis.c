@@ -132,6 +132,9 @@ static vl_status read_record(const vl_reading *reading, vl_conversation *convers
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (read_message(json_array_get(messages, i), &images, conversation, err) != VL_OK)
             return vl_error_locate(err, "message %zu", i + 1);
+    conversation->id = vl_member(conversation->record, "id");
+    vl_add_other_keys(conversation->record, (const char *const[]){"conversations", images.name, "id", NULL},
+                      "", &conversation->unused);
     bool has_surplus_images = images.marks && images.marks < images.count;
     return has_surplus_images ? VL_OK : vl_media_queue_finish(&images, err);
 }

@@ -32,6 +32,9 @@ static vl_status read_text(const vl_reading *reading, vl_conversation *conversat
     conversation->is_verbatim = true;
 
     vl_media_queue images = vl_media_queue_of(conversation->record, false);
+    conversation->id = vl_member(conversation->record, "id");
+    vl_add_other_keys(conversation->record, (const char *const[]){"text", images.name, "label", "id", NULL},
+                      "", &conversation->unused);
     const char *first = json_string_value(text), *end = first + json_string_length(text), *at = first;
     for (vl_role role = VL_SYSTEM;;) {
         const char *heading = next_heading(first, at, end);

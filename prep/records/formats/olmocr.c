@@ -67,6 +67,7 @@ static vl_status read_record(const vl_reading *reading, vl_conversation *convers
     const char *id = json_string_value(vl_member(conversation->record, "custom_id")), *lack;
     if (!id)
         return vl_fail(err, VL_BAD_DATA, "the request has no \"custom_id\"");
+    conversation->id = vl_member(conversation->record, "custom_id");
     json_t *answer;
     VL_TRY(vl_batches_answer(reading, id, &answer, &lack, err));
     if (!answer && !reading->options->answers_optional) {

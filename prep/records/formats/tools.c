@@ -1,11 +1,10 @@
 #include "prep/records/formats/tools.h"
 
 #include "prep/records/parse.h"
-#include "shared/text/json_text.h"
 
-typedef vl_status item_reader(json_t *item, vl_strings *out, vl_error *err);
+typedef vl_status item_reader(json_t *item, json_t **out, vl_error *err);
 
-static vl_status read_items(json_t *value, item_reader *read_item, vl_strings *out, vl_error *err)
+static vl_status read_items(json_t *value, item_reader *read_item, json_t **out, vl_error *err)
 {
     if (!json_is_array(value))
         return read_item(value, out, err);
@@ -14,7 +13,7 @@ static vl_status read_items(json_t *value, item_reader *read_item, vl_strings *o
     return VL_OK;
 }
 
-static vl_status read_any_form(json_t *value, const char *what, item_reader *read_item, vl_strings *out,
+static vl_status read_any_form(json_t *value, const char *what, item_reader *read_item, json_t **out,
                                vl_error *err)
 {
     if (!json_is_string(value))
@@ -29,40 +28,41 @@ static vl_status read_any_form(json_t *value, const char *what, item_reader *rea
     return status;
 }
 
-static vl_status read_declaration(json_t *tool, vl_strings *declarations, vl_error *err)
+static void append(json_t **list, json_t *item)
 {
-    if (!json_is_object(tool))
+    if (!*list)
+        *list = json_array();
+    json_array_append_new(*list, item);
+}
+
+static vl_status read_declaration(json_t *tool, json_t **declarations, vl_error *err)
+{
+    if (!json_is_object(tool) || vl_holds_blob(tool))
         return vl_fail(err, VL_BAD_DATA, "each of \"tools\" must be an object");
-    vl_buffer text = {0};
-    vl_json_append(&text, tool);
-    vl_strings_take(declarations, text.data);
+    append(declarations, json_incref(tool));
     return VL_OK;
 }
 
-static vl_status read_call(json_t *call, vl_strings *calls, vl_error *err)
+static vl_status read_call(json_t *call, json_t **calls, vl_error *err)
 {
-    if (vl_member(call, "function"))
-        call = vl_member(call, "function");
-    json_t *name = vl_member(call, "name"), *arguments = vl_member(call, "arguments");
+    json_t *function = vl_member(call, "function") ? vl_member(call, "function") : call;
+    json_t *name = vl_member(function, "name"), *arguments = vl_member(function, "arguments");
     if (!json_is_string(name))
         return vl_fail(err, VL_BAD_DATA, "a tool call has no \"name\"");
-    vl_buffer text = {0};
-    vl_buffer_printf(&text, "{\"name\": \"%s\", \"arguments\": ", json_string_value(name));
-    if (!arguments || json_is_string(arguments))
-        vl_buffer_append_text(&text, arguments ? json_string_value(arguments) : "{}");
-    else
-        vl_json_append(&text, arguments);
-    vl_buffer_append_text(&text, "}");
-    vl_strings_take(calls, text.data);
+    if (vl_holds_blob(call))
+        return vl_fail(err, VL_BAD_DATA, "a tool call holds bytes, not text");
+    append(calls,
+           json_pack("{s:O*, s:s, s:{s:O, s:o}}", "id", vl_member(call, "id"), "type", "function", "function",
+                     "name", name, "arguments", arguments ? json_incref(arguments) : json_object()));
     return VL_OK;
 }
 
-vl_status vl_tools_read(json_t *value, vl_strings *declarations, vl_error *err)
+vl_status vl_tools_read(json_t *value, json_t **declarations, vl_error *err)
 {
     return read_any_form(value, "\"tools\"", read_declaration, declarations, err);
 }
 
-vl_status vl_tool_calls_read(json_t *value, vl_strings *calls, vl_error *err)
+vl_status vl_tool_calls_read(json_t *value, json_t **calls, vl_error *err)
 {
     return read_any_form(value, "a tool call", read_call, calls, err);
 }

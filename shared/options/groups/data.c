@@ -9,6 +9,8 @@ static const vl_option rows[] = {
     {"data_path", VL_PATHS, FIELD(data_path), .help = "Training data: JSON or JSON lines files, patterns such as 'part-*.jsonl', or s3:// addresses"},
     {"data_weights", VL_LIST, FIELD(data_weights), .help = "For each --data_path, how often its records appear in an epoch; 0.25 takes a seeded quarter"},
     {"eval_path", VL_PATHS, FIELD(eval_path), .help = "Evaluation data, in the same forms"},
+    {"max_samples", VL_INT, FIELD(max_samples), .minus_one_is_zero = true, .help = "Use only the first this many records of --data_path, and of --eval_path"},
+    {"columns", VL_JSON, FIELD(columns), .help = "Other names for the records' fields, as {\"caption\": \"answer\"}; null drops a field"},
     {"val_size", VL_FLOAT, FIELD(val_size), "0", .help = "Hold out this share of the training records, or this many from 1 up; a media file stays on one side"},
     {"split_seed", VL_INT, FIELD(split_seed), "42", .help = "The seed of --val_size and --data_weights"},
     {"image_folder", VL_PATH, FIELD(image_folder), .help = "Where relative media paths start; by default, the data file's folder"},
@@ -22,7 +24,7 @@ static const vl_option rows[] = {
     {"labels", VL_LIST, FIELD(labels), .help = "The class names, in the order of their numbers; by default, the data's names in sorted order"},
     {"default_labels", VL_LIST, FIELD(default_labels), .help = "The class names if neither --labels nor the model's head gives any"},
     {"num_labels", VL_INT, FIELD(num_labels), .max = 1 << 20, .help = "The number of classes, by default from the data; 1 means regression"},
-    {"default_prompt", VL_TEXT, FIELD(default_prompt), .help = "The prompt of a classification record that has none"},
+    {"default_prompt", VL_TEXT, FIELD(default_prompt), .help = "The question of a record that has none"},
     {"answers_optional", VL_SWITCH, FIELD(answers_optional), "false", .help = "Accept records without a last answer or a label, as predict does"},
     {"additional_special_tokens", VL_LIST, FIELD(additional_special_tokens), .help = "Tokens to add to the tokenizer and the model"},
 

@@ -9,6 +9,8 @@ typedef enum { VL_BAD_RECORD_ERROR, VL_BAD_RECORD_SKIP } vl_on_bad_record;
 /* A number that the model or the data decides unless the user does is 0 here. */
 typedef struct {
     vl_strings data_path, data_weights, eval_path;
+    int64_t max_samples;
+    char *columns;
     double val_size;
     int64_t split_seed;
     char *image_folder, *eval_image_folder;

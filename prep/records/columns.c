@@ -1,0 +1,71 @@
+#include "prep/records/columns.h"
+
+#include <string.h>
+
+static const char *const our_names[] = {
+    "messages",      "question",       "answer",   "answers", "system", "image",       "images",
+    "video",         "videos",         "label",    "id",      "chosen", "rejected",    "tools",
+    "objects",       "history",        "prompt",   "query",   "input",  "output",      "completion",
+    "response",      "instruction",    "solution", "texts",   "text",   "video_start", "video_end",
+    "conversations", "max_new_tokens", NULL};
+
+static vl_status check_names(json_t *columns, vl_error *err)
+{
+    if (!json_is_object(columns) || json_object_size(columns) > VL_MAX_COLUMNS)
+        return vl_fail(
+            err, VL_USAGE,
+            "--columns must be a JSON object of at most %d names, as in '{\"caption\": \"answer\"}'",
+            VL_MAX_COLUMNS);
+    const char *theirs;
+    json_t *ours;
+    json_object_foreach (columns, theirs, ours)
+        if (!json_is_null(ours) &&
+            !(json_is_string(ours) && vl_is_one_of(json_string_value(ours), our_names)))
+            return vl_fail(
+                err, VL_USAGE,
+                "--columns gives \"%.100s\" a name that has no meaning here; the data's name comes "
+                "first, and then one of messages, question, answer, system, image, images, video, "
+                "videos, chosen, rejected, label and id, or null to drop the field",
+                theirs);
+    return VL_OK;
+}
+
+vl_status vl_columns_parse(const char *text, json_t **columns, vl_error *err)
+{
+    *columns = text ? json_loads(text, JSON_REJECT_DUPLICATES, NULL) : NULL;
+    return text ? check_names(*columns, err) : VL_OK;
+}
+
+static void gather(json_t *renamed, const char *name, json_t *value)
+{
+    if (!json_object_get(renamed, name))
+        json_object_set_new(renamed, name, json_array());
+    json_t *list = json_object_get(renamed, name);
+    if (json_is_array(value))
+        json_array_extend(list, value);
+    else
+        json_array_append(list, value);
+}
+
+uint64_t vl_columns_apply(json_t *columns, json_t *fields)
+{
+    if (!columns)
+        return 0;
+    uint64_t found = 0, bit = 1;
+    json_t *renamed = json_object();
+    for (void *at = json_object_iter(columns); at; at = json_object_iter_next(columns, at), bit <<= 1) {
+        const char *theirs = json_object_iter_key(at), *ours = json_string_value(json_object_iter_value(at));
+        json_t *value = vl_member(fields, theirs);
+        found |= value ? bit : 0;
+        if (value && ours && (strcmp(ours, "images") == 0 || strcmp(ours, "videos") == 0))
+            gather(renamed, ours, value);
+        else if (value && ours && !json_object_get(renamed, ours))
+            json_object_set(renamed, ours, value);
+        else if (value && ours)
+            continue; /* the name is taken, so the field stays, and is listed as unused */
+        json_object_del(fields, theirs);
+    }
+    json_object_update(fields, renamed);
+    json_decref(renamed);
+    return found;
+}

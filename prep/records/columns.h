@@ -1,0 +1,13 @@
+/* --columns: other names for a record's fields. */
+#pragma once
+
+#include "prep/records/fields.h"
+
+enum { VL_MAX_COLUMNS = 64 };
+
+/* Gives an object from their names to ours, or to null for a field to drop; NULL without `text`. */
+vl_status vl_columns_parse(const char *text, json_t **columns, vl_error *err);
+
+/* Renames all at once, so that two fields can swap. Several that get the name "images" or "videos" become one
+ * list. Bit i of the result says that the record has the i-th of their names. */
+uint64_t vl_columns_apply(json_t *columns, json_t *fields);

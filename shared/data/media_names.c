@@ -1,0 +1,24 @@
+#include "shared/data/media_names.h"
+
+#include <string.h>
+#include <strings.h>
+
+static bool has_extension(const char *name, const char *const *extensions)
+{
+    const char *dot = strrchr(name, '.');
+    while (*extensions && strcasecmp(dot ? dot + 1 : name, *extensions) != 0)
+        extensions++;
+    return *extensions;
+}
+
+bool vl_names_a_picture(const char *name)
+{
+    return has_extension(name, (const char *const[]){"jpg", "jpeg", "jfif", "png", "webp", "bmp", "tif",
+                                                     "tiff", "gif", "avif", "heic", "heif", "pdf", NULL});
+}
+
+bool vl_names_a_clip(const char *name)
+{
+    return has_extension(name, (const char *const[]){"mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg",
+                                                     "flv", "ogv", NULL});
+}
