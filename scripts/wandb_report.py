@@ -58,7 +58,7 @@ def main() -> None:
         ) from None
 
     if options.follow:  # these make the trainer save and log once more
-        for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        for kind in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
             signal.signal(kind, signal.SIG_IGN)
     with wandb.init(
         id=run_id(options.folder), resume="allow", name=options.name or None, dir=options.folder

@@ -16,6 +16,7 @@ typedef struct {
     char *path;
     int fd;
     json_t *header; /* owns the names */
+    struct stat opened;
 } shard;
 
 struct vl_safetensors {
@@ -135,6 +136,7 @@ static vl_status read_header(shard *file, int64_t *start, int64_t *size, vl_erro
     struct stat facts;
     if (fstat(file->fd, &facts) != 0)
         return vl_fail_errno(err, "read", file->path);
+    file->opened = facts;
     if (!S_ISREG(facts.st_mode))
         return vl_fail(err, VL_BAD_DATA, "%s: not a regular file", file->path);
     uint64_t length;
@@ -273,6 +275,19 @@ void vl_safetensors_close(vl_safetensors *files)
     free(files->shards.items);
     free(files->tensors.items);
     free(files);
+}
+
+const char *vl_safetensors_changed(const vl_safetensors *files)
+{
+    for (size_t i = 0; i < files->shards.count; i++) {
+        const shard *file = &files->shards.items[i];
+        struct stat now;
+        if (fstat(file->fd, &now) != 0 || now.st_size != file->opened.st_size ||
+            now.st_mtim.tv_sec != file->opened.st_mtim.tv_sec ||
+            now.st_mtim.tv_nsec != file->opened.st_mtim.tv_nsec)
+            return file->path;
+    }
+    return NULL;
 }
 
 size_t vl_safetensors_count(const vl_safetensors *files)

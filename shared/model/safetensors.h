@@ -29,6 +29,9 @@ typedef struct vl_safetensors vl_safetensors;
 /* `path` is a file of tensors, or an index of shards if it ends in ".json". */
 vl_status vl_safetensors_open(const char *path, vl_safetensors **out, vl_error *err);
 void vl_safetensors_close(vl_safetensors *files); /* NULL is fine */
+/* The path of a file that was written to since it was opened, or NULL. One that was removed or renamed is
+ * still read as it was, and does not count. */
+const char *vl_safetensors_changed(const vl_safetensors *files);
 
 /* The files that an index names, sorted. `weight_map` may be NULL; the caller frees both, after a failure
  * too. */

@@ -199,6 +199,15 @@ vl_status vl_checkpoint_publish(const char *partial, const char *folder, int64_t
     return status;
 }
 
+vl_status vl_checkpoint_carry_run_id(const char *from, const char *to, vl_error *err)
+{
+    char *source = vl_path_join(from, VL_WANDB_ID_FILE), *copy = vl_path_join(to, VL_WANDB_ID_FILE);
+    vl_status status = vl_is_file(source) && !vl_is_file(copy) ? vl_file_copy(source, copy, err) : VL_OK;
+    free(source);
+    free(copy);
+    return status;
+}
+
 /* It loses its name first, so that a kill leaves no half of a checkpoint. */
 static vl_status remove_checkpoint(const char *folder, int64_t step, vl_error *err)
 {

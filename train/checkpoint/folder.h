@@ -26,5 +26,10 @@ vl_status vl_checkpoint_of_namesake(const char *folder, const char *run_name, ch
 /* Renames a synced folder into place. What has that name already is kept under another. */
 vl_status vl_checkpoint_publish(const char *partial, const char *folder, int64_t step, vl_error *err);
 
+/* Every checkpoint has a copy of this file of the run's folder, so that it can stand for the whole run. */
+#define VL_WANDB_ID_FILE "wandb_run_id"
+/* Copies it from one to the other, if only `from` has it. */
+vl_status vl_checkpoint_carry_run_id(const char *from, const char *to, vl_error *err);
+
 /* Deletes the oldest until `limit` are left, but neither `newest` nor `best`. */
 vl_status vl_checkpoint_prune(const char *folder, int64_t limit, int64_t newest, int64_t best, vl_error *err);

@@ -2,10 +2,13 @@
 
 #include "shared/files/files.h"
 #include "shared/files/json.h"
+#include "shared/model/checksum.h"
 #include "train/checkpoint/folder.h"
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 typedef struct {
     const char *name;
@@ -53,8 +56,16 @@ void vl_record_init(vl_run_record *record)
     *record = (vl_run_record){.evaluated_step = -1, .history = json_array(), .skipped = json_array()};
 }
 
+void vl_record_contents_free(vl_record_contents *contents)
+{
+    json_decref(contents->state);
+    json_decref(contents->model);
+    *contents = (vl_record_contents){0};
+}
+
 void vl_record_free(vl_run_record *record)
 {
+    vl_record_contents_free(&record->contents);
     json_decref(record->history);
     json_decref(record->skipped);
     free(record->media_digest);
@@ -127,16 +138,44 @@ json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, c
     json_object_set_new(json, "train_loss", vl_json_number(record->loss.sum / (double)record->loss.steps));
     json_object_set_new(json, "train_runtime", vl_json_number(record->seconds));
     json_object_set_new(json, "planned_memory_bytes", json_integer(record->planned_bytes));
-    json_object_set_new(json, "peak_memory_bytes", json_integer(record->usage.peak));
-    json_object_set_new(json, "allocated_memory_bytes", json_integer(record->usage.allocated));
+    json_object_set_new(json, "peak_memory_bytes", json_integer(record->peak_bytes));
+    json_object_set_new(json, "allocated_memory_bytes", json_integer(record->allocated_bytes));
     add_best(json, record, output_dir);
     json_object_set_new(json, "log_history", json_deep_copy(record->history));
     json_object_set_new(json, "vltune", own_keys(record));
     return json;
 }
 
-vl_status vl_record_write(const json_t *json, const char *folder, vl_error *err)
+/* Of values and not of text, since releases of jansson print a number differently. */
+static uint64_t hash_json(json_t *json, uint64_t seed)
 {
+    if (json_is_string(json))
+        return XXH3_64bits_withSeed(json_string_value(json), json_string_length(json), seed);
+    uint64_t sum = json_is_true(json);
+    if (json_is_number(json))
+        memcpy(&sum, &(double){json_number_value(json)}, sizeof sum);
+    for (size_t i = 0; i < json_array_size(json); i++)
+        sum += hash_json(json_array_get(json, i), i);
+    const char *key;
+    json_t *value;
+    json_object_foreach (json, key, value)
+        sum += hash_json(value, XXH3_64bits(key, strlen(key)));
+    return XXH3_64bits_withSeed(&sum, sizeof sum, seed);
+}
+
+/* Of a record that does not hold it. */
+static json_t *checksum_of(json_t *json)
+{
+    uint64_t history = hash_json(json_object_get(json, "log_history"), 0);
+    return vl_checksum_to_json(hash_json(json_object_get(json, "vltune"), history));
+}
+
+vl_status vl_record_write(json_t *json, const vl_record_contents *contents, const char *folder, vl_error *err)
+{
+    json_t *own = json_object_get(json, "vltune");
+    json_object_set_new(own, "contents",
+                        json_pack("{s:O*, s:O*}", "state", contents->state, "model", contents->model));
+    json_object_set_new(own, "checksum", checksum_of(json));
     char *path = vl_path_join(folder, VL_RECORD_FILE);
     vl_status status = vl_json_write(path, json, err);
     free(path);
@@ -177,6 +216,17 @@ static vl_status read_objects(json_t *list, const char *name, json_t *out, vl_er
     return VL_OK;
 }
 
+static bool take_checksum(json_t *json, json_t *own)
+{
+    json_t *stored = json_incref(json_object_get(own, "checksum"));
+    json_object_del(own, "checksum");
+    json_t *found = checksum_of(json);
+    bool right = json_equal(stored, found);
+    json_decref(stored);
+    json_decref(found);
+    return right;
+}
+
 static vl_status from_json(json_t *json, vl_run_record *record, vl_error *err)
 {
     json_t *own = json_object_get(json, "vltune");
@@ -188,6 +238,11 @@ static vl_status from_json(json_t *json, vl_run_record *record, vl_error *err)
     if (version > VL_RECORD_VERSION)
         return vl_fail(err, VL_FAILED, "this has format version %lld, and this vltune reads up to %d",
                        (long long)version, VL_RECORD_VERSION);
+    if (version > 1 && !take_checksum(json, own))
+        return vl_fail(err, VL_BAD_DATA, "the checksum is wrong, so this is damaged or was edited");
+    const json_t *contents = json_object_get(own, "contents");
+    record->contents = (vl_record_contents){json_incref(json_object_get(contents, "state")),
+                                            json_incref(json_object_get(contents, "model"))};
     for (const field *f = fields; f < fields + VL_COUNT(fields); f++)
         if (!read_field(json_object_get(own, f->name), f, record))
             return vl_fail(err, VL_BAD_DATA, "\"%s\" is missing or damaged", f->name);
@@ -220,8 +275,12 @@ static void add_comparable(vl_fingerprint *out, const vl_run_record *record, con
         if (vl_fingerprint_get(&other->settings, setting->name))
             vl_fingerprint_set(out, setting->name, "%s", setting->value);
     }
-    for (size_t i = 0; i < record->data.count; i++)
-        vl_fingerprint_set(out, record->data.items[i].name, "%s", record->data.items[i].value);
+    for (size_t i = 0; i < record->data.count; i++) {
+        const vl_fingerprint_field *fact = &record->data.items[i];
+        bool is_flag = !strchr(fact->name, ' ');
+        if (is_flag || vl_fingerprint_get(&other->data, fact->name))
+            vl_fingerprint_set(out, fact->name, "%s", fact->value);
+    }
 }
 
 vl_status vl_record_compare(const vl_run_record *stored, const vl_run_record *current, vl_error *err)

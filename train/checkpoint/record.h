@@ -5,15 +5,22 @@
 #include "shared/data/fingerprint.h"
 #include "shared/files/json.h"
 #include "train/model/plan.h"
-#include "train/report/usage.h"
 
 #define VL_RECORD_FILE "trainer_state.json"
-enum { VL_RECORD_VERSION = 1 };
+enum { VL_RECORD_VERSION = 2 };
 
 typedef struct {
     double sum;
     int64_t steps;
 } vl_loss_sum;
+
+/* What lies beside a record. Each is NULL where that is not there, and in version 1. */
+typedef struct {
+    json_t *state; /* a checksum for each shard */
+    json_t *model; /* as vl_model_files_describe() gives it */
+} vl_record_contents;
+
+void vl_record_contents_free(vl_record_contents *contents);
 
 /* Owns its JSON and its fingerprints. */
 typedef struct {
@@ -39,12 +46,12 @@ typedef struct {
     /* The memory plan's choices. */
     int64_t ranks, stage, recomputation;
     int64_t pack_samples, pack_tokens, pack_labels, pack_patches;
-    int64_t planned_bytes;
-    vl_memory_usage usage;
+    int64_t planned_bytes, allocated_bytes, peak_bytes;
     bool bf16_state;
 
     bool resumable; /* the optimizer's state lies beside it */
     bool finished;  /* the final model lies beside it */
+    vl_record_contents contents; /* of one that was read */
 } vl_run_record;
 
 void vl_record_init(vl_run_record *record);
@@ -56,11 +63,12 @@ vl_pack_limits vl_record_limits(const vl_run_record *record);
 
 /* Shares nothing with the record, so another thread may take it. `run_name` may be NULL. */
 json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, const char *run_name);
-vl_status vl_record_write(const json_t *json, const char *folder, vl_error *err);
+/* Adds the contents to `json`, and a checksum of all that a resume reads from it. */
+vl_status vl_record_write(json_t *json, const vl_record_contents *contents, const char *folder, vl_error *err);
 bool vl_record_exists(const char *folder);
 /* Replaces an initialised `record`. Damage gives VL_BAD_DATA; a later version's record, VL_FAILED. */
 vl_status vl_record_read(const char *folder, vl_run_record *record, vl_error *err);
 
 /* Fails with both values of all that differs. A setting that only one side knows comes from another version
- * of vltune, and does not count. */
+ * of vltune, and does not count. Nor does such a field of the data, unless it stands for a flag. */
 vl_status vl_record_compare(const vl_run_record *stored, const vl_run_record *current, vl_error *err);

@@ -2,25 +2,21 @@
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"
+#include "shared/model/checksum.h"
 #include "train/checkpoint/folder.h"
 #include "train/checkpoint/shards.h"
+#include "train/weights/files.h"
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 
 typedef enum { IDLE, WRITING, PUBLISHING } phase;
 
 enum { MODEL_SECONDS_AFTER_STOP = 5 };
 
 struct vl_saver {
-    const char *output_dir;
-    int64_t limit;
-    vl_uploads *uploads;
-    vl_ranks *ranks;
-    const vl_store *store;
+    vl_saver_setup run;
     vl_export export;
-    const atomic_bool *stop;
     vl_chunks chunks; /* the masters come first */
     size_t master_chunks;
     vl_snapshot *snapshot;
@@ -30,6 +26,7 @@ struct vl_saver {
     vl_save_request request;
     char *partial;
     bool shard_written;
+    uint64_t *checksums; /* of each rank's shard */
     double stalled_seconds;
     vl_status status;
     vl_error err;
@@ -39,11 +36,14 @@ struct vl_saver {
     atomic_bool busy;
 };
 
-vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_uploads *uploads, vl_ranks *ranks,
-                          const vl_store *store, const vl_export *export, const atomic_bool *stop)
+vl_saver *vl_saver_create(const vl_saver_setup *setup, const vl_export *export)
 {
+    const vl_store *store = setup->store;
     vl_saver *saver = vl_allocate(1, sizeof *saver);
-    *saver = (vl_saver){output_dir, limit, uploads, ranks, store, *export, stop};
+    *saver = (vl_saver){*setup, *export};
+    saver->export.frozen_source = vl_base_weights_read;
+    saver->export.frozen_context = setup->base;
+    saver->checksums = vl_allocate((size_t)store->plan.ranks, sizeof *saver->checksums);
     vl_shard_add_chunks(store, VL_MASTER, &saver->chunks);
     saver->master_chunks = saver->chunks.count;
     for (int i = 0; i < VL_MAX_STATE_ARRAYS && store->plan.optimizer->arrays[i]; i++)
@@ -62,7 +62,7 @@ static void join_thread(vl_saver *saver)
 static void clean_up(vl_saver *saver)
 {
     vl_error ignored;
-    if (saver->partial && saver->store->rank == 0)
+    if (saver->partial && saver->run.store->rank == 0)
         vl_remove_tree(saver->partial, &ignored);
     free(saver->partial);
     json_decref(saver->request.record);
@@ -79,6 +79,7 @@ void vl_saver_destroy(vl_saver *saver)
     clean_up(saver);
     vl_snapshot_destroy(saver->snapshot);
     free(saver->chunks.items);
+    free(saver->checksums);
     free(saver);
 }
 
@@ -90,21 +91,39 @@ int64_t vl_saver_state_bytes(const vl_saver *saver)
 void vl_saver_start_pinning(vl_saver *saver)
 {
     if (!saver->snapshot)
-        saver->snapshot = vl_snapshot_create(saver->store->k, &saver->chunks);
+        saver->snapshot = vl_snapshot_create(saver->run.store->k, &saver->chunks);
 }
 
-/* Rank 0 makes the folder, and all learn its name. */
 static vl_status make_partial(vl_saver *saver, int64_t step, vl_error *err)
 {
-    char *path = vl_checkpoint_path(saver->output_dir, step);
-    saver->partial = vl_path_partial(path);
+    char *path = vl_checkpoint_path(saver->run.output_dir, step);
+    vl_status status = vl_shards_make_partial(saver->run.ranks, path, &saver->partial, err);
     free(path);
-    char *name = saver->partial + (vl_path_name(saver->partial) - saver->partial);
-    vl_ranks_broadcast(saver->ranks, name, strlen(name));
-    char *state = vl_shards_folder(saver->partial);
-    vl_status status = saver->store->rank == 0 ? vl_folder_make(state, err) : VL_OK;
-    free(state);
-    return vl_ranks_agree(saver->ranks, status, err);
+    return status;
+}
+
+static vl_status write_shard(vl_saver *saver, size_t chunks, const vl_snapshot *snapshot, vl_error *err)
+{
+    return vl_shard_write(saver->run.store, &saver->chunks, chunks, snapshot, saver->partial,
+                          &saver->checksums[saver->run.store->rank], err);
+}
+
+static bool secure_base(const vl_saver *saver)
+{
+    return vl_base_weights_secure(saver->run.base, &saver->export, saver->run.store, saver->run.output_dir);
+}
+
+static vl_status write_model(const vl_saver *saver, vl_piece_source *source, void *context,
+                             const char *folder, vl_record_contents *written, vl_error *err)
+{
+    uint64_t checksum = 0;
+    vl_export export = saver->export;
+    export.source = source;
+    export.context = context;
+    export.checksum = &checksum;
+    VL_TRY(vl_export_write(&export, folder, err));
+    written->model = vl_model_files_describe(folder, checksum);
+    return VL_OK;
 }
 
 typedef struct {
@@ -124,53 +143,65 @@ static vl_status read_from_shards(void *context, const vl_parameter *parameter, 
     return vl_shards_read_piece(source->shards, parameter, piece, first, count, values, err);
 }
 
-static vl_status export_from_shards(const vl_saver *saver, const char *checkpoint, int64_t shards,
-                                    const char *folder, const atomic_bool *stop, vl_error *err)
+static vl_status export_from_shards(const vl_saver *saver, shard_source source, const char *checkpoint,
+                                    int64_t shards, const char *folder, vl_record_contents *written,
+                                    vl_error *err)
 {
-    shard_source source = {.stop = stop, .running_at = vl_seconds()};
+    source.running_at = vl_seconds();
     VL_TRY(vl_shards_open(checkpoint, shards, &source.shards, err));
-    vl_export export = saver->export;
-    export.source = read_from_shards;
-    export.context = &source;
-    vl_status status = vl_export_write(&export, folder, err);
+    vl_status status = write_model(saver, read_from_shards, &source, folder, written, err);
     vl_shards_close(source.shards);
     return status;
 }
 
 /* A scheduler's kill follows its signal sooner than one rank writes a large model. */
-static vl_status add_model(const vl_saver *saver, vl_error *err)
+static vl_status add_model(const vl_saver *saver, vl_record_contents *contents, vl_error *err)
 {
-    const atomic_bool *stop = saver->request.optimizer ? saver->stop : NULL;
-    vl_status status =
-        export_from_shards(saver, saver->partial, saver->store->plan.ranks, saver->partial, stop, err);
-    if (status != VL_STOPPED)
+    shard_source source = {.stop = saver->request.optimizer ? saver->run.stop : NULL};
+    vl_status status = export_from_shards(saver, source, saver->partial, saver->run.store->plan.ranks,
+                                          saver->partial, contents, err);
+    long long step = saver->request.step;
+    if (status == VL_STOPPED)
+        vl_log("note: to stop in time, the checkpoint of step %lld holds only what a resume needs", step);
+    else if (status != VL_OK && vl_base_weights_failed(saver->run.base))
+        vl_warn("the checkpoint of step %lld holds the trained state, but no model: %s", step, err->message);
+    else
         return status;
-    vl_log("note: to stop in time, the checkpoint of step %lld holds only what a resume needs",
-           (long long)saver->request.step);
     return VL_OK;
 }
 
-static vl_status publish(const vl_saver *saver, vl_error *err)
+static vl_status complete(const vl_saver *saver, vl_record_contents *contents, vl_error *err)
 {
     const vl_save_request *request = &saver->request;
     if (request->model)
-        VL_TRY(add_model(saver, err));
-    if (!request->masters) {
+        VL_TRY(add_model(saver, contents, err));
+    if (request->masters || !contents->model) {
+        contents->state = json_array();
+        for (int rank = 0; rank < saver->run.store->plan.ranks; rank++)
+            json_array_append_new(contents->state, vl_checksum_to_json(saver->checksums[rank]));
+    } else {
         char *state = vl_shards_folder(saver->partial);
         vl_status status = vl_remove_tree(state, err);
         free(state);
         VL_TRY(status);
     }
-    VL_TRY(vl_record_write(request->record, saver->partial, err));
-    VL_TRY(vl_checkpoint_publish(saver->partial, saver->output_dir, request->step, err));
-    char *path = vl_checkpoint_path(saver->output_dir, request->step);
-    vl_log("Saved %s (training waited %.2f s)", path, saver->stalled_seconds);
+    VL_TRY(vl_checkpoint_carry_run_id(saver->run.output_dir, saver->partial, err));
+    return vl_record_write(request->record, contents, saver->partial, err);
+}
+
+static vl_status publish(const vl_saver *saver, vl_error *err)
+{
+    const vl_save_request *request = &saver->request;
+    vl_record_contents contents = {0};
+    vl_status status = complete(saver, &contents, err);
+    vl_record_contents_free(&contents);
+    VL_TRY(status);
+    VL_TRY(vl_checkpoint_publish(saver->partial, saver->run.output_dir, request->step, err));
+    char *path = vl_checkpoint_path(saver->run.output_dir, request->step);
+    vl_log("Saved %s (training waited %.2f s) in %.2f s", path, saver->stalled_seconds,
+           vl_seconds() - request->asked_at);
     free(path);
-    if (saver->uploads)
-        vl_uploads_add(saver->uploads, request->step, request->best_step);
-    else if (saver->limit && vl_checkpoint_prune(saver->output_dir, saver->limit, request->step,
-                                                 request->best_step, err) != VL_OK)
-        vl_warn("%s", err->message);
+    saver->run.published(saver->run.context, request->step, request->best_step);
     return VL_OK;
 }
 
@@ -183,10 +214,9 @@ static void *work(void *context)
 {
     vl_saver *saver = context;
     if (saver->status == VL_OK && !saver->shard_written)
-        saver->status = vl_shard_write(saver->store, &saver->chunks, chunks_wanted(saver), saver->snapshot,
-                                       saver->partial, &saver->err);
+        saver->status = write_shard(saver, chunks_wanted(saver), saver->snapshot, &saver->err);
     saver->shard_written = true;
-    if (saver->status == VL_OK && saver->phase == PUBLISHING && saver->store->rank == 0)
+    if (saver->status == VL_OK && saver->phase == PUBLISHING && saver->run.store->rank == 0)
         saver->status = publish(saver, &saver->err);
     saver->busy = false;
     return NULL;
@@ -202,8 +232,10 @@ static void start_phase(vl_saver *saver, phase next)
 static vl_status end_phase(vl_saver *saver, vl_error *err)
 {
     join_thread(saver);
-    vl_status status = vl_ranks_agree(saver->ranks, saver->status, &saver->err);
+    vl_status status = vl_ranks_agree(saver->run.ranks, saver->status, &saver->err);
     if (status == VL_OK && saver->phase == WRITING) {
+        uint64_t own = saver->checksums[saver->run.store->rank];
+        vl_ranks_gather(saver->run.ranks, saver->checksums, &own, sizeof own);
         start_phase(saver, PUBLISHING);
         return VL_OK;
     }
@@ -221,7 +253,7 @@ vl_status vl_saver_advance(vl_saver *saver, vl_error *err)
     if (saver->phase == IDLE)
         return VL_OK;
     double busy = saver->busy;
-    vl_ranks_reduce(saver->ranks, VL_SUM, &busy, 1);
+    vl_ranks_reduce(saver->run.ranks, VL_SUM, &busy, 1);
     return busy > 0 ? VL_OK : end_phase(saver, err);
 }
 
@@ -236,6 +268,8 @@ vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err
 {
     vl_status status = vl_saver_finish(saver, err);
     saver->request = request;
+    if (status == VL_OK && request.model)
+        secure_base(saver);
     if (status == VL_OK)
         status = make_partial(saver, request.step, err);
     if (status != VL_OK) {
@@ -244,11 +278,10 @@ vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err
     }
     saver->shard_written = !saver->snapshot || !vl_snapshot_ready(saver->snapshot);
     saver->status = saver->shard_written
-                        ? vl_shard_write(saver->store, &saver->chunks, chunks_wanted(saver), NULL,
-                                         saver->partial, &saver->err)
+                        ? write_shard(saver, chunks_wanted(saver), NULL, &saver->err)
                         : vl_snapshot_take(saver->snapshot, chunks_wanted(saver), &saver->err);
     saver->stalled_seconds = vl_seconds() - request.asked_at;
-    start_phase(saver, saver->store->plan.ranks > 1 ? WRITING : PUBLISHING);
+    start_phase(saver, saver->run.store->plan.ranks > 1 ? WRITING : PUBLISHING);
     return VL_OK;
 }
 
@@ -256,55 +289,57 @@ static vl_status read_from_store(void *saver, const vl_parameter *parameter, con
                                  int64_t first, int64_t count, float *values, vl_error *err)
 {
     vl_chunk run = {parameter, piece, VL_MASTER, {first, count}};
-    return vl_store_read(((const vl_saver *)saver)->store, &run, values, err);
-}
-
-static vl_status export_from_store(vl_saver *saver, const char *folder, vl_error *err)
-{
-    vl_export export = saver->export;
-    export.source = read_from_store;
-    export.context = saver;
-    return vl_export_write(&export, folder, err);
+    return vl_store_read(((const vl_saver *)saver)->run.store, &run, values, err);
 }
 
 static vl_status export_from_checkpoint(const vl_saver *saver, const char *checkpoint, const char *folder,
-                                        vl_error *err)
+                                        vl_record_contents *written, vl_error *err)
 {
     vl_run_record stored = {0};
     vl_status status = vl_record_read(checkpoint, &stored, err);
     if (status == VL_OK)
-        status = export_from_shards(saver, checkpoint, stored.ranks, folder, NULL, err);
+        status = export_from_shards(saver, (shard_source){0}, checkpoint, stored.ranks, folder, written, err);
     vl_record_free(&stored);
     return status;
 }
 
 /* Sharded masters reach rank 0 through the folder, which needs neither memory nor the network. */
-static vl_status export_through_folder(vl_saver *saver, const char *folder, vl_error *err)
+static vl_status export_through_folder(vl_saver *saver, const char *folder, vl_record_contents *written,
+                                       vl_error *err)
 {
-    const vl_store *store = saver->store;
+    const vl_store *store = saver->run.store;
     vl_status status = make_partial(saver, 0, err);
-    if (status == VL_OK) {
-        status = vl_shard_write(store, &saver->chunks, saver->master_chunks, NULL, saver->partial, err);
-        status = vl_ranks_agree(saver->ranks, status, err);
-    }
+    if (status == VL_OK)
+        status = vl_ranks_agree(saver->run.ranks, write_shard(saver, saver->master_chunks, NULL, err), err);
     if (status == VL_OK) {
         if (store->rank == 0)
-            status = export_from_shards(saver, saver->partial, store->plan.ranks, folder, NULL, err);
-        status = vl_ranks_agree(saver->ranks, status, err);
+            status = export_from_shards(saver, (shard_source){0}, saver->partial, store->plan.ranks, folder,
+                                        written, err);
+        status = vl_ranks_agree(saver->run.ranks, status, err);
     }
     clean_up(saver);
     return status;
 }
 
-vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err)
+static vl_status export_once(vl_saver *saver, const char *checkpoint, const char *folder,
+                             vl_record_contents *written, vl_error *err)
+{
+    bool sharded = saver->run.store->plan.stage > 0;
+    if (sharded && !checkpoint)
+        return export_through_folder(saver, folder, written, err);
+    vl_status status = VL_OK;
+    if (saver->run.store->rank == 0)
+        status = sharded ? export_from_checkpoint(saver, checkpoint, folder, written, err)
+                         : write_model(saver, read_from_store, saver, folder, written, err);
+    return vl_ranks_agree(saver->run.ranks, status, err);
+}
+
+vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder,
+                          vl_record_contents *written, vl_error *err)
 {
     VL_TRY(vl_saver_finish(saver, err));
-    bool sharded = saver->store->plan.stage > 0;
-    if (sharded && !checkpoint)
-        return export_through_folder(saver, folder, err);
-    vl_status status = VL_OK;
-    if (saver->store->rank == 0)
-        status = sharded ? export_from_checkpoint(saver, checkpoint, folder, err)
-                         : export_from_store(saver, folder, err);
-    return vl_ranks_agree(saver->ranks, status, err);
+    secure_base(saver);
+    vl_status status = export_once(saver, checkpoint, folder, written, err);
+    /* A change of the base that only its checksums show is found during the export. */
+    return status != VL_OK && secure_base(saver) ? export_once(saver, checkpoint, folder, written, err) : status;
 }

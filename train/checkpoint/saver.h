@@ -1,23 +1,33 @@
 /* Writes checkpoints and the final model. All ranks make every call together, and get the same status.
  *
  * A checkpoint grows in a folder with a passing name. Each rank writes its shard there, beside the training
- * if it has a snapshot. Once all are synced, rank 0 adds the model in Hugging Face's form and the record, and
- * gives the folder its name. */
+ * if it has a snapshot. Once all are synced, rank 0 adds the model in Hugging Face's form and the record with
+ * the checksums, and gives the folder its name. */
 #pragma once
 
+#include "train/checkpoint/base.h"
 #include "train/checkpoint/record.h"
 #include "train/checkpoint/uploads.h"
-#include "train/weights/export.h"
 
 #include <stdatomic.h>
 
 typedef struct vl_saver vl_saver;
 
-/* The saver sets the export's source. All else must outlive it. `limit` is --save_total_limit, which
- * `uploads` applies if it is not NULL. Once `stop` is set, a resumable checkpoint goes without its model if
- * that would take long. */
-vl_saver *vl_saver_create(const char *output_dir, int64_t limit, vl_uploads *uploads, vl_ranks *ranks,
-                          const vl_store *store, const vl_export *export, const atomic_bool *stop);
+/* What these point to must outlive the saver. */
+typedef struct {
+    const char *output_dir;
+    vl_ranks *ranks;
+    const vl_store *store;
+    vl_base_weights *base;
+    /* Once this is set, a resumable checkpoint goes without its model if that would take long. */
+    const atomic_bool *stop;
+    /* Called on rank 0, from the saver's thread, when a checkpoint has got its name. */
+    void (*published)(void *context, int64_t step, int64_t best_step);
+    void *context;
+} vl_saver_setup;
+
+/* The saver copies the export, and sets its sources. */
+vl_saver *vl_saver_create(const vl_saver_setup *setup, const vl_export *export);
 void vl_saver_destroy(vl_saver *saver); /* abandons a checkpoint that is under way; NULL is fine */
 
 int64_t vl_saver_state_bytes(const vl_saver *saver); /* of this rank, in a checkpoint or a snapshot */
@@ -35,5 +45,6 @@ vl_status vl_saver_begin(vl_saver *saver, vl_save_request request, vl_error *err
 vl_status vl_saver_advance(vl_saver *saver, vl_error *err); /* once in each step; does not wait */
 vl_status vl_saver_finish(vl_saver *saver, vl_error *err);
 
-/* Writes the final model from the store. `checkpoint` may name one that has the same masters. */
-vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_error *err);
+/* Writes the final model from the store. `checkpoint` may name one that has the same masters. Rank 0 gets
+ * what was `written`, for the run's record. */
+vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_record_contents *written, vl_error *err);

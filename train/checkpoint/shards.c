@@ -1,12 +1,14 @@
 #include "train/checkpoint/shards.h"
 
 #include "shared/base/log.h"
+#include "shared/base/pool.h"
 #include "shared/base/progress.h"
 #include "shared/files/files.h"
-#include "shared/model/safetensors.h"
+#include "shared/model/checksum.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #define MASTER "master"
 
@@ -40,6 +42,17 @@ static char *shard_path(const char *checkpoint, int64_t rank)
     return path;
 }
 
+vl_status vl_shards_make_partial(vl_ranks *ranks, const char *path, char **partial, vl_error *err)
+{
+    *partial = vl_path_partial(path);
+    char *name = *partial + (vl_path_name(*partial) - *partial);
+    vl_ranks_broadcast(ranks, name, strlen(name));
+    char *state = vl_shards_folder(*partial);
+    vl_status status = vl_ranks_launch(ranks)->rank == 0 ? vl_folder_make(state, err) : VL_OK;
+    free(state);
+    return vl_ranks_agree(ranks, status, err);
+}
+
 /* The chunks of a piece in one array follow each other, and make one tensor. */
 static bool starts_tensor(const vl_chunks *chunks, size_t index)
 {
@@ -47,67 +60,115 @@ static bool starts_tensor(const vl_chunks *chunks, size_t index)
     return index == 0 || chunk[-1].piece != chunk->piece || chunk[-1].array != chunk->array;
 }
 
-static vl_status create_file(const vl_chunks *chunks, size_t count, const char *path,
-                             vl_safetensors_writer **out, vl_error *err)
+typedef struct {
+    vl_safetensors_writer *writer;
+    vl_strings names;
+    vl_stored_tensor *tensors;
+
+    /* The chunk at hand: `count` elements of a tensor, from `first` on. */
+    size_t tensor;
+    int64_t first, count;
+    const char *values;
+
+    vl_status status; /* of the writes */
+    vl_error *err;
+    XXH3_state_t *block_state;
+    uint64_t checksum;
+} shard_file;
+
+static vl_status create_file(shard_file *file, const vl_chunks *chunks, size_t count, const char *path)
 {
-    vl_strings names = {0};
-    vl_stored_tensor *tensors = vl_allocate(count, sizeof *tensors);
+    file->tensors = vl_allocate(count, sizeof *file->tensors);
     for (size_t i = 0; i < count; i++) {
         const vl_chunk *chunk = &chunks->items[i];
         if (starts_tensor(chunks, i)) {
-            char *name =
-                vl_format("%s/%s@%lld", array_name(chunk), chunk->piece->name, (long long)chunk->part.first);
-            tensors[names.count] = (vl_stored_tensor){name, vl_chunk_view(chunk).dtype, .axes = 1};
-            vl_strings_take(&names, name);
+            char *name = vl_format("%s/%s@%lld", array_name(chunk), chunk->piece->name,
+                                   (long long)chunk->part.first);
+            file->tensors[file->names.count] = (vl_stored_tensor){name, vl_chunk_view(chunk).dtype, .axes = 1};
+            vl_strings_take(&file->names, name);
         }
-        tensors[names.count - 1].shape[0] += chunk->part.count;
+        file->tensors[file->names.count - 1].shape[0] += chunk->part.count;
     }
-    vl_status status = vl_safetensors_create(path, tensors, names.count, NULL, out, err);
-    vl_strings_free(&names);
-    free(tensors);
-    return status;
+    return vl_safetensors_create(path, file->tensors, file->names.count, NULL, &file->writer, file->err);
 }
 
-static vl_status write_values(const vl_store *store, const vl_chunks *chunks, size_t count,
-                              const vl_snapshot *snapshot, vl_safetensors_writer *writer,
-                              vl_progress *progress, vl_error *err)
+/* Chunks come in order, but their ends are not those of the blocks. */
+static void hash_chunk(shard_file *file)
 {
-    size_t tensors = 0;
-    int64_t first = 0;
-    for (size_t i = 0; i < count; i++) {
-        const vl_chunk *chunk = &chunks->items[i];
-        if (starts_tensor(chunks, i)) {
-            tensors++;
-            first = chunk->part.first;
+    const vl_stored_tensor *tensor = &file->tensors[file->tensor];
+    size_t size = vl_dtype_size(tensor->dtype);
+    for (int64_t at = file->first, end = file->first + file->count; at < end;) {
+        vl_stored_block block = {tensor, at - at % VL_BLOCK_ELEMENTS};
+        int64_t block_end = VL_MIN(block.first + VL_BLOCK_ELEMENTS, tensor->shape[0]);
+        int64_t count = VL_MIN(end, block_end) - at;
+        if (at == block.first)
+            VL_ASSERT(XXH3_64bits_reset(file->block_state) == XXH_OK);
+        XXH3_64bits_update(file->block_state, file->values + (size_t)(at - file->first) * size,
+                           (size_t)count * size);
+        at += count;
+        if (at == block_end) {
+            block.hash = XXH3_64bits_digest(file->block_state);
+            file->checksum += vl_stored_block_term(&block, tensor->name);
         }
+    }
+}
+
+/* A second thread hashes each chunk while it is written, and is done first. */
+static void write_or_hash(void *context, int64_t item, int worker)
+{
+    (void)worker;
+    shard_file *file = context;
+    if (item == 0)
+        file->status =
+            vl_safetensors_write(file->writer, file->tensor, file->first, file->count, file->values, file->err);
+    else
+        hash_chunk(file);
+}
+
+static vl_status write_values(shard_file *file, const vl_store *store, const vl_chunks *chunks, size_t count,
+                              const vl_snapshot *snapshot)
+{
+    bool shown = !snapshot && store->rank == 0;
+    vl_progress *progress = shown ? vl_progress_start("Saving", NULL, vl_chunks_bytes(chunks, count)) : NULL;
+    vl_pool *pair = vl_pool_create(2);
+    for (size_t i = 0; file->status == VL_OK && i < count; i++) {
+        const vl_chunk *chunk = &chunks->items[i];
+        file->tensor += i > 0 && starts_tensor(chunks, i);
+        file->first = starts_tensor(chunks, i) ? 0 : file->first + file->count;
+        file->count = chunk->part.count;
         void *values = snapshot ? vl_snapshot_values(snapshot, i) : store->staging;
-        if (!snapshot)
-            VL_TRY(vl_store_stage(store, chunk, err));
+        if (!snapshot && (file->status = vl_store_stage(store, chunk, file->err)) != VL_OK)
+            break;
         vl_chunk_squeeze(chunk, values);
-        VL_TRY(vl_safetensors_write(writer, tensors - 1, chunk->part.first - first, chunk->part.count, values,
-                                    err));
+        file->values = values;
+        vl_pool_run(pair, 2, write_or_hash, file);
         if (progress)
             vl_progress_add(progress, vl_chunk_bytes(chunk));
     }
-    return VL_OK;
+    vl_pool_destroy(pair);
+    if (progress)
+        vl_progress_finish(progress);
+    return file->status;
 }
 
 vl_status vl_shard_write(const vl_store *store, const vl_chunks *chunks, size_t count,
-                         const vl_snapshot *snapshot, const char *checkpoint, vl_error *err)
+                         const vl_snapshot *snapshot, const char *checkpoint, uint64_t *checksum,
+                         vl_error *err)
 {
     char *path = shard_path(checkpoint, store->rank);
-    vl_safetensors_writer *writer = NULL;
-    vl_status status = create_file(chunks, count, path, &writer, err);
+    shard_file file = {.err = err, .block_state = XXH3_createState()};
+    vl_status status = create_file(&file, chunks, count, path);
+    if (status == VL_OK)
+        status = write_values(&file, store, chunks, count, snapshot);
+    if (status == VL_OK)
+        status = vl_safetensors_finish(file.writer, err);
+    else
+        vl_safetensors_abandon(file.writer);
+    *checksum = file.checksum;
+    XXH3_freeState(file.block_state);
+    vl_strings_free(&file.names);
+    free(file.tensors);
     free(path);
-    bool shown = !snapshot && store->rank == 0;
-    vl_progress *progress = shown ? vl_progress_start("Saving", NULL, vl_chunks_bytes(chunks, count)) : NULL;
-    if (status == VL_OK)
-        status = write_values(store, chunks, count, snapshot, writer, progress, err);
-    if (progress)
-        vl_progress_finish(progress);
-    if (status == VL_OK)
-        return vl_safetensors_finish(writer, err);
-    vl_safetensors_abandon(writer);
     return status;
 }
 
@@ -185,6 +246,19 @@ void vl_shards_close(vl_shards *shards)
     free(shards->files.items);
     free(shards->checkpoint);
     free(shards);
+}
+
+vl_status vl_shards_verify(const vl_shards *shards, const json_t *checksums, const vl_launch *launch,
+                           vl_error *err)
+{
+    vl_status status = VL_OK;
+    for (size_t i = (size_t)launch->rank; status == VL_OK && i < shards->files.count; i += (size_t)launch->size) {
+        char *path = shard_path(shards->checkpoint, (int64_t)i);
+        status = vl_checksum_verify(shards->files.items[i], json_array_get(checksums, i), path,
+                                    launch->rank == 0, err);
+        free(path);
+    }
+    return status;
 }
 
 /* The last run of the piece that starts at `element` or before it; NULL if there is none. */

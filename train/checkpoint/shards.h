@@ -4,14 +4,21 @@
 #pragma once
 
 #include "train/checkpoint/snapshot.h"
+#include "train/ranks/ranks.h"
+
+#include <jansson.h>
 
 /* Appends one array's chunks of the trained pieces in this rank's shard. */
 void vl_shard_add_chunks(const vl_store *store, vl_array array, vl_chunks *chunks);
 
+/* All ranks call it together: rank 0 makes a folder for their files, with a passing name beside `path`. That
+ * name is the caller's, after a failure too. */
+vl_status vl_shards_make_partial(vl_ranks *ranks, const char *path, char **partial, vl_error *err);
+
 /* Writes this rank's file, with the first `count` chunks. Their values come from the snapshot, in which case
  * any thread may call it, or, if that is NULL, from the store. */
 vl_status vl_shard_write(const vl_store *store, const vl_chunks *chunks, size_t count,
-                         const vl_snapshot *snapshot, const char *checkpoint, vl_error *err);
+                         const vl_snapshot *snapshot, const char *checkpoint, uint64_t *checksum, vl_error *err);
 
 char *vl_shards_folder(const char *checkpoint);
 
@@ -19,6 +26,10 @@ typedef struct vl_shards vl_shards;
 
 vl_status vl_shards_open(const char *checkpoint, int64_t count, vl_shards **out, vl_error *err);
 void vl_shards_close(vl_shards *shards); /* NULL is fine */
+
+/* Reads this rank's share of the files, and fails with VL_BAD_DATA if one lacks its checksum in the list. */
+vl_status vl_shards_verify(const vl_shards *shards, const json_t *checksums, const vl_launch *launch,
+                           vl_error *err);
 
 /* A vl_chunk_source and a vl_piece_source, with the shards as their context. Weights come from the masters.
  */

@@ -107,6 +107,14 @@ static bool wants_best(const vl_run *run)
            VL_GIVEN(run->session.settings, training.metric_for_best_model);
 }
 
+vl_memory_usage vl_run_measure_memory(vl_run *run)
+{
+    vl_memory_usage usage = vl_session_usage(&run->session);
+    run->record.allocated_bytes = usage.allocated;
+    run->record.peak_bytes = usage.peak;
+    return usage;
+}
+
 static vl_status check_saver(vl_run *run, vl_status status, vl_error *err)
 {
     if (status == VL_OK)
@@ -125,7 +133,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     /* The record names the best checkpoint only if that is there. */
     VL_TRY(check_saver(run, vl_saver_finish(run->saver, err), err));
     record->resumable = request.optimizer;
-    record->usage = vl_session_usage(session);
+    vl_run_measure_memory(run);
     request.step = record->step;
     request.best_step = wants_best(run) ? record->best_step : 0;
     if (session->rank == 0)

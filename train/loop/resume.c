@@ -5,33 +5,13 @@
 #include "shared/files/files.h"
 #include "shared/model/identity.h"
 #include "train/state/load.h"
+#include "train/weights/files.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <xxhash.h>
-
-enum { SAMPLED_ELEMENTS = 32 };
-
-/* A few values of every tensor tell one model from another, wherever its folder is mounted. */
-static vl_status hash_base_weights(const vl_session *session, uint64_t *hash, vl_error *err)
-{
-    for (int64_t p = 0; p < vl_parameters_count(session->parameters); p++) {
-        const vl_parameter *parameter = vl_parameters_at(session->parameters, p);
-        for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
-             piece++) {
-            if (piece->initial.kind != VL_FROM_FILE)
-                continue;
-            float values[SAMPLED_ELEMENTS];
-            int64_t count = VL_MIN(vl_piece_elements(piece), SAMPLED_ELEMENTS);
-            VL_TRY(vl_loader_read(session->loader, piece, 0, count, values, VL_F32, err));
-            *hash += XXH3_64bits(values, (size_t)count * sizeof(float));
-        }
-    }
-    return VL_OK;
-}
 
 static void add_options(const vl_settings *settings, vl_fingerprint *out)
 {
@@ -84,10 +64,7 @@ static vl_status describe_run(vl_run *run, vl_error *err)
     const vl_fingerprint *data = &session->summary->fingerprint;
     for (size_t i = 0; i < data->count; i++)
         vl_fingerprint_set(&run->record.data, data->items[i].name, "%s", data->items[i].value);
-    uint64_t hash = 0;
-    VL_TRY(hash_base_weights(session, &hash, err));
-    vl_fingerprint_set(settings, "the hash of the base model's weights", "%016" PRIx64, hash);
-    return VL_OK;
+    return vl_base_weights_describe(run->base, settings, err);
 }
 
 static vl_status check_settings(const vl_run *run, const vl_run_record *stored, const char *folder,
@@ -106,35 +83,51 @@ static vl_status check_settings(const vl_run *run, const vl_run_record *stored, 
     return VL_OK;
 }
 
-/* Gives no state for a checkpoint that holds only a model. */
-static vl_status open_checkpoint(const char *folder, vl_run_record *stored, vl_shards **state, vl_error *err)
+/* Each rank verifies a share of the state, so they must agree on the status. A checkpoint that holds only a
+ * model gives no state. `step` is the one that the folder's name promises, or 0. */
+static vl_status open_checkpoint(const vl_run *run, const char *folder, int64_t step, bool masters_will_do,
+                                 vl_run_record *stored, vl_shards **state, vl_error *err)
 {
-    VL_TRY(vl_record_read(folder, stored, err));
-    return stored->resumable ? vl_shards_open(folder, stored->ranks, state, err) : VL_OK;
+    vl_status status = vl_record_read(folder, stored, err);
+    if (status == VL_OK && step && stored->step != step)
+        status = vl_fail(err, VL_BAD_DATA, "%s/" VL_RECORD_FILE " is that of step %" PRId64, folder, stored->step);
+    if (status == VL_OK && (stored->resumable || masters_will_do))
+        status = vl_shards_open(folder, stored->ranks, state, err);
+    if (status == VL_OK && *state && stored->contents.state)
+        status = vl_shards_verify(*state, stored->contents.state, vl_ranks_launch(run->session.ranks), err);
+    return status;
 }
 
-static vl_status find_newest_whole(const vl_run *run, int64_t *step, vl_error *err)
+static void drop_state(vl_run *run)
 {
-    vl_step_list steps = {0};
-    vl_status status = vl_checkpoint_list(run->options->output_dir, &steps, err);
-    vl_run_record stored = {0};
-    for (size_t i = 0; status == VL_OK && !*step && i < steps.count; i++) {
-        char *folder = vl_checkpoint_path(run->options->output_dir, steps.items[i]);
-        vl_shards *state = NULL;
-        status = open_checkpoint(folder, &stored, &state, err);
-        if (status == VL_BAD_DATA) {
+    vl_shards_close(run->resumed_state);
+    run->resumed_state = NULL;
+}
+
+/* Leaves its state in the run, and its record in `stored`. Only rank 0 has the list. */
+static vl_status open_newest_whole(vl_run *run, const vl_step_list *steps, vl_run_record *stored,
+                                   vl_error *err)
+{
+    bool speaks = run->session.rank == 0;
+    for (size_t i = 0; !run->resumed_state; i++) {
+        int64_t step = i < steps->count ? steps->items[i] : 0;
+        vl_ranks_broadcast(run->session.ranks, &step, sizeof step);
+        if (!step)
+            break;
+        char *folder = vl_checkpoint_path(run->options->output_dir, step);
+        vl_status status = open_checkpoint(run, folder, step, false, stored, &run->resumed_state, err);
+        status = vl_ranks_agree(run->session.ranks, status, err);
+        if (status != VL_OK)
+            drop_state(run);
+        if (speaks && status == VL_BAD_DATA)
             vl_warn("%s is not whole, and is passed over: %s", folder, err->message);
-            status = VL_OK;
-        } else if (status == VL_OK && !state) {
+        else if (speaks && status == VL_OK && !run->resumed_state)
             vl_warn("%s cannot be resumed, since it was saved with --save_only_model", folder);
-        }
-        *step = state ? steps.items[i] : 0;
-        vl_shards_close(state);
         free(folder);
+        if (status != VL_OK && status != VL_BAD_DATA)
+            return status;
     }
-    vl_record_free(&stored);
-    free(steps.items);
-    return status;
+    return VL_OK;
 }
 
 static const char *named_checkpoint(const vl_training_options *options)
@@ -149,14 +142,15 @@ static const char *named_checkpoint(const vl_training_options *options)
 
 /* The named checkpoint is where a run begins; when the same command runs again, its own later ones go first.
  */
-static vl_status choose_checkpoint(vl_run *run, int64_t newest, vl_error *err)
+static vl_status choose_checkpoint(vl_run *run, int64_t newest, bool *is_named, vl_error *err)
 {
     const char *named = named_checkpoint(run->options);
     vl_run_record stored = {0};
     vl_status status = named ? vl_record_read(named, &stored, err) : VL_OK;
     if (status == VL_BAD_DATA && newest && !vl_is_folder(named))
         status = VL_OK;
-    if (named && stored.step >= newest)
+    *is_named = named && stored.step >= newest;
+    if (*is_named)
         run->resumed_from = vl_copy_text(named);
     else if (newest)
         run->resumed_from = vl_checkpoint_path(run->options->output_dir, newest);
@@ -204,34 +198,71 @@ static vl_status refuse_missing_folder(const vl_run *run, const char *folder, vl
         folder, skipped->place, skipped->cause);
 }
 
-static vl_status resume(vl_run *run, vl_error *err)
+/* A resume reads only the state, but someone may yet use the model beside it. */
+static void warn_of_damaged_model(const char *folder, const vl_run_record *stored)
+{
+    vl_error err;
+    if (stored->contents.model && vl_model_files_verify(folder, stored->contents.model, &err) != VL_OK)
+        vl_warn("the model in %s is not whole, but the state that a resume needs is: %s", folder, err.message);
+}
+
+static vl_status resume(vl_run *run, vl_run_record *stored, vl_error *err)
 {
     const char *folder = run->resumed_from;
-    vl_run_record stored = {0};
-    vl_status status = open_checkpoint(folder, &stored, &run->resumed_state, err);
-    if (status == VL_OK && !run->resumed_state)
-        status = vl_fail(err, VL_FAILED,
-                         "%s was saved with --save_only_model; give it as --model_name_or_path", folder);
-    if (status == VL_OK)
-        status = check_settings(run, &stored, folder, err);
-    if (status == VL_OK)
-        status = vl_shards_check(run->resumed_state, run->session.parameters, err);
-    if (status == VL_OK && run->record.epoch_samples < stored.epoch_samples)
-        status = refuse_missing_folder(run, folder, err);
+    if (!run->resumed_state)
+        return vl_fail(err, VL_FAILED, "%s was saved with --save_only_model; give it as --model_name_or_path",
+                       folder);
+    VL_TRY(check_settings(run, stored, folder, err));
+    VL_TRY(vl_shards_check(run->resumed_state, run->session.parameters, err));
+    if (run->record.epoch_samples < stored->epoch_samples)
+        VL_TRY(refuse_missing_folder(run, folder, err));
+    if (run->session.rank == 0)
+        warn_of_damaged_model(folder, stored);
     /* Skipping or repairing a record changes the media and the count, and must never block a resume. */
     vl_error change;
-    if (status == VL_OK && run->session.rank == 0 &&
-        vl_media_digest_compare(stored.media_digest, run->record.media_digest, run->session.summary->records,
-                                &change) != VL_OK)
+    if (run->session.rank == 0 && vl_media_digest_compare(stored->media_digest, run->record.media_digest,
+                                                          run->session.summary->records, &change) != VL_OK)
         vl_warn("%s from those that %s was trained on", change.message, folder);
-    if (status == VL_OK && stored.epoch_samples != run->record.epoch_samples && run->session.rank == 0)
+    if (stored->epoch_samples != run->record.epoch_samples && run->session.rank == 0)
         vl_warn("an epoch had %" PRId64 " samples and now has %" PRId64
                 ", so the rest of this one may repeat or miss some records",
-                stored.epoch_samples, run->record.epoch_samples);
-    if (status == VL_OK)
-        adopt(&run->record, &stored);
-    vl_record_free(&stored);
+                stored->epoch_samples, run->record.epoch_samples);
+    adopt(&run->record, stored);
+    return VL_OK;
+}
+
+static vl_status carry_run_id(const vl_run *run, int64_t step, vl_error *err)
+{
+    char *folder = vl_checkpoint_path(run->options->output_dir, step);
+    vl_status status = vl_checkpoint_carry_run_id(folder, run->options->output_dir, err);
+    free(folder);
     return status;
+}
+
+static vl_status resume_if_saved(vl_run *run, const vl_step_list *steps, vl_run_record *stored, vl_error *err)
+{
+    VL_TRY(open_newest_whole(run, steps, stored, err));
+    int64_t newest = run->resumed_state ? stored->step : 0;
+    bool is_named = false;
+    vl_status status = choose_checkpoint(run, newest, &is_named, err);
+    if (status == VL_OK && newest && run->session.rank == 0)
+        status = carry_run_id(run, newest, err);
+    VL_TRY(status);
+    if (is_named) {
+        drop_state(run);
+        VL_TRY(open_checkpoint(run, run->resumed_from, 0, false, stored, &run->resumed_state, err));
+    }
+    return run->resumed_from ? resume(run, stored, err) : VL_OK;
+}
+
+static vl_status check_final_model(vl_run *run, const vl_run_record *stored, vl_error *err)
+{
+    vl_status status = vl_model_files_verify(run->options->final_model_folder, stored->contents.model, err);
+    run->record.finished = status == VL_OK;
+    if (status != VL_BAD_DATA)
+        return status;
+    vl_warn("this run had finished, but its model is not whole, and will be written again: %s", err->message);
+    return VL_OK;
 }
 
 static vl_status check_finished(vl_run *run, vl_error *err)
@@ -242,8 +273,9 @@ static vl_status check_finished(vl_run *run, vl_error *err)
     vl_run_record stored = {0};
     vl_status status = vl_record_read(folder, &stored, err);
     if (status == VL_OK && stored.finished) {
-        run->record.finished = vl_record_compare(&stored, &run->record, err) == VL_OK;
-        if (!run->options->allow_changes)
+        if (vl_record_compare(&stored, &run->record, err) == VL_OK)
+            status = check_final_model(run, &stored, err);
+        else if (!run->options->allow_changes)
             status = check_settings(run, &stored, folder, err);
     } else if (status == VL_BAD_DATA) {
         vl_warn("%s", err->message);
@@ -253,19 +285,18 @@ static vl_status check_finished(vl_run *run, vl_error *err)
     return status;
 }
 
-static vl_status survey(vl_run *run, int64_t *newest, vl_error *err)
+static vl_status survey(vl_run *run, vl_step_list *steps, vl_error *err)
 {
-    if (run->session.rank == 0)
-        VL_TRY(vl_folder_lock_take(run->options->output_dir, &run->lock, err));
     VL_TRY(describe_run(run, err));
     if (run->session.rank != 0)
         return VL_OK;
     const vl_training_options *options = run->options;
+    VL_TRY(vl_folder_lock_take(options->output_dir, &run->lock, err));
     if (options->upload_to)
         VL_TRY(vl_uploads_start(options->output_dir, options->upload_to, options->save_total_limit,
                                 &run->uploads, err));
     VL_TRY(check_finished(run, err));
-    return run->record.finished ? VL_OK : find_newest_whole(run, newest, err);
+    return vl_checkpoint_list(options->output_dir, steps, err);
 }
 
 /* Counted from the run's place, so that it also holds after --allow_changes has let the batch change. */
@@ -282,15 +313,15 @@ static int64_t total_steps(const vl_run *run)
 vl_status vl_run_find_place(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
-    int64_t newest = 0;
-    VL_TRY(vl_session_agree(session, survey(run, &newest, err), err));
+    VL_TRY(vl_session_agree(session, vl_base_weights_open(session->loader, session->ranks, &run->base, err), err));
+    vl_step_list steps = {0};
+    vl_run_record stored = {0};
+    vl_status status = vl_session_agree(session, survey(run, &steps, err), err);
     vl_ranks_broadcast(session->ranks, &run->record.finished, sizeof run->record.finished);
-    vl_ranks_broadcast(session->ranks, &newest, sizeof newest);
-    if (run->record.finished)
-        return VL_OK;
-    vl_status status = choose_checkpoint(run, newest, err);
-    if (status == VL_OK && run->resumed_from)
-        status = resume(run, err);
+    if (status == VL_OK && !run->record.finished)
+        status = resume_if_saved(run, &steps, &stored, err);
+    vl_record_free(&stored);
+    free(steps.items);
     run->record.total_steps = total_steps(run);
     run->first_step = run->saved_step = run->scheduled_step = run->record.step;
     return vl_session_agree(session, status, err);
@@ -350,8 +381,17 @@ vl_status vl_run_plan_memory(vl_run *run, vl_error *err)
     return VL_OK;
 }
 
+/* The checksums were taken before the weights were loaded, and must be theirs. */
+static vl_status check_loaded_base(const vl_run *run, vl_error *err)
+{
+    const char *changed = vl_loader_changed_file(run->session.loader);
+    return changed ? vl_fail(err, VL_FAILED, "%s changed while it was loaded; start again once it is whole", changed)
+                   : VL_OK;
+}
+
 vl_status vl_run_restore(vl_run *run, vl_error *err)
 {
+    VL_TRY(vl_session_agree(&run->session, check_loaded_base(run, err), err));
     if (!run->resumed_state)
         return VL_OK;
     if (run->session.rank == 0)
@@ -359,8 +399,7 @@ vl_status vl_run_restore(vl_run *run, vl_error *err)
                vl_record_epochs(&run->record));
     vl_status status =
         vl_store_restore(run->session.store, vl_shards_read_chunk, run->resumed_state, true, err);
-    vl_shards_close(run->resumed_state);
-    run->resumed_state = NULL;
+    drop_state(run);
     return vl_session_agree(&run->session, status, err);
 }
 
@@ -383,10 +422,9 @@ vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err)
     *folder = best_checkpoint(run);
     vl_run_record stored = {0};
     vl_shards *state = NULL;
-    vl_status status = vl_record_read(*folder, &stored, err);
-    if (status == VL_OK)
-        status = vl_shards_open(*folder, stored.ranks, &state, err);
+    vl_status status = open_checkpoint(run, *folder, run->record.best_step, true, &stored, &state, err);
     status = vl_session_agree(session, status, err);
+    run->must_not_save = run->must_not_save || status == VL_OK;
     if (status == VL_OK)
         status = vl_session_agree(
             session, vl_store_restore(session->store, vl_shards_read_chunk, state, false, err), err);

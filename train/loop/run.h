@@ -6,6 +6,7 @@
 #include "train/checkpoint/saver.h"
 #include "train/checkpoint/shards.h"
 #include "train/loop/schedule.h"
+#include "train/remote/uploads.h"
 #include "train/remote/wandb.h"
 #include "train/report/log/journal.h"
 #include "train/report/meter.h"
@@ -24,6 +25,7 @@ typedef struct {
     vl_wandb *wandb;
     vl_journal *journal;
     vl_optimizer *optimizer;
+    vl_base_weights *base;
     vl_saver *saver;
     vl_export export;
     vl_packs *packs;
@@ -49,7 +51,7 @@ vl_status vl_run_find_place(vl_run *run, vl_error *err);
 /* Keeps the choices of the checkpoint's plan where they still fit, and says so where not. */
 vl_status vl_run_plan_memory(vl_run *run, vl_error *err);
 vl_status vl_run_restore(vl_run *run, vl_error *err);
-/* Puts the best checkpoint's weights in the store, and gives its folder. */
+/* Puts the best checkpoint's weights in the store, which must not be saved after that, and gives its folder. */
 vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err);
 
 /* After a failure, the state is still that of the last step's end. */
@@ -61,6 +63,8 @@ int64_t vl_run_steps_in(const vl_run *run, double interval); /* one below 1 is a
 bool vl_run_is_due(const vl_run *run, vl_strategy strategy, double interval);
 
 bool vl_run_is_over(const vl_run *run);
+/* What the record says about memory is as of the last call. */
+vl_memory_usage vl_run_measure_memory(vl_run *run);
 /* Evaluates and saves, if either is due and not yet done. */
 vl_status vl_run_edge(vl_run *run, vl_error *err);
 /* Writes only what a resume needs, and waits for it. */

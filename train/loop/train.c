@@ -100,12 +100,25 @@ static vl_status save_config(const vl_settings *settings, vl_error *err)
     return status;
 }
 
+/* With uploads, a checkpoint is deleted only once it has a copy. */
+static void after_checkpoint(void *context, int64_t step, int64_t best_step)
+{
+    const vl_run *run = context;
+    int64_t limit = run->options->save_total_limit;
+    vl_error err;
+    if (run->uploads)
+        vl_uploads_add(run->uploads, step, best_step);
+    else if (limit && vl_checkpoint_prune(run->options->output_dir, limit, step, best_step, &err) != VL_OK)
+        vl_warn("%s", err.message);
+}
+
 static vl_status open_outputs(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     const vl_training_options *options = run->options;
-    run->saver = vl_saver_create(options->output_dir, options->save_total_limit, run->uploads, session->ranks,
-                                 session->store, &run->export, vl_stop_flag());
+    vl_saver_setup setup = {options->output_dir, session->ranks, session->store, run->base, vl_stop_flag(),
+                            after_checkpoint, run};
+    run->saver = vl_saver_create(&setup, &run->export);
     VL_TRY(vl_optimizer_create(session->store, &run->optimizer, err));
     if (session->rank == 0) {
         if (options->save_config)
@@ -151,14 +164,14 @@ static vl_status train(vl_run *run, vl_error *err)
     }
 }
 
-static vl_status write_record(vl_run *run, vl_error *err)
+static vl_status write_record(vl_run *run, const vl_record_contents *contents, vl_error *err)
 {
     if (run->session.rank != 0)
         return VL_OK;
     run->record.resumable = false;
-    run->record.usage = vl_session_usage(&run->session);
+    vl_run_measure_memory(run);
     json_t *json = vl_record_to_json(&run->record, run->options->output_dir, run->options->run_name);
-    vl_status status = vl_record_write(json, run->options->output_dir, err);
+    vl_status status = vl_record_write(json, contents, run->options->output_dir, err);
     json_decref(json);
     return status;
 }
@@ -175,11 +188,11 @@ static vl_status save_before_leaving(vl_run *run, vl_error *err)
                         (long long)run->record.step);
     }
     if (run->record.step > 0)
-        write_record(run, &failure);
+        write_record(run, &(vl_record_contents){0}, &failure);
     return vl_session_agree(&run->session, err->status, err);
 }
 
-static vl_status export_model(vl_run *run, vl_error *err)
+static vl_status export_model(vl_run *run, vl_record_contents *written, vl_error *err)
 {
     const vl_training_options *options = run->options;
     const vl_run_record *record = &run->record;
@@ -193,21 +206,22 @@ static vl_status export_model(vl_run *run, vl_error *err)
         checkpoint = vl_checkpoint_path(options->output_dir, record->step);
     if (status == VL_OK)
         status = vl_session_agree(
-            &run->session, vl_saver_export(run->saver, checkpoint, options->final_model_folder, err), err);
+            &run->session, vl_saver_export(run->saver, checkpoint, options->final_model_folder, written, err), err);
     free(checkpoint);
     return status;
 }
 
-static void report_end(const vl_run *run)
+static void report_end(vl_run *run)
 {
     const vl_session *session = &run->session;
     const vl_run_record *record = &run->record;
+    vl_memory_usage usage = vl_run_measure_memory(run);
     if (run->profile.size)
         vl_log("Profile of step %lld:\n%s", (long long)record->step, run->profile.data);
     vl_log("Trained %lld steps on %lld tokens in %s; the peak of %s memory was %s", (long long)record->step,
            (long long)record->tokens, vl_duration(record->seconds).text, session->k->is_gpu ? "GPU" : "host",
-           vl_size((double)record->usage.peak).text);
-    if (record->usage.shared)
+           vl_size((double)usage.peak).text);
+    if (usage.shared)
         vl_log("note: another process shares the GPU, so that peak leaves out what the driver took");
     int64_t skipped = session->summary->skipped_count + (int64_t)json_array_size(record->skipped);
     if (skipped)
@@ -224,10 +238,13 @@ static vl_status finish(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     VL_TRY(vl_session_agree(session, vl_saver_finish(run->saver, err), err));
-    if (run->options->save_final_model)
-        VL_TRY(export_model(run, err));
+    vl_record_contents written = {0};
+    if (run->options->save_final_model && export_model(run, &written, err) != VL_OK)
+        return save_before_leaving(run, err);
     run->record.finished = run->options->save_final_model;
-    VL_TRY(vl_session_agree(session, write_record(run, err), err));
+    vl_status status = write_record(run, &written, err);
+    vl_record_contents_free(&written);
+    VL_TRY(vl_session_agree(session, status, err));
     if (session->rank == 0)
         report_end(run);
     return VL_OK;
@@ -271,6 +288,7 @@ static vl_status close_run(vl_run *run, vl_status status, vl_error *err)
 {
     vl_packs_close(run->packs);
     vl_saver_destroy(run->saver);
+    vl_base_weights_close(run->base);
     vl_optimizer_destroy(run->optimizer);
     vl_journal_close(run->journal);
     vl_shards_close(run->resumed_state);

@@ -2,8 +2,10 @@
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"
+#include "train/checkpoint/folder.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,11 +19,26 @@ struct vl_wandb {
     int input; /* the script ends when this closes, so also when the trainer is killed */
 };
 
+/* The script would make the id too, but perhaps later than the first checkpoint, which must have it. */
+static void make_run_id(const char *folder)
+{
+    uint64_t unique = 0;
+    VL_ASSERT(getentropy(&unique, sizeof unique) == 0);
+    char *path = vl_path_join(folder, VL_WANDB_ID_FILE), *drawn = vl_format("%016" PRIx64, unique);
+    const char *id = vl_environment("WANDB_RUN_ID", drawn);
+    vl_error err;
+    if (!vl_is_file(path) && vl_file_write(path, id, strlen(id), &err) != VL_OK)
+        vl_warn("%s", err.message);
+    free(drawn);
+    free(path);
+}
+
 vl_wandb *vl_wandb_start(const vl_training_options *options)
 {
     int ends[2];
     if (vl_strings_find(&options->report_to, "wandb") < 0 || pipe2(ends, O_CLOEXEC) != 0)
         return NULL;
+    make_run_id(options->output_dir);
     char *script = vl_path_beside_program("vltune-wandb");
     char *name = vl_format("--name=%s", options->run_name ? options->run_name : "");
     char *words[] = {script, "--follow", name, "--", options->output_dir, NULL};

@@ -28,6 +28,10 @@ void vl_signals_catch(void)
     struct sigaction action = {.sa_handler = handle, .sa_flags = SA_RESTART};
     for (size_t i = 0; i < VL_COUNT(numbers); i++)
         sigaction(numbers[i], &action, NULL);
+    /* nohup starts a program with this one ignored, and so it must stay. */
+    struct sigaction inherited;
+    if (sigaction(SIGHUP, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN)
+        sigaction(SIGHUP, &action, NULL);
 }
 
 void vl_signals_defer(void)

@@ -1,4 +1,4 @@
-/* SIGINT, SIGTERM and SIGUSR1 ask a run to save and stop. A second SIGINT ends it at once. */
+/* SIGINT, SIGTERM, SIGUSR1 and SIGHUP ask a run to save and stop. A second SIGINT ends it at once. */
 #pragma once
 
 #include <stdatomic.h>

@@ -14,6 +14,11 @@ typedef vl_status vl_piece_source(void *context, const vl_parameter *parameter, 
 
 enum { VL_EXPORT_CHUNK = 1 << 24 };
 
+/* Takes the place of vl_loader_read() for frozen pieces. It is called from many threads, for one block of
+ * shared/model/checksum.h at a time. */
+typedef vl_status vl_frozen_source(void *context, const vl_origin *origin, int64_t first, int64_t count,
+                                   void *values, vl_dtype dtype, vl_error *err);
+
 /* What training settled, for the files beside the weights. Zero keeps what the source says. */
 typedef struct {
     vl_media_settings media;
@@ -41,12 +46,16 @@ typedef struct {
     vl_adapter_settings adapter;
     bool merged;  /* the source has folded the adapters in: write a whole model without them */
     bool float32; /* write trained pieces unrounded, in place of the source's type */
+    vl_frozen_source *frozen_source; /* may be NULL */
+    void *frozen_context;
+    uint64_t *checksum; /* gets that of the written tensors; may be NULL */
 } vl_export;
 
 /* Makes the model appear in `folder` whole or not at all. Other files there stay; an earlier model's go. A
  * rank that writes nothing passes NULL, and its source gets the same calls, so that it may gather. */
 vl_status vl_export_write(const vl_export *export, const char *folder, vl_error *err);
 
+bool vl_export_holds(const vl_export *export, const vl_origin *origin); /* whether it writes that piece */
 int64_t vl_export_bytes(const vl_export *export); /* about what that takes on disk */
 
 /* Why vLLM would not serve this adapter as it was trained, such as "it adapts the vision tower"; or NULL. */

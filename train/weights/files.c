@@ -1,11 +1,13 @@
 #include "train/weights/files.h"
 
 #include "shared/files/files.h"
+#include "shared/model/checksum.h"
 #include "shared/model/folder.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static vl_status explain_absence(const char *folder, const char *stem, bool required, vl_error *err)
 {
@@ -61,6 +63,60 @@ static bool is_model_file(const char *name)
            strcmp(name, "model.safetensors.index.json") == 0 ||
            strcmp(name, "adapter_model.safetensors") == 0 ||
            (vl_starts_with(name, "model-0") && vl_ends_with(name, ".safetensors"));
+}
+
+/* -1 if there is no such file. */
+static int64_t size_of(const char *folder, const char *name)
+{
+    char *path = vl_path_join(folder, name);
+    struct stat facts;
+    int64_t size = stat(path, &facts) == 0 ? facts.st_size : -1;
+    free(path);
+    return size;
+}
+
+json_t *vl_model_files_describe(const char *folder, uint64_t checksum)
+{
+    vl_strings names = {0};
+    vl_folder_list(folder, &names, &(vl_error){0});
+    json_t *sizes = json_object();
+    for (size_t i = 0; i < names.count; i++)
+        if (is_model_file(names.items[i]))
+            json_object_set_new(sizes, names.items[i], json_integer(size_of(folder, names.items[i])));
+    vl_strings_free(&names);
+    return json_pack("{s:o, s:o}", "checksum", vl_checksum_to_json(checksum), "sizes", sizes);
+}
+
+static vl_status verify_file(const char *folder, const char *name, int64_t written_size, vl_error *err)
+{
+    int64_t size = size_of(folder, name);
+    if (size < 0)
+        return vl_fail(err, VL_BAD_DATA, "%s/%s is missing", folder, name);
+    if (!vl_ends_with(name, ".json"))
+        return size < written_size ? vl_fail(err, VL_BAD_DATA, "%s/%s is cut off", folder, name) : VL_OK;
+    json_t *content;
+    vl_status status = vl_json_read_in(folder, name, &content, err);
+    json_decref(content);
+    return status;
+}
+
+vl_status vl_model_files_verify(const char *folder, json_t *description, vl_error *err)
+{
+    bool is_adapter = vl_folder_has(folder, VL_ADAPTER_CONFIG);
+    json_t *sizes = json_object_get(description, "sizes"), *size;
+    const char *name;
+    json_object_foreach (sizes, name, size)
+        VL_TRY(verify_file(folder, name, json_integer_value(size), err));
+    VL_TRY(verify_file(folder, is_adapter ? VL_ADAPTER_CONFIG : vl_document_name(VL_CONFIG_FILE), 0, err));
+    vl_safetensors *files;
+    VL_TRY(vl_weight_files_open(folder, is_adapter ? "adapter_model" : "model", true, &files, err));
+    char *weights = vl_format("the weights in %s", folder);
+    vl_status status =
+        description ? vl_checksum_verify(files, json_object_get(description, "checksum"), weights, true, err)
+                    : VL_OK;
+    free(weights);
+    vl_safetensors_close(files);
+    return status;
 }
 
 static bool is_other_than_marker(const char *name)

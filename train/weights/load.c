@@ -287,6 +287,14 @@ vl_status vl_loader_read(const vl_loader *loader, const vl_piece *piece, int64_t
     return VL_OK;
 }
 
+const char *vl_loader_changed_file(const vl_loader *loader)
+{
+    const char *path = NULL;
+    for (int set = 0; set < FILE_SETS && !path; set++)
+        path = loader->files[set] ? vl_safetensors_changed(loader->files[set]) : NULL;
+    return path;
+}
+
 const vl_load_request *vl_loader_request(const vl_loader *loader)
 {
     return &loader->request;

@@ -30,6 +30,8 @@ int64_t vl_piece_elements(const vl_piece *piece);
 vl_status vl_loader_read(const vl_loader *loader, const vl_piece *piece, int64_t first, int64_t count,
                          void *values, vl_dtype dtype, vl_error *err);
 
+const char *vl_loader_changed_file(const vl_loader *loader); /* as vl_safetensors_changed() */
+
 /* Where a piece comes from, for those who write the model out again. */
 typedef struct {
     const vl_parameter *parameter;

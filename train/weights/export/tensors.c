@@ -1,5 +1,6 @@
 #include "shared/base/pool.h"
 #include "shared/files/files.h"
+#include "shared/model/checksum.h"
 #include "shared/model/documents.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/names.h"
@@ -7,8 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
-enum { TASK_ELEMENTS = 1 << 20, MAX_THREADS = 32 };
+enum { TASK_ELEMENTS = VL_BLOCK_ELEMENTS, MAX_THREADS = 32 };
 static const int64_t new_shard_bytes = 4000000000;
 
 typedef struct {
@@ -25,6 +27,7 @@ typedef struct {
 
 typedef struct {
     void *values;
+    uint64_t checksum; /* of the blocks that it wrote */
     vl_error err;
 } worker_state;
 
@@ -59,13 +62,18 @@ static vl_stored_tensor describe(const vl_export *export, const vl_origin *origi
     return tensor;
 }
 
+bool vl_export_holds(const vl_export *export, const vl_origin *origin)
+{
+    return vl_export_is_adapter(export) ? vl_adapter_holds(origin) : origin->parameter->kind != VL_ADAPTER;
+}
+
 static void list_outputs(job *self)
 {
     bool adapter = vl_export_is_adapter(self->export);
     size_t count;
     const vl_origin *origins = vl_loader_origins(self->export->loader, &count);
     for (const vl_origin *origin = origins; origin < origins + count; origin++)
-        if (adapter ? vl_adapter_holds(origin) : origin->parameter->kind != VL_ADAPTER)
+        if (vl_export_holds(self->export, origin))
             VL_PUSH(&self->outputs, (output){origin, describe(self->export, origin, adapter)});
 }
 
@@ -128,6 +136,16 @@ static vl_status create_shard(job *self, size_t shard, const char *folder, vl_er
     return status;
 }
 
+static vl_status read_frozen(const vl_export *export, const task *work, void *values, vl_error *err)
+{
+    const output *target = work->target;
+    if (export->frozen_source)
+        return export->frozen_source(export->frozen_context, target->origin, work->first, work->count, values,
+                                     target->tensor.dtype, err);
+    return vl_loader_read(export->loader, target->origin->piece, work->first, work->count, values,
+                          target->tensor.dtype, err);
+}
+
 static void run_task(void *context, int64_t item, int worker)
 {
     job *self = context;
@@ -140,9 +158,13 @@ static void run_task(void *context, int64_t item, int worker)
         state->values = vl_allocate_raw(TASK_ELEMENTS, sizeof(float));
     if (work->values)
         vl_convert(state->values, target->tensor.dtype, work->values, VL_F32, (size_t)work->count);
-    else if (vl_loader_read(self->export->loader, target->origin->piece, work->first, work->count,
-                            state->values, target->tensor.dtype, &state->err) != VL_OK)
+    else if (read_frozen(self->export, work, state->values, &state->err) != VL_OK)
         return;
+    if (self->export->checksum) {
+        vl_stored_block block = {&target->tensor, work->first};
+        block.hash = XXH3_64bits(state->values, (size_t)vl_stored_block_bytes(&block));
+        state->checksum += vl_stored_block_term(&block, target->tensor.name);
+    }
     vl_safetensors_write(self->writers[target->shard], target->place, work->first, work->count, state->values,
                          &state->err);
 }
@@ -258,8 +280,13 @@ vl_status vl_export_tensors(const vl_export *export, const char *folder, vl_erro
     self.pool = vl_pool_create(threads);
     self.workers = vl_allocate((size_t)threads, sizeof *self.workers);
     vl_status status = folder ? write_shards(&self, folder, err) : write_trained(&self, VL_OK, err);
-    for (int i = 0; i < threads; i++)
+    uint64_t checksum = 0;
+    for (int i = 0; i < threads; i++) {
+        checksum += self.workers[i].checksum;
         free(self.workers[i].values);
+    }
+    if (export->checksum)
+        *export->checksum = checksum;
     free(self.workers);
     vl_pool_destroy(self.pool);
     free_job(&self);
