@@ -5,6 +5,7 @@
 #include "shared/model/family.h"
 #include "shared/model/folder.h"
 #include "shared/model/safetensors.h"
+#include "shared/text/tokenizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,4 +75,24 @@ const char *vl_text_folder(const char *folder, const char *adapter)
         adapter && (vl_folder_has(adapter, "tokenizer.json") || vl_folder_has(adapter, "tokenizer.model") ||
                     vl_folder_has(adapter, "vocab.json"));
     return has_tokenizer ? adapter : folder;
+}
+
+bool vl_has_template_file(const char *folder)
+{
+    return vl_folder_has(folder, "chat_template.jinja") || vl_folder_has(folder, "chat_template.json");
+}
+
+static bool has_template(const char *folder)
+{
+    char *text = NULL;
+    bool lacks = vl_chat_template_read(folder, &text, &(vl_error){0}) == VL_OK && !text;
+    free(text);
+    return !lacks;
+}
+
+const char *vl_template_folder(const char *folder, const char *adapter)
+{
+    if (!adapter || vl_has_template_file(adapter))
+        return adapter ? adapter : folder;
+    return vl_has_template_file(folder) || !has_template(adapter) ? folder : adapter;
 }

@@ -7,5 +7,9 @@
 vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_model_config *config,
                                  vl_error *err);
 
-/* Whose tokenizer and chat template count: the adapter's, if it has a tokenizer. */
+/* Whose tokenizer counts: the adapter's, if it has a tokenizer. */
 const char *vl_text_folder(const char *folder, const char *adapter);
+/* Whose chat template counts. A processor's goes before a tokenizer's, which may know nothing of pictures, and
+ * among equals the adapter's goes first. */
+const char *vl_template_folder(const char *folder, const char *adapter);
+bool vl_has_template_file(const char *folder); /* a processor's */

@@ -21,6 +21,37 @@ static vl_status read_folder(const char *folder, vl_model_documents *documents, 
     return VL_OK;
 }
 
+static void replace(vl_model_documents *documents, vl_document document, json_t *file)
+{
+    json_decref(documents->files[document]);
+    documents->files[document] = file;
+}
+
+static const char *nested_key(bool video)
+{
+    return video ? "video_processor" : "image_processor";
+}
+
+/* NULL too where video only borrows the pictures' settings. */
+static json_t *own_settings(const vl_model_documents *documents, bool video)
+{
+    vl_document holder;
+    json_t *settings = vl_documents_processor(documents, video, &holder);
+    return video && holder == VL_IMAGE_PROCESSOR_FILE ? NULL : settings;
+}
+
+/* The model's settings for a kind of media must not hide the adapter's. Where that has none, they must outlast
+ * the file that nests them. */
+static void make_way(vl_model_documents *model, const vl_model_documents *adapter, bool video)
+{
+    bool adapter_has_them = own_settings(adapter, video);
+    if (adapter_has_them || adapter->files[VL_PROCESSOR_FILE]) {
+        replace(model, video ? VL_VIDEO_PROCESSOR_FILE : VL_IMAGE_PROCESSOR_FILE,
+                adapter_has_them ? NULL : json_incref(own_settings(model, video)));
+        json_object_del(model->files[VL_PROCESSOR_FILE], nested_key(video));
+    }
+}
+
 vl_status vl_documents_read(const char *folder, const char *adapter, vl_model_documents *documents,
                             vl_error *err)
 {
@@ -36,13 +67,11 @@ vl_status vl_documents_read(const char *folder, const char *adapter, vl_model_do
     vl_status status = adapter ? read_folder(adapter, &own, err) : VL_OK;
     /* A configuration that was saved during QLoRA describes that run, and not the base model's files. */
     json_object_del(own.files[VL_CONFIG_FILE], "quantization_config");
-    /* Processor files go as a set, since one that stayed could hide another. */
-    bool has_processor = vl_documents_processor(&own, false, NULL);
+    make_way(documents, &own, false);
+    make_way(documents, &own, true);
     for (vl_document i = 0; i < VL_DOCUMENTS; i++)
-        if (own.files[i] || (has_processor && i >= VL_PROCESSOR_FILE)) {
-            json_decref(documents->files[i]);
-            documents->files[i] = own.files[i];
-        }
+        if (own.files[i])
+            replace(documents, i, own.files[i]);
     return status;
 }
 
@@ -55,8 +84,7 @@ void vl_documents_free(vl_model_documents *documents)
 
 json_t *vl_documents_processor(const vl_model_documents *documents, bool video, vl_document *holder)
 {
-    json_t *nested =
-        json_object_get(documents->files[VL_PROCESSOR_FILE], video ? "video_processor" : "image_processor");
+    json_t *nested = json_object_get(documents->files[VL_PROCESSOR_FILE], nested_key(video));
     vl_document document = json_is_object(nested)                               ? VL_PROCESSOR_FILE
                            : video && documents->files[VL_VIDEO_PROCESSOR_FILE] ? VL_VIDEO_PROCESSOR_FILE
                                                                                 : VL_IMAGE_PROCESSOR_FILE;

@@ -25,7 +25,7 @@ const char *vl_document_name(vl_document document); /* "config.json" */
 /* In the config.json of a model with random weights. */
 #define VL_PRESET_KEY "vltune_preset"
 
-/* An adapter's files take the place of the model's; `adapter` may be NULL. */
+/* What an adapter has takes the place of the model's; `adapter` may be NULL. */
 vl_status vl_documents_read(const char *folder, const char *adapter, vl_model_documents *documents,
                             vl_error *err);
 void vl_documents_free(vl_model_documents *documents);

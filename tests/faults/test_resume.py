@@ -100,7 +100,7 @@ def test_kill_in_a_save_while_the_host_stays(tmp_path, unbroken):
     assert_same_end(job, unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
 def test_signal_to_the_whole_group_saves(tmp_path, number):
     job = Job(tmp_path, max_steps=10**6, save_strategy="no", per_device_train_batch_size=2)
     with Processes() as processes:
@@ -212,8 +212,8 @@ def test_damaged_checkpoints_are_passed_over_and_kept(tmp_path, unbroken):
 def test_foreign_and_later_checkpoints_are_refused(tmp_path, unbroken):
     job = cut_back(unbroken, tmp_path, 3)
     file, state = tmp_path / "checkpoint-3/trainer_state.json", job.state("checkpoint-3")
-    file.write_text(json.dumps({**state, "vltune": {**state["vltune"], "version": 2}}))
-    assert "format version 2" in job.run(1).log
+    file.write_text(json.dumps({**state, "vltune": {**state["vltune"], "version": 3}}))
+    assert "format version 3" in job.run(1).log
     file.write_text(json.dumps({"global_step": 3}))
     assert "another trainer wrote this" in job.run(1).log
 

@@ -2,9 +2,7 @@
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"
-#include "shared/model/adapted.h"
 #include "shared/model/family.h"
-#include "shared/text/tokenizer.h"
 #include "train/loop/checks.h"
 #include "train/loop/commands.h"
 #include "train/loop/settle.h"
@@ -44,12 +42,21 @@ static void start_feed(vl_run *run)
         run->packs = vl_feed_start(run->session.feed, &route);
 }
 
+/* NULL keeps the source's. */
+static const char *trained_template(const vl_session *session)
+{
+    const char *own = session->companions.chat_template;
+    bool takes_chats = own && strstr(own, "<|im_start|>");
+    return session->settings->training.save_chat_template && !takes_chats ? session->config.family->chat_template : NULL;
+}
+
 static vl_export describe_export(const vl_session *session)
 {
     const vl_summary *summary = session->summary;
     const vl_tuning_options *tuning = &session->settings->tuning;
     return (vl_export){
         .loader = session->loader,
+        .companions = &session->companions,
         .settings = {.media = {.min_pixels = summary->image_pixels.min,
                                .max_pixels = summary->image_pixels.max,
                                .video_min_pixels = summary->has_videos ? summary->video_pixels.min : 0,
@@ -57,6 +64,7 @@ static vl_export describe_export(const vl_session *session)
                                .tiling = summary->tiling},
                      .added_tokens = &summary->added_tokens,
                      .end_token = session->settings->training.end_token,
+                     .chat_template = trained_template(session),
                      .labels = summary->classes.count ? &summary->classes : NULL},
         .adapter = {.base_model = session->settings->model.model_name_or_path,
                     .alpha = vl_lora_alpha(tuning),
@@ -68,27 +76,12 @@ static vl_export describe_export(const vl_session *session)
     };
 }
 
-static vl_status choose_chat_template(vl_run *run, vl_error *err)
-{
-    const vl_session *session = &run->session;
-    if (!run->options->save_chat_template)
-        return VL_OK;
-    char *own = NULL;
-    VL_TRY(vl_chat_template_read(vl_text_folder(session->model_folder, session->settings->model.adapter),
-                                 &own, err));
-    if (!own || !strstr(own, "<|im_start|>"))
-        run->export.settings.chat_template = session->config.family->chat_template;
-    free(own);
-    return VL_OK;
-}
-
 static vl_status plan(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     VL_TRY(vl_run_plan_memory(run, err));
     VL_TRY(vl_schedule_make(run->options, run->record.total_steps, &run->schedule, err));
     run->export = describe_export(session);
-    VL_TRY(choose_chat_template(run, err));
     return session->rank == 0 ? vl_check_disk(run, err) : VL_OK;
 }
 

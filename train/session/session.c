@@ -107,6 +107,8 @@ static vl_status read_config(vl_session *session, vl_error *err)
     vl_status status = find_folder(session, VL_WITHOUT_WEIGHTS, &folder, err);
     if (status == VL_OK)
         status = vl_adapted_config_read(folder, options->adapter, &session->config, err);
+    if (status == VL_OK)
+        status = vl_companions_read(folder, options->adapter, &session->companions, err);
     free(folder);
     return status;
 }
@@ -344,6 +346,7 @@ vl_ranks *vl_session_close_but_ranks(vl_session *session)
     vl_feed_close(session->feed);
     vl_ranks *ranks = session->ranks;
     free(session->class_weights);
+    vl_companions_free(&session->companions);
     free(session->model_folder);
     *session = (vl_session){0};
     return ranks;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "shared/data/summary.h"
+#include "shared/model/companions.h"
 #include "train/feed/feed.h"
 #include "train/model/plan.h"
 #include "train/objectives/objective.h"
@@ -24,6 +25,7 @@ typedef struct {
     const vl_summary *summary;
     char *model_folder;
     vl_model_config config;
+    vl_companions companions; /* as they were when that was read */
     const vl_objective *objective;
     bool has_new_head; /* the files lack it, so it starts at random */
     vl_parameters *parameters;

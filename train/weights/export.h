@@ -3,6 +3,7 @@
  * generation and processor files. */
 #pragma once
 
+#include "shared/model/companions.h"
 #include "shared/model/family.h"
 #include "train/weights/load.h"
 
@@ -24,7 +25,7 @@ typedef struct {
     vl_media_settings media;
     const vl_strings *added_tokens; /* in the order of their ids */
     const char *end_token;          /* such as "<|diff_marker|>" */
-    const char *chat_template;
+    const char *chat_template;      /* in Jinja */
     const vl_strings *labels; /* the classes' names */
 } vl_export_settings;
 
@@ -42,6 +43,7 @@ typedef struct {
     const vl_loader *loader; /* the source, with the configuration and the parameters */
     vl_piece_source *source;
     void *context;
+    const vl_companions *companions;
     vl_export_settings settings;
     vl_adapter_settings adapter;
     bool merged;  /* the source has folded the adapters in: write a whole model without them */
@@ -55,6 +57,12 @@ typedef struct {
  * rank that writes nothing passes NULL, and its source gets the same calls, so that it may gather. */
 vl_status vl_export_write(const vl_export *export, const char *folder, vl_error *err);
 
+/* Only the weights' files, into a folder that is not yet published. A NULL folder only calls the source. */
+vl_status vl_export_tensors(const vl_export *export, const char *folder, vl_error *err);
+
+bool vl_export_is_adapter(const vl_export *export);
+/* The chat template, if it is another than the base model's; the output then has it as chat_template.jinja. */
+const char *vl_export_new_template(const vl_export *export);
 bool vl_export_holds(const vl_export *export, const vl_origin *origin); /* whether it writes that piece */
 int64_t vl_export_bytes(const vl_export *export); /* about what that takes on disk */
 

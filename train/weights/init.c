@@ -3,7 +3,7 @@
 #include "shared/model/presets/presets.h"
 #include "train/objectives/objective.h"
 #include "train/weights/commands.h"
-#include "train/weights/export/parts.h"
+#include "train/weights/export.h"
 #include "train/weights/files.h"
 
 typedef struct {

@@ -18,6 +18,7 @@ typedef struct {
     char *folder;
     const char *adapter;
     vl_model_config config;
+    vl_companions companions;
 
     float scale;
     vl_parameters *parameters;
@@ -131,6 +132,7 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
                        output);
     VL_TRY(vl_adapted_config_read(self->folder, self->adapter, &self->config, err));
     VL_TRY(vl_tie_settle(self->folder, &self->config, err));
+    VL_TRY(vl_companions_read(self->folder, self->adapter, &self->companions, err));
     VL_TRY(inspect_adapter(self, err));
     vl_model_design design = {&self->config, vl_objective_of_model(&self->config)->head, &settings->tuning};
     VL_TRY(vl_model_create(&design, self->parameters, &self->model, err));
@@ -138,7 +140,7 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
     VL_TRY(vl_loader_open(&request, self->parameters, &self->loader, err));
     mark_adapted(self);
     self->scale = (float)(vl_lora_alpha(&settings->tuning) / (double)settings->tuning.lora_rank);
-    VL_TRY(vl_export_write(&(vl_export){self->loader, fold, self, .merged = true}, output, err));
+    VL_TRY(vl_export_write(&(vl_export){self->loader, fold, self, &self->companions, .merged = true}, output, err));
     vl_log("Wrote the merged model to %s", output);
     return VL_OK;
 }
@@ -150,6 +152,7 @@ vl_status vl_merge_command(vl_settings *settings, vl_error *err)
     vl_loader_close(self.loader);
     vl_model_destroy(self.model);
     vl_parameters_destroy(self.parameters);
+    vl_companions_free(&self.companions);
     free(self.folder);
     return status;
 }

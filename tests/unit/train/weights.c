@@ -19,6 +19,7 @@ typedef struct {
     char folder[32];
     vl_settings settings;
     vl_model_config config;
+    vl_companions companions;
     vl_parameters *parameters;
     vl_model *model;
     vl_loader *loader;
@@ -35,6 +36,7 @@ static int set_up(void **state)
     assert_int_equal(vl_settings_parse(&self->settings, VL_COUNT(flags), flags, &self->err), VL_OK);
     assert_int_equal(vl_init_command(&self->settings, &self->err), VL_OK);
     assert_int_equal(vl_model_config_read(self->folder, &self->config, &self->err), VL_OK);
+    assert_int_equal(vl_companions_read(self->folder, NULL, &self->companions, &self->err), VL_OK);
     vl_model_config_add_tokens(&self->config, TOKENS, 2, true);
     self->parameters = vl_parameters_create();
     vl_model_design design = {&self->config, vl_sft_objective.head, &self->settings.tuning};
@@ -50,6 +52,7 @@ static int tear_down(void **state)
     vl_loader_close(self->loader);
     vl_model_destroy(self->model);
     vl_parameters_destroy(self->parameters);
+    vl_companions_free(&self->companions);
     vl_settings_free(&self->settings);
     vl_remove_tree(self->folder, &self->err);
     free(self);
@@ -103,7 +106,7 @@ static void every_rank_gets_the_same_calls_even_if_writing_fails(void **state)
     vl_buffer calls[3] = {0};
     for (size_t i = 0; i < VL_COUNT(folders); i++) {
         vl_status status =
-            vl_export_write(&(vl_export){self->loader, note_call, &calls[i]}, folders[i], &self->err);
+            vl_export_write(&(vl_export){self->loader, note_call, &calls[i], &self->companions}, folders[i], &self->err);
         assert_int_equal(status == VL_OK, folders[i] != bad);
         assert_string_equal(calls[i].data, calls[0].data);
     }
@@ -120,6 +123,7 @@ static void an_export_records_trimmed_tables_the_end_token_and_the_template(void
     vl_strings added = {(char *[]){"<|recipient|>", "<|diff_marker|>"}, 2};
     vl_export export = {
         self->loader,
+        .companions = &self->companions,
         .settings = {.added_tokens = &added, .end_token = added.items[1], .chat_template = "{{ own }}"}};
     assert_int_equal(vl_export_write(&export, folder, &self->err), VL_OK);
 

@@ -1,8 +1,6 @@
 #include "shared/files/files.h"
-#include "shared/model/adapted.h"
 #include "shared/model/documents.h"
 #include "shared/model/family.h"
-#include "shared/model/folder.h"
 #include "shared/model/score_head.h"
 #include "shared/text/tokenizer.h"
 #include "shared/text/tokenizers/byte_level.h"
@@ -17,6 +15,7 @@ typedef struct {
     const vl_export_settings *settings;
     const vl_model_config *config;
     size_t added_count;
+    const char *chat_template; /* NULL: leave it */
     int32_t end_token, padding_token; /* -1: leave it */
 } changes;
 
@@ -37,8 +36,8 @@ static void edit_special_tokens(const changes *change, json_t *file)
 static void edit_tokenizer_config(const changes *change, json_t *file, bool lists_tokens)
 {
     edit_special_tokens(change, file);
-    if (change->settings->chat_template && json_object_get(file, "chat_template"))
-        json_object_set_new(file, "chat_template", json_string(change->settings->chat_template));
+    if (change->chat_template && json_object_get(file, "chat_template"))
+        json_object_set_new(file, "chat_template", json_string(change->chat_template));
     if (lists_tokens && change->added_count && !json_object_get(file, "added_tokens_decoder"))
         json_object_set_new(file, "added_tokens_decoder", json_object());
     for (size_t i = 0; i < change->added_count; i++) {
@@ -91,8 +90,8 @@ static vl_status edit_text_files(const changes *change, const char *folder, vl_e
     for (size_t i = 0; i < change->added_count; i++)
         json_object_set_new(files[ADDED], change->settings->added_tokens->items[i],
                             json_integer(change->config->first_added_token + (json_int_t)i));
-    if (change->settings->chat_template)
-        json_object_set_new(files[TEMPLATE], "chat_template", json_string(change->settings->chat_template));
+    if (change->chat_template)
+        json_object_set_new(files[TEMPLATE], "chat_template", json_string(change->chat_template));
     for (int i = 0; i < FILES; i++) {
         if (files[i] && status == VL_OK)
             status = vl_json_write_in(folder, names[i], files[i], err);
@@ -101,25 +100,51 @@ static vl_status edit_text_files(const changes *change, const char *folder, vl_e
     return status;
 }
 
-static vl_status write_text_files(const changes *change, const char *source, const char *folder,
+static vl_status write_in(const char *folder, const char *name, const char *text, size_t size, vl_error *err)
+{
+    char *path = vl_path_join(folder, name);
+    vl_status status = vl_file_write(path, text, size, err);
+    free(path);
+    return status;
+}
+
+static vl_status write_text_files(const changes *change, const vl_companions *source, const char *folder,
                                   vl_error *err)
 {
-    vl_status status = VL_OK;
-    for (const char *const *name = vl_text_files; *name && status == VL_OK; name++) {
-        char *from = vl_path_join(source, *name), *to = vl_path_join(folder, *name);
-        const char *template =
-            strcmp(*name, "chat_template.jinja") == 0 ? change->settings->chat_template : NULL;
-        if (template)
-            status = vl_file_write(to, template, strlen(template), err);
-        else if (vl_is_file(from))
-            status = vl_file_copy(from, to, err);
-        free(from);
-        free(to);
+    for (size_t i = 0; i < source->texts.count; i++) {
+        const vl_text_file *file = &source->texts.items[i];
+        VL_TRY(write_in(folder, file->name, file->content.data, file->content.size, err));
     }
-    if (status == VL_OK &&
-        (change->added_count || change->settings->end_token || change->settings->chat_template))
-        status = edit_text_files(change, folder, err);
-    return status;
+    const char *template = change->chat_template;
+    if (template)
+        VL_TRY(write_in(folder, "chat_template.jinja", template, strlen(template), err));
+    if (change->added_count || change->settings->end_token || template)
+        return edit_text_files(change, folder, err);
+    return VL_OK;
+}
+
+static const char *template_of(const vl_export *export)
+{
+    return export->settings.chat_template ? export->settings.chat_template : export->companions->chat_template;
+}
+
+static bool differs(const char *template, const char *other)
+{
+    return template && (!other || strcmp(template, other) != 0);
+}
+
+const char *vl_export_new_template(const vl_export *export)
+{
+    return differs(template_of(export), export->companions->base_template) ? template_of(export) : NULL;
+}
+
+/* NULL if the source's files will do as they are. */
+static const char *template_to_write(const vl_export *export)
+{
+    const vl_companions *source = export->companions;
+    bool stays = source->hold_template && !vl_export_new_template(export) &&
+                 !differs(template_of(export), source->chat_template);
+    return stays ? NULL : template_of(export);
 }
 
 /* Sets a key of the decoder wherever the file's layout has it. Takes `value`. */
@@ -183,23 +208,21 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
 {
     const vl_load_request *request = vl_loader_request(export->loader);
     const vl_strings *added = export->settings.added_tokens;
-    changes change = {&export->settings, request->config, added ? added->count : 0, -1, -1};
-    const char *source = vl_text_folder(request->folder, request->adapter);
-    VL_TRY(write_text_files(&change, source, folder, err));
+    changes change = {&export->settings, request->config, added ? added->count : 0, template_to_write(export), -1, -1};
+    VL_TRY(write_text_files(&change, export->companions, folder, err));
     VL_TRY(find_tokens(&change, folder, err));
 
     vl_model_documents documents = {0};
-    vl_status status = vl_documents_read(request->folder, request->adapter, &documents, err);
-    if (status == VL_OK)
-        edit_documents(&change, export, &documents);
+    for (vl_document i = 0; i < VL_DOCUMENTS; i++)
+        documents.files[i] = json_deep_copy(export->companions->documents.files[i]);
+    edit_documents(&change, export, &documents);
     /* With config.json, transformers takes an adapter's folder for a whole model. One with a score head needs
      * it all the same, since nothing else describes the head. */
-    if (status == VL_OK && vl_export_is_adapter(export) && !request->config->score_head.outputs) {
+    if (vl_export_is_adapter(export) && !request->config->score_head.outputs) {
         json_decref(documents.files[VL_CONFIG_FILE]);
         documents.files[VL_CONFIG_FILE] = NULL;
     }
-    if (status == VL_OK)
-        status = vl_documents_write(&documents, folder, err);
+    vl_status status = vl_documents_write(&documents, folder, err);
     vl_documents_free(&documents);
     return status;
 }

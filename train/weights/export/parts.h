@@ -3,10 +3,6 @@
 
 #include "train/weights/export.h"
 
-bool vl_export_is_adapter(const vl_export *export);
-
-/* A NULL folder only calls the source. */
-vl_status vl_export_tensors(const vl_export *export, const char *folder, vl_error *err);
 /* Configuration, generation, processor, tokenizer and template files. */
 vl_status vl_export_companions(const vl_export *export, const char *folder, vl_error *err);
 vl_status vl_export_adapter_config(const vl_export *export, const char *folder, vl_error *err);
