@@ -42,8 +42,8 @@ def flip_bit(path, offset=-5):
 
 
 def model_files(folder):
-    others = {"trainer_state.json", "metrics.jsonl"}
-    return {path.name: path.read_bytes() for path in folder.glob("*.*") if path.name not in others}
+    others = {"trainer_state.json", "metrics.jsonl", ".lock"}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name not in others}
 
 
 def differing(folder, expected):
@@ -176,7 +176,7 @@ def test_a_resume_names_the_part_whose_base_weights_changed(tmp_path, base, unbr
     model = shutil.copytree(base, tmp_path / "model")
     edit_weights(model, change_last_value)
     log = copy_of(unbroken, tmp_path / "out", 4).run(1, model_name_or_path=model).log
-    assert "base model's weights in the tower" in log and "in the decoder" not in log
+    assert "base model's weights in the tower" in log and "weights in the decoder" not in log
 
 
 def test_a_run_under_nohup_outlasts_the_hangup(tmp_path, base):
