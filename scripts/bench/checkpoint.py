@@ -34,10 +34,14 @@ def time_run(programs: Path, flags: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--released", type=Path, help="the folder with the programs to compare with")
-    parser.add_argument("--folder", type=Path, help="keeps the random model for the next run, as for train.py")
+    parser.add_argument(
+        "--folder", type=Path, help="keeps the random model for the next run, as for train.py"
+    )
     parser.add_argument("--output_folder", type=Path, help="where checkpoints go, such as /dev/shm")
     parser.add_argument("--preset", default=WORKLOAD.preset)
     parser.add_argument(

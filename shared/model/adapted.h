@@ -9,7 +9,7 @@ vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_mod
 
 /* Whose tokenizer counts: the adapter's, if it has a tokenizer. */
 const char *vl_text_folder(const char *folder, const char *adapter);
-/* Whose chat template counts. A processor's goes before a tokenizer's, which may know nothing of pictures, and
- * among equals the adapter's goes first. */
+/* Whose chat template counts. A processor's goes before a tokenizer's, which may know nothing of pictures,
+ * and among equals the adapter's goes first. */
 const char *vl_template_folder(const char *folder, const char *adapter);
 bool vl_has_template_file(const char *folder); /* a processor's */

@@ -1,6 +1,6 @@
-/* Checksums of tensors in safetensors files. A tensor is cut into blocks, and a checksum is a sum with one term
- * for each block. So threads and ranks can share the work, and neither the order of the tensors nor their
- * division into files matters. */
+/* Checksums of tensors in safetensors files. A tensor is cut into blocks, and a checksum is a sum with one
+ * term for each block. So threads and ranks can share the work, and neither the order of the tensors nor
+ * their division into files matters. */
 #pragma once
 
 #include "shared/model/safetensors.h"
@@ -18,7 +18,8 @@ typedef struct {
     size_t count, capacity;
 } vl_stored_blocks;
 
-void vl_stored_blocks_add(vl_stored_blocks *blocks, const vl_stored_tensor *tensor); /* without their hashes */
+void vl_stored_blocks_add(vl_stored_blocks *blocks,
+                          const vl_stored_tensor *tensor); /* without their hashes */
 int64_t vl_stored_block_bytes(const vl_stored_block *block);
 uint64_t vl_stored_block_term(const vl_stored_block *block, const char *tensor_name);
 

@@ -16,7 +16,8 @@ static const char *source_of(const char *name, const char *folder, const char *a
     if (vl_starts_with(name, "chat_template."))
         return vl_template_folder(folder, adapter);
     const char *text_folder = vl_text_folder(folder, adapter);
-    bool is_setting = strcmp(name, "tokenizer_config.json") == 0 || strcmp(name, "special_tokens_map.json") == 0;
+    bool is_setting =
+        strcmp(name, "tokenizer_config.json") == 0 || strcmp(name, "special_tokens_map.json") == 0;
     bool lacks_settings = !vl_folder_has(text_folder, "tokenizer_config.json");
     return is_setting && lacks_settings && !vl_folder_has(text_folder, name) ? folder : text_folder;
 }

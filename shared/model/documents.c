@@ -40,8 +40,8 @@ static json_t *own_settings(const vl_model_documents *documents, bool video)
     return video && holder == VL_IMAGE_PROCESSOR_FILE ? NULL : settings;
 }
 
-/* The model's settings for a kind of media must not hide the adapter's. Where that has none, they must outlast
- * the file that nests them. */
+/* The model's settings for a kind of media must not hide the adapter's. Where that has none, they must
+ * outlast the file that nests them. */
 static void make_way(vl_model_documents *model, const vl_model_documents *adapter, bool video)
 {
     bool adapter_has_them = own_settings(adapter, video);

@@ -91,6 +91,16 @@ def test_only_uploaded_checkpoints_are_deleted_and_half_uploaded_ones_do_not_cou
     assert (tmp_path / "far/checkpoint-6/trainer_state.json").exists()
 
 
+def test_a_damaged_copy_is_passed_over_and_replaced(job, tmp_path):
+    train(**job, output_dir=tmp_path / "first", upload_to=tmp_path / "far")
+    state = tmp_path / "far/checkpoint-6/state/shard-00000.safetensors"
+    whole = state.read_bytes()
+    state.write_bytes(whole[:-100] + b"?" * 100)
+    log = train(**job, output_dir=tmp_path / "second", upload_to=tmp_path / "far").stderr
+    assert "far/checkpoint-6 is not whole" in log and "checkpoint-4: step 4" in log
+    assert state.read_bytes() == whole
+
+
 @pytest.mark.reference
 def test_wandb_gets_every_logged_loss(job, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record

@@ -43,7 +43,11 @@ def flip_bit(path, offset=-5):
 
 def model_files(folder):
     others = {"trainer_state.json", "metrics.jsonl", ".lock"}
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name not in others}
+    return {
+        path.name: path.read_bytes()
+        for path in folder.iterdir()
+        if path.is_file() and path.name not in others
+    }
 
 
 def differing(folder, expected):
@@ -62,7 +66,9 @@ DAMAGES = {
     "one bit": lambda folder: flip_bit(folder / STATE),
     "zeros": lambda folder: overwrite(folder / STATE, -200_000, bytes(100_000)),
     "an earlier state": lambda folder: shutil.copy(folder / "../checkpoint-2" / STATE, folder / STATE),
-    "an earlier checkpoint": lambda folder: shutil.copytree(folder / "../checkpoint-2", folder, dirs_exist_ok=True),
+    "an earlier checkpoint": lambda folder: shutil.copytree(
+        folder / "../checkpoint-2", folder, dirs_exist_ok=True
+    ),
     "the place": edit_place,
 }
 

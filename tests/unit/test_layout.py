@@ -34,7 +34,6 @@ KNOWN_CYCLES = {
     ("prep/image/formats", "prep/image"),
     ("prep/image/formats", "prep/video"),
     ("prep/image/resample", "prep/image"),
-    ("train/weights", "train/weights/export"),
 }
 TEXT_COMPARISON = r"\b(?:\w*cmp|str(?:case)?str|vl_starts_with|vl_ends_with)\("
 

@@ -1,6 +1,6 @@
-/* The base weights as they were when the run began. Their checksums let a resume notice other weights, and let
- * an export notice that their files have changed since. It then takes the frozen tensors from a spare copy,
- * which the ranks write from what they train with. */
+/* The base weights as they were when the run began. Their checksums let a resume notice other weights, and
+ * let an export notice that their files have changed since. It then takes the frozen tensors from a spare
+ * copy, which the ranks write from what they train with. */
 #pragma once
 
 #include "shared/data/fingerprint.h"
@@ -12,7 +12,8 @@ typedef struct vl_base_weights vl_base_weights;
 
 /* All ranks call it together and get the same status; each reads a share of the files. The loader and the
  * ranks must outlive the result. */
-vl_status vl_base_weights_open(const vl_loader *loader, vl_ranks *ranks, vl_base_weights **out, vl_error *err);
+vl_status vl_base_weights_open(const vl_loader *loader, vl_ranks *ranks, vl_base_weights **out,
+                               vl_error *err);
 void vl_base_weights_close(vl_base_weights *base); /* removes the spare copy; NULL is fine */
 
 vl_status vl_base_weights_describe(const vl_base_weights *base, vl_fingerprint *fingerprint, vl_error *err);

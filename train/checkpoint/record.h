@@ -49,8 +49,8 @@ typedef struct {
     int64_t planned_bytes, allocated_bytes, peak_bytes;
     bool bf16_state;
 
-    bool resumable; /* the optimizer's state lies beside it */
-    bool finished;  /* the final model lies beside it */
+    bool resumable;              /* the optimizer's state lies beside it */
+    bool finished;               /* the final model lies beside it */
     vl_record_contents contents; /* of one that was read */
 } vl_run_record;
 
@@ -64,7 +64,8 @@ vl_pack_limits vl_record_limits(const vl_run_record *record);
 /* Shares nothing with the record, so another thread may take it. `run_name` may be NULL. */
 json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, const char *run_name);
 /* Adds the contents to `json`, and a checksum of all that a resume reads from it. */
-vl_status vl_record_write(json_t *json, const vl_record_contents *contents, const char *folder, vl_error *err);
+vl_status vl_record_write(json_t *json, const vl_record_contents *contents, const char *folder,
+                          vl_error *err);
 bool vl_record_exists(const char *folder);
 /* Replaces an initialised `record`. Damage gives VL_BAD_DATA; a later version's record, VL_FAILED. */
 vl_status vl_record_read(const char *folder, vl_run_record *record, vl_error *err);

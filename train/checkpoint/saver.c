@@ -1,13 +1,13 @@
 #include "train/checkpoint/saver.h"
 
 #include "shared/base/log.h"
+#include "shared/base/thread.h"
 #include "shared/files/files.h"
 #include "shared/model/checksum.h"
 #include "train/checkpoint/folder.h"
 #include "train/checkpoint/shards.h"
 #include "train/weights/files.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 typedef enum { IDLE, WRITING, PUBLISHING } phase;
@@ -201,7 +201,12 @@ static vl_status publish(const vl_saver *saver, vl_error *err)
     vl_log("Saved %s (training waited %.2f s) in %.2f s", path, saver->stalled_seconds,
            vl_seconds() - request->asked_at);
     free(path);
-    saver->run.published(saver->run.context, request->step, request->best_step);
+    vl_error failure;
+    if (saver->run.uploads)
+        vl_uploads_add(saver->run.uploads, request->step, request->best_step);
+    else if (saver->run.limit && vl_checkpoint_prune(saver->run.output_dir, saver->run.limit, request->step,
+                                                     request->best_step, &failure) != VL_OK)
+        vl_warn("%s", failure.message);
     return VL_OK;
 }
 
@@ -226,7 +231,7 @@ static void start_phase(vl_saver *saver, phase next)
 {
     saver->phase = next;
     saver->busy = saver->has_thread = true;
-    VL_ASSERT(pthread_create(&saver->thread, NULL, work, saver) == 0);
+    saver->thread = vl_thread_start(work, saver);
 }
 
 static vl_status end_phase(vl_saver *saver, vl_error *err)
@@ -341,5 +346,6 @@ vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *f
     secure_base(saver);
     vl_status status = export_once(saver, checkpoint, folder, written, err);
     /* A change of the base that only its checksums show is found during the export. */
-    return status != VL_OK && secure_base(saver) ? export_once(saver, checkpoint, folder, written, err) : status;
+    return status != VL_OK && secure_base(saver) ? export_once(saver, checkpoint, folder, written, err)
+                                                 : status;
 }

@@ -21,9 +21,8 @@ typedef struct {
     vl_base_weights *base;
     /* Once this is set, a resumable checkpoint goes without its model if that would take long. */
     const atomic_bool *stop;
-    /* Called on rank 0, from the saver's thread, when a checkpoint has got its name. */
-    void (*published)(void *context, int64_t step, int64_t best_step);
-    void *context;
+    int64_t limit;       /* --save_total_limit */
+    vl_uploads *uploads; /* applies that limit, if it is not NULL */
 } vl_saver_setup;
 
 /* The saver copies the export, and sets its sources. */
@@ -47,4 +46,5 @@ vl_status vl_saver_finish(vl_saver *saver, vl_error *err);
 
 /* Writes the final model from the store. `checkpoint` may name one that has the same masters. Rank 0 gets
  * what was `written`, for the run's record. */
-vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder, vl_record_contents *written, vl_error *err);
+vl_status vl_saver_export(vl_saver *saver, const char *checkpoint, const char *folder,
+                          vl_record_contents *written, vl_error *err);

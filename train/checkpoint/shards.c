@@ -82,9 +82,10 @@ static vl_status create_file(shard_file *file, const vl_chunks *chunks, size_t c
     for (size_t i = 0; i < count; i++) {
         const vl_chunk *chunk = &chunks->items[i];
         if (starts_tensor(chunks, i)) {
-            char *name = vl_format("%s/%s@%lld", array_name(chunk), chunk->piece->name,
-                                   (long long)chunk->part.first);
-            file->tensors[file->names.count] = (vl_stored_tensor){name, vl_chunk_view(chunk).dtype, .axes = 1};
+            char *name =
+                vl_format("%s/%s@%lld", array_name(chunk), chunk->piece->name, (long long)chunk->part.first);
+            file->tensors[file->names.count] =
+                (vl_stored_tensor){name, vl_chunk_view(chunk).dtype, .axes = 1};
             vl_strings_take(&file->names, name);
         }
         file->tensors[file->names.count - 1].shape[0] += chunk->part.count;
@@ -119,8 +120,8 @@ static void write_or_hash(void *context, int64_t item, int worker)
     (void)worker;
     shard_file *file = context;
     if (item == 0)
-        file->status =
-            vl_safetensors_write(file->writer, file->tensor, file->first, file->count, file->values, file->err);
+        file->status = vl_safetensors_write(file->writer, file->tensor, file->first, file->count,
+                                            file->values, file->err);
     else
         hash_chunk(file);
 }
@@ -248,17 +249,31 @@ void vl_shards_close(vl_shards *shards)
     free(shards);
 }
 
-vl_status vl_shards_verify(const vl_shards *shards, const json_t *checksums, const vl_launch *launch,
-                           vl_error *err)
+static vl_status verify(const vl_shards *shards, const json_t *checksums, const vl_launch *launch,
+                        vl_error *err)
 {
     vl_status status = VL_OK;
-    for (size_t i = (size_t)launch->rank; status == VL_OK && i < shards->files.count; i += (size_t)launch->size) {
+    for (size_t i = (size_t)launch->rank; status == VL_OK && i < shards->files.count;
+         i += (size_t)launch->size) {
         char *path = shard_path(shards->checkpoint, (int64_t)i);
         status = vl_checksum_verify(shards->files.items[i], json_array_get(checksums, i), path,
                                     launch->rank == 0, err);
         free(path);
     }
     return status;
+}
+
+vl_status vl_checkpoint_open(const char *folder, int64_t step, bool masters_will_do, const vl_launch *launch,
+                             vl_run_record *record, vl_shards **state, vl_error *err)
+{
+    VL_TRY(vl_record_read(folder, record, err));
+    if (step && record->step != step)
+        return vl_fail(err, VL_BAD_DATA, "%s/" VL_RECORD_FILE " is that of step %lld", folder,
+                       (long long)record->step);
+    if (!record->resumable && !masters_will_do)
+        return VL_OK;
+    VL_TRY(vl_shards_open(folder, record->ranks, state, err));
+    return record->contents.state ? verify(*state, record->contents.state, launch, err) : VL_OK;
 }
 
 /* The last run of the piece that starts at `element` or before it; NULL if there is none. */

@@ -5,7 +5,7 @@
 #include "shared/files/files.h"
 #include "shared/net/rclone.h"
 #include "train/checkpoint/folder.h"
-#include "train/checkpoint/record.h"
+#include "train/checkpoint/shards.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -42,7 +42,7 @@ static char *remote_checkpoint(const vl_uploads *uploads, int64_t step)
     return remote;
 }
 
-static vl_status list_remote(vl_uploads *uploads, int64_t *newest, vl_error *err)
+static vl_status list_remote(vl_uploads *uploads, vl_error *err)
 {
     vl_strings records = {0};
     vl_status status =
@@ -50,14 +50,30 @@ static vl_status list_remote(vl_uploads *uploads, int64_t *newest, vl_error *err
     for (size_t i = 0; i < records.count; i++) {
         int64_t step = strtoll(records.items[i] + strlen("checkpoint-"), NULL, 10);
         VL_PUSH(&uploads->copied, step);
-        *newest = VL_MAX(*newest, step);
     }
     vl_strings_free(&records);
     return status;
 }
 
+/* A checkpoint of that step is then uploaded again. */
+static void forget_copy(vl_uploads *uploads, int64_t step)
+{
+    vl_step_list *copied = &uploads->copied;
+    for (size_t i = 0; i < copied->count; i++)
+        if (copied->items[i] == step)
+            copied->items[i] = copied->items[--copied->count];
+}
+
+static int64_t newest_copy(const vl_uploads *uploads)
+{
+    int64_t newest = 0;
+    for (size_t i = 0; i < uploads->copied.count; i++)
+        newest = VL_MAX(newest, uploads->copied.items[i]);
+    return newest;
+}
+
 /* Also tells which checkpoint was the best at that step. */
-static vl_status download(const vl_uploads *uploads, int64_t step, int64_t *best, vl_error *err)
+static vl_status download(vl_uploads *uploads, int64_t step, int64_t *best, vl_error *err)
 {
     char *from = remote_checkpoint(uploads, step), *to = vl_checkpoint_path(uploads->folder, step);
     char *partial = vl_path_partial(to);
@@ -65,8 +81,14 @@ static vl_status download(const vl_uploads *uploads, int64_t step, int64_t *best
     vl_record_init(&record);
     vl_log("Downloading %s", from);
     vl_status status = vl_remote_copy(from, partial, NULL, err);
+    vl_shards *state = NULL;
     if (status == VL_OK)
-        status = vl_record_read(partial, &record, err);
+        status = vl_checkpoint_open(partial, step, false, &(vl_launch){.size = 1}, &record, &state, err);
+    vl_shards_close(state);
+    if (status == VL_BAD_DATA) {
+        vl_warn("%s is not whole, and is passed over: %s", from, err->message);
+        forget_copy(uploads, step);
+    }
     if (status == VL_OK)
         status = vl_checkpoint_publish(partial, uploads->folder, step, err);
     *best = record.best_step;
@@ -83,11 +105,16 @@ static vl_status catch_up(vl_uploads *uploads, vl_error *err)
 {
     int64_t newest = 0, best = 0;
     vl_step_list local = {0};
-    vl_status status = list_remote(uploads, &newest, err);
+    vl_status status = list_remote(uploads, err);
     if (status == VL_OK)
         status = vl_checkpoint_list(uploads->folder, &local, err);
-    if (status == VL_OK && newest > (local.count ? local.items[0] : 0))
+    while (status == VL_OK && (newest = newest_copy(uploads)) > (local.count ? local.items[0] : 0)) {
         status = download(uploads, newest, &best, err);
+        if (has_step(&uploads->copied, newest))
+            break;
+        status = VL_OK;
+        best = 0;
+    }
     if (status == VL_OK && best != newest && has_step(&uploads->copied, best) && !has_step(&local, best))
         status = download(uploads, best, &best, err);
     free(local.items);

@@ -83,21 +83,6 @@ static vl_status check_settings(const vl_run *run, const vl_run_record *stored, 
     return VL_OK;
 }
 
-/* Each rank verifies a share of the state, so they must agree on the status. A checkpoint that holds only a
- * model gives no state. `step` is the one that the folder's name promises, or 0. */
-static vl_status open_checkpoint(const vl_run *run, const char *folder, int64_t step, bool masters_will_do,
-                                 vl_run_record *stored, vl_shards **state, vl_error *err)
-{
-    vl_status status = vl_record_read(folder, stored, err);
-    if (status == VL_OK && step && stored->step != step)
-        status = vl_fail(err, VL_BAD_DATA, "%s/" VL_RECORD_FILE " is that of step %" PRId64, folder, stored->step);
-    if (status == VL_OK && (stored->resumable || masters_will_do))
-        status = vl_shards_open(folder, stored->ranks, state, err);
-    if (status == VL_OK && *state && stored->contents.state)
-        status = vl_shards_verify(*state, stored->contents.state, vl_ranks_launch(run->session.ranks), err);
-    return status;
-}
-
 static void drop_state(vl_run *run)
 {
     vl_shards_close(run->resumed_state);
@@ -115,7 +100,8 @@ static vl_status open_newest_whole(vl_run *run, const vl_step_list *steps, vl_ru
         if (!step)
             break;
         char *folder = vl_checkpoint_path(run->options->output_dir, step);
-        vl_status status = open_checkpoint(run, folder, step, false, stored, &run->resumed_state, err);
+        vl_status status = vl_checkpoint_open(folder, step, false, vl_ranks_launch(run->session.ranks),
+                                              stored, &run->resumed_state, err);
         status = vl_ranks_agree(run->session.ranks, status, err);
         if (status != VL_OK)
             drop_state(run);
@@ -203,7 +189,8 @@ static void warn_of_damaged_model(const char *folder, const vl_run_record *store
 {
     vl_error err;
     if (stored->contents.model && vl_model_files_verify(folder, stored->contents.model, &err) != VL_OK)
-        vl_warn("the model in %s is not whole, but the state that a resume needs is: %s", folder, err.message);
+        vl_warn("the model in %s is not whole, but the state that a resume needs is: %s", folder,
+                err.message);
 }
 
 static vl_status resume(vl_run *run, vl_run_record *stored, vl_error *err)
@@ -250,7 +237,8 @@ static vl_status resume_if_saved(vl_run *run, const vl_step_list *steps, vl_run_
     VL_TRY(status);
     if (is_named) {
         drop_state(run);
-        VL_TRY(open_checkpoint(run, run->resumed_from, 0, false, stored, &run->resumed_state, err));
+        VL_TRY(vl_checkpoint_open(run->resumed_from, 0, false, vl_ranks_launch(run->session.ranks), stored,
+                                  &run->resumed_state, err));
     }
     return run->resumed_from ? resume(run, stored, err) : VL_OK;
 }
@@ -313,7 +301,8 @@ static int64_t total_steps(const vl_run *run)
 vl_status vl_run_find_place(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
-    VL_TRY(vl_session_agree(session, vl_base_weights_open(session->loader, session->ranks, &run->base, err), err));
+    VL_TRY(vl_session_agree(session, vl_base_weights_open(session->loader, session->ranks, &run->base, err),
+                            err));
     vl_step_list steps = {0};
     vl_run_record stored = {0};
     vl_status status = vl_session_agree(session, survey(run, &steps, err), err);
@@ -385,7 +374,8 @@ vl_status vl_run_plan_memory(vl_run *run, vl_error *err)
 static vl_status check_loaded_base(const vl_run *run, vl_error *err)
 {
     const char *changed = vl_loader_changed_file(run->session.loader);
-    return changed ? vl_fail(err, VL_FAILED, "%s changed while it was loaded; start again once it is whole", changed)
+    return changed ? vl_fail(err, VL_FAILED, "%s changed while it was loaded; start again once it is whole",
+                             changed)
                    : VL_OK;
 }
 
@@ -422,7 +412,8 @@ vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err)
     *folder = best_checkpoint(run);
     vl_run_record stored = {0};
     vl_shards *state = NULL;
-    vl_status status = open_checkpoint(run, *folder, run->record.best_step, true, &stored, &state, err);
+    vl_status status = vl_checkpoint_open(*folder, run->record.best_step, true,
+                                          vl_ranks_launch(session->ranks), &stored, &state, err);
     status = vl_session_agree(session, status, err);
     run->must_not_save = run->must_not_save || status == VL_OK;
     if (status == VL_OK)

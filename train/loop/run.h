@@ -6,7 +6,6 @@
 #include "train/checkpoint/saver.h"
 #include "train/checkpoint/shards.h"
 #include "train/loop/schedule.h"
-#include "train/remote/uploads.h"
 #include "train/remote/wandb.h"
 #include "train/report/log/journal.h"
 #include "train/report/meter.h"
@@ -51,7 +50,8 @@ vl_status vl_run_find_place(vl_run *run, vl_error *err);
 /* Keeps the choices of the checkpoint's plan where they still fit, and says so where not. */
 vl_status vl_run_plan_memory(vl_run *run, vl_error *err);
 vl_status vl_run_restore(vl_run *run, vl_error *err);
-/* Puts the best checkpoint's weights in the store, which must not be saved after that, and gives its folder. */
+/* Puts the best checkpoint's weights in the store, which must not be saved after that, and gives its folder.
+ */
 vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err);
 
 /* After a failure, the state is still that of the last step's end. */

@@ -47,7 +47,9 @@ static const char *trained_template(const vl_session *session)
 {
     const char *own = session->companions.chat_template;
     bool takes_chats = own && strstr(own, "<|im_start|>");
-    return session->settings->training.save_chat_template && !takes_chats ? session->config.family->chat_template : NULL;
+    return session->settings->training.save_chat_template && !takes_chats
+               ? session->config.family->chat_template
+               : NULL;
 }
 
 static vl_export describe_export(const vl_session *session)
@@ -93,24 +95,13 @@ static vl_status save_config(const vl_settings *settings, vl_error *err)
     return status;
 }
 
-/* With uploads, a checkpoint is deleted only once it has a copy. */
-static void after_checkpoint(void *context, int64_t step, int64_t best_step)
-{
-    const vl_run *run = context;
-    int64_t limit = run->options->save_total_limit;
-    vl_error err;
-    if (run->uploads)
-        vl_uploads_add(run->uploads, step, best_step);
-    else if (limit && vl_checkpoint_prune(run->options->output_dir, limit, step, best_step, &err) != VL_OK)
-        vl_warn("%s", err.message);
-}
-
 static vl_status open_outputs(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     const vl_training_options *options = run->options;
-    vl_saver_setup setup = {options->output_dir, session->ranks, session->store, run->base, vl_stop_flag(),
-                            after_checkpoint, run};
+    vl_saver_setup setup = {options->output_dir, session->ranks, session->store,
+                            run->base,           vl_stop_flag(), options->save_total_limit,
+                            run->uploads};
     run->saver = vl_saver_create(&setup, &run->export);
     VL_TRY(vl_optimizer_create(session->store, &run->optimizer, err));
     if (session->rank == 0) {
@@ -199,7 +190,8 @@ static vl_status export_model(vl_run *run, vl_record_contents *written, vl_error
         checkpoint = vl_checkpoint_path(options->output_dir, record->step);
     if (status == VL_OK)
         status = vl_session_agree(
-            &run->session, vl_saver_export(run->saver, checkpoint, options->final_model_folder, written, err), err);
+            &run->session, vl_saver_export(run->saver, checkpoint, options->final_model_folder, written, err),
+            err);
     free(checkpoint);
     return status;
 }

@@ -26,7 +26,7 @@ typedef struct {
     const vl_strings *added_tokens; /* in the order of their ids */
     const char *end_token;          /* such as "<|diff_marker|>" */
     const char *chat_template;      /* in Jinja */
-    const vl_strings *labels; /* the classes' names */
+    const vl_strings *labels;       /* the classes' names */
 } vl_export_settings;
 
 /* What adapter_config.json says beyond what the declared pieces show. */
@@ -61,10 +61,11 @@ vl_status vl_export_write(const vl_export *export, const char *folder, vl_error 
 vl_status vl_export_tensors(const vl_export *export, const char *folder, vl_error *err);
 
 bool vl_export_is_adapter(const vl_export *export);
-/* The chat template, if it is another than the base model's; the output then has it as chat_template.jinja. */
+/* The chat template, if it is another than the base model's; the output then has it as chat_template.jinja.
+ */
 const char *vl_export_new_template(const vl_export *export);
 bool vl_export_holds(const vl_export *export, const vl_origin *origin); /* whether it writes that piece */
-int64_t vl_export_bytes(const vl_export *export); /* about what that takes on disk */
+int64_t vl_export_bytes(const vl_export *export);                       /* about what that takes on disk */
 
 /* Why vLLM would not serve this adapter as it was trained, such as "it adapts the vision tower"; or NULL. */
 const char *vl_export_obstacle(const vl_export *export);

@@ -12,8 +12,8 @@ vl_status vl_weight_files_open(const char *folder, const char *stem, bool requir
 /* What a folder holds of a model or an adapter that was just written: its tensors' checksum, and its files'
  * sizes. */
 json_t *vl_model_files_describe(const char *folder, uint64_t checksum);
-/* Fails with VL_BAD_DATA if any of that is missing or cut off, or the tensors differ. An edit of a file beside
- * them passes. Without a description, it only finds whether there is a model whose files open. */
+/* Fails with VL_BAD_DATA if any of that is missing or cut off, or the tensors differ. An edit of a file
+ * beside them passes. Without a description, it only finds whether there is a model whose files open. */
 vl_status vl_model_files_verify(const char *folder, json_t *description, vl_error *err);
 
 typedef vl_status vl_folder_filler(const void *context, const char *folder, vl_error *err);

@@ -140,7 +140,8 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
     VL_TRY(vl_loader_open(&request, self->parameters, &self->loader, err));
     mark_adapted(self);
     self->scale = (float)(vl_lora_alpha(&settings->tuning) / (double)settings->tuning.lora_rank);
-    VL_TRY(vl_export_write(&(vl_export){self->loader, fold, self, &self->companions, .merged = true}, output, err));
+    VL_TRY(vl_export_write(&(vl_export){self->loader, fold, self, &self->companions, .merged = true}, output,
+                           err));
     vl_log("Wrote the merged model to %s", output);
     return VL_OK;
 }

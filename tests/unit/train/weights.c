@@ -105,8 +105,8 @@ static void every_rank_gets_the_same_calls_even_if_writing_fails(void **state)
     const char *folders[] = {good, bad, NULL};
     vl_buffer calls[3] = {0};
     for (size_t i = 0; i < VL_COUNT(folders); i++) {
-        vl_status status =
-            vl_export_write(&(vl_export){self->loader, note_call, &calls[i], &self->companions}, folders[i], &self->err);
+        vl_status status = vl_export_write(
+            &(vl_export){self->loader, note_call, &calls[i], &self->companions}, folders[i], &self->err);
         assert_int_equal(status == VL_OK, folders[i] != bad);
         assert_string_equal(calls[i].data, calls[0].data);
     }
@@ -122,8 +122,7 @@ static void an_export_records_trimmed_tables_the_end_token_and_the_template(void
     char *folder = vl_path_join(self->folder, "out"), *template;
     vl_strings added = {(char *[]){"<|recipient|>", "<|diff_marker|>"}, 2};
     vl_export export = {
-        self->loader,
-        .companions = &self->companions,
+        self->loader, .companions = &self->companions,
         .settings = {.added_tokens = &added, .end_token = added.items[1], .chat_template = "{{ own }}"}};
     assert_int_equal(vl_export_write(&export, folder, &self->err), VL_OK);
 

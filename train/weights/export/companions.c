@@ -15,7 +15,7 @@ typedef struct {
     const vl_export_settings *settings;
     const vl_model_config *config;
     size_t added_count;
-    const char *chat_template; /* NULL: leave it */
+    const char *chat_template;        /* NULL: leave it */
     int32_t end_token, padding_token; /* -1: leave it */
 } changes;
 
@@ -125,7 +125,8 @@ static vl_status write_text_files(const changes *change, const vl_companions *so
 
 static const char *template_of(const vl_export *export)
 {
-    return export->settings.chat_template ? export->settings.chat_template : export->companions->chat_template;
+    return export->settings.chat_template ? export->settings.chat_template
+                                          : export->companions->chat_template;
 }
 
 static bool differs(const char *template, const char *other)
@@ -208,7 +209,8 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
 {
     const vl_load_request *request = vl_loader_request(export->loader);
     const vl_strings *added = export->settings.added_tokens;
-    changes change = {&export->settings, request->config, added ? added->count : 0, template_to_write(export), -1, -1};
+    changes change = {
+        &export->settings, request->config, added ? added->count : 0, template_to_write(export), -1, -1};
     VL_TRY(write_text_files(&change, export->companions, folder, err));
     VL_TRY(find_tokens(&change, folder, err));
 
