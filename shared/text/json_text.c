@@ -40,19 +40,23 @@ static void append_string(vl_buffer *out, const char *text, size_t size)
     vl_buffer_append_text(out, "\"");
 }
 
-/* The fewest digits that read back as `value`, with an exponent only below 1e-4 and from 1e16 on. */
-static void append_real(vl_buffer *out, double value)
+/* An exponent stands only below 1e-4 and from 1e16 on. */
+void vl_real_text(double value, char text[VL_REAL_TEXT_BYTES])
 {
-    char text[32];
     int decimals = -1;
     do
-        snprintf(text, sizeof text, "%.*e", ++decimals, value);
+        snprintf(text, VL_REAL_TEXT_BYTES, "%.*e", ++decimals, value);
     while (strtod(text, NULL) != value);
     int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
-    if (exponent < -4 || exponent >= 16)
-        vl_buffer_append_text(out, text);
-    else
-        vl_buffer_printf(out, "%.*f", VL_MAX(decimals - exponent, 1), value);
+    if (exponent >= -4 && exponent < 16)
+        snprintf(text, VL_REAL_TEXT_BYTES, "%.*f", VL_MAX(decimals - exponent, 1), value);
+}
+
+static void append_real(vl_buffer *out, double value)
+{
+    char text[VL_REAL_TEXT_BYTES];
+    vl_real_text(value, text);
+    vl_buffer_append_text(out, text);
 }
 
 static void append_object(vl_buffer *out, json_t *object)

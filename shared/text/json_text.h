@@ -10,3 +10,7 @@ json_t *vl_json_text(const char *text);
 
 /* Appends what Python's json.dumps(value, ensure_ascii=False) gives, as chat templates' `tojson` does. */
 void vl_json_append(vl_buffer *out, json_t *value);
+
+/* The fewest digits that read back as a finite `value`, as Python prints it. */
+enum { VL_REAL_TEXT_BYTES = 32 };
+void vl_real_text(double value, char text[VL_REAL_TEXT_BYTES]);
