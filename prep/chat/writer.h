@@ -1,7 +1,7 @@
 /* A chat writer: one model's template and media form, with the ids of their framing tokens. */
 #pragma once
 
-#include "prep/chat/template.h"
+#include "prep/chat/built_in/template.h"
 #include "shared/data/summary.h"
 
 typedef struct {

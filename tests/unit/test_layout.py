@@ -30,7 +30,6 @@ VARYING = {
 }
 # Includes from one folder into another that still close a cycle.
 KNOWN_CYCLES = {
-    ("prep/chat/media", "prep/chat"),
     ("prep/image/formats", "prep/image"),
     ("prep/image/formats", "prep/video"),
     ("prep/image/resample", "prep/image"),

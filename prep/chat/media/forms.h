@@ -1,7 +1,7 @@
 /* The table of media forms. */
 #pragma once
 
-#include "prep/chat/writing.h"
+#include "prep/chat/sequence/writing.h"
 
 extern const vl_media_form vl_qwen_media, vl_qwen_stamped_media, vl_qwen_bare_stamped_media,
     vl_mplug_owl_media, vl_tile_media;

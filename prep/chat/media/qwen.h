@@ -1,7 +1,7 @@
 /* The pieces of Qwen's media forms, for a template that cuts a clip into parts. */
 #pragma once
 
-#include "prep/chat/writing.h"
+#include "prep/chat/sequence/writing.h"
 
 /* The tokens that a medium of this shape fills, with Qwen2-VL's or Qwen2.5-VL's step in time. */
 vl_token_grid vl_qwen_grid(const vl_writing *writing, int32_t source, const vl_medium *shape);

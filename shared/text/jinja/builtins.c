@@ -26,7 +26,8 @@ const jinja_builtin *jinja_find_method(jinja_value self, jinja_value name)
     return table ? jinja_find_in(table, name) : NULL;
 }
 
-const jinja_builtin *jinja_need(jinja_run *run, const jinja_builtin *builtin, const char *what, jinja_value name)
+const jinja_builtin *jinja_need(jinja_run *run, const jinja_builtin *builtin, const char *what,
+                                jinja_value name)
 {
     if (!builtin)
         jinja_fail(run, "the %s '%.*s' is not supported", what, jinja_shown(name), name.text);

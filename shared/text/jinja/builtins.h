@@ -31,7 +31,8 @@ const jinja_builtin *jinja_find_filter(jinja_value name);
 const jinja_builtin *jinja_find_method(jinja_value self, jinja_value name);
 
 /* Fails with "the `what` NAME is not supported" if there is no builtin. */
-const jinja_builtin *jinja_need(jinja_run *run, const jinja_builtin *builtin, const char *what, jinja_value name);
+const jinja_builtin *jinja_need(jinja_run *run, const jinja_builtin *builtin, const char *what,
+                                jinja_value name);
 jinja_value jinja_apply(const jinja_builtin *builtin, jinja_call call);
 
 /* The argument at this place or of this name. Ask for each only once. */

@@ -261,7 +261,8 @@ static jinja_node *parse_filtered(jinja_parser *in)
     }
 }
 
-static bool accept_operator(jinja_parser *in, jinja_operator first, jinja_operator last, jinja_operator *found)
+static bool accept_operator(jinja_parser *in, jinja_operator first, jinja_operator last,
+                            jinja_operator *found)
 {
     if (last == JINJA_NOT_IN && jinja_at(in, "not") && is_word(in->token + 1, "in")) {
         in->token += 2;
@@ -296,7 +297,8 @@ static jinja_node *parse_arithmetic(jinja_parser *in, size_t level)
 static jinja_node *parse_comparison(jinja_parser *in)
 {
     jinja_node *node = parse_arithmetic(in, 0), *links = NULL, **link = &links;
-    for (jinja_operator found; accept_operator(in, JINJA_EQUAL, JINJA_NOT_IN, &found); link = &(*link)->next) {
+    for (jinja_operator found; accept_operator(in, JINJA_EQUAL, JINJA_NOT_IN, &found);
+         link = &(*link)->next) {
         *link = jinja_new_node(in, JINJA_BINARY, NULL);
         (*link)->operation = found;
         (*link)->operand = parse_arithmetic(in, 0);
@@ -311,12 +313,14 @@ static jinja_node *parse_comparison(jinja_parser *in)
 static jinja_node *parse_not(jinja_parser *in)
 {
     jinja_enter(in->run);
-    jinja_node *node = jinja_accept(in, "not") ? jinja_new_node(in, JINJA_NOT, parse_not(in)) : parse_comparison(in);
+    jinja_node *node =
+        jinja_accept(in, "not") ? jinja_new_node(in, JINJA_NOT, parse_not(in)) : parse_comparison(in);
     jinja_leave(in->run);
     return node;
 }
 
-static jinja_node *parse_chain(jinja_parser *in, const char *word, jinja_node_kind kind, jinja_rule *parse_operand)
+static jinja_node *parse_chain(jinja_parser *in, const char *word, jinja_node_kind kind,
+                               jinja_rule *parse_operand)
 {
     jinja_node *node = parse_operand(in);
     while (jinja_accept(in, word)) {

@@ -24,7 +24,8 @@ typedef struct {
 /* Takes the next byte if it is one of these, and returns it; else 0. */
 static char take(reader *in, const char *bytes)
 {
-    bool fits = in->at < in->pattern.size && in->pattern.text[in->at] && strchr(bytes, in->pattern.text[in->at]);
+    bool fits =
+        in->at < in->pattern.size && in->pattern.text[in->at] && strchr(bytes, in->pattern.text[in->at]);
     return (char)(fits ? in->pattern.text[in->at++] : 0);
 }
 
@@ -57,8 +58,8 @@ static jinja_value take_until(reader *in, const char *bytes, char *found)
 
 __attribute__((noreturn)) static void refuse_pattern(const reader *in)
 {
-    jinja_fail(in->run, "the format '%.*s' is not supported, or does not fit its values", jinja_shown(in->pattern),
-               in->pattern.text);
+    jinja_fail(in->run, "the format '%.*s' is not supported, or does not fit its values",
+               jinja_shown(in->pattern), in->pattern.text);
 }
 
 static jinja_value spell_number(const reader *in, jinja_value number, const field *form)
@@ -74,9 +75,13 @@ static jinja_value spell_number(const reader *in, jinja_value number, const fiel
     char digits[BYTES];
     int64_t whole = !is_whole ? 0 : jinja_is_integer(number) ? number.integer : (int64_t)real;
     if (is_whole)
-        snprintf(digits, sizeof digits, form->type == 'x' ? "%" PRIx64 : "%" PRIu64, (uint64_t)imaxabs(whole));
+        snprintf(digits, sizeof digits, form->type == 'x' ? "%" PRIx64 : "%" PRIu64,
+                 (uint64_t)imaxabs(whole));
     else
-        snprintf(digits, sizeof digits, form->type == 'f' ? "%.*f" : form->type == 'e' ? "%.*e" : "%.*g",
+        snprintf(digits, sizeof digits,
+                 form->type == 'f'   ? "%.*f"
+                 : form->type == 'e' ? "%.*e"
+                                     : "%.*g",
                  form->precision, fabs(real));
     jinja_text out = {in->run};
     bool is_negative = is_whole ? whole < 0 : signbit(real);
@@ -96,7 +101,8 @@ static void write_field(const reader *in, jinja_text *out, jinja_value value, co
     int64_t before = form->align == '<' ? 0 : form->align == '^' ? room / 2 : room;
     size_t sign = form->align == '=' && text.size && !isalnum((uint8_t)text.text[0]);
     jinja_write(out, jinja_part(text, 0, sign));
-    jinja_write(out, jinja_pad(in->run, jinja_part(text, sign, text.size), before, room - before, form->fill));
+    jinja_write(out,
+                jinja_pad(in->run, jinja_part(text, sign, text.size), before, room - before, form->fill));
 }
 
 static jinja_value named_value(const reader *in, jinja_value named, jinja_value name)

@@ -8,8 +8,8 @@ typedef struct {
     jinja_value value;
 } binding;
 
-/* A pass of a loop, a call of a macro and a block each have one; an `if` has none. It lasts as long as the run,
- * since a macro may keep it. */
+/* A pass of a loop, a call of a macro and a block each have one; an `if` has none. It lasts as long as the
+ * run, since a macro may keep it. */
 typedef struct jinja_scope {
     jinja_run *run;
     const struct jinja_scope *outer;
@@ -264,7 +264,8 @@ static jinja_value evaluate(scope *here, const jinja_node *node)
     else if (node->kind == JINJA_CALL)
         value = evaluate_call(here, node);
     else if (node->kind == JINJA_CHOICE)
-        value = evaluate(here, jinja_truth(evaluate(here, node->condition)) ? node->subject : node->otherwise);
+        value =
+            evaluate(here, jinja_truth(evaluate(here, node->condition)) ? node->subject : node->otherwise);
     else
         value = evaluate_on(here, node, evaluate(here, node->subject));
     jinja_leave(run);
@@ -339,7 +340,8 @@ static outcome execute_one(scope *here, const jinja_node *node, jinja_text *out)
         jinja_write(out, jinja_str(here->run, evaluate(here, node->subject)));
         return GO_ON;
     case JINJA_IF:
-        return execute(here, jinja_truth(evaluate(here, node->condition)) ? node->body : node->otherwise, out);
+        return execute(here, jinja_truth(evaluate(here, node->condition)) ? node->body : node->otherwise,
+                       out);
     case JINJA_FOR:
         return execute_for(here, node, out);
     case JINJA_SET:

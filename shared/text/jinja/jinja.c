@@ -62,11 +62,10 @@ static jinja_value adopt_text(jinja_run *run, const char *text, size_t size, int
 
 static jinja_value adopt(jinja_run *run, const vl_jinja_input *input, json_t *json, int32_t origin)
 {
-    const vl_jinja_source *source =
-        origin == VL_OWN_TEXT && input->sources.count
-            ? bsearch(&(vl_jinja_source){json}, input->sources.items, input->sources.count, sizeof *source,
-                      compare_sources)
-            : NULL;
+    const vl_jinja_source *source = origin == VL_OWN_TEXT && input->sources.count
+                                        ? bsearch(&(vl_jinja_source){json}, input->sources.items,
+                                                  input->sources.count, sizeof *source, compare_sources)
+                                        : NULL;
     origin = source ? source->origin : origin;
     run->steps += STEPS_PER_VALUE;
     run->bytes += BYTES_PER_VALUE;
@@ -86,7 +85,8 @@ static jinja_value adopt(jinja_run *run, const vl_jinja_input *input, json_t *js
     } else if (json_is_string(json)) {
         value = adopt_text(run, json_string_value(json), json_string_length(json), origin);
     } else if (json_is_number(json)) {
-        value = json_is_real(json) ? jinja_real(json_real_value(json)) : jinja_integer(json_integer_value(json));
+        value =
+            json_is_real(json) ? jinja_real(json_real_value(json)) : jinja_integer(json_integer_value(json));
     } else if (json_is_boolean(json)) {
         value = jinja_boolean(json_is_true(json));
     }

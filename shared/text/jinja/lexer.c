@@ -49,7 +49,8 @@ static const char *read_code(lexer *in, const char *at, int base, int most, int3
 {
     char digits[9] = "";
     int count = 0;
-    for (; count < most && (base == 8 ? at[count] >= '0' && at[count] <= '7' : isxdigit((uint8_t)at[count])); count++)
+    for (; count < most && (base == 8 ? at[count] >= '0' && at[count] <= '7' : isxdigit((uint8_t)at[count]));
+         count++)
         digits[count] = at[count];
     long code = strtol(digits, NULL, base);
     if ((base == 16 && count < most) || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff))
@@ -116,8 +117,10 @@ static void read_number(lexer *in)
 {
     int prefix = *in->at == '0' ? tolower((uint8_t)in->at[1]) : 0;
     int base = prefix == 'x' ? 16 : prefix == 'o' ? 8 : prefix == 'b' ? 2 : 10;
-    const char *first = in->at + (base == 10 ? 0 : 2), *whole = past_digits(first, base == 16 ? isxdigit : isdigit);
-    const char *end = base == 10 && in->at[-1] != '.' ? past_fraction(whole) : whole; /* a.0.1 is two subscripts */
+    const char *first = in->at + (base == 10 ? 0 : 2),
+               *whole = past_digits(first, base == 16 ? isxdigit : isdigit);
+    const char *end =
+        base == 10 && in->at[-1] != '.' ? past_fraction(whole) : whole; /* a.0.1 is two subscripts */
     char *digits = jinja_allocate(in->run, (size_t)(end - first) + 1, 1), *next = digits;
     for (const char *at = first; at < end; at++)
         if (*at != '_')
@@ -127,8 +130,8 @@ static void read_number(lexer *in)
     jinja_value number =
         end > whole ? jinja_real(strtod(digits, &next)) : jinja_integer(strtoll(digits, &next, base));
     if (*next || next == digits || (errno && end == whole))
-        jinja_fail(in->run, "the number %.*s is malformed, or beyond 64 bits", jinja_shown(between(in->at, end)),
-                   in->at);
+        jinja_fail(in->run, "the number %.*s is malformed, or beyond 64 bits",
+                   jinja_shown(between(in->at, end)), in->at);
     emit(in, JINJA_TOKEN_LITERAL, number, end);
 }
 

@@ -23,8 +23,8 @@ static jinja_value follow(jinja_run *run, jinja_value item, jinja_value path)
         for (; at < end && path.text[at] >= '0' && path.text[at] <= '9' && number < INT32_MAX; at++)
             number = number * 10 + path.text[at] - '0';
         jinja_spend_steps(run, 1);
-        item = jinja_subscript(run, item,
-                               at == end && at > first ? jinja_integer(number) : jinja_part(path, first, end));
+        item = jinja_subscript(
+            run, item, at == end && at > first ? jinja_integer(number) : jinja_part(path, first, end));
     }
     return item;
 }
@@ -89,8 +89,8 @@ static jinja_value last(jinja_call *call)
 static jinja_value reverse(jinja_call *call)
 {
     bool is_text = call->self.kind == JINJA_STRING;
-    jinja_value reversed =
-        jinja_slice(call->run, is_text ? call->self : to_list(call), JINJA_NULL, JINJA_NULL, jinja_integer(-1));
+    jinja_value reversed = jinja_slice(call->run, is_text ? call->self : to_list(call), JINJA_NULL,
+                                       JINJA_NULL, jinja_integer(-1));
     if (!is_text && call->self.kind != JINJA_GENERATOR)
         reversed.kind = JINJA_GENERATOR;
     return reversed;
@@ -116,7 +116,8 @@ static jinja_value extreme(jinja_call *call)
     jinja_list items = jinja_items(call->run, call->self), keys = comparison_keys(call, items, 0);
     size_t best = 0;
     for (size_t i = 1; i < keys.count; i++)
-        if (jinja_truth(jinja_operate(call->run, (jinja_operator)call->variant, keys.items[i], keys.items[best])))
+        if (jinja_truth(
+                jinja_operate(call->run, (jinja_operator)call->variant, keys.items[i], keys.items[best])))
             best = i;
     return items.count ? items.items[best] : jinja_undefined("the extreme of no items");
 }
@@ -176,7 +177,8 @@ static jinja_value group(jinja_call *call)
             end++;
         jinja_value pair = jinja_collection(run, JINJA_TUPLE);
         jinja_append(run, pair, follow(run, items.items[start], path));
-        jinja_append(run, pair, collection_of(run, JINJA_LIST, (jinja_list){items.items + start, end - start}));
+        jinja_append(run, pair,
+                     collection_of(run, JINJA_LIST, (jinja_list){items.items + start, end - start}));
         jinja_append(run, groups, pair);
     }
     return groups;
@@ -202,7 +204,8 @@ static jinja_value batch(jinja_call *call)
 }
 
 /* Applies a filter or test to an item, with the call's arguments from this place on. */
-static jinja_value apply_to(const jinja_builtin *builtin, jinja_value item, const jinja_call *call, size_t place)
+static jinja_value apply_to(const jinja_builtin *builtin, jinja_value item, const jinja_call *call,
+                            size_t place)
 {
     jinja_list rest = {call->positional.items + place, call->positional.count - place};
     return jinja_apply(builtin, (jinja_call){call->run, item, rest, call->named});
@@ -224,7 +227,8 @@ static jinja_value map(jinja_call *call)
         filter = jinja_need(run, jinja_find_filter(jinja_need_string(run, name)), "filter", name);
     jinja_value fallback = jinja_optional(call, SIZE_MAX, "default", JINJA_NULL);
     for (size_t i = 0; i < items.count; i++) {
-        jinja_value result = filter ? apply_to(filter, items.items[i], call, 1) : follow(run, items.items[i], name);
+        jinja_value result =
+            filter ? apply_to(filter, items.items[i], call, 1) : follow(run, items.items[i], name);
         bool lacks = !filter && result.kind == JINJA_UNDEFINED && fallback.kind != JINJA_NONE;
         jinja_append(run, results, lacks ? fallback : result);
     }
@@ -247,7 +251,8 @@ static jinja_value choose(jinja_call *call)
     jinja_value kept = jinja_collection(run, JINJA_GENERATOR);
     for (size_t i = 0; i < items.count; i++) {
         jinja_value tested = follow(run, items.items[i], path);
-        if (jinja_truth(test ? apply_to(test, tested, call, place + 1) : tested) == !(call->variant & REJECTS))
+        if (jinja_truth(test ? apply_to(test, tested, call, place + 1) : tested) ==
+            !(call->variant & REJECTS))
             jinja_append(run, kept, items.items[i]);
     }
     return kept;

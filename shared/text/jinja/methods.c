@@ -192,8 +192,8 @@ static int64_t room_in(jinja_call *call, int64_t width)
 static jinja_value justify(jinja_call *call)
 {
     int64_t width = jinja_count(call, 0, "width", 80), room = room_in(call, width);
-    int64_t before = call->variant == JINJA_BOTH ? room / 2 + (room & width & 1)
-                                                 : room * (call->variant == JINJA_RIGHT);
+    int64_t before =
+        call->variant == JINJA_BOTH ? room / 2 + (room & width & 1) : room * (call->variant == JINJA_RIGHT);
     jinja_value fill = jinja_need_string(call->run, jinja_optional(call, 1, "fillchar", jinja_string(" ")));
     return jinja_pad(call->run, call->self, before, room - before, fill);
 }
@@ -221,7 +221,9 @@ static int kinds_in(jinja_call *call)
         int32_t character = jinja_character(call->self, at);
         utf8proc_category_t category = utf8proc_category(character);
         if (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO)
-            kinds |= category == UTF8PROC_CATEGORY_LL ? SMALL : category <= UTF8PROC_CATEGORY_LT ? CAPITAL : OTHER_LETTER;
+            kinds |= category == UTF8PROC_CATEGORY_LL   ? SMALL
+                     : category <= UTF8PROC_CATEGORY_LT ? CAPITAL
+                                                        : OTHER_LETTER;
         else if (category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO)
             kinds |= category == UTF8PROC_CATEGORY_ND ? DIGIT : NUMERAL;
         else

@@ -41,7 +41,8 @@ static bool integers_overflow(jinja_operator operation, int64_t left, int64_t ri
     if (left == INT64_MIN && right == -1)
         return true;
     bool rounded_up = left % right && (left < 0) != (right < 0);
-    *result = operation == JINJA_REMAINDER ? left % right + (rounded_up ? right : 0) : left / right - rounded_up;
+    *result =
+        operation == JINJA_REMAINDER ? left % right + (rounded_up ? right : 0) : left / right - rounded_up;
     return false;
 }
 
@@ -139,8 +140,8 @@ jinja_value jinja_operate(jinja_run *run, jinja_operator operation, jinja_value 
         return jinja_percent(run, left, right);
     if (left.kind == JINJA_UNDEFINED || right.kind == JINJA_UNDEFINED)
         jinja_refuse(run, "use", left.kind == JINJA_UNDEFINED ? left : right);
-    jinja_fail(run, "%s cannot stand between %s and %s", jinja_operator_symbols[operation], jinja_kind_name(left),
-               jinja_kind_name(right));
+    jinja_fail(run, "%s cannot stand between %s and %s", jinja_operator_symbols[operation],
+               jinja_kind_name(left), jinja_kind_name(right));
 }
 
 /* Subscripts */
@@ -159,9 +160,12 @@ static jinja_value loop_attribute(const jinja_loop *loop, jinja_value name)
     const struct {
         const char *name;
         int64_t value;
-    } numbers[] = {{"index0", index},           {"index", index + 1},
-                   {"length", count},           {"revindex0", count - index - 1},
-                   {"revindex", count - index}, {"depth0", 0},
+    } numbers[] = {{"index0", index},
+                   {"index", index + 1},
+                   {"length", count},
+                   {"revindex0", count - index - 1},
+                   {"revindex", count - index},
+                   {"depth0", 0},
                    {"depth", 1}};
     if (jinja_is_word(name, "first") || jinja_is_word(name, "last"))
         return jinja_boolean(index == (jinja_is_word(name, "first") ? 0 : count - 1));
@@ -223,7 +227,8 @@ static int64_t bound(jinja_run *run, jinja_value given, int64_t fallback, int64_
     return VL_MAX(VL_MIN(index, length - backwards), -(int64_t)backwards);
 }
 
-jinja_value jinja_slice(jinja_run *run, jinja_value value, jinja_value start, jinja_value stop, jinja_value step)
+jinja_value jinja_slice(jinja_run *run, jinja_value value, jinja_value start, jinja_value stop,
+                        jinja_value step)
 {
     if (value.kind != JINJA_STRING && !jinja_is_indexed(value))
         jinja_refuse(run, "slice", value);

@@ -30,4 +30,5 @@ jinja_value jinja_operate(jinja_run *run, jinja_operator operation, jinja_value 
 jinja_value jinja_attribute(jinja_run *run, jinja_value value, jinja_value name);
 jinja_value jinja_subscript(jinja_run *run, jinja_value value, jinja_value key);
 /* A bound that is left out is none. */
-jinja_value jinja_slice(jinja_run *run, jinja_value value, jinja_value start, jinja_value stop, jinja_value step);
+jinja_value jinja_slice(jinja_run *run, jinja_value value, jinja_value start, jinja_value stop,
+                        jinja_value step);

@@ -17,7 +17,8 @@ void jinja_expect(jinja_parser *in, const char *word);
 __attribute__((noreturn)) void jinja_unexpected(const jinja_parser *in, const char *wanted);
 
 jinja_node *jinja_new_node(jinja_parser *in, jinja_node_kind kind, jinja_node *subject);
-jinja_node *jinja_named_node(jinja_parser *in, jinja_node_kind kind, jinja_node *subject); /* takes the name */
+jinja_node *jinja_named_node(jinja_parser *in, jinja_node_kind kind,
+                             jinja_node *subject); /* takes the name */
 
 typedef jinja_node *jinja_rule(jinja_parser *in);
 jinja_rule jinja_parse_expression, jinja_parse_or; /* the second stops before an inline `if` */

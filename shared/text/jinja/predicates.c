@@ -25,14 +25,16 @@ static jinja_value is_boolean(jinja_call *call)
 
 static jinja_value compares(jinja_call *call)
 {
-    return jinja_operate(call->run, (jinja_operator)call->variant, call->self, jinja_required(call, 0, "seq"));
+    return jinja_operate(call->run, (jinja_operator)call->variant, call->self,
+                         jinja_required(call, 0, "seq"));
 }
 
 static jinja_value is_same(jinja_call *call)
 {
     jinja_value self = call->self, other = jinja_required(call, 0, "other");
-    return jinja_boolean(self.kind == other.kind && self.kind != JINJA_UNDEFINED &&
-                         (self.kind <= JINJA_STRING ? jinja_equal(call->run, self, other) : self.list == other.list));
+    return jinja_boolean(
+        self.kind == other.kind && self.kind != JINJA_UNDEFINED &&
+        (self.kind <= JINJA_STRING ? jinja_equal(call->run, self, other) : self.list == other.list));
 }
 
 static jinja_value leaves(jinja_call *call, jinja_value divisor, int remainder)

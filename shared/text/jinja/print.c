@@ -136,7 +136,8 @@ static void spell_as_ascii(int32_t character, char escape[ESCAPE_BYTES])
 {
     int32_t beyond = character - 0x10000;
     if (beyond >= 0)
-        snprintf(escape, ESCAPE_BYTES, "\\u%04x\\u%04x", 0xd800 + (beyond >> 10 & 0x3ff), 0xdc00 + (beyond & 0x3ff));
+        snprintf(escape, ESCAPE_BYTES, "\\u%04x\\u%04x", 0xd800 + (beyond >> 10 & 0x3ff),
+                 0xdc00 + (beyond & 0x3ff));
     else if (character > '~')
         snprintf(escape, ESCAPE_BYTES, "\\u%04x", (uint16_t)character);
     else

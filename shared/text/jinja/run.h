@@ -21,7 +21,8 @@ typedef struct {
     vl_error *err;
 } jinja_run;
 
-vl_status jinja_try(jinja_run *run, void (*work)(jinja_run *run, void *context), void *context, vl_error *err);
+vl_status jinja_try(jinja_run *run, void (*work)(jinja_run *run, void *context), void *context,
+                    vl_error *err);
 __attribute__((noreturn)) void jinja_fail(jinja_run *run, const char *format, ...) VL_PRINTF(2);
 void jinja_release(jinja_run *run);
 
@@ -29,11 +30,11 @@ void *jinja_allocate(jinja_run *run, size_t count, size_t size); /* not zeroed *
 /* Returns `items`, or a copy of the first `count`, with room for `more`. */
 void *jinja_grow(jinja_run *run, void *items, size_t count, size_t *capacity, size_t more, size_t size);
 
-#define JINJA_PUSH(run, list, ...)                                                                           \
-    do {                                                                                                     \
-        (list)->items =                                                                                      \
-            jinja_grow(run, (list)->items, (list)->count, &(list)->capacity, 1, sizeof *(list)->items);      \
-        (list)->items[(list)->count++] = (__VA_ARGS__);                                                      \
+#define JINJA_PUSH(run, list, ...)                                                                      \
+    do {                                                                                                \
+        (list)->items =                                                                                 \
+            jinja_grow(run, (list)->items, (list)->count, &(list)->capacity, 1, sizeof *(list)->items); \
+        (list)->items[(list)->count++] = (__VA_ARGS__);                                                 \
     } while (0)
 
 /* Whatever takes time in proportion to its input pays for it with one of these two. */

@@ -162,7 +162,8 @@ static jinja_node *parse_loop_control(jinja_parser *in)
 {
     if (!in->in_loop)
         jinja_fail(in->run, "break and continue need a loop");
-    return jinja_new_node(in, jinja_is_word(in->token[-1].value, "break") ? JINJA_BREAK : JINJA_CONTINUE, NULL);
+    return jinja_new_node(in, jinja_is_word(in->token[-1].value, "break") ? JINJA_BREAK : JINJA_CONTINUE,
+                          NULL);
 }
 
 static jinja_node *parse_tag(jinja_parser *in)

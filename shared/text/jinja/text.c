@@ -40,7 +40,8 @@ static size_t mark_at(const jinja_marks *marks, size_t at)
 int32_t jinja_origin(jinja_value string, size_t at)
 {
     const jinja_marks *marks = string.marks;
-    return marks ? marks->items[mark_at(marks, (size_t)(string.text - marks->base) + at)].origin : string.origin;
+    return marks ? marks->items[mark_at(marks, (size_t)(string.text - marks->base) + at)].origin
+                 : string.origin;
 }
 
 void jinja_write(jinja_text *out, jinja_value string)
@@ -244,8 +245,8 @@ static void write_lower(jinja_text *out, jinja_value string, size_t at, bool aft
     enum { SIGMA = 0x3a3, FINAL_SIGMA = 0x3c2, DOTTED_I = 0x130, DOT_ABOVE = 0x307 };
     int32_t character = jinja_character(string, at), origin = jinja_origin(string, at);
     size_t next = jinja_next(string, at);
-    bool is_final =
-        character == SIGMA && after_letter && (next == string.size || !has_case(jinja_character(string, next)));
+    bool is_final = character == SIGMA && after_letter &&
+                    (next == string.size || !has_case(jinja_character(string, next)));
     jinja_write_character(out, is_final ? FINAL_SIGMA : utf8proc_tolower(character), origin);
     if (character == DOTTED_I)
         jinja_write_character(out, DOT_ABOVE, origin);
@@ -259,7 +260,8 @@ static void write_upper(jinja_text *out, int32_t character, int32_t origin, bool
     if (utf8proc_category(character) == UTF8PROC_CATEGORY_LL)
         count = utf8proc_decompose_char(character, letters, VL_COUNT(letters), UTF8PROC_CASEFOLD, NULL);
     if (count < 2 || count > (ssize_t)VL_COUNT(letters)) {
-        jinja_write_character(out, as_title ? utf8proc_totitle(character) : utf8proc_toupper(character), origin);
+        jinja_write_character(out, as_title ? utf8proc_totitle(character) : utf8proc_toupper(character),
+                              origin);
         return;
     }
     for (ssize_t i = 0; i < count; i++)

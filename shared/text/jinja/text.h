@@ -49,9 +49,17 @@ jinja_value jinja_strip(jinja_run *run, jinja_value string, jinja_value characte
 jinja_value jinja_pad(jinja_run *run, jinja_value string, int64_t before, int64_t after, jinja_value fill);
 jinja_value jinja_lines(jinja_run *run, jinja_value string, bool keeps_ends);
 /* Replaces all if `limit` is negative. */
-jinja_value jinja_replace(jinja_run *run, jinja_value string, jinja_value old, jinja_value new, int64_t limit);
+jinja_value jinja_replace(jinja_run *run, jinja_value string, jinja_value old, jinja_value new,
+                          int64_t limit);
 jinja_value jinja_escape_html(jinja_run *run, jinja_value string); /* unless it is safe */
 
-/* Python's title() starts a word after anything without a case, and Jinja's filter after a space or bracket. */
-typedef enum { JINJA_LOWER, JINJA_UPPER, JINJA_CAPITALIZED, JINJA_TITLE_METHOD, JINJA_TITLE_FILTER } jinja_case;
+/* Python's title() starts a word after anything without a case, and Jinja's filter after a space or bracket.
+ */
+typedef enum {
+    JINJA_LOWER,
+    JINJA_UPPER,
+    JINJA_CAPITALIZED,
+    JINJA_TITLE_METHOD,
+    JINJA_TITLE_FILTER
+} jinja_case;
 jinja_value jinja_recase(jinja_run *run, jinja_value string, jinja_case wanted);

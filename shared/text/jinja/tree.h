@@ -23,13 +23,13 @@ typedef enum {
     JINJA_COMPARISON, /* subject; each of the items has an operator and an operand */
     JINJA_CHOICE,     /* subject if condition else otherwise */
 
-    JINJA_PRINT,    /* subject */
-    JINJA_IF,       /* condition, body, otherwise */
-    JINJA_FOR,      /* target in subject if condition, body, otherwise */
-    JINJA_SET,      /* target = subject */
-    JINJA_CAPTURE,  /* the text of body, through the filters in subject; it is set to target, or printed */
-    JINJA_DEFINE,   /* a macro: name, items, body */
-    JINJA_WITH,     /* the items are assignments; body */
+    JINJA_PRINT,   /* subject */
+    JINJA_IF,      /* condition, body, otherwise */
+    JINJA_FOR,     /* target in subject if condition, body, otherwise */
+    JINJA_SET,     /* target = subject */
+    JINJA_CAPTURE, /* the text of body, through the filters in subject; it is set to target, or printed */
+    JINJA_DEFINE,  /* a macro: name, items, body */
+    JINJA_WITH,    /* the items are assignments; body */
     JINJA_BREAK,
     JINJA_CONTINUE,
 } jinja_node_kind;

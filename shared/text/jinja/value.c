@@ -5,9 +5,10 @@
 const char *jinja_kind_name(jinja_value value)
 {
     static const char *const names[] = {
-        "an undefined value", "none",    "a boolean", "an integer",    "a float",     "a string",
-        "a list",             "a tuple", "a range",   "a dict's view", "a generator", "a dict",
-        "a namespace",        "a loop",  "a macro",   "a function",
+        "an undefined value", "none",   "a boolean",   "an integer", "a float",
+        "a string",           "a list", "a tuple",     "a range",    "a dict's view",
+        "a generator",        "a dict", "a namespace", "a loop",     "a macro",
+        "a function",
     };
     return names[value.kind];
 }
@@ -217,7 +218,8 @@ bool jinja_contains(jinja_run *run, jinja_value whole, jinja_value part)
 jinja_value jinja_sorted(jinja_run *run, jinja_list items, jinja_list keys, bool descending)
 {
     size_t count = items.count;
-    size_t *order = jinja_allocate(run, count, sizeof *order), *merged = jinja_allocate(run, count, sizeof *order);
+    size_t *order = jinja_allocate(run, count, sizeof *order),
+           *merged = jinja_allocate(run, count, sizeof *order);
     for (size_t i = 0; i < count; i++)
         order[i] = i;
     for (size_t width = 1; width < count; width *= 2) {
@@ -225,9 +227,10 @@ jinja_value jinja_sorted(jinja_run *run, jinja_list items, jinja_list keys, bool
         for (size_t first = 0; first < count; first += 2 * width) {
             size_t middle = VL_MIN(first + width, count), end = VL_MIN(middle + width, count);
             for (size_t at = first, left = first, right = middle; at < end; at++) {
-                bool takes_right = left == middle ||
-                                   (right < end && jinja_less(run, keys.items[order[descending ? left : right]],
-                                                              keys.items[order[descending ? right : left]]));
+                bool takes_right =
+                    left == middle ||
+                    (right < end && jinja_less(run, keys.items[order[descending ? left : right]],
+                                               keys.items[order[descending ? right : left]]));
                 merged[at] = order[takes_right ? right++ : left++];
             }
         }

@@ -1,6 +1,6 @@
-/* Renders Jinja templates. Each line of standard input is {"template": TEXT, "variables": [OBJECT, ...]}. For each
- * object it prints {"text": ..., "foreign": [[first, end], ...]} or {"error": ...}, with the "seconds" of CPU that it
- * took. The foreign bytes are those that came from the variable "foreign". */
+/* Renders Jinja templates. Each line of standard input is {"template": TEXT, "variables": [OBJECT, ...]}. For
+ * each object it prints {"text": ..., "foreign": [[first, end], ...]} or {"error": ...}, with the "seconds"
+ * of CPU that it took. The foreign bytes are those that came from the variable "foreign". */
 #include "shared/text/jinja/jinja.h"
 
 #include "shared/text/json_text.h"
@@ -14,7 +14,8 @@ static json_t *describe(const vl_rendering *rendering)
     for (size_t i = 0; i < rendering->origins.count; i++) {
         const vl_text_origin *span = &rendering->origins.items[i];
         if (span->origin != VL_OWN_TEXT)
-            json_array_append_new(foreign, json_pack("[I, I]", (json_int_t)span->first, (json_int_t)span->end));
+            json_array_append_new(foreign,
+                                  json_pack("[I, I]", (json_int_t)span->first, (json_int_t)span->end));
     }
     return json_pack("{s:s%, s:o}", "text", rendering->text.data, rendering->text.size, "foreign", foreign);
 }

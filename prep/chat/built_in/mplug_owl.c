@@ -1,6 +1,6 @@
 /* mPLUG-Owl's template. Each heading, and each run of text between headings and pictures, is tokenized by
  * itself, and so starts with SentencePiece's space. */
-#include "prep/chat/template.h"
+#include "prep/chat/built_in/template.h"
 
 enum { BEGIN, END };
 

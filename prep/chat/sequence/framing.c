@@ -1,4 +1,4 @@
-#include "prep/chat/framing.h"
+#include "prep/chat/sequence/framing.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
-#include "prep/chat/qwen.h"
+#include "prep/chat/built_in/qwen.h"
 
-#include "prep/chat/jinja.h"
+#include "prep/chat/built_in/jinja.h"
 #include "shared/text/json_text.h"
 
 #include <string.h>

@@ -1,7 +1,7 @@
 /* The pieces of Qwen's chat format, for its own templates and for those that vary it. */
 #pragma once
 
-#include "prep/chat/template.h"
+#include "prep/chat/built_in/template.h"
 
 /* A template that uses these functions starts its framing tokens with VL_QWEN_FRAMING. */
 #define VL_QWEN_FRAMING "<|im_start|>", "<|im_end|>"

@@ -1,7 +1,7 @@
 /* What a template and a media form write a sample from. */
 #pragma once
 
-#include "prep/chat/sequence.h"
+#include "prep/chat/sequence/sequence.h"
 #include "prep/records/conversation.h"
 #include "shared/data/task.h"
 #include "shared/options/groups/data.h"

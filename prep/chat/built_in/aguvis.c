@@ -1,6 +1,6 @@
 /* Aguvis's template: a turn's pictures come first, and an answer names its recipient and says whether it
  * ends the agent's turn. An answer is trained with its heading. */
-#include "prep/chat/qwen.h"
+#include "prep/chat/built_in/qwen.h"
 #include "prep/records/parse.h"
 #include "shared/text/tokenizers/spaces.h"
 

@@ -1,7 +1,7 @@
 /* A sequence: the tokens of one sample as a template writes them, with their roles and the media's places. */
 #pragma once
 
-#include "prep/chat/framing.h"
+#include "prep/chat/sequence/framing.h"
 #include "shared/model/config.h"
 
 /* One of the sample's media: all of a conversation's medium, or some frames of a clip. */

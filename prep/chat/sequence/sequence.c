@@ -1,4 +1,4 @@
-#include "prep/chat/sequence.h"
+#include "prep/chat/sequence/sequence.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "prep/chat/jinja.h"
+#include "prep/chat/built_in/jinja.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "prep/chat/template.h"
+#include "prep/chat/built_in/template.h"
 
 #include "prep/records/choice.h"
 #include "shared/model/family.h"
