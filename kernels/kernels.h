@@ -73,6 +73,7 @@ struct vl_kernels {
     const struct vl_norm_kernels *norm;
     const struct vl_optimizer_kernels *optimizer;
     const struct vl_patches_kernels *patches;
+    const struct vl_prefix_attention_kernels *prefix_attention;
     const struct vl_quantise_kernels *quantise;
     const struct vl_rotary_kernels *rotary;
     const struct vl_routing_kernels *routing;

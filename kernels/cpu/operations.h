@@ -73,6 +73,7 @@ void vl_cpu_from_fp8(float *values, vl_tensor x, vl_cpu_run run);
 /* Each fills in its part of the table. */
 void vl_cpu_add_matmuls(vl_kernels *k);
 void vl_cpu_add_attention(vl_kernels *k);
+void vl_cpu_add_prefix_attention(vl_kernels *k);
 void vl_cpu_add_norms(vl_kernels *k);
 void vl_cpu_add_layers(vl_kernels *k);
 void vl_cpu_add_rows(vl_kernels *k);

@@ -188,6 +188,7 @@ vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings)
     snprintf(k->name, sizeof k->name, "CPU, %d thread%s", threads, vl_plural(threads));
     vl_cpu_add_matmuls(k);
     vl_cpu_add_attention(k);
+    vl_cpu_add_prefix_attention(k);
     vl_cpu_add_norms(k);
     vl_cpu_add_layers(k);
     vl_cpu_add_rows(k);

@@ -346,6 +346,7 @@ static void fill_table(vl_kernels *k)
                                                            .backward = vl_cuda_attention_backward};
     k->attention = &attention_kernels;
     vl_cuda_add_matmuls(k);
+    vl_cuda_add_prefix_attention(k);
     vl_cuda_add_norms(k);
     vl_cuda_add_layers(k);
     vl_cuda_add_rows(k);

@@ -18,6 +18,7 @@ void vl_sample_free(vl_sample *sample)
     free(sample->positions);
     free(sample->roles);
     free(sample->ids);
+    free(sample->answer_tokens);
     free(sample->fault);
     free(sample->place);
     *sample = (vl_sample){0};

@@ -25,6 +25,10 @@ typedef struct {
     int32_t tokens;
     int32_t
         prompt_tokens; /* those before the last answer, from which `predict` goes on; all, if there is none */
+    /* A group is a prompt and then several answers, each of which goes on from the prompt alone: in its
+     * positions, in what it sees, and in the token that predicts its first. */
+    int32_t answer_count;   /* 0 for any other sample */
+    int32_t *answer_tokens; /* of each; with `prompt_tokens`, they add up to `tokens` */
     int32_t *ids;
     uint8_t *roles;   /* vl_token_role */
     float *positions; /* 3 x tokens: time, row and column, from 0 in every sample */

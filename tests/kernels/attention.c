@@ -1,4 +1,5 @@
 /* Attention, forward and backward, over packs whose spans end on both sides of every tile's edge. */
+#include "kernels/operations/prefix_attention.h"
 #include "tests/kernels/trial.h"
 
 #include <math.h>
@@ -11,15 +12,21 @@ enum {
     UNEVEN,
     UNEVEN_WINDOWS,
     CACHE,
+    GROUPS,
+    SHORT_GROUPS,
     MANY,
     MANY_WINDOWS,
+    MANY_ANSWERS,
+    LONG_GROUPS,
     LONG,
     WIDE,
     TOWER,
     DECODER,
     SEQUENCE,
     PICTURE_WINDOWS,
-    ABSTRACTOR
+    ABSTRACTOR,
+    PAIRS,
+    ROLLOUTS
 };
 
 /* The weights are rounded to bf16, and then the output. Gradients start from that output, and the
@@ -29,11 +36,13 @@ enum {
 
 typedef struct {
     int count, queries, keys;
+    bool answers; /* their prefix is the last span before them that is not an answer */
 } equal_spans;
 
 typedef struct {
     int gap; /* rows of NaN around each span */
     equal_spans runs[9];
+    int repeats; /* of all the runs; 0 means 1 */
 } pack;
 
 static const pack packs[] = {
@@ -43,6 +52,23 @@ static const pack packs[] = {
     [UNEVEN] = {3, {{1, 0, 70}, {1, 1, 300}, {1, 200, 77}, {1, 5, 0}, {1, 70, 333}, {1, 257, 257}}},
     [UNEVEN_WINDOWS] = {3, {{1, 0, 30}, {1, 1, 64}, {1, 64, 17}, {1, 5, 0}, {1, 33, 50}, {1, 64, 64}}},
     [CACHE] = {40, {{1, 1, 3001}, {1, 1, 17}, {1, 1, 1024}}},
+    [GROUPS] = {0,
+                {{1, 7, 7},
+                 {1, 193, 193},
+                 {1, 1, 1, true},
+                 {2, 70, 70, true},
+                 {1, 1, 1},
+                 {1, 5, 5, true},
+                 {1, 30, 30}}},
+    [SHORT_GROUPS] = {0, {{1, 40, 40}, {3, 9, 9, true}, {1, 3, 3}, {1, 64, 64}, {2, 32, 32, true}}},
+    [MANY_ANSWERS] = {0, {{1, 500, 500}, {60, 5, 5, true}, {1, 200, 200}, {2, 3, 3, true}}},
+    [LONG_GROUPS] = {0,
+                     {{1, 1100, 1100},
+                      {8, 130, 130, true},
+                      {1, 300, 300},
+                      {1, 700, 700},
+                      {1, 333, 333, true},
+                      {1, 20, 20, true}}},
     [MANY] = {0, {{70, 3, 3}, {1, 600, 600}, {200, 9, 9}}},
     [MANY_WINDOWS] = {0, {{150, 64, 64}, {20, 32, 32}, {1, 8, 8}}},
     [LONG] = {0, {{1, 1100, 1100}, {6, 330, 330}, {1, 30, 30}}},
@@ -51,38 +77,57 @@ static const pack packs[] = {
     [DECODER] = {0, {{8, 1536, 1536}}},
     [SEQUENCE] = {0, {{1, 16384, 16384}}},
     [PICTURE_WINDOWS] = {0, {{598, 64, 64}}},
+    [PAIRS] = {0, {{1, 1408, 1408}, {2, 128, 128, true}}, 8},
+    [ROLLOUTS] = {0, {{1, 1408, 1408}, {8, 128, 128, true}}, 4},
     [ABSTRACTOR] = {1, {{8, 64, 321}}},
 };
 
 typedef struct {
     vl_attention a;
     vl_attention_gradients g;
+    vl_prefixes prefixes;
     int query_rows, key_rows;
-    bool gaps;
     double flops; /* of the forward pass */
 } problem;
+
+/* Adds an answer to its prompt's prefix. */
+static void share_prefix(problem *p, vl_attention_span *prefixes, vl_attention_span prompt, int rows)
+{
+    if (p->query_rows == prompt.first_query + prompt.queries)
+        prefixes[p->prefixes.count++] = (vl_attention_span){p->query_rows, 0, prompt.first_key, prompt.keys};
+    prefixes[p->prefixes.count - 1].queries += rows;
+    p->flops += 4.0 * rows * prompt.keys * p->a.heads * p->a.head_size;
+}
 
 static void lay_out_spans(trial *t, problem *p, const pack *shape)
 {
     vl_attention *a = &p->a;
-    int count = 0;
+    int count = 0, repeats = VL_MAX(shape->repeats, 1);
     for (const equal_spans *run = shape->runs; run->count; run++)
-        count += run->count;
-    vl_attention_span *spans = trial_host(t, count * (int64_t)sizeof *spans);
+        count += repeats * run->count;
+    vl_attention_span *spans = trial_host(t, count * (int64_t)sizeof *spans), prompt = {0};
+    vl_attention_span *prefixes = trial_host(t, count * (int64_t)sizeof *prefixes);
     uint64_t *keys = trial_host(t, count * (int64_t)sizeof *keys);
     p->query_rows = p->key_rows = shape->gap;
-    for (const equal_spans *run = shape->runs; run->count; run++)
-        for (int i = 0; i < run->count; i++, a->span_count++) {
-            spans[a->span_count] = (vl_attention_span){p->query_rows, run->queries, p->key_rows, run->keys};
-            keys[a->span_count] = vl_random(7, (uint64_t)a->span_count);
-            p->query_rows += run->queries + shape->gap;
-            p->key_rows += run->keys + shape->gap;
-            p->flops += (a->causal ? 2.0 : 4.0) * run->queries * run->keys * a->heads * a->head_size;
-        }
-    p->gaps = shape->gap > 0;
+    while (repeats--)
+        for (const equal_spans *run = shape->runs; run->count; run++)
+            for (int i = 0; i < run->count; i++, a->span_count++) {
+                spans[a->span_count] =
+                    (vl_attention_span){p->query_rows, run->queries, p->key_rows, run->keys};
+                keys[a->span_count] = vl_random(7, (uint64_t)a->span_count);
+                if (run->answers)
+                    share_prefix(p, prefixes, prompt, run->queries);
+                else
+                    prompt = spans[a->span_count];
+                p->query_rows += run->queries + shape->gap;
+                p->key_rows += run->keys + shape->gap;
+                p->flops += (a->causal ? 2.0 : 4.0) * run->queries * run->keys * a->heads * a->head_size;
+            }
     a->host_spans = spans;
     a->spans = trial_upload(t, spans, count * (int64_t)sizeof *spans);
     a->dropout_keys = trial_upload(t, keys, count * (int64_t)sizeof *keys);
+    p->prefixes.host_spans = prefixes;
+    p->prefixes.spans = trial_upload(t, prefixes, count * (int64_t)sizeof *prefixes);
 }
 
 static void split(const vl_attention *a, vl_tensor fused, vl_tensor *queries, vl_tensor *keys,
@@ -149,7 +194,7 @@ static void make_tensors_with_gaps(trial *t, problem *p, vl_dtype dtype)
     p->g.values = output_with_gaps(t, "the values' gradient", p->a.keys, GRADIENT_ERROR);
 }
 
-static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes)
+static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes, bool backward)
 {
     problem p = {.a = {.heads = sizes[HEADS],
                        .key_heads = sizes[KEY_HEADS],
@@ -163,7 +208,8 @@ static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes)
         trial_limit_layout(t, PADDED);
     if (sizes[TRANSPOSED]) /* any angles serve, but the gradient is then no longer that of the inputs */
         p.g.angles = trial_input(t, VL_F32, p.query_rows, p.a.head_size, 0.7f);
-    if (p.gaps)
+    bool apart = packs[sizes[PACK]].gap > 0 || !backward;
+    if (apart)
         make_tensors_with_gaps(t, &p, k->dtype);
     else
         make_fused_tensors(t, &p, k->dtype);
@@ -173,37 +219,63 @@ static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes)
         p.g.queries.largest = p.g.keys.largest = p.g.values.largest =
             trial_largest(t, "the largest gradient");
     }
-    p.a.log_sums = p.gaps ? trial_scratch(t, (int64_t)sizeof(float) * p.a.heads * p.query_rows)
-                          : trial_output(t, "log_sums", VL_F32, p.a.heads, p.query_rows, FLOAT_ERROR).data;
+    p.a.log_sums = apart ? trial_scratch(t, (int64_t)sizeof(float) * p.a.heads * p.query_rows)
+                         : trial_output(t, "log_sums", VL_F32, p.a.heads, p.query_rows, FLOAT_ERROR).data;
     p.g.scratch = trial_scratch(t, vl_attention_scratch_bytes(p.query_rows, p.key_rows, p.a.span_count,
                                                               p.a.heads, p.a.key_heads, p.a.head_size));
+    if (p.prefixes.count)
+        p.prefixes.scratch = trial_scratch(t, VL_MAX(vl_prefix_attention_scratch_bytes(&p.a, false),
+                                                     vl_prefix_attention_scratch_bytes(&p.a, true)));
     return p;
+}
+
+static void forward(const vl_kernels *k, const problem *p)
+{
+    if (p->prefixes.count)
+        vl_op_prefix_attention(k, &p->a, &p->prefixes);
+    else
+        vl_op_attention(k, &p->a);
 }
 
 /* The backward pass counts as 2.5 forward passes, as is the custom. */
 static void both_passes(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
-    problem p = make_problem(t, k, sizes);
+    problem p = make_problem(t, k, sizes, true);
     while (trial_repeat(t, "forward", p.flops, 0))
-        vl_op_attention(k, &p.a);
+        forward(k, &p);
     while (trial_repeat(t, "backward", 2.5 * p.flops, 0))
-        vl_op_attention_backward(k, &p.a, &p.g);
+        if (p.prefixes.count)
+            vl_op_prefix_attention_backward(k, &p.a, &p.prefixes, &p.g);
+        else
+            vl_op_attention_backward(k, &p.a, &p.g);
 }
 
 typedef struct {
     const float *queries, *keys, *values, *out;
 } host_copy;
 
+static vl_attention_span prefix_of(const problem *p, vl_attention_span span)
+{
+    for (int i = 0; i < p->prefixes.count; i++) {
+        vl_attention_span prefix = p->prefixes.host_spans[i];
+        if (span.first_query >= prefix.first_query && span.first_query < prefix.first_query + prefix.queries)
+            return prefix;
+    }
+    return (vl_attention_span){0};
+}
+
 /* The largest error in one query's output, by softmax(scale * q K^T) V in double precision. */
-static double formula_error(const vl_attention *a, const host_copy *x, int span_index, int head, int query)
+static double formula_error(const problem *p, const host_copy *x, int span_index, int head, int query)
 {
     enum { LARGEST_HEAD = 160 };
-    vl_attention_span span = a->host_spans[span_index];
+    const vl_attention *a = &p->a;
+    vl_attention_span span = a->host_spans[span_index], prefix = prefix_of(p, span);
     int64_t at = (span.first_query + query) * a->queries.columns + head * a->head_size;
     double sums[LARGEST_HEAD] = {0}, total = 0, error = 0;
-    for (int key = 0; key < span.keys && (!a->causal || span.keys - key >= span.queries - query); key++) {
-        int64_t key_at =
-            (span.first_key + key) * a->keys.columns + head * a->key_heads / a->heads * a->head_size;
+    for (int key = -prefix.keys; key < span.keys && (!a->causal || span.keys - key >= span.queries - query);
+         key++) {
+        int64_t row = (key < 0 ? prefix.first_key + prefix.keys : span.first_key) + key;
+        int64_t key_at = row * a->keys.columns + head * a->key_heads / a->heads * a->head_size;
         double score = 0;
         for (int i = 0; i < a->head_size; i++)
             score += (double)x->queries[at + i] * x->keys[key_at + i];
@@ -223,16 +295,16 @@ static double formula_error(const vl_attention *a, const host_copy *x, int span_
  */
 static void against_formula(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
-    problem p = make_problem(t, k, sizes);
+    problem p = make_problem(t, k, sizes, false);
     p.a.log_sums = NULL;
-    vl_op_attention(k, &p.a);
+    forward(k, &p);
     host_copy x = {trial_read(t, p.a.queries), trial_read(t, p.a.keys), trial_read(t, p.a.values),
                    trial_read(t, p.a.out)};
     double error = 0;
     for (int span = 0; span < p.a.span_count; span++)
         for (int head = 0; head < p.a.heads; head++)
             for (int query = 0; query < p.a.host_spans[span].queries; query++)
-                error = fmax(error, formula_error(&p.a, &x, span, head, query));
+                error = fmax(error, formula_error(&p, &x, span, head, query));
     /* No value is above 2. */
     trial_expect(t, error < 2 * (k->is_gpu ? OUT_ERROR : FLOAT_ERROR), "out is %.2e from the formula", error);
 }
@@ -261,6 +333,8 @@ const kernel_case attention_cases[] = {
     {"attention/formula 128 peaked", FULL, against_formula, {1, 1, 128, false, UNEVEN, 0, 25}},
     {"attention/formula windows", FULL, against_formula, {4, 2, 80, true, UNEVEN_WINDOWS}},
     {"attention/formula cache", FULL, against_formula, {4, 1, 128, true, CACHE}},
+    {"attention/prefixes, formula", FULL, against_formula, {4, 2, 128, true, GROUPS}},
+    {"attention/prefixes, formula peaked", FULL, against_formula, {2, 1, 20, true, GROUPS, 0, 25}},
     {"attention/dropout rate", FULL, dropout_rate, {25}},
 
     {"attention/80", QUICK, both_passes, {2, 2, 80, false, RAGGED}},
@@ -302,10 +376,16 @@ const kernel_case attention_cases[] = {
      FULL,
      both_passes,
      {2, 2, 48, false, WINDOWS, 0, 3, true, true}},
+    {"attention/prefixes 128 grouped", QUICK, both_passes, {4, 2, 128, true, GROUPS}},
+    {"attention/prefixes 64, rotated", FULL, both_passes, {2, 2, 64, true, GROUPS, 0, 0, true}},
+    {"attention/prefixes 64 short, rotated", QUICK, both_passes, {2, 2, 64, true, SHORT_GROUPS, 0, 0, true}},
+    {"attention/prefixes 10 short", QUICK, both_passes, {4, 2, 10, true, SHORT_GROUPS}},
+    {"attention/prefixes 24, many answers", FULL, both_passes, {2, 1, 24, true, MANY_ANSWERS}},
     /* More items than a card has multiprocessors, and more heads than its L2 holds at once. */
     {"attention/80 long", LARGE, both_passes, {8, 8, 80, false, LONG}},
     {"attention/80 many windows", LARGE, both_passes, {8, 8, 80, false, MANY_WINDOWS, 0, 0, true}},
     {"attention/128 long causal grouped", LARGE, both_passes, {6, 2, 128, true, LONG}},
+    {"attention/prefixes 128 long, rotated", LARGE, both_passes, {12, 2, 128, true, LONG_GROUPS, 0, 0, true}},
     {"attention/128 long keys", LARGE, both_passes, {3, 3, 128, false, WIDE}},
 
     {"attention/tower 8 x 4784", TIMED, both_passes, {16, 16, 80, false, TOWER}},
@@ -318,6 +398,8 @@ const kernel_case attention_cases[] = {
      {16, 16, 80, false, PICTURE_WINDOWS, 0, 0, true}},
     {"attention/decoder 8 x 1536", TIMED, both_passes, {12, 2, 128, true, DECODER}},
     {"attention/decoder 8 x 1536, rotated", TIMED, both_passes, {12, 2, 128, true, DECODER, 0, 0, true}},
+    {"attention/prefixes 8 x (1408 + 2 x 128)", TIMED, both_passes, {12, 2, 128, true, PAIRS, 0, 0, true}},
+    {"attention/prefixes 4 x (1408 + 8 x 128)", TIMED, both_passes, {12, 2, 128, true, ROLLOUTS, 0, 0, true}},
     {"attention/3B decoder 8 x 1536", TIMED, both_passes, {16, 2, 128, true, DECODER}},
     {"attention/decoder 16384", TIMED, both_passes, {28, 4, 128, true, SEQUENCE}},
     {"attention/abstractor 8 x 64 x 321, dropout", TIMED, both_passes, {16, 16, 64, false, ABSTRACTOR, 10}},
