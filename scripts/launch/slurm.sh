@@ -17,14 +17,17 @@ saved_and_stopped=75
 
 [[ -e $keys/server.secret ]] || vltune-prep keygen --output_dir "$keys"
 
-srun --het-group=1 vltune-prep serve --config "$config" --bind "tcp://0.0.0.0:$port" --keys "$keys" &
+# Slurm 22.05 and 23.02 do not pass --cpus-per-task on from the job to its steps.
+srun --het-group=1 --cpus-per-task="$SLURM_CPUS_PER_TASK_HET_GROUP_1" \
+    vltune-prep serve --config "$config" --bind "tcp://0.0.0.0:$port" --keys "$keys" &
 hosts_step=$!
 trap 'kill "$hosts_step" 2>/dev/null || true' EXIT
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1" | sed "s/\$/:$port/" | paste -sd,)
 status=0
-# A frozen rank would hold the nodes after the others have ended. Rank 0 may still be uploading for a while.
-srun --het-group=0 --wait=1800 vltune-train --config "$config" --prep "$hosts" --keys "$keys" || status=$?
+# A frozen rank would hold the nodes after the others have ended.
+srun --het-group=0 --cpus-per-task="$SLURM_CPUS_PER_TASK_HET_GROUP_0" --wait=300 \
+    vltune-train --config "$config" --prep "$hosts" --keys "$keys" || status=$?
 
 if ((status == saved_and_stopped)); then
     scontrol requeue "$SLURM_JOB_ID"

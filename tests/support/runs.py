@@ -32,6 +32,24 @@ def random_model(folder, **flags):
     return Path(folder)
 
 
+def narrow_model(folder):
+    """Such a model cut to 65,000 parameters, for tests that take thousands of steps."""
+    folder = random_model(folder, decoder_layers=1, tower_layers=1)
+    sizes = {64: 8, 128: 16, 340: 20, 384: 48, 512: 64}
+
+    def cut(tensors):
+        for name, tensor in tensors.items():
+            tensors[name] = tensor[tuple(slice(sizes.get(size)) for size in tensor.shape)].copy()
+
+    edit_weights(folder, cut)
+    config = json.loads((folder / "config.json").read_text())
+    config |= dict(hidden_size=16, intermediate_size=48)
+    config["rope_scaling"]["mrope_section"] = [2, 1, 1]
+    config["vision_config"] |= dict(hidden_size=16, intermediate_size=20, out_hidden_size=16)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 @functools.cache
 def shared_data(task="sft", count=13, name="train"):
     """Made once; copy it before changing it."""
