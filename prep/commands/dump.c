@@ -1,10 +1,10 @@
 /* `dump`: writes each record's tensors to a file of its own. */
 #include "prep/commands/commands.h"
 #include "prep/commands/sweep.h"
-#include "prep/commands/tensors.h"
 #include "prep/dataset/dataset.h"
 #include "shared/base/log.h"
 #include "shared/files/files.h"
+#include "shared/model/inputs.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -38,8 +38,12 @@ static vl_status dump_sample(void *context, const vl_sample *sample, vl_error *e
     if (sample->fault)
         return note_fault(dump, sample, err);
     char *path = vl_format("%s/%" PRId64 ".safetensors", dump->folder, sample->record);
-    vl_status status =
-        vl_sample_save(sample, dump->config, vl_tasks[dump->summary->task].has_targets, path, err);
+    vl_model_inputs inputs =
+        vl_model_inputs_of(sample, dump->config, vl_tasks[dump->summary->task].has_targets);
+    vl_model_inputs_normalize(&inputs, &dump->config->processor);
+    vl_status status = vl_safetensors_save(path, inputs.tensors, (const void *const *)inputs.values,
+                                           inputs.count, NULL, err);
+    vl_model_inputs_free(&inputs);
     free(path);
     dump->written++;
     return status;

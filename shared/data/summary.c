@@ -171,6 +171,18 @@ int vl_skipped_compare(const void *first, const void *second)
     return (a > b) - (a < b);
 }
 
+vl_status vl_summary_admit_fault(const vl_summary *summary, const char *place, const char *cause,
+                                 int64_t earlier, vl_error *err)
+{
+    if (!summary->skip_bad_records)
+        return vl_fail(err, VL_BAD_DATA, "%s: %s; repair it or pass --on_bad_record skip", place, cause);
+    if (summary->bad_count + earlier >= summary->max_bad_records)
+        return vl_fail(err, VL_BAD_DATA,
+                       "%s: %s; that makes more than %lld bad records; raise --max_bad_records to go on",
+                       place, cause, (long long)summary->max_bad_records);
+    return VL_OK;
+}
+
 const char *vl_cause_missing_folder(const char *cause)
 {
     const char *mark = strstr(cause, VL_MISSING_FOLDER);

@@ -78,6 +78,9 @@ vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *s
 
 /* Sets `skip_bad_records` and `max_bad_records` as the options ask. */
 void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options);
+/* Fails unless that policy lets a record with a fault be skipped, after `earlier` others. */
+vl_status vl_summary_admit_fault(const vl_summary *summary, const char *place, const char *cause,
+                                 int64_t earlier, vl_error *err);
 
 int vl_skipped_compare(const void *first, const void *second); /* by record, for qsort() */
 const vl_skipped *vl_summary_find_skipped(const vl_summary *summary, int64_t record); /* NULL if not listed */

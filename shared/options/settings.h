@@ -51,6 +51,12 @@ const char *vl_option_name(vl_option_id option);
 vl_option_origin vl_settings_origin(const vl_settings *settings, vl_option_id option);
 /* Fills a field from text that a file holds, with the checks of its flag. */
 vl_status vl_settings_fill(vl_settings *settings, vl_option_id option, const char *value, vl_error *err);
+
+static inline vl_status vl_contradiction(const char *first, const char *second, vl_error *err)
+{
+    return vl_fail(err, VL_USAGE, "%s contradicts %s; leave one out", first, second);
+}
+
 /* Refuses an option of a format or template that is not in use. */
 vl_status vl_settings_check_needs(const vl_settings *settings, vl_error *err);
 

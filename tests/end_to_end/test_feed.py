@@ -118,7 +118,8 @@ def test_a_child_that_is_killed_before_it_serves_is_replaced(processes, data, tm
 def test_the_childs_error_is_printed_once(processes, data, tmp_path, ranks):
     path = write_records(tmp_path / "bad.jsonl", [chat("<image>?", "Yes.", images=["absent.jpg"])])
     feeds = [
-        processes.feed(env=rank_environment(r, ranks), **{**data, "data_path": path}) for r in range(ranks)
+        processes.feed(env=rank_environment(r, ranks), **{**data, "data_path": path}, index_dir=tmp_path)
+        for r in range(ranks)
     ]
     for feed in feeds:
         log = feed.finish(status=1)

@@ -86,7 +86,10 @@ def test_a_job_saves_at_the_signal_requeues_itself_and_ends_as_an_unbroken_run(s
 
     wait_until(job.logged, 60)
     steps = slurm("scontrol", "--oneliner", "show", "steps")
-    assert dict(re.findall(r"CPUs=(\d+) Tasks=\d+ Name=(vltune-\w+)", steps)) == {"4": "vltune-train", "3": "vltune-prep"}
+    assert dict(re.findall(r"CPUs=(\d+) Tasks=\d+ Name=(vltune-\w+)", steps)) == {
+        "4": "vltune-train",
+        "3": "vltune-prep",
+    }
     slurm("scancel", "--signal=USR1", number)
     wait_until(lambda: "Resuming from" in log.read_text(), 240)
     (saved,) = re.findall(r"step (\d+) is saved", log.read_text())

@@ -24,7 +24,7 @@ static vl_status read_model_and_data(vl_session *session, vl_error *err)
         VL_TRY(vl_tie_settle(session->model_folder, &session->config, err));
     }
     if (settings->data.data_path.count || settings->service.prep.count || settings->service.lmdb) {
-        VL_TRY(vl_feed_open(settings, NULL, NULL, &session->feed, err));
+        VL_TRY(vl_feed_open(settings, &(vl_feed_setup){0}, &session->feed, err));
         VL_TRY(vl_feed_summary(session->feed, &session->summary, err));
     }
     return vl_session_declare(session, err);

@@ -1,6 +1,7 @@
 #include "train/loop/settle.h"
 
 #include "shared/base/log.h"
+#include "shared/feed/order.h"
 #include "shared/files/files.h"
 #include "shared/files/json.h"
 #include "train/checkpoint/folder.h"
@@ -8,21 +9,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-
-static vl_status settle_order(vl_settings *settings, vl_error *err)
-{
-    vl_training_options *options = &settings->training;
-    if (options->group_by_length && !options->shuffle)
-        return vl_contradiction("--group_by_length", "--shuffle False", err);
-    if (!options->group_by_length && options->shuffle)
-        return VL_OK;
-    vl_sampling_strategy implied = options->group_by_length ? VL_SAMPLE_BY_LENGTH : VL_SAMPLE_SEQUENTIAL;
-    if (VL_GIVEN(settings, training.train_sampling_strategy) && options->train_sampling_strategy != implied)
-        return vl_contradiction("--train_sampling_strategy",
-                                options->group_by_length ? "--group_by_length" : "--shuffle False", err);
-    options->train_sampling_strategy = implied;
-    return VL_OK;
-}
 
 static void settle_rates(vl_settings *settings)
 {
@@ -173,7 +159,7 @@ vl_status vl_training_settle(vl_settings *settings, vl_error *err)
 {
     VL_TRY(vl_session_settle(settings, false, err));
     settle_rates(settings);
-    VL_TRY(settle_order(settings, err));
+    VL_TRY(vl_settle_order(settings, err));
     VL_TRY(settle_running(settings, err));
     VL_TRY(settle_folders(&settings->training, err));
     return settle_reports(settings, err);

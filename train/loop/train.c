@@ -1,6 +1,7 @@
 #include "train/loop/run.h"
 
 #include "shared/base/log.h"
+#include "shared/feed/order.h"
 #include "shared/files/files.h"
 #include "shared/model/family.h"
 #include "train/loop/checks.h"
@@ -23,14 +24,9 @@ static void size_epoch(vl_run *run)
 
 static void start_feed(vl_run *run)
 {
-    static const vl_ordering orderings[] = {
-        [VL_SAMPLE_RANDOM] = VL_SHUFFLED,
-        [VL_SAMPLE_SEQUENTIAL] = VL_IN_ORDER,
-        [VL_SAMPLE_BY_LENGTH] = VL_GROUPED_BY_LENGTH,
-    };
     const vl_training_options *options = run->options;
     vl_route route = vl_session_route(&run->session, VL_TRAIN_SPLIT);
-    route.first.ordering = orderings[options->train_sampling_strategy];
+    route.first.ordering = vl_training_ordering(options);
     route.first.reduction = options->loss_reduction;
     route.first.epoch = run->record.epoch;
     route.first.first_sample = run->record.samples;

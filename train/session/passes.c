@@ -125,17 +125,11 @@ static bool is_listed(json_t *skipped, json_t *fault)
 
 static vl_status admit(const vl_session *session, json_t *fault, json_t *skipped, vl_error *err)
 {
-    const vl_summary *summary = session->summary;
     const char *place = json_string_value(json_object_get(fault, "place"));
     const char *cause = json_string_value(json_object_get(fault, "cause"));
-    if (!summary->skip_bad_records)
-        return vl_fail(err, VL_BAD_DATA, "%s: %s; repair it or pass --on_bad_record skip", place, cause);
-    if (is_listed(skipped, fault))
+    if (session->summary->skip_bad_records && is_listed(skipped, fault))
         return VL_OK;
-    if (summary->bad_count + (int64_t)json_array_size(skipped) >= summary->max_bad_records)
-        return vl_fail(err, VL_BAD_DATA,
-                       "%s: %s; that makes more than %lld bad records; raise --max_bad_records to go on",
-                       place, cause, (long long)summary->max_bad_records);
+    VL_TRY(vl_summary_admit_fault(session->summary, place, cause, (int64_t)json_array_size(skipped), err));
     if (session->rank == 0)
         vl_warn("skipping %s: %s", place, cause);
     json_array_append(skipped, fault);

@@ -160,7 +160,7 @@ vl_status vl_session_open(vl_session *session, vl_error *err)
     vl_ranks_be_patient(session->ranks, true);
     VL_TRY(vl_session_agree(session, read_config(session, err), err));
     VL_TRY(vl_session_agree(
-        session, vl_feed_open(settings, session->ranks, vl_stop_flag(), &session->feed, err), err));
+        session, vl_ranks_open_feed(session->ranks, settings, vl_stop_flag(), &session->feed, err), err));
     VL_TRY(vl_session_agree(session, open_model_and_device(session, err), err));
     vl_ranks_be_patient(session->ranks, false);
     VL_TRY(vl_collectives_open(session->ranks, session->k, &session->collectives, err));

@@ -8,9 +8,9 @@
 
 #include "shared/data/summary.h"
 #include "shared/model/companions.h"
-#include "train/feed/feed.h"
 #include "train/model/plan.h"
 #include "train/objectives/objective.h"
+#include "train/ranks/feeding.h"
 #include "train/report/usage.h"
 #include "train/state/store.h"
 #include "train/weights/load.h"
@@ -43,11 +43,6 @@ typedef struct {
 
 /* Before a session: fills in the options that others imply, and refuses those that contradict each other. */
 vl_status vl_session_settle(vl_settings *settings, bool frozen, vl_error *err);
-
-static inline vl_status vl_contradiction(const char *first, const char *second, vl_error *err)
-{
-    return vl_fail(err, VL_USAGE, "%s contradicts %s; leave one out", first, second);
-}
 
 /* Joins the other ranks, starts the feed and the device side by side, declares the model, and checks its
  * files. Takes no memory for it yet. Close the session after a failure too. */

@@ -1,3 +1,14 @@
+# The feed as a library, which the Python package loads.
+FEED_LIBRARY := $(BUILD)/lib/vltune/libvltune-feed.so
+
+$(FEED_LIBRARY): $(call objects,shared/feed/client.c) $(call archives,shared) shared/feed/exports.map
+	$(call say,LINK) $(CC) -shared -Wl,--version-script=$(filter %.map,$^) $(ALL_LDFLAGS) \
+		$(filter %.o %.a,$^) $(SHARED_LIBRARIES) -o $@
+
+.PHONY: feed
+feed: $(FEED_LIBRARY)
+all: feed
+
 # The feed starts the vltune-prep that lies beside its program, so its test driver needs one there.
 
 $(BUILD)/tests/tools/train/pull: | $(BUILD)/tests/tools/train/vltune-prep

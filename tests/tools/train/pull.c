@@ -9,7 +9,7 @@
 #include "shared/base/log.h"
 #include "shared/options/program/program.h"
 #include "shared/wire/message.h"
-#include "train/feed/feed.h"
+#include "train/ranks/feeding.h"
 
 #include <inttypes.h>
 #include <signal.h>
@@ -135,7 +135,7 @@ static vl_status drive(const vl_settings *settings, vl_ranks *ranks, vl_error *e
         VL_TRY(vl_model_config_read(settings->model.model_name_or_path, &config, err));
         d.config = &config;
     }
-    VL_TRY(vl_feed_open(settings, ranks, &stop, &d.feed, err));
+    VL_TRY(vl_ranks_open_feed(ranks, settings, &stop, &d.feed, err));
     vl_status status = vl_feed_summary(d.feed, &d.summary, err);
     for (char line[256];
          status == VL_OK && puts("ok") >= 0 && fflush(stdout) == 0 && fgets(line, sizeof line, stdin);)

@@ -1,4 +1,4 @@
-#include "train/feed/host.h"
+#include "shared/feed/host.h"
 
 #include "shared/base/log.h"
 #include "shared/wire/sample.h"

@@ -1,10 +1,10 @@
-#include "train/feed/puller.h"
+#include "shared/feed/puller.h"
 
 #include "shared/base/log.h"
 #include "shared/base/thread.h"
 #include "shared/data/media_digest.h"
+#include "shared/feed/check.h"
 #include "shared/wire/sample.h"
-#include "train/feed/check.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -300,9 +300,10 @@ static void *pull(void *argument)
     return NULL;
 }
 
-static vl_status name_child(vl_puller *puller, const vl_settings *settings, vl_ranks *ranks, vl_error *err)
+static vl_status name_child(vl_puller *puller, const vl_settings *settings, const vl_feed_setup *setup,
+                            vl_error *err)
 {
-    vl_child_plan(settings, ranks, &puller->child);
+    vl_child_plan(settings, setup, &puller->child);
     puller->hosts[0].name = vl_copy_text("vltune-prep");
     puller->hosts[0].endpoint = vl_copy_text(puller->child.address);
     return puller->child.ours ? vl_child_start(&puller->child, err) : VL_OK;
@@ -322,7 +323,8 @@ static vl_status name_hosts(vl_puller *puller, vl_error *err)
     return options->keys ? vl_keys_read_for_trainer(options->keys, &puller->keys, err) : VL_OK;
 }
 
-vl_status vl_puller_open(vl_puller *puller, const vl_settings *settings, vl_ranks *ranks, vl_error *err)
+vl_status vl_puller_open(vl_puller *puller, const vl_settings *settings, const vl_feed_setup *setup,
+                         vl_error *err)
 {
     const vl_service_options *options = &settings->service;
     *puller = (vl_puller){.options = options,
@@ -332,7 +334,7 @@ vl_status vl_puller_open(vl_puller *puller, const vl_settings *settings, vl_rank
     puller->hosts = vl_allocate(puller->host_count, sizeof *puller->hosts);
     pthread_mutex_init(&puller->lock, NULL);
     pthread_cond_init(&puller->changed, NULL);
-    VL_TRY(puller->has_child ? name_child(puller, settings, ranks, err) : name_hosts(puller, err));
+    VL_TRY(puller->has_child ? name_child(puller, settings, setup, err) : name_hosts(puller, err));
 
     puller->context = vl_context_open((int)puller->host_count);
     for (size_t i = 0; i < puller->host_count; i++)

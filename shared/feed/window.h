@@ -3,7 +3,7 @@
  * right then. */
 #pragma once
 
-#include "train/feed/feed.h"
+#include "shared/feed/feed.h"
 
 typedef struct {
     uint64_t ticket; /* the id of its requests; never used again */

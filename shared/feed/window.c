@@ -1,4 +1,4 @@
-#include "train/feed/window.h"
+#include "shared/feed/window.h"
 
 #include "shared/wire/message.h"
 
@@ -57,7 +57,8 @@ static bool begin_step(vl_window *window)
     }
     next->pass = 0;
     insert_slots(window, window->count, (size_t)window->passes, window->steps_begun++, *next);
-    next->first_sample += (int64_t)next->micro_batch * next->accumulation * next->ranks;
+    next->first_sample +=
+        VL_MAX((int64_t)next->micro_batch * next->accumulation * next->ranks, window->route.stride);
     return true;
 }
 

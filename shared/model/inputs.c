@@ -1,21 +1,14 @@
-#include "prep/commands/tensors.h"
+#include "shared/model/inputs.h"
 
 #include "shared/model/family.h"
-#include "shared/model/safetensors.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_TENSORS = 10, UNTRAINED = -100, CHANNELS = 3 };
-
-typedef struct {
-    vl_stored_tensor tensors[MAX_TENSORS];
-    void *values[MAX_TENSORS];
-    size_t count;
-} tensor_set;
+enum { UNTRAINED = -100, CHANNELS = 3 };
 
 /* Returns the new tensor's values, for the caller to fill. */
-static void *add(tensor_set *set, vl_stored_tensor tensor)
+static void *add(vl_model_inputs *set, vl_stored_tensor tensor)
 {
     set->tensors[set->count] = tensor;
     set->values[set->count] =
@@ -23,7 +16,7 @@ static void *add(tensor_set *set, vl_stored_tensor tensor)
     return set->values[set->count++];
 }
 
-static void add_tokens(tensor_set *set, const vl_sample *sample)
+static void add_tokens(vl_model_inputs *set, const vl_sample *sample)
 {
     int64_t *ids = add(set, (vl_stored_tensor){"input_ids", VL_I64, 1, {sample->tokens}});
     int64_t *labels = add(set, (vl_stored_tensor){"labels", VL_I64, 1, {sample->tokens}});
@@ -34,7 +27,7 @@ static void add_tokens(tensor_set *set, const vl_sample *sample)
 }
 
 /* As integers, unless a template made fractional ones. */
-static void add_positions(tensor_set *set, const vl_sample *sample)
+static void add_positions(vl_model_inputs *set, const vl_sample *sample)
 {
     size_t count = 3 * (size_t)sample->tokens;
     bool whole = true;
@@ -56,10 +49,9 @@ typedef struct {
     int32_t frames, height, width;
 } cut;
 
-static float *write_cut(const vl_processor_config *processor, const vl_medium *medium, cut part, float *out)
+static uint8_t *write_cut(const vl_medium *medium, cut part, uint8_t *out)
 {
-    for (int channel = 0; channel < CHANNELS; channel++) {
-        float mean = processor->mean[channel], deviation = processor->deviation[channel];
+    for (int channel = 0; channel < CHANNELS; channel++)
         for (int32_t k = 0; k < part.frames; k++) {
             int64_t frame = VL_MIN(part.frame + k, medium->frames - 1);
             for (int32_t y = 0; y < part.height; y++) {
@@ -67,15 +59,14 @@ static float *write_cut(const vl_processor_config *processor, const vl_medium *m
                     medium->pixels +
                     ((frame * medium->height + part.top + y) * medium->width + part.left) * CHANNELS;
                 for (int32_t x = 0; x < part.width; x++)
-                    *out++ = ((float)(row[x * CHANNELS + channel] * (1.0 / 255)) - mean) / deviation;
+                    *out++ = row[x * CHANNELS + channel];
             }
         }
-    }
     return out;
 }
 
 /* The patches that merge into one token follow each other. */
-static float *write_patches(const vl_model_config *config, const vl_medium *medium, float *out)
+static uint8_t *write_patches(const vl_model_config *config, const vl_medium *medium, uint8_t *out)
 {
     int32_t side = config->tower.patch_size, merge = config->tower.merge_size,
             depth = config->tower.temporal_patch_size;
@@ -84,13 +75,13 @@ static float *write_patches(const vl_model_config *config, const vl_medium *medi
             for (int32_t left = 0; left < medium->width; left += side * merge)
                 for (int32_t i = 0; i < merge * merge; i++)
                     out = write_cut(
-                        &config->processor, medium,
+                        medium,
                         (cut){frame, top + i / merge * side, left + i % merge * side, depth, side, side},
                         out);
     return out;
 }
 
-static void add_patches(tensor_set *set, const vl_sample *sample, const vl_model_config *config,
+static void add_patches(vl_model_inputs *set, const vl_sample *sample, const vl_model_config *config,
                         bool is_video)
 {
     const vl_medium *end = sample->media + sample->media_count;
@@ -104,9 +95,9 @@ static void add_patches(tensor_set *set, const vl_sample *sample, const vl_model
 
     const vl_tower_config *tower = &config->tower;
     int64_t width = CHANNELS * tower->temporal_patch_size * tower->patch_size * tower->patch_size;
-    float *values = add(
+    uint8_t *values = add(
         set,
-        (vl_stored_tensor){is_video ? "pixel_values_videos" : "pixel_values", VL_F32, 2, {patches, width}});
+        (vl_stored_tensor){is_video ? "pixel_values_videos" : "pixel_values", VL_U8, 2, {patches, width}});
     int64_t *grids =
         add(set, (vl_stored_tensor){is_video ? "video_grid_thw" : "image_grid_thw", VL_I64, 2, {count, 3}});
     float *seconds = is_video && tower->tokens_per_second > 0
@@ -126,26 +117,25 @@ static void add_patches(tensor_set *set, const vl_sample *sample, const vl_model
 }
 
 /* For a tower that takes one size: every picture, tile and frame of video, in their order. */
-static void add_frames(tensor_set *set, const vl_sample *sample, const vl_model_config *config)
+static void add_frames(vl_model_inputs *set, const vl_sample *sample, const vl_model_config *config)
 {
     int32_t side = config->tower.image_size, frames = 0;
     for (int32_t i = 0; i < sample->media_count; i++)
         frames += sample->media[i].frames;
     if (!frames)
         return;
-    float *values = add(set, (vl_stored_tensor){"pixel_values", VL_F32, 4, {frames, CHANNELS, side, side}});
+    uint8_t *values = add(set, (vl_stored_tensor){"pixel_values", VL_U8, 4, {frames, CHANNELS, side, side}});
     for (int32_t i = 0; i < sample->media_count; i++) {
         VL_ASSERT(sample->media[i].height == side && sample->media[i].width == side);
         for (int32_t frame = 0; frame < sample->media[i].frames; frame++)
-            values = write_cut(&config->processor, &sample->media[i],
+            values = write_cut(&sample->media[i],
                                (cut){.frame = frame, .frames = 1, .height = side, .width = side}, values);
     }
 }
 
-vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config, bool with_target,
-                         const char *path, vl_error *err)
+vl_model_inputs vl_model_inputs_of(const vl_sample *sample, const vl_model_config *config, bool with_target)
 {
-    tensor_set set = {0};
+    vl_model_inputs set = {0};
     add_tokens(&set, sample);
     add_positions(&set, sample);
     if (config->family->pixel_layout == VL_PIXELS_AS_FRAMES) {
@@ -156,10 +146,37 @@ vl_status vl_sample_save(const vl_sample *sample, const vl_model_config *config,
     }
     if (with_target)
         *(float *)add(&set, (vl_stored_tensor){"target", VL_F32, 1, {1}}) = (float)sample->target;
+    return set;
+}
 
-    vl_status status =
-        vl_safetensors_save(path, set.tensors, (const void *const *)set.values, set.count, NULL, err);
-    for (size_t i = 0; i < set.count; i++)
-        free(set.values[i]);
-    return status;
+static float *normalized(const vl_stored_tensor *tensor, const uint8_t *pixels,
+                         const vl_processor_config *processor)
+{
+    int64_t count = vl_stored_elements(tensor), plane = count / tensor->shape[0] / CHANNELS;
+    float *values = vl_allocate_raw((size_t)count, sizeof *values);
+    for (int64_t first = 0; first < count; first += plane) {
+        int64_t channel = first / plane % CHANNELS;
+        for (int64_t i = first; i < first + plane; i++)
+            values[i] =
+                ((float)(pixels[i] * (1.0 / 255)) - processor->mean[channel]) / processor->deviation[channel];
+    }
+    return values;
+}
+
+void vl_model_inputs_normalize(vl_model_inputs *inputs, const vl_processor_config *processor)
+{
+    for (size_t i = 0; i < inputs->count; i++) {
+        if (inputs->tensors[i].dtype != VL_U8)
+            continue;
+        uint8_t *pixels = inputs->values[i];
+        inputs->values[i] = normalized(&inputs->tensors[i], pixels, processor);
+        inputs->tensors[i].dtype = VL_F32;
+        free(pixels);
+    }
+}
+
+void vl_model_inputs_free(vl_model_inputs *inputs)
+{
+    while (inputs->count)
+        free(inputs->values[--inputs->count]);
 }

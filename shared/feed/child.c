@@ -1,4 +1,4 @@
-#include "train/feed/child.h"
+#include "shared/feed/child.h"
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"
@@ -19,31 +19,20 @@
 
 /* Linux takes 128 KiB in one argument, and as little as that in all of them. */
 enum { CHILD_FD = 3, FLAGS_FD = 4, LONGEST_ARGUMENT = 8 * VL_KIB };
-enum { PARTING_SECONDS = 10, CPUS_PER_RANK = 2 };
+enum { PARTING_SECONDS = 10 };
 
-static void choose_address(vl_ranks *ranks, vl_child *child)
+static void choose_address(const vl_feed_ranks *ranks, vl_child *child)
 {
-    const vl_launch *launch = ranks ? vl_ranks_launch(ranks) : &(vl_launch){.size = 1};
-    uint64_t mine[2], (*all)[2] = vl_allocate((size_t)launch->size, sizeof mine);
-    VL_ASSERT(getentropy(mine, sizeof mine) == 0);
-    if (ranks)
-        vl_ranks_gather(ranks, all, mine, sizeof mine);
-    const uint64_t *secret = ranks ? all[launch->node.first_rank] : mine;
+    uint64_t secret[2];
+    VL_ASSERT(getentropy(secret, sizeof secret) == 0);
+    if (ranks->size > 1) {
+        vl_buffer all = {0};
+        ranks->concatenate(ranks->context, &all, secret, sizeof secret);
+        memcpy(secret, all.data + (size_t)ranks->first_on_node * sizeof secret, sizeof secret);
+        vl_buffer_free(&all);
+    }
     snprintf(child->address, sizeof child->address, "ipc://@vltune-%016" PRIx64 "%016" PRIx64, secret[0],
              secret[1]);
-    free(all);
-}
-
-static void choose_cpus(const vl_launch *launch, vl_child *child)
-{
-    child->ours = launch->rank == launch->node.first_rank;
-    child->cpus = launch->node.cpus;
-    int count = CPU_COUNT(&child->cpus), ranks = launch->node.ranks;
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    if (child->ours && launch->launcher && count > 0 && count < CPUS_PER_RANK * ranks && count < online)
-        vl_warn("this node's %d rank%s and the vltune-prep that feeds them may use only %d of its %ld CPUs; "
-                "give mpirun --bind-to none, or srun a larger --cpus-per-task",
-                ranks, vl_plural(ranks), count, online);
 }
 
 /* Such as a list of thousands of files. */
@@ -65,15 +54,15 @@ static void set_long_flags_aside(vl_child *child)
         vl_strings_take(arguments, vl_format("--flags_fd=%d", FLAGS_FD));
 }
 
-void vl_child_plan(const vl_settings *settings, vl_ranks *ranks, vl_child *child)
+void vl_child_plan(const vl_settings *settings, const vl_feed_setup *setup, vl_child *child)
 {
-    *child = (vl_child){.ours = true};
+    const vl_feed_ranks *ranks = &setup->ranks;
+    *child = (vl_child){.ours = ranks->rank == ranks->first_on_node, .cpus = ranks->cpus};
     choose_address(ranks, child);
-    if (ranks)
-        choose_cpus(vl_ranks_launch(ranks), child);
 
     vl_strings *arguments = &child->arguments;
-    vl_strings_take(arguments, vl_path_beside_program("vltune-prep"));
+    vl_strings_take(arguments, setup->prep_program ? vl_copy_text(setup->prep_program)
+                                                   : vl_path_beside_program("vltune-prep"));
     vl_strings_add(arguments, "serve");
     vl_settings_to_flags(settings, VL_MODEL_OPTIONS, VL_PRESET, arguments);
     /* A cache need not have been built with a recipe's defaults. */
@@ -155,6 +144,7 @@ vl_status vl_child_start(vl_child *child, vl_error *err)
 
 static int wait_for_end(vl_child *child)
 {
+    shutdown(child->socket, SHUT_RDWR); /* a fork of this process may hold it too */
     close(child->socket);
     int how = 0;
     for (double deadline = vl_seconds() + PARTING_SECONDS; waitpid(child->pid, &how, WNOHANG) == 0;

@@ -1,4 +1,4 @@
-#include "train/feed/check.h"
+#include "shared/feed/check.h"
 
 #include <math.h>
 

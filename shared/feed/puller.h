@@ -2,9 +2,9 @@
  * for what a host has lost. All that it shares with the trainer's thread is under `lock`. */
 #pragma once
 
-#include "train/feed/child.h"
-#include "train/feed/host.h"
-#include "train/feed/window.h"
+#include "shared/feed/child.h"
+#include "shared/feed/host.h"
+#include "shared/feed/window.h"
 
 #include <pthread.h>
 
@@ -39,7 +39,8 @@ typedef struct {
 } vl_puller;
 
 /* Close it after a failure too. */
-vl_status vl_puller_open(vl_puller *puller, const vl_settings *settings, vl_ranks *ranks, vl_error *err);
+vl_status vl_puller_open(vl_puller *puller, const vl_settings *settings, const vl_feed_setup *setup,
+                         vl_error *err);
 void vl_puller_close(vl_puller *puller);
 
 /* With the lock held. */

@@ -2,8 +2,8 @@
  * and writes its error there in place of printing it. */
 #pragma once
 
+#include "shared/feed/setup.h"
 #include "shared/options/settings.h"
-#include "train/ranks/ranks.h"
 
 #include <sys/types.h>
 
@@ -17,9 +17,9 @@ typedef struct {
     vl_buffer long_flags; /* each with its NUL */
 } vl_child;
 
-/* All ranks together; `ranks` may be NULL. Settles the address and who starts the child, but starts nothing.
+/* All ranks together. Settles the address and who starts the child, but starts nothing.
  */
-void vl_child_plan(const vl_settings *settings, vl_ranks *ranks, vl_child *child);
+void vl_child_plan(const vl_settings *settings, const vl_feed_setup *setup, vl_child *child);
 vl_status vl_child_start(vl_child *child, vl_error *err);
 /* Once its socket is readable: fills `err` with why it ended. True if a signal killed it. */
 bool vl_child_reap(vl_child *child, vl_error *err);

@@ -1,8 +1,8 @@
-#include "train/feed/feed.h"
+#include "shared/feed/feed.h"
 
 #include "shared/base/log.h"
+#include "shared/feed/puller.h"
 #include "shared/model/identity.h"
-#include "train/feed/puller.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +14,7 @@ static const double stop_grace_seconds = 2, roll_call_seconds = 1, first_notice_
 
 struct vl_feed {
     const vl_settings *settings;
-    vl_ranks *ranks;
+    vl_feed_ranks ranks;
     const atomic_bool *stop;
     vl_puller puller;
     bool checked;
@@ -35,15 +35,25 @@ typedef struct {
 /* Makes one rank's failure everyone's. */
 static vl_status agree(const vl_feed *feed, vl_status status, vl_error *err)
 {
-    return feed->ranks ? vl_ranks_agree(feed->ranks, status, err) : status;
+    return feed->ranks.size > 1 ? feed->ranks.agree(feed->ranks.context, status, err) : status;
 }
 
-vl_status vl_feed_open(const vl_settings *settings, vl_ranks *ranks, const atomic_bool *stop, vl_feed **out,
-                       vl_error *err)
+static bool holds_on_all_ranks(const vl_feed *feed, bool holds)
+{
+    if (feed->ranks.size <= 1)
+        return holds;
+    vl_buffer doubts = {0};
+    feed->ranks.concatenate(feed->ranks.context, &doubts, "?", !holds);
+    holds = doubts.size == 0;
+    vl_buffer_free(&doubts);
+    return holds;
+}
+
+vl_status vl_feed_open(const vl_settings *settings, const vl_feed_setup *setup, vl_feed **out, vl_error *err)
 {
     vl_feed *feed = vl_allocate(1, sizeof *feed);
-    *feed = (vl_feed){.settings = settings, .ranks = ranks, .stop = stop};
-    vl_status status = agree(feed, vl_puller_open(&feed->puller, settings, ranks, err), err);
+    *feed = (vl_feed){.settings = settings, .ranks = setup->ranks, .stop = setup->stop};
+    vl_status status = agree(feed, vl_puller_open(&feed->puller, settings, setup, err), err);
     if (status == VL_OK)
         *out = feed;
     else
@@ -152,26 +162,24 @@ static vl_status call_roll(vl_feed *feed, waiting *wait, bool *done, vl_error *e
 static vl_status wait_for_summary(vl_feed *feed, vl_error *err)
 {
     waiting wait = {0};
-    for (double all_done = 0; all_done == 0;) {
+    for (bool all_done = false; !all_done;) {
         bool done = false;
         pthread_mutex_lock(&feed->puller.lock);
         vl_status status = call_roll(feed, &wait, &done, err);
         pthread_mutex_unlock(&feed->puller.lock);
         VL_TRY(agree(feed, status, err));
-        all_done = done;
-        if (feed->ranks)
-            vl_ranks_reduce(feed->ranks, VL_SMALLEST, &all_done, 1);
+        all_done = holds_on_all_ranks(feed, done);
     }
     return VL_OK;
 }
 
 static vl_status compare_with_rank_0(const vl_feed *feed, vl_error *err)
 {
-    int rank = vl_ranks_launch(feed->ranks)->rank;
+    int rank = feed->ranks.rank;
     vl_buffer mine = {0}, text = {0};
-    if (rank == 0 && vl_ranks_launch(feed->ranks)->size > 1)
+    if (rank == 0)
         vl_summary_write(&feed->puller.summary, &mine);
-    vl_ranks_concatenate(feed->ranks, &text, mine.data, mine.size);
+    feed->ranks.concatenate(feed->ranks.context, &text, mine.data, mine.size);
     vl_summary first = {0};
     char here[32];
     snprintf(here, sizeof here, "on rank %d", rank);
@@ -208,12 +216,12 @@ vl_status vl_feed_summary(vl_feed *feed, const vl_summary **out, vl_error *err)
     if (feed->checked)
         return VL_OK;
     VL_TRY(wait_for_summary(feed, err));
-    if (feed->ranks)
+    if (feed->ranks.size > 1)
         VL_TRY(compare_with_rank_0(feed, err));
     if (!feed->puller.has_child) {
         VL_TRY(agree(feed, vl_summary_check_flags(*out, feed->settings, err), err));
         VL_TRY(agree(feed, vl_model_check_summary(&feed->settings->model, *out, err), err));
-        if (!feed->ranks || vl_ranks_launch(feed->ranks)->rank == 0)
+        if (feed->ranks.rank == 0)
             say_whose_data(feed);
     }
     /* The run's own policy goes before that of a host or a cache. */

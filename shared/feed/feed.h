@@ -1,25 +1,21 @@
 /* The feed: packs from prep hosts, pulled ahead by a thread of its own under a byte budget. Without --prep it
  * starts a `vltune-prep serve` child, which ignores signals to the process group and ends with this process,
- * however that ends. One thread calls these functions: the one that opened the feed.
+ * however that ends. One thread at a time calls these functions.
  *
  * A wait fails with VL_STOPPED about 2 s after `stop` is set, and with VL_IO when no host has served for
  * --prep_timeout. After either, the caller should save and exit. */
 #pragma once
 
 #include "shared/data/summary.h"
+#include "shared/feed/setup.h"
 #include "shared/model/config.h"
-#include "train/ranks/ranks.h"
-
-#include <stdatomic.h>
 
 typedef struct vl_feed vl_feed;
 typedef struct vl_packs vl_packs;
 
 /* Starts the child or the connections, and returns at once, so that weights can load meanwhile. All ranks
- * call it together, and those of a node share one child. `ranks` and `stop` may be NULL; they and `settings`
- * must outlive the feed. */
-vl_status vl_feed_open(const vl_settings *settings, vl_ranks *ranks, const atomic_bool *stop, vl_feed **out,
-                       vl_error *err);
+ * call it together, and those of a node share one child. `settings` must outlive the feed. */
+vl_status vl_feed_open(const vl_settings *settings, const vl_feed_setup *setup, vl_feed **out, vl_error *err);
 
 /* All ranks together. Waits until a host has its index. A child's failure to start becomes `err`, and the
  * child does not print it. Data flags that were given beside --prep must match the host's. The feed owns the
@@ -32,6 +28,7 @@ typedef struct {
     int64_t epoch_samples; /* a step that would start here or later starts the next epoch instead */
     int64_t steps;
     const vl_model_config *config; /* that ids and media must fit; it must outlive the route, or be NULL */
+    int64_t stride; /* the samples from one step's start to the next one's; 0 leaves none out */
 } vl_route;
 
 /* Begins to pull, after the summary has come. Several routes may be open, such as an evaluation in the middle
