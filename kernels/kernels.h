@@ -24,7 +24,8 @@ typedef enum {
 
 /* A CUDA graph: what is queued on the compute stream between begin() and end() does not run, and each
  * replay() queues all of it, with the same addresses, at the cost of one launch. Copies must be from or to
- * pinned memory. */
+ * pinned memory. Waits for other streams are left out, so the same work must have been queued directly
+ * before. */
 typedef struct vl_graph vl_graph;
 typedef struct {
     void (*begin)(const vl_kernels *k);

@@ -18,7 +18,8 @@ static const vl_command commands[] = {
      .required = "model_name_or_path"},
     {"predict", "Print a model's answers or classes for the data, as JSON lines", vl_predict_command,
      (vl_option_groups)MODEL_AND_DATA,
-     .options = "device|pack_tokens|memory_limit_gib|fp8|seed|max_new_tokens|do_sample|temperature|top_k|top_"
+     .options = "device|pack_tokens|memory_limit_gib|fp8|seed|max_new_tokens|max_num_seqs|kv_cache_tokens|do_"
+                "sample|temperature|top_k|top_"
                 "p|repetition_penalty",
      .required = "model_name_or_path", .implies = "answers_optional"},
     {"init", "Write a model with random weights and a working tokenizer", vl_init_command,

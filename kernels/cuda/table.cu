@@ -181,7 +181,9 @@ static double event_seconds(const vl_kernels *k, vl_event *from, vl_event *to)
 
 static void stream_wait(const vl_kernels *k, vl_stream stream, vl_event *event)
 {
-    vl_cuda_check(k, "ordering streams", cudaStreamWaitEvent(enter(k)->streams[stream], handle_of(event), 0));
+    if (stream != VL_COMPUTE_STREAM || !vl_cuda_state(k)->records_graph)
+        vl_cuda_check(k, "ordering streams",
+                      cudaStreamWaitEvent(enter(k)->streams[stream], handle_of(event), 0));
 }
 
 static vl_status host_wait(const vl_kernels *k, vl_event *event, vl_error *err)

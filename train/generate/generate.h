@@ -7,11 +7,12 @@
 #include "train/model/model.h"
 
 typedef struct {
-    const vl_sample *sample; /* answered from its `prompt_tokens` on; must stay until finish() */
-    int32_t copies;          /* how many answers; they share the prompt's pass and its pages */
-    int32_t new_tokens;      /* the most for each, up to the plan's; 0 means the plan's */
-    uint64_t key;            /* with the copy's number and the token's, it decides every draw */
-    void *tag;               /* the caller's */
+    const vl_sample
+        *sample;        /* not a faulty one; answered from its `prompt_tokens` on; must stay until finish() */
+    int32_t copies;     /* how many answers; they share the prompt's pass and its pages */
+    int32_t new_tokens; /* the most for each, up to the plan's; 0 means the plan's */
+    uint64_t key;       /* with the copy's number and the token's, it decides every draw */
+    void *tag;          /* the caller's */
 } vl_prompt;
 
 typedef struct {
@@ -19,12 +20,14 @@ typedef struct {
     bool ended;    /* by an end token, and not by the limit */
     int32_t *tokens;
     float *log_probs; /* of each token under the model, before any sampling setting */
+    float *logits;    /* a row of the vocabulary for each token, if the generator keeps them */
 } vl_answer;
 
 typedef struct {
     vl_model *model;
     const vl_model_config *config;
     vl_sampling sampling;
+    bool keeps_logits;
     void *context;
     /* Fills `prompt`, or leaves it zeroed if there are no more. It must not run the model. */
     vl_status (*next)(void *context, vl_prompt *prompt, vl_error *err);

@@ -88,12 +88,21 @@ void vl_decoder_arrange(vl_decoder *decoder)
     vl_rotary_scale(rotary, &decoder->config->rotary_scaling);
 }
 
-vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64_t rows)
+void vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, const vl_cache_plan *plan)
 {
-    vl_tensor cache =
-        vl_take(run, decoder->config->layers * rows, decoder->blocks[0].mixer->token_state, VL_KEPT);
-    vl_op_zero(run->k, cache);
-    return cache;
+    for (int i = 0; i < decoder->config->layers; i++) {
+        vl_mixer *mixer = decoder->blocks[i].mixer;
+        mixer->pages = vl_take(run, plan->pages * VL_PAGE_TOKENS, mixer->token_state, VL_KEPT);
+        mixer->states = vl_take_as(run, VL_F32, plan->slots, mixer->sequence_state, VL_KEPT);
+    }
+}
+
+void vl_decoder_copy_state(const vl_kernels *k, const vl_decoder *decoder, int32_t to, int32_t from)
+{
+    for (int i = 0; to != from && i < decoder->config->layers; i++) {
+        vl_tensor states = decoder->blocks[i].mixer->states, source = vl_rows(states, from, 1);
+        k->copy(k, VL_COMPUTE_STREAM, vl_rows(states, to, 1).data, source.data, (int64_t)vl_bytes_of(source));
+    }
 }
 
 static vl_lookup token_lookup(vl_staged ids)
@@ -108,15 +117,14 @@ static void add_features(const vl_runner *run, const vl_features *features, int 
         vl_op_gather_rows(run->k, vl_onto(x), features->sets[set], rows->features.device, NULL);
 }
 
-/* Only the outputs pass through the second part of the last block. */
+/* Only the outputs pass through the second part of the last block. In decoding, all rows are outputs. */
 vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
-                             const vl_features *features, vl_tensor cache)
+                             const vl_features *features, const vl_cache_access *cache)
 {
     int layers = decoder->config->layers;
     decoder->outputs = (vl_row_selection){batch->size.outputs, batch->output_tokens.device,
                                           batch->token_outputs.device, batch->outputs.keys.device};
-    vl_block_context context = {
-        .spans = batch->spans, .causal = true, .cache_rows = batch->cache_rows.device};
+    vl_block_context context = {.spans = batch->spans, .causal = true, .cache = cache};
     context.angles = vl_rotary_angles(run, &decoder->rotary, batch->positions, 3, batch->size.tokens);
 
     vl_tensor x = vl_take(run, batch->size.tokens, decoder->config->width, VL_KEPT);
@@ -126,8 +134,7 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
 
     for (int i = 0; i < layers; i++) {
         add_features(run, features, i, x, &batch->tokens);
-        context.selection = i == layers - 1 ? &decoder->outputs : NULL;
-        context.cache = vl_rows(cache, i * (cache.rows / layers), cache.rows / layers);
+        context.selection = i == layers - 1 && !(cache && cache->sequences) ? &decoder->outputs : NULL;
         x = vl_block_forward(run, &decoder->blocks[i], &context, x);
     }
     add_features(run, features, layers, x, &batch->outputs);

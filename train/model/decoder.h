@@ -24,12 +24,14 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
 void vl_decoder_reserve(vl_decoder *decoder, vl_staging *stage);
 void vl_decoder_arrange(vl_decoder *decoder);
 
-/* A KV cache for `rows` tokens, kept and zeroed. */
-vl_tensor vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, int64_t rows);
+/* Gives each mixer its part of a KV cache, kept. */
+void vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, const vl_cache_plan *plan);
+/* Queues a copy of all that the mixers keep for a slot. */
+void vl_decoder_copy_state(const vl_kernels *k, const vl_decoder *decoder, int32_t to, int32_t from);
 
 /* Returns the batch's output rows, kept. `cache` is optional. */
 vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
-                             const vl_features *features, vl_tensor cache);
+                             const vl_features *features, const vl_cache_access *cache);
 
 /* Overwrites d_outputs. Writes the features' gradients in their place, if anything before the decoder trains.
  */

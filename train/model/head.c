@@ -60,8 +60,6 @@ const vl_head_kind vl_language_head = {VL_ROWS_BEFORE_LABELS, declare, loss, out
 void vl_language_head_logits(vl_runner *run, vl_head *head, vl_tensor logits, vl_tensor x)
 {
     vl_visit visit = vl_enter(run, head->layer, VL_FORWARD);
-    vl_tensor padded = vl_take(run, x.rows, head->score.outputs, VL_SCRATCH);
-    vl_linear_forward(run, &head->score, padded, x, VL_NONE);
-    vl_copy(run, logits, vl_columns(padded, 0, head->classes));
+    vl_linear_forward(run, &head->score, logits, x, VL_NONE);
     vl_leave(run, visit);
 }

@@ -39,7 +39,7 @@ struct vl_head_kind {
 /* The output layer over the vocabulary. */
 extern const vl_head_kind vl_language_head;
 
-/* For generation: `logits` is float32, outputs x vocabulary. */
+/* For generation: `logits` is as wide as the padded vocabulary. */
 void vl_language_head_logits(vl_runner *run, vl_head *head, vl_tensor logits, vl_tensor x);
 
 /* The losses of `logits`, which are those of the outputs from `first` on, and in training their gradient. */

@@ -1,40 +1,8 @@
 #include "train/model/model.h"
 
-#include "train/model/network.h"
+#include "train/model/queue.h"
 
 #include <stdlib.h>
-
-enum { SLOTS = 2 };
-
-typedef struct {
-    int64_t outputs;
-    double target;
-} queued_sample;
-
-/* The stage of one queued pass. The host fills one while the device works from the other. Results come first
- * in it, and what follows them is uploaded. */
-typedef struct {
-    vl_staging stage;
-    vl_event *uploaded, *done;
-    vl_staged losses, scores;
-    int64_t result_bytes;
-    /* What to make of the results. */
-    vl_outcome *outcomes;
-    queued_sample *samples;
-    int32_t count;
-} slot;
-
-struct vl_model {
-    vl_network *network;
-    const vl_kernels *k;
-    vl_model_plan plan;
-    char *device, *pinned; /* the arena comes after the stages */
-    int64_t stage_bytes, arena_bytes;
-    slot slots[SLOTS];
-    int next_slot;
-    vl_tensor cache;
-    int64_t cache_bytes;
-};
 
 vl_status vl_model_create(const vl_model_design *design, vl_parameters *parameters, vl_model **out,
                           vl_error *err)
@@ -55,11 +23,11 @@ static void release_memory(vl_model *model)
     if (!k)
         return;
     vl_error ignored;
-    for (int i = 0; i < SLOTS; i++) {
-        k->host_wait(k, model->slots[i].done, &ignored);
-        k->event_destroy(k, model->slots[i].uploaded);
-        k->event_destroy(k, model->slots[i].done);
-        free(model->slots[i].samples);
+    for (int i = 0; i < VL_QUEUED_PASSES; i++) {
+        k->host_wait(k, model->passes[i].done, &ignored);
+        k->event_destroy(k, model->passes[i].uploaded);
+        k->event_destroy(k, model->passes[i].done);
+        free(model->passes[i].samples);
     }
     if (model->device)
         k->release(k, VL_DEVICE_MEMORY, model->device);
@@ -84,16 +52,9 @@ int vl_model_most_recomputation(const vl_model *model)
     return VL_KEEP_INPUT;
 }
 
-typedef enum { EVALUATING, TRAINING, GENERATING } purpose;
-
-static vl_outputs outputs_for(const vl_network *network, purpose aim)
+static void reserve(vl_network *network, vl_queued_pass *into, vl_batch_size size)
 {
-    return aim == GENERATING ? VL_LAST_ROWS : network->head_kind->outputs;
-}
-
-static void reserve(vl_network *network, slot *into, vl_batch_size size, purpose aim)
-{
-    bool scored = outputs_for(network, aim) == VL_LAST_ROWS;
+    bool scored = network->head_kind->outputs == VL_LAST_ROWS;
     into->stage.used = 0;
     into->losses = vl_stage_take(&into->stage, size.outputs, sizeof(float));
     into->scores =
@@ -102,79 +63,56 @@ static void reserve(vl_network *network, slot *into, vl_batch_size size, purpose
     vl_network_reserve(network, &into->stage, size);
 }
 
-static vl_runner run_for(const vl_model_plan *plan, purpose aim)
+static vl_runner run_for(const vl_model_plan *plan, bool training)
 {
     return (vl_runner){
-        .training = aim == TRAINING, .fp8 = plan->fp8, .recomputation = (vl_keeping)plan->recomputation};
+        .training = training, .fp8 = plan->fp8, .recomputation = (vl_keeping)plan->recomputation};
 }
 
-static void compute(vl_network *network, vl_runner *run, const slot *from, purpose aim, vl_tensor cache)
+static void compute(vl_network *network, vl_runner *run, const vl_queued_pass *from)
 {
-    /* First in the pass, so that they are where the last pass of the same kind left them. */
-    if (run->fp8)
-        run->largest_weights =
-            vl_take_as(run, VL_F32, 1, vl_parameters_count(network->inventory.parameters), VL_KEPT).data;
-    if (aim == GENERATING)
-        vl_network_logits(
-            network, run,
-            vl_matrix(from->scores.device, VL_F32, network->batch.size.outputs, network->head->classes),
-            cache);
-    else
-        vl_network_loss(network, run, (vl_head_results){from->losses.device, from->scores.device});
+    vl_network_loss(network, run, (vl_head_results){from->losses.device, from->scores.device});
 }
-
-/* The cache is the first thing in the arena, and so outlasts the passes. */
-static vl_tensor take_cache(vl_runner *run, const vl_network *network, const vl_model_plan *plan)
-{
-    return vl_decoder_take_cache(run, &network->decoder,
-                                 plan->limits.tokens + (int64_t)plan->limits.samples * plan->new_tokens);
-}
-
-typedef struct {
-    int64_t stage, arena;
-} footprint;
 
 /* Rehearses the largest pack, for each purpose that the plan allows. */
-static footprint measure(vl_network *network, const vl_model_plan *plan, vl_dtype dtype)
+static vl_footprint measure(vl_network *network, const vl_model_plan *plan, vl_dtype dtype)
 {
-    footprint most = {0};
-    for (purpose aim = EVALUATING; aim <= GENERATING; aim++) {
-        if ((aim == TRAINING && !plan->training) || (aim == GENERATING && !plan->new_tokens))
-            continue;
-        vl_rehearsal rehearsal = {.run = run_for(plan, aim)};
+    vl_footprint most = plan->cache.slots ? vl_decoding_footprint(network, plan, dtype) : (vl_footprint){0};
+    for (int training = 0; training <= plan->training; training++) {
+        vl_rehearsal rehearsal = {.run = run_for(plan, training)};
         vl_rehearsal_start(&rehearsal, dtype);
-        slot nowhere = {.stage = {rehearsal.run.arena, rehearsal.run.arena}};
+        vl_queued_pass nowhere = {.stage = {rehearsal.run.arena, rehearsal.run.arena}};
         reserve(network, &nowhere,
-                vl_batch_largest(&network->config, plan->limits, outputs_for(network, aim)), aim);
-        compute(network, &rehearsal.run, &nowhere, aim,
-                aim == GENERATING ? take_cache(&rehearsal.run, network, plan) : VL_NONE);
-        most = (footprint){VL_MAX(most.stage, nowhere.stage.used), VL_MAX(most.arena, rehearsal.run.peak)};
+                vl_batch_largest(&network->config, plan->limits, network->head_kind->outputs));
+        compute(network, &rehearsal.run, &nowhere);
+        most = (vl_footprint){VL_MAX(most.stage, nowhere.stage.used), VL_MAX(most.arena, rehearsal.run.peak)};
     }
     return most;
 }
 
 int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtype dtype)
 {
-    footprint bytes = measure(model->network, plan, dtype);
-    return SLOTS * bytes.stage + bytes.arena;
+    vl_footprint bytes = measure(model->network, plan, dtype);
+    return VL_QUEUED_PASSES * bytes.stage + bytes.arena;
 }
 
 vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_plan *plan, vl_error *err)
 {
     if (plan->fp8 && !k->has_fp8)
         return vl_fail(err, VL_USAGE, "--fp8 needs a GPU with FP8 matmuls, and %s has none", k->name);
-    footprint bytes = measure(model->network, plan, k->dtype);
+    vl_footprint bytes = measure(model->network, plan, k->dtype);
     release_memory(model);
     *model = (vl_model){model->network, k, *plan, .stage_bytes = bytes.stage, .arena_bytes = bytes.arena};
-    for (int i = 0; i < SLOTS; i++) {
-        model->slots[i].uploaded = k->event_create(k);
-        model->slots[i].done = k->event_create(k);
-        model->slots[i].samples = vl_allocate((size_t)plan->limits.samples, sizeof(queued_sample));
+    for (int i = 0; i < VL_QUEUED_PASSES; i++) {
+        model->passes[i].uploaded = k->event_create(k);
+        model->passes[i].done = k->event_create(k);
+        model->passes[i].samples = vl_allocate((size_t)plan->limits.samples, sizeof(vl_queued_sample));
     }
-    VL_TRY(k->allocate(k, VL_DEVICE_MEMORY, SLOTS * bytes.stage + bytes.arena, (void **)&model->device, err));
-    VL_TRY(k->allocate(k, VL_PINNED_MEMORY, SLOTS * bytes.stage, (void **)&model->pinned, err));
-    for (int i = 0; i < SLOTS; i++)
-        model->slots[i].stage =
+    VL_TRY(k->allocate(k, VL_DEVICE_MEMORY, VL_QUEUED_PASSES * bytes.stage + bytes.arena,
+                       (void **)&model->device, err));
+    VL_TRY(k->allocate(k, VL_PINNED_MEMORY, VL_QUEUED_PASSES * bytes.stage, (void **)&model->pinned, err));
+    for (int i = 0; i < VL_QUEUED_PASSES; i++)
+        model->passes[i].stage =
             (vl_staging){model->pinned + i * bytes.stage, model->device + i * bytes.stage};
     return VL_OK;
 }
@@ -184,11 +122,11 @@ const vl_model_plan *vl_model_planned(const vl_model *model)
     return &model->plan;
 }
 
-static void fill_outcomes(const vl_network *network, const slot *from)
+static void fill_outcomes(const vl_network *network, const vl_queued_pass *from)
 {
     vl_head_results results = {from->losses.host, from->scores.host};
     for (int32_t i = 0; i < from->count; i++) {
-        queued_sample sample = from->samples[i];
+        vl_queued_sample sample = from->samples[i];
         if (sample.outputs)
             from->outcomes[i] =
                 network->head_kind->outcome(network->head, results, sample.outputs, sample.target);
@@ -198,7 +136,7 @@ static void fill_outcomes(const vl_network *network, const slot *from)
     }
 }
 
-static vl_status finish(const vl_model *model, slot *queued, vl_error *err)
+static vl_status finish(const vl_model *model, vl_queued_pass *queued, vl_error *err)
 {
     vl_status status = model->k->host_wait(model->k, queued->done, err);
     if (status == VL_OK)
@@ -207,28 +145,28 @@ static vl_status finish(const vl_model *model, slot *queued, vl_error *err)
     return status;
 }
 
-static vl_runner start_run(const vl_model *model, purpose aim)
+vl_runner vl_model_runner(const vl_model *model, bool training)
 {
-    vl_runner run = run_for(&model->plan, aim);
+    vl_runner run = run_for(&model->plan, training);
     run.k = model->k;
-    run.arena = model->device + SLOTS * model->stage_bytes;
+    run.arena = model->device + VL_QUEUED_PASSES * model->stage_bytes;
     run.size = model->arena_bytes;
     run.weights_version = model->network->weights_version;
     return run;
 }
 
-/* Stages the pack in the older slot, and queues its upload, its pass and the download of its results. */
-static vl_status queue(vl_model *model, const vl_batch_source *source, purpose aim, slot **out, vl_error *err)
+vl_status vl_model_stage(vl_model *model, const vl_batch_source *source, bool training, vl_queued_pass **out,
+                         vl_error *err)
 {
     const vl_kernels *k = model->k;
-    slot *into = *out = &model->slots[model->next_slot];
+    vl_queued_pass *into = *out = &model->passes[model->next_pass];
     const vl_staging *stage = &into->stage;
     vl_batch_size size;
-    VL_TRY(vl_network_check(model->network, source, aim == TRAINING, model->plan.limits, &size, err));
+    VL_TRY(vl_network_check(model->network, source, training, model->plan.limits, &size, err));
     VL_TRY(finish(model, into, err));
-    model->next_slot = (model->next_slot + 1) % SLOTS;
+    model->next_pass = (model->next_pass + 1) % VL_QUEUED_PASSES;
 
-    reserve(model->network, into, size, aim);
+    reserve(model->network, into, size);
     VL_ASSERT(stage->used <= model->stage_bytes);
     vl_network_arrange(model->network, source);
     vl_batch_copy_pixels(&model->network->batch);
@@ -236,13 +174,6 @@ static vl_status queue(vl_model *model, const vl_batch_source *source, purpose a
             stage->used - into->result_bytes);
     k->event_record(k, into->uploaded, VL_UPLOAD_STREAM);
     k->stream_wait(k, VL_COMPUTE_STREAM, into->uploaded);
-
-    vl_runner run = start_run(model, aim);
-    if (aim == GENERATING)
-        run.kept = model->cache_bytes;
-    compute(model->network, &run, into, aim, model->cache);
-    k->copy(k, VL_COMPUTE_STREAM, stage->host, stage->device, into->result_bytes);
-    k->event_record(k, into->done, VL_COMPUTE_STREAM);
     return VL_OK;
 }
 
@@ -250,16 +181,20 @@ vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_ou
                        vl_error *err)
 {
     VL_ASSERT(model->plan.training || !pass.training);
-    purpose aim = pass.training ? TRAINING : EVALUATING;
-    vl_batch_source source = {&model->network->config, pack, outputs_for(model->network, aim), pass.key};
+    const vl_kernels *k = model->k;
+    vl_batch_source source = {&model->network->config, pack, model->network->head_kind->outputs, pass.key};
     model->network->weights_version += !pass.continues;
-    slot *queued;
-    VL_TRY(queue(model, &source, aim, &queued, err));
+    vl_queued_pass *queued;
+    VL_TRY(vl_model_stage(model, &source, pass.training, &queued, err));
+    vl_runner run = vl_model_runner(model, pass.training);
+    compute(model->network, &run, queued);
+    k->copy(k, VL_COMPUTE_STREAM, queued->stage.host, queued->stage.device, queued->result_bytes);
+    k->event_record(k, queued->done, VL_COMPUTE_STREAM);
     queued->outcomes = outcomes;
     queued->count = pack->count;
     for (int32_t i = 0; i < pack->count; i++) {
         const vl_sample *sample = &pack->entries[i].sample;
-        queued->samples[i] = (queued_sample){vl_sample_outputs(sample, source.outputs), sample->target};
+        queued->samples[i] = (vl_queued_sample){vl_sample_outputs(sample, source.outputs), sample->target};
         outcomes[i] = (vl_outcome){0};
     }
     return VL_OK;
@@ -268,39 +203,16 @@ vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_ou
 vl_status vl_model_collect(vl_model *model, vl_error *err)
 {
     vl_status status = VL_OK;
-    for (int i = 0; i < SLOTS; i++)
-        if (finish(model, &model->slots[(model->next_slot + i) % SLOTS], err) != VL_OK)
+    for (int i = 0; i < VL_QUEUED_PASSES; i++)
+        if (finish(model, &model->passes[(model->next_pass + i) % VL_QUEUED_PASSES], err) != VL_OK)
             status = err->status;
     return status;
-}
-
-void vl_model_clear_cache(vl_model *model)
-{
-    VL_ASSERT(model->plan.new_tokens > 0 && model->network->head_kind == &vl_language_head);
-    vl_runner run = start_run(model, GENERATING);
-    model->cache = take_cache(&run, model->network, &model->plan);
-    model->cache_bytes = run.kept;
-}
-
-vl_status vl_model_extend(vl_model *model, const vl_pack *pack, const vl_cache_place *places,
-                          const float **logits, vl_error *err)
-{
-    vl_batch_source source = {&model->network->config, pack, VL_LAST_ROWS, .cache = places};
-    for (int32_t i = 0; i < pack->count; i++)
-        if ((int64_t)places[i].first + places[i].filled + pack->entries[i].sample.tokens >
-            model->cache.rows / source.config->decoder.layers)
-            return vl_fail(err, VL_FAILED, "a pack does not fit in the key-value cache that was planned");
-    model->network->weights_version++;
-    slot *queued;
-    VL_TRY(queue(model, &source, GENERATING, &queued, err));
-    *logits = queued->scores.host;
-    return finish(model, queued, err);
 }
 
 double vl_model_flops(const vl_model *model, const vl_pack *pack)
 {
     vl_network *network = model->network;
-    vl_batch_source source = {&network->config, pack, outputs_for(network, TRAINING)};
+    vl_batch_source source = {&network->config, pack, network->head_kind->outputs};
     vl_batch_size size;
     vl_error ignored;
     if (vl_network_check(network, &source, false,
@@ -311,12 +223,12 @@ double vl_model_flops(const vl_model *model, const vl_pack *pack)
 
     vl_rehearsal rehearsal = {.run.training = true, .has_spans = true};
     vl_rehearsal_start(&rehearsal, VL_BF16);
-    slot staged = {.stage = {rehearsal.run.arena, rehearsal.run.arena}};
-    reserve(network, &staged, size, TRAINING);
+    vl_queued_pass staged = {.stage = {rehearsal.run.arena, rehearsal.run.arena}};
+    reserve(network, &staged, size);
     staged.stage.host = vl_allocate_raw((size_t)staged.stage.used, 1);
-    reserve(network, &staged, size, TRAINING);
+    reserve(network, &staged, size);
     vl_network_arrange(network, &source);
-    compute(network, &rehearsal.run, &staged, TRAINING, VL_NONE);
+    compute(network, &rehearsal.run, &staged);
     free(staged.stage.host);
     return rehearsal.flops;
 }

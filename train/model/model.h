@@ -11,10 +11,10 @@ typedef struct vl_head_kind vl_head_kind; /* see head.h */
 /* What the memory plan chose. */
 typedef struct {
     vl_pack_limits limits;
-    int recomputation;  /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
-    bool training;      /* false: forward passes only */
-    bool fp8;           /* for the layers' large matmuls; the kernels must have it */
-    int32_t new_tokens; /* the most that generation may add to a sample; 0 if there is none */
+    int recomputation;   /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
+    bool training;       /* false: forward passes only */
+    bool fp8;            /* for the layers' large matmuls; the kernels must have it */
+    vl_cache_plan cache; /* for generation; see decoding.h */
 } vl_model_plan;
 
 typedef struct {
@@ -54,13 +54,6 @@ const vl_model_plan *vl_model_planned(const vl_model *model);
 vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_outcome *outcomes,
                        vl_error *err);
 vl_status vl_model_collect(vl_model *model, vl_error *err); /* waits for every queued pass */
-
-/* Generation, over a cache of limits.tokens + limits.samples * new_tokens rows, which vl_model_run()
- * overwrites. Extending appends each entry's tokens at its place, and waits for the pass. `logits` then has a
- * row of the vocabulary for each entry that has tokens, on the host, until the next call. */
-void vl_model_clear_cache(vl_model *model);
-vl_status vl_model_extend(vl_model *model, const vl_pack *pack, const vl_cache_place *places,
-                          const float **logits, vl_error *err);
 
 /* The matrix FLOPs that training on the pack needs, without recomputation. */
 double vl_model_flops(const vl_model *model, const vl_pack *pack);

@@ -61,6 +61,14 @@ void vl_network_arrange(vl_network *network, const vl_batch_source *source)
     free(feature_rows);
 }
 
+/* First in the pass, so that FP8's scales are where the last pass of the same kind left them. */
+static void start_pass(const vl_network *network, vl_runner *run)
+{
+    if (run->fp8)
+        run->largest_weights =
+            vl_take_as(run, VL_F32, 1, vl_parameters_count(network->inventory.parameters), VL_KEPT).data;
+}
+
 /* The features are in scratch that lasts the pass. The backward pass does not read them, so their gradients
  * take their place. */
 static vl_features see(vl_network *network, vl_runner *run)
@@ -79,9 +87,10 @@ static vl_features see(vl_network *network, vl_runner *run)
 void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results results)
 {
     const vl_batch *batch = &network->batch;
+    start_pass(network, run);
     vl_features features = see(network, run);
     vl_mark after_tower = vl_mark_arena(run);
-    vl_tensor x = vl_decoder_forward(run, &network->decoder, batch, &features, VL_NONE);
+    vl_tensor x = vl_decoder_forward(run, &network->decoder, batch, &features, NULL);
     vl_tensor dx = vl_has_backward(run, network->decoder.end.layer)
                        ? vl_take(run, x.rows, x.columns, VL_SCRATCH)
                        : VL_NONE;
@@ -93,9 +102,9 @@ void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results result
     network->tower->backward(network->tower, run, &features);
 }
 
-void vl_network_logits(vl_network *network, vl_runner *run, vl_tensor logits, vl_tensor cache)
+void vl_network_remember(vl_network *network, vl_runner *run, const vl_cache_access *cache)
 {
+    start_pass(network, run);
     vl_features features = network->batch.size.patches > 0 ? see(network, run) : (vl_features){0};
-    vl_tensor x = vl_decoder_forward(run, &network->decoder, &network->batch, &features, cache);
-    vl_language_head_logits(run, network->head, logits, x);
+    vl_decoder_forward(run, &network->decoder, &network->batch, &features, cache);
 }

@@ -31,5 +31,5 @@ void vl_network_arrange(vl_network *network, const vl_batch_source *source);
 
 /* The batch's losses and, in training, its gradients. */
 void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results results);
-/* The logits of the batch's outputs, whose tokens join the cache. */
-void vl_network_logits(vl_network *network, vl_runner *run, vl_tensor logits, vl_tensor cache);
+/* Only puts the batch's tokens into the KV cache. */
+void vl_network_remember(vl_network *network, vl_runner *run, const vl_cache_access *cache);

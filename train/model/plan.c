@@ -12,6 +12,7 @@ typedef struct {
 static const pack_sizes GPU_PACKS = {3072, 6144, 12288, 16384};
 static const pack_sizes CPU_PACKS = {512, 512, 2048, 2048};
 
+enum { GPU_SEQUENCES = 256, CPU_SEQUENCES = 32 };
 enum { MOST_RANKS_ADVISED = 1024, FEWEST_TOKENS_ADVISED = 256 };
 
 typedef struct {
@@ -60,15 +61,21 @@ static int64_t most_tokens(const vl_plan_request *request)
     return VL_MAX((tokens + grain / 2) / grain, 1) * grain;
 }
 
-/* Completes `plan`, whose state and recomputation are set, for packs of `tokens`. */
-static bool fits_with(const planner *p, int64_t tokens, vl_memory_plan *plan)
+/* Completes `plan` with its activations and its total, which it returns. */
+static int64_t add_up(const planner *p, vl_memory_plan *plan)
 {
     const vl_store_bytes *store = &plan->store_bytes;
-    plan->model.limits = limits_for(p->request, tokens);
     plan->activation_bytes = vl_model_bytes(p->model, &plan->model, plan->state.weights_dtype);
     plan->total_bytes = store->weights + store->gradients + store->optimizer + store->buffers +
                         plan->activation_bytes + plan->workspace_bytes + (p->request->gpu ? 0 : store->host);
-    return plan->total_bytes <= plan->budget;
+    return plan->total_bytes;
+}
+
+/* Completes `plan`, whose state and recomputation are set, for packs of `tokens`. */
+static bool fits_with(const planner *p, int64_t tokens, vl_memory_plan *plan)
+{
+    plan->model.limits = limits_for(p->request, tokens);
+    return add_up(p, plan) <= plan->budget;
 }
 
 /* Takes the largest packs that fit, but none below `fewest` tokens. */
@@ -87,7 +94,7 @@ static bool fit_packs(const planner *p, int64_t fewest, vl_memory_plan *plan)
 static bool fit_stage(const planner *p, int64_t fewest, vl_memory_plan *plan)
 {
     const vl_plan_request *request = p->request;
-    for (int stage = 0; stage <= (request->ranks > 1 ? 3 : 0); stage++) {
+    for (int stage = 0; stage <= (request->ranks == 1 ? 0 : request->new_tokens ? 2 : 3); stage++) {
         if (request->ranks > 1 && request->stage >= 0 && stage != request->stage)
             continue;
         plan->state.stage = stage;
@@ -126,6 +133,42 @@ static void trade_for_larger_packs(const planner *p, vl_memory_plan *plan)
         *plan = other;
 }
 
+/* Room for the longest sequence, and usual ones in the other slots. */
+static vl_cache_plan cache_for(const vl_plan_request *request, int64_t slots)
+{
+    if (!request->new_tokens)
+        return (vl_cache_plan){0};
+    vl_cache_plan cache = {request->largest.tokens, request->new_tokens, (int32_t)slots};
+    int64_t prompts = vl_divide_up(slots, VL_MAX(request->copies, 1));
+    int64_t usual = vl_pages_for(VL_MAX(request->typical.tokens, request->mean_tokens));
+    int64_t others = (prompts - 1) * usual + (slots - 1) * vl_pages_for(request->new_tokens);
+    cache.pages = request->cache_tokens
+                      ? VL_MAX(request->cache_tokens / VL_PAGE_TOKENS, vl_slot_pages(&cache))
+                      : vl_slot_pages(&cache) + others;
+    return cache;
+}
+
+/* Gives generation as many slots as fit. Beside training, it gets only the memory that training has anyway.
+ */
+static void enlarge_cache(const planner *p, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    int64_t most = request->sequences ? request->sequences : request->gpu ? GPU_SEQUENCES : CPU_SEQUENCES;
+    most = request->new_tokens ? VL_MIN(most, request->prompts * VL_MAX(request->copies, 1)) : 0;
+    int64_t limit = request->optimizer ? plan->total_bytes : plan->budget;
+    for (int64_t fewest = 2; fewest <= most;) {
+        vl_memory_plan larger = *plan;
+        int64_t slots = (fewest + most) / 2;
+        larger.model.cache = cache_for(request, slots);
+        if (add_up(p, &larger) <= limit) {
+            *plan = larger;
+            fewest = slots + 1;
+        } else {
+            most = slots - 1;
+        }
+    }
+}
+
 /* If nothing fits, `plan` is left as the smallest one. */
 static bool search(const planner *p, vl_memory_plan *plan)
 {
@@ -137,7 +180,7 @@ static bool search(const planner *p, vl_memory_plan *plan)
                   .offload = request->offload && request->optimizer},
         .model = {.training = request->optimizer != NULL,
                   .fp8 = request->fp8,
-                  .new_tokens = request->new_tokens},
+                  .cache = cache_for(request, 1)},
         .workspace_bytes = request->gpu ? VL_CUDA_WORKSPACE_BYTES : 0,
         .budget = request->budget,
     };
@@ -146,6 +189,7 @@ static bool search(const planner *p, vl_memory_plan *plan)
         plan->state.state_dtype = lowered ? VL_BF16 : VL_F32;
         if (fit_recomputation(p, few, plan) || fit_recomputation(p, 0, plan)) {
             trade_for_larger_packs(p, plan);
+            enlarge_cache(p, plan);
             return true;
         }
     }
@@ -252,6 +296,9 @@ vl_status vl_plan_memory(const vl_plan_request *request, vl_parameters *paramete
                        "--pack_tokens is %lld, but the largest sample has %d tokens; raise it, or lower "
                        "--max_pixels or --model_max_length",
                        (long long)request->pack_tokens, request->largest.tokens);
+    if (request->new_tokens && request->ranks > 1 && request->stage == 3)
+        return vl_fail(err, VL_USAGE,
+                       "generating answers needs the whole model on each rank; use --zero_stage 2");
     planner p = {request, parameters, model};
     return search(&p, plan) ? VL_OK : refuse(&p, plan, err);
 }

@@ -8,8 +8,10 @@
 typedef struct {
     const vl_optimizer_kind *optimizer; /* NULL without training */
     bool gpu, offload, fp8;
-    int32_t new_tokens; /* as in vl_model_plan */
-    int32_t copies;     /* answers to each prompt; 0 means 1 */
+    /* For generation, unless `new_tokens` is 0. The last two are left to the plan if 0. */
+    int32_t new_tokens, copies; /* the longest answer; the answers to each prompt, where 0 means 1 */
+    int64_t prompts;
+    int64_t sequences, cache_tokens;
     int ranks;
     int64_t budget;         /* device memory for all that the plan lists */
     vl_pack_limits largest; /* the most that any one sample needs of each */

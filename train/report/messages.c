@@ -77,6 +77,7 @@ void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_rec
 {
     const vl_state_plan *state = &plan->state;
     const vl_store_bytes *bytes = &plan->store_bytes;
+    const vl_cache_plan *cache = &plan->model.cache;
     char *packs = describe_packs(plan, most_recomputation);
     char *room = vl_format("of %s", vl_size((double)plan->budget).text);
     vl_buffer text = {0};
@@ -88,6 +89,9 @@ void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_rec
     add_row(&text, "gradients", bytes->gradients, type_name(state->state_dtype));
     add_row(&text, "optimizer", bytes->optimizer, type_name(state->state_dtype));
     add_row(&text, "activations", plan->activation_bytes, packs);
+    if (cache->slots)
+        vl_buffer_printf(&text, "\n  %-27s with a KV cache of %lld tokens for %d answer%s at once", "",
+                         (long long)cache->pages * VL_PAGE_TOKENS, cache->slots, vl_plural(cache->slots));
     add_row(&text, "buffers", bytes->buffers + plan->workspace_bytes, "");
     add_row(&text, "total", plan->total_bytes, room);
     add_row(&text, "in host memory", bytes->host, "the optimizer's state");

@@ -184,6 +184,8 @@ static vl_pack_limits larger(vl_pack_limits a, vl_pack_limits b)
 
 void vl_request_data(vl_plan_request *request, const vl_summary *summary)
 {
+    request->prompts =
+        VL_MAX(summary->splits[VL_TRAIN_SPLIT].samples, summary->splits[VL_EVAL_SPLIT].samples);
     const vl_split_summary *train = &summary->splits[VL_TRAIN_SPLIT], *eval = &summary->splits[VL_EVAL_SPLIT];
     const vl_split_summary *main = train->samples ? train : eval;
     request->largest = larger(train->largest, eval->largest);
@@ -207,6 +209,8 @@ vl_plan_request vl_session_request(const vl_session *session)
         .pack_tokens = options->pack_tokens,
         .stage = (int)options->zero_stage,
         .recomputation = -1,
+        .sequences = session->settings->command.max_num_seqs,
+        .cache_tokens = session->settings->command.kv_cache_tokens,
     };
     vl_request_data(&request, session->summary);
     return request;

@@ -14,6 +14,8 @@ static const vl_option rows[] = {
     {"decoder_layers", VL_INT, FIELD(decoder_layers), "0", .max = 1024, .help = "Give the decoder this many layers; 0 keeps the preset's"},
     {"tower_layers", VL_INT, FIELD(tower_layers), "0", .max = 1024, .help = "Give the vision tower this many layers; 0 keeps the preset's"},
     {"max_new_tokens", VL_INT, FIELD(max_new_tokens), "512", .min = 1, .max = 1 << 17, .help = "The longest answer, in tokens"},
+    {"max_num_seqs", VL_INT, FIELD(max_num_seqs), "0", .max = 4096, .help = "The most answers that are generated at once; 0 means 256 on a GPU and 32 on the CPU, as far as memory allows"},
+    {"kv_cache_tokens", VL_INT, FIELD(kv_cache_tokens), "0", .max = 1 << 30, .help = "The KV cache's size in tokens, but no less than one answer needs; 0 leaves it to the memory plan"},
     {"do_sample", VL_SWITCH, FIELD(do_sample), "false", .help = "Draw each token at random, by --seed, in place of taking the likeliest"},
     {"temperature", VL_FLOAT, FIELD(temperature), "1", .min = 1e-6, .help = "Divide the logits by this before drawing"},
     {"top_k", VL_INT, FIELD(top_k), "50", .minus_one_is_zero = true, .help = "Draw among this many likeliest tokens; 0 means all"},

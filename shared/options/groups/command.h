@@ -11,7 +11,7 @@ typedef struct {
     double seconds;
     char *preset;
     int64_t decoder_layers, tower_layers;
-    int64_t max_new_tokens, top_k;
+    int64_t max_new_tokens, top_k, max_num_seqs, kv_cache_tokens;
     bool do_sample;
     double temperature, top_p, repetition_penalty;
 } vl_command_options;

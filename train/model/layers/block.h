@@ -8,6 +8,7 @@
 #pragma once
 
 #include "train/model/matrices/linear.h"
+#include "train/model/run/kv_cache.h"
 
 /* The rows whose results are wanted. All arrays are on the device. */
 typedef struct {
@@ -22,16 +23,17 @@ typedef struct {
     vl_spans spans;
     bool causal;
     vl_tensor angles;                  /* optional: for rotary positions */
-    vl_tensor cache;                   /* optional: the block's KV cache, zero where it holds nothing yet */
-    const int32_t *cache_rows;         /* where the rows' own keys and values go */
+    const vl_cache_access *cache;      /* only in generation */
     const vl_row_selection *selection; /* NULL for all rows */
 } vl_block_context;
 
 /* The half in which rows see each other. */
 typedef struct vl_mixer vl_mixer;
 struct vl_mixer {
-    vl_linear out;       /* the block applies it, to the rows that it wants */
-    int64_t token_state; /* the elements that generation keeps for each token */
+    vl_linear out; /* the block applies it, to the rows that it wants */
+    /* The elements that generation keeps for each token, and in float32 for each sequence; and where. */
+    int64_t token_state, sequence_state;
+    vl_tensor pages, states;
     /* The result lasts until the caller drops its scratch. */
     vl_tensor (*forward)(vl_runner *run, vl_mixer *mixer, const vl_block_context *context, vl_tensor x);
     /* Starts the backward pass: makes again what was not kept, and returns the forward pass's result. */

@@ -80,7 +80,7 @@ static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_directi
     joined = vl_columns(joined, 0, inputs + more_columns);
     if (direction == VL_BACKWARD)
         vl_copy(run, vl_rows(joined, outputs, more_rows), vl_weights_in(run, adapter->a));
-    else
+    else if (!run->repeats || !linear->has_margin)
         vl_adapter_write_b(run, adapter, vl_columns(joined, inputs, more_columns));
     return joined;
 }

@@ -1,6 +1,5 @@
 #include "train/model/mixers/attention.h"
 
-#include "kernels/operations/gather.h"
 #include "kernels/operations/rotary.h"
 
 #include <math.h>
@@ -105,14 +104,19 @@ static vl_heads project(vl_runner *run, self_attention *self, vl_tensor normed, 
     return heads;
 }
 
-static vl_heads extend_cache(const vl_runner *run, const vl_block_context *context, vl_heads heads)
+/* In generation, the keys and values also go to the cache, and a new token attends to what is there. */
+static void attend(const vl_runner *run, const vl_mixer *mixer, const vl_cache_access *cache,
+                   const vl_attention *a)
 {
-    int64_t width = heads.keys.columns;
-    vl_heads cached = {heads.queries, vl_columns(context->cache, 0, width),
-                       vl_columns(context->cache, width, width)};
-    vl_op_scatter_rows(run->k, vl_onto(cached.keys), heads.keys, context->cache_rows, NULL);
-    vl_op_scatter_rows(run->k, vl_onto(cached.values), heads.values, context->cache_rows, NULL);
-    return cached;
+    if (cache)
+        vl_op_store_keys(run->k, mixer->pages, a->keys, a->values, cache->rows);
+    if (cache && cache->sequences)
+        vl_op_paged_attention(run->k,
+                              &(vl_paged_attention){a->queries, a->out, mixer->pages, a->heads, a->key_heads,
+                                                    a->head_size, a->scale, cache->sequences,
+                                                    cache->page_table, cache->slot_pages, cache->tokens});
+    else
+        vl_op_attention(run->k, a);
 }
 
 static vl_attention describe(const self_attention *self, const vl_block_context *context, vl_heads heads,
@@ -134,9 +138,8 @@ static vl_tensor forward(vl_runner *run, vl_mixer *mixer, const vl_block_context
 
     vl_mark mark = vl_mark_arena(run);
     vl_heads heads = project(run, self, vl_prenorm_forward(run, &self->norm, &self->qkv, x), context->angles);
-    vl_attention attention =
-        describe(self, context, context->cache.data ? extend_cache(run, context, heads) : heads, attended);
-    vl_op_attention(run->k, &attention);
+    vl_attention attention = describe(self, context, heads, attended);
+    attend(run, mixer, context->cache, &attention);
 
     self->saved.heads = heads.queries.kept ? heads : (vl_heads){0};
     self->saved.attended = vl_if_kept(attended);
@@ -186,7 +189,7 @@ vl_mixer *vl_attention_declare(vl_inventory *inventory, const vl_attention_desig
             keys = (int64_t)design->key_heads * design->head_size;
     const char *const *names = design->qkv_names, *const *norm_names = design->head_norm_names;
     self_attention *self = vl_inventory_allocate(inventory, 1, sizeof *self);
-    self->base = (vl_mixer){.token_state = 2 * keys, forward, restore, backward};
+    self->base = (vl_mixer){.token_state = 2 * keys, .forward = forward, restore, backward};
     self->design = *design;
     vl_norm_declare(&self->norm, inventory, design->norm_name, design->width, design->norm);
     vl_linear_declare(&self->qkv, inventory,

@@ -17,6 +17,8 @@ static bool is_output(const vl_sample *sample, int32_t token, vl_outputs outputs
 
 int64_t vl_sample_outputs(const vl_sample *sample, vl_outputs outputs)
 {
+    if (outputs == VL_NO_ROWS)
+        return 0;
     return outputs == VL_LAST_ROWS ? sample->tokens > 0 : vl_sample_count_role(sample, VL_TOKEN_LABEL);
 }
 
@@ -103,7 +105,9 @@ vl_batch_size vl_batch_largest(const vl_model_config *config, vl_pack_limits lim
     return (vl_batch_size){
         .samples = limits.samples,
         .tokens = limits.tokens,
-        .outputs = VL_MIN(outputs == VL_LAST_ROWS ? limits.samples : limits.labels, limits.tokens),
+        .outputs = outputs == VL_NO_ROWS
+                       ? 0
+                       : VL_MIN(outputs == VL_LAST_ROWS ? limits.samples : limits.labels, limits.tokens),
         .patches = media * patches,
         .features = media * tokens,
         .pixel_bytes = media * vl_medium_bytes(&smallest),
@@ -179,7 +183,7 @@ typedef struct {
 } cursor;
 
 static void fill_sample(vl_batch *batch, const vl_batch_source *source, const vl_pack_entry *entry,
-                        int32_t first_cache_row, cursor *at)
+                        const vl_cache_place *place, cursor *at)
 {
     const vl_sample *sample = &entry->sample;
     uint64_t key = sample_key(source, entry, 0);
@@ -195,7 +199,7 @@ static void fill_sample(vl_batch *batch, const vl_batch_source *source, const vl
         int32_t id = feature < 0 ? sample->ids[token] : -1;
         integers(batch->ids)[row] = id;
         integers(batch->learning_ids)[row] = id == source->config->tokens.padding_row ? -1 : id;
-        integers(batch->cache_rows)[row] = first_cache_row + token;
+        integers(batch->cache_rows)[row] = place ? vl_cache_row(*place, token) : -1;
         integers(batch->token_outputs)[row] = output;
         integers(batch->tokens.features)[row] = feature;
         ((uint64_t *)batch->tokens.keys.host)[row] = row_key;
@@ -222,9 +226,8 @@ void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t
         int32_t tokens = entry->sample.tokens;
         if (tokens == 0)
             continue;
-        vl_cache_place keys = source->cache ? source->cache[i] : (vl_cache_place){at.row, 0};
-        vl_spans_add(&batch->spans, (vl_attention_span){at.row, tokens, keys.first, keys.filled + tokens});
-        fill_sample(batch, source, entry, keys.first + keys.filled, &at);
+        vl_spans_add_rows(&batch->spans, at.row, tokens);
+        fill_sample(batch, source, entry, source->cache ? &source->cache[i] : NULL, &at);
     }
 }
 

@@ -3,6 +3,7 @@
 
 #include "shared/data/pack.h"
 #include "shared/model/config.h"
+#include "train/model/run/kv_cache.h"
 #include "train/model/run/run.h"
 
 /* Outputs are the rows that the head reads. Features are the rows that the tower gives. */
@@ -10,7 +11,7 @@ typedef struct {
     int64_t samples, tokens, outputs, patches, features, pixel_bytes;
 } vl_batch_size;
 
-typedef enum { VL_ROWS_BEFORE_LABELS, VL_LAST_ROWS } vl_outputs;
+typedef enum { VL_ROWS_BEFORE_LABELS, VL_LAST_ROWS, VL_NO_ROWS } vl_outputs;
 
 typedef struct {
     vl_medium medium; /* borrowed from the pack */
@@ -46,11 +47,6 @@ typedef struct {
         size_t count, capacity;
     } media;
 } vl_batch;
-
-/* Where a sample's keys and values lie in the cache, and how many of them are there already. */
-typedef struct {
-    int32_t first, filled;
-} vl_cache_place;
 
 typedef struct {
     const vl_model_config *config;
