@@ -122,9 +122,10 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
                              const vl_features *features, const vl_cache_access *cache)
 {
     int layers = decoder->config->layers;
-    decoder->outputs = (vl_row_selection){batch->size.outputs, batch->output_tokens.device,
-                                          batch->token_outputs.device, batch->outputs.keys.device};
-    vl_block_context context = {.spans = batch->spans, .causal = true, .cache = cache};
+    decoder->outputs =
+        (vl_row_selection){batch->size.outputs, batch->output_tokens.device, batch->token_outputs.device,
+                           batch->outputs.keys.device, batch->prefixes.count > 0};
+    vl_block_context context = {batch->spans, batch->prefixes, .causal = true, .cache = cache};
     context.angles = vl_rotary_angles(run, &decoder->rotary, batch->positions, 3, batch->size.tokens);
 
     vl_tensor x = vl_take(run, batch->size.tokens, decoder->config->width, VL_KEPT);
@@ -141,11 +142,12 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
     return vl_final_norm_forward(run, &decoder->end, x);
 }
 
+/* `taken` tells which features the rows of dx took. */
 static void features_backward(const vl_runner *run, const vl_decoder *decoder, const vl_features *gradients,
-                              int set, vl_tensor dx, vl_staged rows)
+                              int set, vl_tensor dx, const vl_row_selection *taken)
 {
     if (set < gradients->count && decoder->embedding->trained_below)
-        vl_op_gather_rows(run->k, vl_into(gradients->sets[set]), dx, rows.device, NULL);
+        vl_unselect_rows(run, taken, gradients->sets[set], dx);
 }
 
 void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
@@ -158,10 +160,14 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
 
     vl_mark mark = vl_mark_arena(run);
     vl_tensor dx = vl_block_take_gradient(run, &decoder->blocks[layers - 1], batch->size.tokens);
-    features_backward(run, decoder, gradients, layers, d_outputs, batch->feature_outputs);
+    vl_row_selection by_tokens = {.places = batch->feature_tokens.device};
+    vl_row_selection by_outputs = {.rows = batch->outputs.features.device,
+                                   .places = batch->feature_outputs.device,
+                                   .repeats = decoder->outputs.repeats};
+    features_backward(run, decoder, gradients, layers, d_outputs, &by_outputs);
     for (int i = layers - 1; i >= 0; i--) {
         vl_block_backward(run, &decoder->blocks[i], dx, i == layers - 1 ? d_outputs : dx);
-        features_backward(run, decoder, gradients, i, dx, batch->feature_tokens);
+        features_backward(run, decoder, gradients, i, dx, &by_tokens);
     }
     if (decoder->embedding->trained) {
         vl_visit visit = vl_enter(run, decoder->embedding, VL_BACKWARD);

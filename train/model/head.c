@@ -25,10 +25,10 @@ static vl_head *declare(vl_inventory *inventory, const vl_model_config *model, c
 }
 
 /* The padding's logits are zero, and the loss leaves them so: that is their gradient too. */
-static void loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results, vl_tensor dx,
-                 vl_tensor x)
+static void run_chunks(vl_runner *run, vl_head *head, const vl_batch *batch, float *losses,
+                       vl_direction direction, vl_tensor dx, vl_tensor x)
 {
-    vl_visit visit = vl_enter(run, head->layer, run->training ? VL_BACKWARD : VL_FORWARD);
+    vl_visit visit = vl_enter(run, head->layer, direction);
     int64_t chunk_rows = run->recomputation >= VL_KEEP_ATTENTION ? SMALL_CHUNK_ROWS : CHUNK_ROWS;
     int64_t first = 0;
     do { /* once even without rows, so that the gradients are written */
@@ -37,13 +37,25 @@ static void loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_r
         vl_tensor logits = vl_take(run, rows, head->score.outputs, VL_SCRATCH);
         run->row_keys = (const uint64_t *)batch->outputs.keys.device + first;
         vl_linear_forward(run, &head->score, logits, vl_rows(x, first, rows), VL_NONE);
-        vl_head_cross_entropy(run, head, batch, logits, first, results.losses);
-        if (run->training)
+        vl_head_cross_entropy(run, head, batch, logits, first, losses, direction == VL_BACKWARD);
+        if (direction == VL_BACKWARD)
             vl_linear_backward(run, &head->score, vl_rows(dx, first, rows), logits, vl_rows(x, first, rows));
         vl_drop_scratch(run, mark);
         first += rows;
     } while (first < x.rows);
     vl_leave(run, visit);
+    run->kept = visit.mark.kept;
+}
+
+static void loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_results results, vl_tensor dx,
+                 vl_tensor x)
+{
+    run_chunks(run, head, batch, results.losses, run->training ? VL_BACKWARD : VL_FORWARD, dx, x);
+}
+
+void vl_language_head_losses(vl_runner *run, vl_head *head, const vl_batch *batch, float *losses, vl_tensor x)
+{
+    run_chunks(run, head, batch, losses, VL_FORWARD, VL_NONE, x);
 }
 
 static vl_outcome outcome(const vl_head *head, vl_head_results results, int64_t count, double target)

@@ -39,17 +39,20 @@ struct vl_head_kind {
 /* The output layer over the vocabulary. */
 extern const vl_head_kind vl_language_head;
 
+/* The losses alone, as a training pass will find them, dropout included. */
+void vl_language_head_losses(vl_runner *run, vl_head *head, const vl_batch *batch, float *losses,
+                             vl_tensor x);
 /* For generation: `logits` is as wide as the padded vocabulary. */
 void vl_language_head_logits(vl_runner *run, vl_head *head, vl_tensor logits, vl_tensor x);
 
-/* The losses of `logits`, which are those of the outputs from `first` on, and in training their gradient. */
+/* The losses of `logits`, which are those of the outputs from `first` on, and if asked their gradient. */
 static inline void vl_head_cross_entropy(const vl_runner *run, const vl_head *head, const vl_batch *batch,
-                                         vl_tensor logits, int64_t first, float *losses)
+                                         vl_tensor logits, int64_t first, float *losses, bool with_gradient)
 {
     vl_cross_entropy loss = {
         .logits = vl_columns(logits, 0, head->classes),
         .targets = (const int32_t *)batch->targets.device + first,
-        .weights = run->training ? (const float *)batch->weights.device + first : NULL,
+        .weights = with_gradient ? (const float *)batch->weights.device + first : NULL,
         .losses = losses + first,
         .label_smoothing = head->label_smoothing,
         .focal_gamma = head->focal_gamma,

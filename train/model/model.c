@@ -46,6 +46,19 @@ void vl_model_destroy(vl_model *model)
     free(model);
 }
 
+bool vl_model_holds_reference(const vl_model *model)
+{
+    const vl_parameters *parameters = model->network->inventory.parameters;
+    bool adapted = false;
+    for (int64_t i = 0; i < vl_parameters_count(parameters); i++) {
+        const vl_parameter *parameter = vl_parameters_at(parameters, i);
+        if (parameter->kind != VL_ADAPTER && vl_parameter_trained(parameter))
+            return false;
+        adapted |= parameter->kind == VL_ADAPTER;
+    }
+    return adapted;
+}
+
 int vl_model_most_recomputation(const vl_model *model)
 {
     (void)model;
@@ -57,6 +70,7 @@ static void reserve(vl_network *network, vl_queued_pass *into, vl_batch_size siz
     bool scored = network->head_kind->outputs == VL_LAST_ROWS;
     into->stage.used = 0;
     into->losses = vl_stage_take(&into->stage, size.outputs, sizeof(float));
+    into->reference = vl_stage_take(&into->stage, size.outputs, sizeof(float));
     into->scores =
         vl_stage_take(&into->stage, scored ? size.outputs * network->head->classes : 0, sizeof(float));
     into->result_bytes = into->stage.used;
@@ -69,22 +83,61 @@ static vl_runner run_for(const vl_model_plan *plan, bool training)
         .training = training, .fp8 = plan->fp8, .recomputation = (vl_keeping)plan->recomputation};
 }
 
-static void compute(vl_network *network, vl_runner *run, const vl_queued_pass *from)
+/* Waits for the labels' losses, lets the pass weigh them, and queues the weights' upload. A failure of the
+ * device stays for the next wait; the pass goes on, so that the ranks' collectives match. */
+static void weigh_labels(const vl_kernels *k, const vl_batch *batch, const vl_queued_pass *queued,
+                         const vl_pack *pack, const vl_pass *pass)
 {
-    vl_network_loss(network, run, (vl_head_results){from->losses.device, from->scores.device});
+    vl_error ignored;
+    k->copy(k, VL_COMPUTE_STREAM, queued->stage.host, queued->stage.device, queued->result_bytes);
+    k->event_record(k, queued->done, VL_COMPUTE_STREAM);
+    if (k->host_wait(k, queued->done, &ignored) != VL_OK)
+        return;
+    float *log_probs = queued->losses.host, *reference = pass->with_reference ? queued->reference.host : NULL;
+    for (int64_t i = 0; i < batch->size.outputs; i++) {
+        log_probs[i] = -log_probs[i];
+        if (reference)
+            reference[i] = -reference[i];
+    }
+    for (int32_t entry = 0, first = 0; entry < pack->count; entry++) {
+        int32_t count = vl_sample_count_role(&pack->entries[entry].sample, VL_TOKEN_LABEL);
+        pass->weigh(pass->context,
+                    &(vl_labels){entry, count, log_probs + first, reference ? reference + first : NULL,
+                                 (float *)batch->weights.host + first});
+        first += count;
+    }
+    k->copy(k, VL_COMPUTE_STREAM, batch->weights.device, batch->weights.host,
+            batch->size.outputs * (int64_t)sizeof(float));
+}
+
+/* To weigh labels, the head runs twice and the rest once.  The first run takes less memory than the second,
+ * so a rehearsal, which has no pack, leaves it out. */
+static void compute(vl_network *network, vl_runner *run, const vl_queued_pass *from, const vl_pack *pack,
+                    const vl_pass *pass)
+{
+    vl_network_state state = vl_network_forward(network, run, pass->temperature,
+                                                pass->with_reference ? from->reference.device : NULL);
+    if (pass->weigh) {
+        vl_language_head_losses(run, network->head, &network->batch, from->losses.device, state.outputs);
+        weigh_labels(run->k, &network->batch, from, pack, pass);
+    }
+    if (run->training || !pass->weigh)
+        vl_network_loss(network, run, &state, (vl_head_results){from->losses.device, from->scores.device});
 }
 
 /* Rehearses the largest pack, for each purpose that the plan allows. */
 static vl_footprint measure(vl_network *network, const vl_model_plan *plan, vl_dtype dtype)
 {
     vl_footprint most = plan->cache.slots ? vl_decoding_footprint(network, plan, dtype) : (vl_footprint){0};
+    vl_batch_size size = vl_batch_largest(&network->config, plan->limits, network->head_kind->outputs);
+    size.answers = VL_MIN(size.samples * plan->answers, size.tokens);
+    vl_pass pass = {.with_reference = plan->answers > 0};
     for (int training = 0; training <= plan->training; training++) {
         vl_rehearsal rehearsal = {.run = run_for(plan, training)};
         vl_rehearsal_start(&rehearsal, dtype);
         vl_queued_pass nowhere = {.stage = {rehearsal.run.arena, rehearsal.run.arena}};
-        reserve(network, &nowhere,
-                vl_batch_largest(&network->config, plan->limits, network->head_kind->outputs));
-        compute(network, &rehearsal.run, &nowhere);
+        reserve(network, &nowhere, size);
+        compute(network, &rehearsal.run, &nowhere, NULL, &pass);
         most = (vl_footprint){VL_MAX(most.stage, nowhere.stage.used), VL_MAX(most.arena, rehearsal.run.peak)};
     }
     return most;
@@ -100,6 +153,9 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
 {
     if (plan->fp8 && !k->has_fp8)
         return vl_fail(err, VL_USAGE, "--fp8 needs a GPU with FP8 matmuls, and %s has none", k->name);
+    if (plan->answers && model->network->head->label_smoothing > 0)
+        return vl_fail(err, VL_USAGE,
+                       "--label_smoothing_factor cannot be used to learn from several answers to a prompt");
     vl_footprint bytes = measure(model->network, plan, k->dtype);
     release_memory(model);
     *model = (vl_model){model->network, k, *plan, .stage_bytes = bytes.stage, .arena_bytes = bytes.arena};
@@ -181,13 +237,15 @@ vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_ou
                        vl_error *err)
 {
     VL_ASSERT(model->plan.training || !pass.training);
+    VL_ASSERT(model->plan.answers > 0 || !(pass.weigh || pass.with_reference));
     const vl_kernels *k = model->k;
-    vl_batch_source source = {&model->network->config, pack, model->network->head_kind->outputs, pass.key};
+    vl_batch_source source = {&model->network->config, pack, model->network->head_kind->outputs, pass.key,
+                              .most_answers = model->plan.answers};
     model->network->weights_version += !pass.continues;
     vl_queued_pass *queued;
     VL_TRY(vl_model_stage(model, &source, pass.training, &queued, err));
     vl_runner run = vl_model_runner(model, pass.training);
-    compute(model->network, &run, queued);
+    compute(model->network, &run, queued, pack, &pass);
     k->copy(k, VL_COMPUTE_STREAM, queued->stage.host, queued->stage.device, queued->result_bytes);
     k->event_record(k, queued->done, VL_COMPUTE_STREAM);
     queued->outcomes = outcomes;
@@ -209,10 +267,10 @@ vl_status vl_model_collect(vl_model *model, vl_error *err)
     return status;
 }
 
-double vl_model_flops(const vl_model *model, const vl_pack *pack)
+double vl_model_flops(const vl_model *model, const vl_pack *pack, bool with_reference)
 {
     vl_network *network = model->network;
-    vl_batch_source source = {&network->config, pack, network->head_kind->outputs};
+    vl_batch_source source = {&network->config, pack, network->head_kind->outputs, .most_answers = INT32_MAX};
     vl_batch_size size;
     vl_error ignored;
     if (vl_network_check(network, &source, false,
@@ -228,7 +286,7 @@ double vl_model_flops(const vl_model *model, const vl_pack *pack)
     staged.stage.host = vl_allocate_raw((size_t)staged.stage.used, 1);
     reserve(network, &staged, size);
     vl_network_arrange(network, &source);
-    compute(network, &rehearsal.run, &staged);
+    compute(network, &rehearsal.run, &staged, NULL, &(vl_pass){.with_reference = with_reference});
     free(staged.stage.host);
     return rehearsal.flops;
 }

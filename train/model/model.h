@@ -15,12 +15,28 @@ typedef struct {
     bool training;       /* false: forward passes only */
     bool fp8;            /* for the layers' large matmuls; the kernels must have it */
     vl_cache_plan cache; /* for generation; see decoding.h */
+    int32_t answers;     /* the most in one sample; above 0, it also allows a pass to weigh its labels */
 } vl_model_plan;
+
+/* The labels of one entry of a pack, in the order of its tokens. */
+typedef struct {
+    int32_t entry;
+    int64_t count;
+    const float *log_probs;
+    const float *reference; /* the same with the adapters off; NULL unless the pass asks for it */
+    float *weights;         /* of each label's cross-entropy; they start as the entry's loss_weight */
+} vl_labels;
 
 typedef struct {
     bool training;  /* with dropout, and a backward pass */
     uint64_t key;   /* of the seed and the step; dropout adds each sample's ordinal */
     bool continues; /* the last pass was of the same kind, and no weight has changed since */
+    /* Optional, for the language head. It is called for each entry before vl_model_run() returns, between the
+     * forward and the backward pass, and must not use the model. All ranks set these alike. */
+    void (*weigh)(void *context, const vl_labels *labels);
+    void *context;
+    bool with_reference; /* also runs the decoder with its adapters off, and the tower if it has any */
+    float temperature;   /* divides the logits; 0 means 1 */
 } vl_pass;
 
 /* What a pass found for one sample of its pack. */
@@ -42,6 +58,9 @@ vl_status vl_model_create(const vl_model_design *design, vl_parameters *paramete
                           vl_error *err);
 void vl_model_destroy(vl_model *model); /* NULL is fine */
 
+/* Whether adapters are all that trains, so that without them the model stays as it was loaded. */
+bool vl_model_holds_reference(const vl_model *model);
+
 int vl_model_most_recomputation(const vl_model *model);
 /* The device memory that vl_model_prepare() takes, for activations of `dtype`. */
 int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtype dtype);
@@ -49,11 +68,11 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
 const vl_model_plan *vl_model_planned(const vl_model *model);
 
 /* Refuses a pack that this model or its plan cannot take. Otherwise queues the pass, and is done with the
- * pack. It waits only if two earlier passes are still queued. The gradient is of the sum of loss_weight *
- * loss. `outcomes`, one for each entry, must stay until vl_model_collect() has filled them. */
+ * pack. It waits only to weigh, or if two earlier passes are still queued. The gradient is of the sum of
+ * loss_weight * loss. `outcomes`, one for each entry, must stay until vl_model_collect() has filled them. */
 vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_outcome *outcomes,
                        vl_error *err);
 vl_status vl_model_collect(vl_model *model, vl_error *err); /* waits for every queued pass */
 
 /* The matrix FLOPs that training on the pack needs, without recomputation. */
-double vl_model_flops(const vl_model *model, const vl_pack *pack);
+double vl_model_flops(const vl_model *model, const vl_pack *pack, bool with_reference);

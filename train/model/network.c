@@ -16,9 +16,14 @@ vl_status vl_network_declare(vl_network *network, const vl_model_design *design,
     vl_decoder_declare(&network->decoder, inventory, &config->decoder, config->family->decoder_prefix,
                        &network->batch);
     network->head = design->head->declare(inventory, config, &network->decoder, design->tuning);
-    if (design->frozen)
-        return vl_choose_frozen(inventory, design->tuning, err);
-    return vl_choose_trained(inventory, design->tuning, config->added_tokens > 0, err);
+    VL_TRY(design->frozen ? vl_choose_frozen(inventory, design->tuning, err)
+                          : vl_choose_trained(inventory, design->tuning, config->added_tokens > 0, err));
+    for (int64_t i = 0; i < vl_parameters_count(parameters); i++) {
+        const vl_parameter *parameter = vl_parameters_at(parameters, i);
+        network->adapts_tower |=
+            parameter->kind == VL_ADAPTER && (parameter->part == VL_TOWER || parameter->part == VL_MERGER);
+    }
+    return VL_OK;
 }
 
 void vl_network_free(vl_network *network)
@@ -84,22 +89,56 @@ static vl_features see(vl_network *network, vl_runner *run)
     return features;
 }
 
-void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results results)
+/* The head is linear, so this divides its logits, and going backward completes their gradient. */
+static vl_tensor temper(const vl_runner *run, vl_tensor x, float temperature)
 {
-    const vl_batch *batch = &network->batch;
+    if (x.data && temperature != 0 && temperature != 1)
+        vl_op_add(run->k, vl_into(x), x, 1 / temperature);
+    return x;
+}
+
+/* Leaves the arena as it found it. Without `seen`, it runs the tower too. */
+static void run_reference(vl_network *network, vl_runner *run, const vl_features *seen, float temperature,
+                          float *losses)
+{
+    vl_runner base = *run;
+    base.training = false;
+    base.without_adapters = true;
+    vl_features features = seen ? *seen : see(network, &base);
+    vl_tensor x = vl_decoder_forward(&base, &network->decoder, &network->batch, &features, NULL);
+    vl_language_head_losses(&base, network->head, &network->batch, losses, temper(&base, x, temperature));
+    run->peak = base.peak;
+}
+
+vl_network_state vl_network_forward(vl_network *network, vl_runner *run, float temperature, float *reference)
+{
+    vl_network_state state = {.temperature = temperature};
     start_pass(network, run);
-    vl_features features = see(network, run);
-    vl_mark after_tower = vl_mark_arena(run);
-    vl_tensor x = vl_decoder_forward(run, &network->decoder, batch, &features, NULL);
+    if (reference && network->adapts_tower)
+        run_reference(network, run, NULL, temperature, reference);
+    state.features = see(network, run);
+    state.after_tower = vl_mark_arena(run);
+    if (reference && !network->adapts_tower)
+        run_reference(network, run, &state.features, temperature, reference);
+    vl_tensor x = vl_decoder_forward(run, &network->decoder, &network->batch, &state.features, NULL);
+    state.outputs = temper(run, x, temperature);
+    return state;
+}
+
+void vl_network_loss(vl_network *network, vl_runner *run, const vl_network_state *state,
+                     vl_head_results results)
+{
+    vl_tensor x = state->outputs;
     vl_tensor dx = vl_has_backward(run, network->decoder.end.layer)
                        ? vl_take(run, x.rows, x.columns, VL_SCRATCH)
                        : VL_NONE;
-    network->head_kind->loss(run, network->head, batch, results, dx, x);
+    network->head_kind->loss(run, network->head, &network->batch, results, dx, x);
     if (!run->training)
         return;
-    vl_decoder_backward(run, &network->decoder, batch, &features, dx);
-    run->kept = after_tower.kept;
-    network->tower->backward(network->tower, run, &features);
+    vl_decoder_backward(run, &network->decoder, &network->batch, &state->features,
+                        temper(run, dx, state->temperature));
+    run->kept = state->after_tower.kept;
+    network->tower->backward(network->tower, run, &state->features);
 }
 
 void vl_network_remember(vl_network *network, vl_runner *run, const vl_cache_access *cache)

@@ -13,6 +13,7 @@ typedef struct {
     const vl_head_kind *head_kind;
     vl_head *head;
     vl_batch batch;
+    bool adapts_tower;
     int64_t weights_version; /* rises whenever the weights may have changed */
 } vl_network;
 
@@ -29,7 +30,19 @@ void vl_network_reserve(vl_network *network, vl_staging *stage, vl_batch_size si
 /* Fills them, but for the pixels, from a pack that has passed the check. */
 void vl_network_arrange(vl_network *network, const vl_batch_source *source);
 
-/* The batch's losses and, in training, its gradients. */
-void vl_network_loss(vl_network *network, vl_runner *run, vl_head_results results);
+/* What a pass has at the head. */
+typedef struct {
+    vl_tensor outputs; /* the decoder's, over the temperature */
+    float temperature;
+    vl_features features;
+    vl_mark after_tower;
+} vl_network_state;
+
+/* Runs the batch up to the head. The optional `reference`, on the device, gets each label's loss without
+ * adapters. A temperature of 0 means 1. */
+vl_network_state vl_network_forward(vl_network *network, vl_runner *run, float temperature, float *reference);
+/* Goes on to the batch's losses and, in training, its gradients. */
+void vl_network_loss(vl_network *network, vl_runner *run, const vl_network_state *state,
+                     vl_head_results results);
 /* Only puts the batch's tokens into the KV cache. */
 void vl_network_remember(vl_network *network, vl_runner *run, const vl_cache_access *cache);

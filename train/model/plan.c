@@ -180,6 +180,7 @@ static bool search(const planner *p, vl_memory_plan *plan)
                   .offload = request->offload && request->optimizer},
         .model = {.training = request->optimizer != NULL,
                   .fp8 = request->fp8,
+                  .answers = request->answers,
                   .cache = cache_for(request, 1)},
         .workspace_bytes = request->gpu ? VL_CUDA_WORKSPACE_BYTES : 0,
         .budget = request->budget,

@@ -12,6 +12,7 @@ typedef struct {
     int32_t new_tokens, copies; /* the longest answer; the answers to each prompt, where 0 means 1 */
     int64_t prompts;
     int64_t sequences, cache_tokens;
+    int32_t answers; /* as in vl_model_plan */
     int ranks;
     int64_t budget;         /* device memory for all that the plan lists */
     vl_pack_limits largest; /* the most that any one sample needs of each */

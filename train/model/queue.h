@@ -15,7 +15,7 @@ typedef struct {
 typedef struct {
     vl_staging stage;
     vl_event *uploaded, *done;
-    vl_staged losses, scores;
+    vl_staged losses, reference, scores;
     int64_t result_bytes;
     /* What to make of the results. */
     vl_outcome *outcomes;

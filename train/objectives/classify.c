@@ -91,7 +91,7 @@ static void loss(vl_runner *run, vl_head *head, const vl_batch *batch, vl_head_r
     vl_linear_forward(run, &head->score, logits, hidden, VL_NONE);
     vl_copy(run, vl_matrix(results.scores, VL_F32, x.rows, head->classes), scores);
     if (!regresses(head))
-        vl_head_cross_entropy(run, head, batch, logits, 0, results.losses);
+        vl_head_cross_entropy(run, head, batch, logits, 0, results.losses, run->training);
     else if (run->training)
         regression_gradient(run, batch, scores);
 

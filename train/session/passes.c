@@ -62,7 +62,7 @@ static vl_status run_pass(vl_session *session, vl_pack *pack, vl_pass pass, int6
                           vl_step_results *results, vl_error *err)
 {
     vl_outcome *outcomes = sort_out(pack, end, results);
-    results->flops += vl_model_flops(session->model, pack);
+    results->flops += vl_model_flops(session->model, pack, pass.with_reference);
     if (results->status == VL_OK)
         results->status = vl_model_run(session->model, pack, pass, outcomes, &results->err);
     if (results->status == VL_OK)

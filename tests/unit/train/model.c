@@ -28,7 +28,7 @@ typedef struct {
     vl_model *model;
     vl_store *store;
     vl_pack pack;
-    vl_outcome outcomes[2];
+    vl_outcome outcomes[3];
     vl_error err;
 } bench;
 
@@ -86,8 +86,7 @@ static vl_pack_entry make_entry(const vl_model_config *config, int32_t side, int
     return (vl_pack_entry){sample, first_id, 1, LABELS};
 }
 
-/* A model whose limits are exactly those of its pack of two samples. */
-static bench *open_bench(const char *preset, int recomputation)
+static bench *declare_bench(const char *preset, const vl_tuning_options *tuning)
 {
     bench *self = vl_allocate(1, sizeof *self);
     self->cpu = vl_cpu_kernels(&(vl_kernel_settings){.threads = 1});
@@ -96,18 +95,26 @@ static bench *open_bench(const char *preset, int recomputation)
     self->k.range = note_layer;
     assert_int_equal(vl_preset_config(preset, &self->config, &self->err), VL_OK);
     self->parameters = vl_parameters_create();
-    vl_model_design design = {&self->config, vl_sft_objective.head, &(vl_tuning_options){0}};
+    vl_model_design design = {&self->config, vl_sft_objective.head, tuning};
     assert_int_equal(vl_model_create(&design, self->parameters, &self->model, &self->err), VL_OK);
+    return self;
+}
 
-    int32_t side = self->config.tower.image_size ? self->config.tower.image_size
-                                                 : 2 * vl_medium_side_multiple(&self->config);
-    self->pack = (vl_pack){1, 2, vl_allocate(2, sizeof(vl_pack_entry))};
-    for (int i = 0; i < 2; i++)
-        self->pack.entries[i] = make_entry(&self->config, side, 10 + 100 * i);
-    const vl_sample *sample = &self->pack.entries[0].sample;
-    vl_pack_limits limits = {2, 2 * sample->tokens, 2 * LABELS,
-                             2 * (int32_t)vl_medium_patches(&self->config, sample->media)};
-    vl_model_plan plan = {limits, recomputation, .training = true};
+static int32_t picture_side(const vl_model_config *config)
+{
+    return config->tower.image_size ? config->tower.image_size : 2 * vl_medium_side_multiple(config);
+}
+
+/* Plans for exactly what the bench's pack needs. */
+static void prepare_bench(bench *self, int recomputation, int32_t answers)
+{
+    vl_model_plan plan = {{self->pack.count}, recomputation, .training = true, .answers = answers};
+    for (int32_t i = 0; i < self->pack.count; i++) {
+        const vl_sample *sample = &self->pack.entries[i].sample;
+        plan.limits.tokens += sample->tokens;
+        plan.limits.labels += vl_sample_count_role(sample, VL_TOKEN_LABEL);
+        plan.limits.patches += sample->media ? (int32_t)vl_medium_patches(&self->config, sample->media) : 0;
+    }
     assert_int_equal(vl_model_prepare(self->model, &self->k, &plan, &self->err), VL_OK);
     assert_int_equal(self->device_bytes, vl_model_bytes(self->model, &plan, VL_F32));
 
@@ -116,6 +123,16 @@ static bench *open_bench(const char *preset, int recomputation)
     assert_int_equal(vl_store_create(self->parameters, &state, 0, self->cpu, NULL, &self->store, &self->err),
                      VL_OK);
     assert_int_equal(vl_store_load(self->store, read_noise, NULL, true, &self->err), VL_OK);
+}
+
+/* A model that trains in full, with a pack of two samples. */
+static bench *open_bench(const char *preset, int recomputation)
+{
+    bench *self = declare_bench(preset, &(vl_tuning_options){0});
+    self->pack = (vl_pack){1, 2, vl_allocate(2, sizeof(vl_pack_entry))};
+    for (int i = 0; i < 2; i++)
+        self->pack.entries[i] = make_entry(&self->config, picture_side(&self->config), 10 + 100 * i);
+    prepare_bench(self, recomputation, 0);
     return self;
 }
 
@@ -232,8 +249,266 @@ static void flops_follow_the_formula(void **state)
     double qkv = 128 * 256, rest = 128 * 128 + 3 * 128 * 384, head = 128 * 1024;
     double matmuls = TEXT_TOKENS * (2 * qkv + rest) + LABELS * (rest + head);
     double attention = 2 * (TEXT_TOKENS * TEXT_TOKENS / 2.0) * 2 * 128;
-    assert_true(vl_model_flops(self->model, &(vl_pack){1, 1, &text}) == 6 * (matmuls + attention));
+    assert_true(vl_model_flops(self->model, &(vl_pack){1, 1, &text}, false) == 6 * (matmuls + attention));
     vl_sample_free(&text.sample);
+    close_bench(self);
+}
+
+/* Groups */
+
+enum { MOST_ANSWERS = 4, MOST_LABELS = 32 };
+
+/* make_entry()'s first `prompt` tokens, and answers that are numbered from `first_answer` on. All their
+ * tokens are labels, but for the first of answer 3. */
+static vl_pack_entry make_group(const vl_model_config *config, int32_t side, int32_t prompt,
+                                const int32_t *lengths, int32_t first_answer, int32_t count)
+{
+    vl_pack_entry entry = make_entry(config, side, side ? 10 : 200);
+    vl_sample *sample = &entry.sample;
+    sample->tokens = sample->prompt_tokens =
+        prompt + (side ? (int32_t)vl_medium_tokens(config, sample->media) : 0);
+    sample->answer_count = count;
+    sample->answer_tokens = vl_duplicate(lengths + first_answer, (size_t)count * sizeof *lengths);
+    for (int32_t i = 0; i < count; i++)
+        sample->tokens += sample->answer_tokens[i];
+    int32_t *ids = vl_allocate((size_t)sample->tokens, sizeof *ids);
+    uint8_t *roles = vl_allocate((size_t)sample->tokens, sizeof *roles);
+    float *positions = vl_allocate(3 * (size_t)sample->tokens, sizeof *positions);
+    int32_t at = 0;
+    for (; at < sample->prompt_tokens; at++)
+        ids[at] = sample->ids[at], roles[at] = sample->roles[at], positions[at] = (float)at;
+    for (int32_t answer = first_answer; answer < first_answer + count; answer++)
+        for (int32_t i = 0; i < lengths[answer]; i++, at++) {
+            ids[at] = 300 + 50 * answer + i;
+            roles[at] = answer == 3 && i == 0 ? VL_TOKEN_TEXT : VL_TOKEN_LABEL;
+            positions[at] = (float)(sample->prompt_tokens + i);
+        }
+    for (int32_t i = at; i < 3 * at; i++)
+        positions[i] = positions[i - at];
+    free(sample->ids), free(sample->roles), free(sample->positions);
+    sample->ids = ids, sample->roles = roles, sample->positions = positions;
+    return entry;
+}
+
+static const int32_t of_picture[MOST_ANSWERS] = {3, 0, 1, 5}, of_text[] = {2, 4};
+
+/* A group whose prompt ends in its picture, an ordinary sample, and a group of text. */
+static bench *open_group_bench(const char *preset, const vl_tuning_options *tuning, int recomputation)
+{
+    bench *self = declare_bench(preset, tuning);
+    self->pack = (vl_pack){1, 3, vl_allocate(3, sizeof(vl_pack_entry))};
+    self->pack.entries[0] =
+        make_group(&self->config, picture_side(&self->config), 1, of_picture, 0, MOST_ANSWERS);
+    self->pack.entries[1] = make_entry(&self->config, 0, 100);
+    self->pack.entries[2] = make_group(&self->config, 0, 4, of_text, 0, VL_COUNT(of_text));
+    prepare_bench(self, recomputation, MOST_ANSWERS);
+    return self;
+}
+
+/* The same samples, one answer at a time and as ordinary ones. Returns false after the last. */
+static bool separate_sample(const bench *self, int32_t number, vl_pack_entry *entry)
+{
+    if (number < MOST_ANSWERS)
+        *entry = make_group(&self->config, picture_side(&self->config), 1, of_picture, number, 1);
+    else if (number == MOST_ANSWERS)
+        *entry = make_entry(&self->config, 0, 100);
+    else if (number <= MOST_ANSWERS + (int32_t)VL_COUNT(of_text))
+        *entry = make_group(&self->config, 0, 4, of_text, number - MOST_ANSWERS - 1, 1);
+    else
+        return false;
+    entry->sample.answer_count = 0;
+    return true;
+}
+
+typedef struct {
+    float log_probs[MOST_LABELS], reference[MOST_LABELS];
+    int count, only; /* above 0, that label alone gets a weight */
+} label_log;
+
+static void weigh(void *context, const vl_labels *labels)
+{
+    label_log *log = context;
+    for (int64_t i = 0; i < labels->count; i++, log->count++) {
+        assert_true(labels->weights[i] == 1);
+        log->log_probs[log->count] = labels->log_probs[i];
+        log->reference[log->count] = labels->reference ? labels->reference[i] : NAN;
+        labels->weights[i] = log->only ? (float)(log->count == log->only) : (float)(log->count % 3) - 0.8f;
+    }
+}
+
+static void run_pass(bench *self, const vl_pack *pack, vl_pass pass, bool first)
+{
+    vl_buffer_truncate(&self->layers, 0);
+    vl_store_begin_pass(self->store, (vl_store_pass){pass.training, first, true});
+    assert_int_equal(vl_model_run(self->model, pack, pass, self->outcomes, &self->err), VL_OK);
+    vl_store_end_pass(self->store);
+    assert_int_equal(vl_model_collect(self->model, &self->err), VL_OK);
+}
+
+/* Tensor by tensor, to float32's rounding. A key's bias has no gradient but rounding, hence the floor. */
+static void assert_same_gradients(const bench *self, const bench *other)
+{
+    double total = 0;
+    for (int64_t i = 0; i < vl_parameters_count(self->parameters); i++) {
+        const vl_parameter *parameter = vl_parameters_at(self->parameters, i);
+        if (!vl_parameter_trained(parameter))
+            continue;
+        const float *x = vl_whole_view(parameter, VL_GRADIENT).data;
+        const float *y = vl_whole_view(vl_parameters_at(other->parameters, i), VL_GRADIENT).data;
+        double squares = 0, errors = 0;
+        for (int64_t j = 0; j < parameter->rows * parameter->columns; j++)
+            squares += y[j] * y[j], errors += (x[j] - y[j]) * (x[j] - y[j]);
+        if (!(sqrt(errors) <= 2e-5 * sqrt(squares) + 1e-7))
+            fail_msg("%s differs by %g of %g", parameter->pieces[0].name, sqrt(errors), sqrt(squares));
+        total += squares;
+    }
+    assert_true(total > 1e-3);
+}
+
+static void assert_same_values(const float *x, const float *y, int count)
+{
+    for (int i = 0; i < count; i++)
+        assert_true(fabsf(x[i] - y[i]) < 1e-5f && x[i] < 0);
+}
+
+static vl_tuning_options adapters(bool in_tower, double dropout)
+{
+    static char all[] = "all", *targets[] = {all};
+    return (vl_tuning_options){true,
+                               true,
+                               true,
+                               .lora_enable = true,
+                               .vision_lora = in_tower,
+                               .lora_rank = 4,
+                               .lora_alpha = 8,
+                               .lora_dropout = dropout,
+                               .lora_target_modules = {targets, 1}};
+}
+
+static void a_group_gives_the_gradients_of_separate_samples(void **state)
+{
+    (void)state;
+    const vl_tuning_options tunings[] = {{0}, adapters(true, 0.2)};
+    for (size_t i = 0; i < 2 * VL_COUNT(presets); i++) {
+        bench *shared = open_group_bench(presets[i / 2], &tunings[i % 2], (int)(i % 5));
+        bench *apart = open_group_bench(presets[i / 2], &tunings[i % 2], 0);
+        label_log together = {0}, alone = {0};
+        run_pass(shared, &shared->pack, (vl_pass){true, 5, .weigh = weigh, &together, i % 2}, true);
+        vl_pack_entry entry;
+        for (int32_t number = 0; separate_sample(apart, number, &entry); number++) {
+            run_pass(apart, &(vl_pack){1, 1, &entry}, (vl_pass){true, 5, .weigh = weigh, &alone},
+                     number == 0);
+            vl_sample_free(&entry.sample);
+        }
+        assert_true(together.count == 18 && alone.count == 18);
+        assert_same_values(together.log_probs, alone.log_probs, alone.count);
+        assert_same_gradients(shared, apart);
+        close_bench(shared);
+        close_bench(apart);
+    }
+}
+
+/* The head's adapter has dropout, so both its runs must draw the same mask. */
+static void a_weight_reaches_its_own_label(void **state)
+{
+    (void)state;
+    vl_tuning_options tuning = adapters(false, 0.2);
+    bench *weighed = open_group_bench(presets[0], &tuning, 0),
+          *plain = open_group_bench(presets[0], &tuning, 0);
+    label_log log = {.only = 3}; /* answer 2 is this one token */
+    run_pass(weighed, &weighed->pack, (vl_pass){true, 5, .weigh = weigh, &log}, true);
+    vl_pack_entry entry;
+    separate_sample(plain, 2, &entry);
+    run_pass(plain, &(vl_pack){1, 1, &entry}, (vl_pass){true, 5}, true);
+    assert_same_gradients(weighed, plain);
+    assert_true(fabs(plain->outcomes[0].loss + log.log_probs[3]) < 1e-5);
+    vl_sample_free(&entry.sample);
+    close_bench(weighed);
+    close_bench(plain);
+}
+
+static int count_visits(const bench *self, const char *layer)
+{
+    int count = 0;
+    for (const char *at = self->layers.data; (at = strstr(at, layer)); at++)
+        count++;
+    return count;
+}
+
+static void the_reference_is_the_model_without_adapters(void **state)
+{
+    (void)state;
+    bench *base = open_group_bench("qwen3-vl-tiny", &(vl_tuning_options){0}, 0);
+    label_log expected = {0};
+    run_pass(base, &base->pack, (vl_pass){.weigh = weigh, &expected}, true);
+    assert_false(vl_model_holds_reference(base->model));
+    for (int in_tower = 0; in_tower <= 1; in_tower++) {
+        vl_tuning_options tuning = adapters(in_tower, 0.2);
+        bench *self = open_group_bench("qwen3-vl-tiny", &tuning, 0);
+        label_log log = {0};
+        run_pass(self, &self->pack, (vl_pass){true, 5, .weigh = weigh, &log, true}, true);
+        assert_true(vl_model_holds_reference(self->model));
+        assert_same_values(log.reference, expected.log_probs, expected.count);
+        assert_true(fabsf(log.log_probs[0] - log.reference[0]) > 1e-3);
+        /* The reference, the model itself and its backward pass; a frozen tower serves both. */
+        assert_int_equal(count_visits(self, "language_model.layers.0 "), 3);
+        assert_int_equal(count_visits(self, "visual.blocks.0 "), in_tower ? 3 : 1);
+        close_bench(self);
+    }
+    close_bench(base);
+}
+
+/* Halving the last norm's weight halves the logits too. */
+static void a_temperature_divides_the_logits(void **state)
+{
+    (void)state;
+    vl_tuning_options tuning = adapters(false, 0);
+    bench *hot = open_group_bench(presets[0], &tuning, 0), *halved = open_group_bench(presets[0], &tuning, 0);
+    for (int64_t i = 0; i < vl_parameters_count(halved->parameters); i++) {
+        const vl_parameter *parameter = vl_parameters_at(halved->parameters, i);
+        vl_tensor weights = vl_whole_view(parameter, VL_WEIGHTS);
+        if (vl_ends_with(parameter->pieces[0].name, "language_model.norm.weight"))
+            vl_op_add(halved->cpu, vl_into(weights), weights, 0.5f);
+    }
+    label_log log = {0}, expected = {0};
+    run_pass(hot, &hot->pack, (vl_pass){true, 5, .weigh = weigh, &log, true, 2}, true);
+    run_pass(halved, &halved->pack, (vl_pass){true, 5, .weigh = weigh, &expected, true}, true);
+    assert_same_values(log.log_probs, expected.log_probs, expected.count);
+    assert_same_values(log.reference, expected.reference, expected.count);
+    assert_same_gradients(hot, halved);
+    close_bench(hot);
+    close_bench(halved);
+}
+
+static void an_empty_pack_enters_the_layers_of_a_weighed_one(void **state)
+{
+    (void)state;
+    vl_tuning_options tuning = adapters(true, 0);
+    bench *self = open_group_bench(presets[0], &tuning, 0);
+    label_log log = {0};
+    vl_pass pass = {true, 5, .weigh = weigh, &log, true};
+    run_pass(self, &self->pack, pass, true);
+    char *layers = vl_copy_text(self->layers.data);
+    run_pass(self, &(vl_pack){1}, pass, true);
+    assert_string_equal(self->layers.data, layers);
+    free(layers);
+    close_bench(self);
+}
+
+static void a_malformed_group_is_refused(void **state)
+{
+    (void)state;
+    bench *self = open_group_bench("qwen2-vl-tiny", &(vl_tuning_options){0}, 0);
+    vl_sample *sample = &self->pack.entries[2].sample;
+    const char *message = "train.jsonl:7: its 10 tokens are not a prompt and 2 answers to learn from";
+    sample->answer_tokens[0] = 3;
+    assert_refused(self, message);
+    sample->answer_tokens[0] = -1, sample->answer_tokens[1] = 7;
+    assert_refused(self, message);
+    sample->prompt_tokens = 0, sample->answer_tokens[0] = 3;
+    assert_refused(self, message);
+    sample->answer_count = 5;
+    assert_refused(self, "train.jsonl:7: a prompt has 5 answers, but memory was planned for 4");
     close_bench(self);
 }
 
@@ -245,6 +520,12 @@ int main(void)
         cmocka_unit_test(a_sample_does_not_see_its_neighbour),
         cmocka_unit_test(a_pack_that_does_not_fit_the_model_is_refused),
         cmocka_unit_test(flops_follow_the_formula),
+        cmocka_unit_test(a_group_gives_the_gradients_of_separate_samples),
+        cmocka_unit_test(a_weight_reaches_its_own_label),
+        cmocka_unit_test(the_reference_is_the_model_without_adapters),
+        cmocka_unit_test(a_temperature_divides_the_logits),
+        cmocka_unit_test(an_empty_pack_enters_the_layers_of_a_weighed_one),
+        cmocka_unit_test(a_malformed_group_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

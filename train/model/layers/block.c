@@ -21,6 +21,15 @@ static vl_tensor select_rows(vl_runner *run, const vl_row_selection *selection, 
     return selected;
 }
 
+void vl_unselect_rows(const vl_runner *run, const vl_row_selection *selection, vl_tensor all,
+                      vl_tensor selected)
+{
+    if (selection->repeats)
+        vl_op_scatter_rows(run->k, vl_into(all), selected, selection->rows, NULL);
+    else
+        vl_op_gather_rows(run->k, vl_into(all), selected, selection->places, NULL);
+}
+
 vl_tensor vl_block_forward(vl_runner *run, vl_block *block, const vl_block_context *context, vl_tensor x)
 {
     const vl_row_selection *selection = context->selection;
@@ -71,8 +80,8 @@ void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor 
     if (selection) {
         vl_tensor d_selected = d_mixed;
         d_mixed = vl_take(run, x.rows, mixed.columns, VL_SCRATCH);
-        vl_op_gather_rows(run->k, vl_into(d_mixed), d_selected, selection->places, NULL);
-        vl_op_gather_rows(run->k, vl_into(dx), dy, selection->places, NULL);
+        vl_unselect_rows(run, selection, d_mixed, d_selected);
+        vl_unselect_rows(run, selection, dx, dy);
         run->row_keys = block->layer->row_keys->device;
     }
     block->mixer->backward(run, block->mixer, context, block->layer->trained_below ? dx : VL_NONE, d_mixed);

@@ -16,11 +16,18 @@ typedef struct {
     const int32_t *rows;   /* for each of them */
     const int32_t *places; /* for each of all rows: which of them it is, or -1 */
     const uint64_t *row_keys;
+    bool repeats; /* a row may be wanted several times, so `places` is of no use */
 } vl_row_selection;
+
+/* Sets the gradient of all rows from that of the selected ones. */
+void vl_unselect_rows(const vl_runner *run, const vl_row_selection *selection, vl_tensor all,
+                      vl_tensor selected);
 
 /* How the rows of one pass see each other. */
 typedef struct {
     vl_spans spans;
+    vl_spans
+        prefixes; /* the spans in a prefix's queries each go on from its keys, as answers from a prompt */
     bool causal;
     vl_tensor angles;                  /* optional: for rotary positions */
     const vl_cache_access *cache;      /* only in generation */

@@ -47,7 +47,7 @@ void vl_embedding_forward(vl_runner *run, vl_embedding *embedding, vl_accumulato
     const vl_kernels *k = run->k;
     int64_t rows = y.tensor.rows;
     move_taps(run, vl_op_gather_rows, y, vl_weights_in(run, embedding->weight), lookup, rows);
-    if (!embedding->a)
+    if (!embedding->a || run->without_adapters)
         return;
     vl_tensor a_transposed = vl_take(run, embedding->a->columns, embedding->a->rows, VL_SCRATCH);
     vl_tensor low = embedding->saved.low =

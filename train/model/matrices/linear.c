@@ -47,7 +47,7 @@ static vl_tensor keep_low(vl_runner *run, vl_tensor low)
 static vl_matmul forward_matmul(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_tensor low = VL_NONE;
-    if (linear->adapter.a) {
+    if (linear->adapter.a && !run->without_adapters) {
         low = vl_take_thin(run, linear, x);
         vl_adapter_low(run, &linear->adapter, low, x);
         linear->saved.low = keep_low(run, low);

@@ -1,5 +1,6 @@
 #include "train/model/mixers/attention.h"
 
+#include "kernels/operations/prefix_attention.h"
 #include "kernels/operations/rotary.h"
 
 #include <math.h>
@@ -33,17 +34,33 @@ vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size,
     };
 }
 
-void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out,
-                           vl_tensor angles)
+static vl_prefixes take_prefixes(vl_runner *run, const vl_attention *attention, vl_spans spans,
+                                 vl_direction direction)
+{
+    int64_t bytes = vl_prefix_attention_scratch_bytes(attention, direction == VL_BACKWARD);
+    return (vl_prefixes){spans.count, spans.items.device, spans.items.host,
+                         vl_take_bytes(run, bytes, VL_SCRATCH)};
+}
+
+void vl_attention_backward(vl_runner *run, const vl_attention *attention, const vl_block_context *context,
+                           vl_heads gradients, vl_tensor d_out)
 {
     vl_mark mark = vl_mark_arena(run);
     int64_t bytes =
         vl_attention_scratch_bytes(attention->queries.rows, attention->keys.rows, attention->span_count,
                                    attention->heads, attention->key_heads, attention->head_size);
-    vl_attention_gradients all = {
-        d_out, gradients.queries, gradients.keys, gradients.values, vl_take_bytes(run, bytes, VL_SCRATCH),
-        angles};
-    vl_op_attention_backward(run->k, attention, &all);
+    vl_attention_gradients all = {d_out,
+                                  gradients.queries,
+                                  gradients.keys,
+                                  gradients.values,
+                                  vl_take_bytes(run, bytes, VL_SCRATCH),
+                                  context->angles};
+    if (context->prefixes.count > 0) {
+        vl_prefixes prefixes = take_prefixes(run, attention, context->prefixes, VL_BACKWARD);
+        vl_op_prefix_attention_backward(run->k, attention, &prefixes, &all);
+    } else {
+        vl_op_attention_backward(run->k, attention, &all);
+    }
     vl_drop_scratch(run, mark);
 }
 
@@ -105,9 +122,15 @@ static vl_heads project(vl_runner *run, self_attention *self, vl_tensor normed, 
 }
 
 /* In generation, the keys and values also go to the cache, and a new token attends to what is there. */
-static void attend(const vl_runner *run, const vl_mixer *mixer, const vl_cache_access *cache,
+static void attend(vl_runner *run, const vl_mixer *mixer, const vl_block_context *context,
                    const vl_attention *a)
 {
+    const vl_cache_access *cache = context->cache;
+    if (context->prefixes.count > 0) {
+        vl_prefixes prefixes = take_prefixes(run, a, context->prefixes, VL_FORWARD);
+        vl_op_prefix_attention(run->k, a, &prefixes);
+        return;
+    }
     if (cache)
         vl_op_store_keys(run->k, mixer->pages, a->keys, a->values, cache->rows);
     if (cache && cache->sequences)
@@ -135,11 +158,13 @@ static vl_tensor forward(vl_runner *run, vl_mixer *mixer, const vl_block_context
     self->saved.log_sums =
         life == VL_KEPT ? vl_take_as(run, VL_F32, self->design.heads, x.rows, life).data : NULL;
     vl_tensor attended = vl_linear_take_input(run, &mixer->out, x.rows, life);
+    if (context->prefixes.count > 0)
+        attended = vl_piecemeal(attended);
 
     vl_mark mark = vl_mark_arena(run);
     vl_heads heads = project(run, self, vl_prenorm_forward(run, &self->norm, &self->qkv, x), context->angles);
     vl_attention attention = describe(self, context, heads, attended);
-    attend(run, mixer, context->cache, &attention);
+    attend(run, mixer, context, &attention);
 
     self->saved.heads = heads.queries.kept ? heads : (vl_heads){0};
     self->saved.attended = vl_if_kept(attended);
@@ -167,11 +192,11 @@ static void backward(vl_runner *run, vl_mixer *mixer, const vl_block_context *co
     vl_mark mark = vl_mark_arena(run);
     vl_tensor d_qkv = design->interleaved ? vl_take_gradient(run, d_attended.rows, self->qkv.outputs)
                                           : vl_linear_take_gradient(run, &self->qkv, d_attended.rows);
-    if (self->query_norm.weight)
+    if (self->query_norm.weight || context->prefixes.count > 0)
         d_qkv = vl_piecemeal(d_qkv);
     vl_heads gradients = design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split(design, d_qkv);
     vl_attention attention = describe(self, context, self->saved.heads, self->saved.attended);
-    vl_attention_backward(run, &attention, gradients, d_attended, context->angles);
+    vl_attention_backward(run, &attention, context, gradients, d_attended);
 
     if (design->interleaved) {
         sort_heads(run, gradients, d_qkv, design->head_size, VL_BACKWARD);

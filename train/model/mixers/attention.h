@@ -25,6 +25,6 @@ typedef struct {
 
 /* Leaves `log_sums` and dropout to the caller. */
 vl_attention vl_describe_attention(vl_heads heads, vl_tensor out, int head_size, vl_spans spans);
-/* With `angles`, it also rotates the gradients back. */
-void vl_attention_backward(vl_runner *run, const vl_attention *attention, vl_heads gradients, vl_tensor d_out,
-                           vl_tensor angles);
+/* Heeds the context's prefixes, and rotates the gradients back by its angles. */
+void vl_attention_backward(vl_runner *run, const vl_attention *attention, const vl_block_context *context,
+                           vl_heads gradients, vl_tensor d_out);

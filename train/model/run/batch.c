@@ -8,13 +8,6 @@
 
 enum { LONGEST_SIDE = 1 << 20 }; /* keeps a medium's bytes within 64 bits */
 
-static bool is_output(const vl_sample *sample, int32_t token, vl_outputs outputs)
-{
-    if (token + 1 == sample->tokens)
-        return outputs == VL_LAST_ROWS;
-    return outputs == VL_ROWS_BEFORE_LABELS && sample->roles[token + 1] == VL_TOKEN_LABEL;
-}
-
 int64_t vl_sample_outputs(const vl_sample *sample, vl_outputs outputs)
 {
     if (outputs == VL_NO_ROWS)
@@ -61,11 +54,32 @@ static vl_status check_tokens(const vl_model_config *config, const vl_sample *sa
     return VL_OK;
 }
 
+static vl_status check_answers(const vl_batch_source *source, const vl_sample *sample, vl_batch_size *size,
+                               vl_error *err)
+{
+    if (sample->answer_count > source->most_answers)
+        return vl_fail(err, VL_FAILED, "a prompt has %d answers, but memory was planned for %d",
+                       sample->answer_count, source->most_answers);
+    int64_t tokens = sample->prompt_tokens;
+    bool valid = tokens > 0 && source->outputs == VL_ROWS_BEFORE_LABELS;
+    for (int32_t i = 0; i < sample->answer_count; i++) {
+        valid = valid && sample->answer_tokens[i] >= 0;
+        tokens += sample->answer_tokens[i];
+        size->answers += sample->answer_tokens[i] > 0;
+    }
+    if (!valid || tokens != sample->tokens)
+        return vl_fail(err, VL_FAILED, "its %d tokens are not a prompt and %d answers to learn from",
+                       sample->tokens, sample->answer_count);
+    return VL_OK;
+}
+
 static vl_status check_sample(const vl_batch_source *source, const vl_sample *sample, vl_batch_size *size,
                               vl_error *err)
 {
     VL_TRY(check_tokens(source->config, sample, err));
     VL_TRY(check_media(source->config, sample, size, err));
+    if (sample->answer_count > 0)
+        VL_TRY(check_answers(source, sample, size, err));
     size->tokens += sample->tokens;
     size->outputs += vl_sample_outputs(sample, source->outputs);
     return VL_OK;
@@ -127,7 +141,8 @@ void vl_batch_reserve(vl_batch *batch, vl_staging *stage, vl_batch_size size)
     batch->size = size;
     batch->tokens = reserve_rows(stage, size.tokens);
     batch->outputs = reserve_rows(stage, size.outputs);
-    batch->spans = vl_stage_spans(stage, size.samples);
+    batch->spans = vl_stage_spans(stage, size.samples + size.answers);
+    batch->prefixes = vl_stage_spans(stage, VL_MIN(size.samples, size.answers));
     batch->ids = vl_stage_take(stage, size.tokens, sizeof(int32_t));
     batch->learning_ids = vl_stage_take(stage, size.tokens, sizeof(int32_t));
     batch->positions = vl_stage_take(stage, 3 * size.tokens, sizeof(float));
@@ -168,66 +183,87 @@ static int32_t *integers(vl_staged array)
     return array.host;
 }
 
-static void fill_target(vl_batch *batch, const vl_batch_source *source, const vl_pack_entry *entry,
-                        int32_t token, int32_t output)
-{
-    ((float *)batch->weights.host)[output] = (float)entry->loss_weight;
-    if (source->outputs == VL_ROWS_BEFORE_LABELS)
-        integers(batch->targets)[output] = entry->sample.ids[token + 1];
-}
-
-/* How far the arrays are filled. */
+/* The entry that is being laid out, and how far the arrays are filled. */
 typedef struct {
-    int32_t row, outputs;
+    vl_batch *batch;
+    const vl_batch_source *source;
+    const vl_pack_entry *entry;
+    const vl_cache_place *place;
+    int32_t token, row, outputs;
     const int32_t *feature_rows;
 } cursor;
 
-static void fill_sample(vl_batch *batch, const vl_batch_source *source, const vl_pack_entry *entry,
-                        const vl_cache_place *place, cursor *at)
+/* Makes a row that is already filled the next output. */
+static void add_output(cursor *at, int32_t row, int32_t target)
 {
-    const vl_sample *sample = &entry->sample;
-    uint64_t key = sample_key(source, entry, 0);
-    for (int axis = 0; axis < 3; axis++)
-        memcpy((float *)batch->positions.host + axis * batch->size.tokens + at->row,
-               sample->positions + (int64_t)axis * sample->tokens, (size_t)sample->tokens * sizeof(float));
+    vl_batch *batch = at->batch;
+    int32_t output = at->outputs++, feature = integers(batch->tokens.features)[row];
+    integers(batch->token_outputs)[row] = output;
+    integers(batch->output_tokens)[output] = row;
+    integers(batch->output_numbers)[output] = output;
+    integers(batch->outputs.features)[output] = feature;
+    integers(batch->targets)[output] = target;
+    ((uint64_t *)batch->outputs.keys.host)[output] = ((uint64_t *)batch->tokens.keys.host)[row];
+    ((float *)batch->weights.host)[output] = (float)at->entry->loss_weight;
+    if (feature >= 0)
+        integers(batch->feature_outputs)[feature] = output;
+}
 
-    for (int32_t token = 0; token < sample->tokens; token++) {
-        int32_t row = at->row++;
+/* Adds the entry's next tokens as a span. They follow the `earlier` rows that start at `first_row`. */
+static void fill_span(cursor *at, int32_t tokens, int32_t first_row, int32_t earlier)
+{
+    vl_batch *batch = at->batch;
+    const vl_sample *sample = &at->entry->sample;
+    uint64_t key = sample_key(at->source, at->entry, 0);
+    if (tokens > 0)
+        vl_spans_add_rows(&batch->spans, at->row, tokens);
+    for (int32_t i = 0; i < tokens; i++) {
+        int32_t row = at->row++, token = at->token++;
         int32_t feature = sample->roles[token] == VL_TOKEN_MEDIA ? *at->feature_rows++ : -1;
-        int32_t output = is_output(sample, token, source->outputs) ? at->outputs++ : -1;
-        uint64_t row_key = vl_random(key, (uint64_t)token);
         int32_t id = feature < 0 ? sample->ids[token] : -1;
         integers(batch->ids)[row] = id;
-        integers(batch->learning_ids)[row] = id == source->config->tokens.padding_row ? -1 : id;
-        integers(batch->cache_rows)[row] = place ? vl_cache_row(*place, token) : -1;
-        integers(batch->token_outputs)[row] = output;
+        integers(batch->learning_ids)[row] = id == at->source->config->tokens.padding_row ? -1 : id;
+        integers(batch->cache_rows)[row] = at->place ? vl_cache_row(*at->place, token) : -1;
+        integers(batch->token_outputs)[row] = -1;
         integers(batch->tokens.features)[row] = feature;
-        ((uint64_t *)batch->tokens.keys.host)[row] = row_key;
+        ((uint64_t *)batch->tokens.keys.host)[row] = vl_random(key, (uint64_t)earlier + (uint64_t)i);
         if (feature >= 0) {
             integers(batch->feature_tokens)[feature] = row;
-            integers(batch->feature_outputs)[feature] = output;
+            integers(batch->feature_outputs)[feature] = -1;
         }
-        if (output >= 0) {
-            integers(batch->output_tokens)[output] = row;
-            integers(batch->output_numbers)[output] = output;
-            integers(batch->outputs.features)[output] = feature;
-            ((uint64_t *)batch->outputs.keys.host)[output] = row_key;
-            fill_target(batch, source, entry, token, output);
-        }
+        if (sample->roles[token] == VL_TOKEN_LABEL && at->source->outputs == VL_ROWS_BEFORE_LABELS)
+            add_output(at, i > 0 ? row - 1 : first_row + earlier - 1, id);
     }
+}
+
+static void fill_sample(cursor *at)
+{
+    vl_batch *batch = at->batch;
+    const vl_sample *sample = &at->entry->sample;
+    int32_t first = at->row, prompt = sample->answer_count > 0 ? sample->prompt_tokens : sample->tokens;
+    for (int axis = 0; axis < 3; axis++)
+        memcpy((float *)batch->positions.host + axis * batch->size.tokens + first,
+               sample->positions + (int64_t)axis * sample->tokens, (size_t)sample->tokens * sizeof(float));
+    fill_span(at, prompt, first, 0);
+    for (int32_t i = 0; i < sample->answer_count; i++)
+        fill_span(at, sample->answer_tokens[i], first, prompt);
+    if (sample->tokens > prompt)
+        vl_spans_add(&batch->prefixes,
+                     (vl_attention_span){first + prompt, sample->tokens - prompt, first, prompt});
+    if (at->source->outputs == VL_LAST_ROWS)
+        add_output(at, at->row - 1, -1);
 }
 
 void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t *feature_rows)
 {
-    cursor at = {.feature_rows = feature_rows};
-    batch->spans.count = 0;
+    cursor at = {batch, source, .feature_rows = feature_rows};
+    batch->spans.count = batch->prefixes.count = 0;
     for (int32_t i = 0; i < source->pack->count; i++) {
-        const vl_pack_entry *entry = &source->pack->entries[i];
-        int32_t tokens = entry->sample.tokens;
-        if (tokens == 0)
-            continue;
-        vl_spans_add_rows(&batch->spans, at.row, tokens);
-        fill_sample(batch, source, entry, source->cache ? &source->cache[i] : NULL, &at);
+        at.entry = &source->pack->entries[i];
+        at.place = source->cache ? &source->cache[i] : NULL;
+        at.token = 0;
+        if (at.entry->sample.tokens > 0)
+            fill_sample(&at);
     }
 }
 

@@ -6,9 +6,11 @@
 #include "train/model/run/kv_cache.h"
 #include "train/model/run/run.h"
 
-/* Outputs are the rows that the head reads. Features are the rows that the tower gives. */
+/* Outputs are the rows that the head reads; a prompt's last row is one for each of its answers. Features are
+ * the rows that the tower gives. */
 typedef struct {
     int64_t samples, tokens, outputs, patches, features, pixel_bytes;
+    int64_t answers; /* of groups, that have tokens */
 } vl_batch_size;
 
 typedef enum { VL_ROWS_BEFORE_LABELS, VL_LAST_ROWS, VL_NO_ROWS } vl_outputs;
@@ -29,18 +31,19 @@ typedef struct {
 typedef struct {
     vl_batch_size size;
     vl_batch_rows tokens, outputs;
-    vl_spans spans;
+    vl_spans spans;            /* each sample, or each prompt and answer of a group */
+    vl_spans prefixes;         /* for each group: its answers as queries, and its prompt as keys */
     vl_staged ids;             /* int32 for each token; -1 for a medium's */
     vl_staged learning_ids;    /* the same, and -1 for the padding row */
     vl_staged positions;       /* float, 3 x tokens */
     vl_staged cache_rows;      /* int32 for each token: where its key and value go */
-    vl_staged token_outputs;   /* int32 for each token: which output it is, or -1 */
+    vl_staged token_outputs;   /* int32 for each token: which output it is, or -1; of no use with groups */
     vl_staged output_tokens;   /* int32 for each output */
     vl_staged output_numbers;  /* int32: 0, 1, 2 and so on, to scale each output by gathering it */
     vl_staged targets;         /* four bytes for each output: the next token, or what the head stages */
     vl_staged weights;         /* float for each output */
     vl_staged feature_tokens;  /* int32 for each feature */
-    vl_staged feature_outputs; /* int32 for each feature: which output it is, or -1 */
+    vl_staged feature_outputs; /* int32 for each feature: the same as its token_outputs */
     vl_staged pixels;
     struct {
         vl_batch_medium *items;
@@ -54,6 +57,7 @@ typedef struct {
     vl_outputs outputs;
     uint64_t key;
     const vl_cache_place *cache; /* one for each entry, or NULL */
+    int32_t most_answers;        /* that memory was planned for, in one sample */
 } vl_batch_source;
 
 int64_t vl_sample_outputs(const vl_sample *sample, vl_outputs outputs);

@@ -36,6 +36,7 @@ typedef struct vl_layer {
 typedef struct {
     const vl_kernels *k;
     bool training, fp8;
+    bool without_adapters; /* only if it is not training */
     bool repeats; /* a forward pass on the same weights has already written the adapters into their margins */
     vl_keeping recomputation; /* the plan's */
     vl_keeping keeping;       /* in the layer that runs now */

@@ -171,7 +171,7 @@ static void heads_backward(vl_runner *run, vl_abstractor *abstractor, abstractor
     vl_tensor d_normed = vl_take(run, layer->picture_norm.saved.x.rows, width, VL_SCRATCH);
     vl_heads gradients = split(vl_take(run, dq.rows, width, VL_SCRATCH), d_key_values);
 
-    vl_attention_backward(run, &layer->saved.attention, gradients, d_attended, VL_NONE);
+    vl_attention_backward(run, &layer->saved.attention, &(vl_block_context){0}, gradients, d_attended);
     vl_linear_backward(run, &layer->query, d_attended, gradients.queries, layer->saved.q);
     vl_op_add(run->k, vl_onto(dq), d_attended, 1);
     if (layer->last_key) {
