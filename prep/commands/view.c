@@ -1,5 +1,6 @@
 #include "prep/commands/view.h"
 
+#include "prep/image/formats/encode.h"
 #include "prep/image/source.h"
 #include "shared/base/log.h"
 #include "shared/model/family.h"

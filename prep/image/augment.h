@@ -1,7 +1,7 @@
 /* Random changes to a training picture. Each is a pure function of its key (shared/base/random.h). */
 #pragma once
 
-#include "prep/image/resize.h"
+#include "prep/image/resample/resize.h"
 
 typedef struct {
     double min_scale; /* the least share of the area that the crop keeps; 0 means no crop */

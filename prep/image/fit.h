@@ -1,7 +1,7 @@
 /* Qwen's rule for the size at which the tower sees a picture. */
 #pragma once
 
-#include "prep/image/image.h"
+#include "prep/image/pixels/pixels.h"
 
 enum { VL_MAX_ASPECT_RATIO = 200 };
 

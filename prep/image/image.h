@@ -3,18 +3,8 @@
  * host is VL_IO, and a missing FFmpeg module is VL_FAILED. A function that fails leaves nothing to free. */
 #pragma once
 
+#include "prep/image/pixels/pixels.h"
 #include "prep/image/source.h"
-
-enum { VL_IMAGE_MAX_PIXELS = 1 << 28 }; /* 16,384 x 16,384; larger ones are refused from their header */
-
-typedef struct {
-    int32_t height, width;
-} vl_extent;
-
-typedef struct {
-    vl_extent size;
-    uint8_t *pixels; /* height x width x RGB without padding; release with free() */
-} vl_image;
 
 /* All false is plain use. */
 typedef struct {
@@ -23,16 +13,6 @@ typedef struct {
     bool allow_cut_off; /* a cut-off JPEG or PNG gets a warning, and filler where its data ends */
     bool allow_http;
 } vl_image_options;
-
-static inline size_t vl_extent_bytes(vl_extent size)
-{
-    return (size_t)size.height * (size_t)size.width * 3;
-}
-
-static inline bool vl_extent_equal(vl_extent a, vl_extent b)
-{
-    return a.height == b.height && a.width == b.width;
-}
 
 /* The size that vl_image_read would give, from the header; a look at the file's end finds most cut-off ones.
  * Errors name the source. */
@@ -46,10 +26,3 @@ vl_status vl_image_measure(const void *bytes, size_t size, const char *name, con
                            vl_extent *extent, vl_error *err);
 vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
                           const vl_extent *wanted, vl_image *image, vl_error *err);
-
-/* These two replace the buffer's content. The JPEG keeps colour at full resolution; quality is 1 to 100. */
-vl_status vl_image_encode_jpeg(const vl_image *image, int quality, vl_buffer *out, vl_error *err);
-vl_status vl_image_encode_png(const vl_image *image, vl_buffer *out, vl_error *err);
-
-/* Room for pixels, not zeroed; release with free(). One too large for malloc to reuse gets huge pages. */
-uint8_t *vl_pixels_allocate(size_t size);

@@ -1,8 +1,8 @@
-/* The border to libvltune-video.so, which holds all code that calls FFmpeg. It is loaded on first use, so a
- * run without video neither needs FFmpeg nor pays for loading it. Its messages do not name the file. */
+/* The border to libvltune-video.so, which holds all code that calls FFmpeg. Its messages do not name the
+ * file. */
 #pragma once
 
-#include "prep/image/orient.h"
+#include "prep/image/pixels/orient.h"
 #include "prep/video/video.h"
 
 enum { VL_VIDEO_MODULE_VERSION = 2 }; /* raise it with any change to the types below or in video.h */
@@ -32,12 +32,7 @@ typedef struct {
     /* Hands over each of the clip's frames once. */
     vl_status (*decode)(const vl_video_input *input, const vl_timeline *timeline, const vl_clip *clip,
                         vl_frame_taker *take, void *context, vl_error *err);
-    /* The first picture of a file, which must have the size `extent`. */
-    vl_status (*decode_picture)(const char *codec, const uint8_t *bytes, size_t size, vl_extent extent,
-                                uint8_t *rgba, vl_error *err);
 } vl_video_module;
 
-vl_status vl_video_module_get(const vl_video_module **module, vl_error *err);
-
-/* The module's only symbol. */
+/* The module's symbol for video. It is also a picture module, for GIF and BMP. */
 const vl_video_module *vl_video_module_start(void);

@@ -1,10 +1,15 @@
 /* Opens a video for the FFmpeg module, and turns the frames that it decodes into a clip's pixels. */
 #include "prep/image/source.h"
 #include "prep/video/module.h"
+#include "shared/files/module.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+static vl_lazy_module ffmpeg = {
+    "libvltune-video.so", "vl_video_module_start", VL_VIDEO_MODULE_VERSION,
+    "video needs the FFmpeg module; install libavformat-dev, libavcodec-dev and libswscale-dev"};
 
 typedef struct {
     const char *location;
@@ -16,7 +21,7 @@ typedef struct {
 static vl_status open_video(vl_source source, bool allow_http, opened *video, vl_error *err)
 {
     *video = (opened){source.location, .input.fd = -1};
-    if (vl_video_module_get(&video->module, err) != VL_OK) {
+    if (vl_module_get(&ffmpeg, (const void **)&video->module, err) != VL_OK) {
         vl_error_locate(err, "%s", vl_source_name(source.location).text);
         return VL_FAILED;
     }

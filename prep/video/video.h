@@ -2,7 +2,8 @@
  * alone, and decode the chosen frames. Errors are as in prep/image/image.h. */
 #pragma once
 
-#include "prep/image/resize.h"
+#include "prep/image/image.h"
+#include "prep/image/resample/resize.h"
 
 enum { VL_VIDEO_MAX_FRAMES = 1 << 24 }; /* in one file: 77 hours at 60 frames a second */
 

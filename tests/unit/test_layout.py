@@ -28,12 +28,6 @@ VARYING = {
     "format": ("vl_reader|vl_container", "data_format|reader|container", ("prep/records/",)),
     "optimizer": ("vl_optimizer_kind", "optim|optimizer", ("train/state/optimizers/",)),
 }
-# Includes from one folder into another that still close a cycle.
-KNOWN_CYCLES = {
-    ("prep/image/formats", "prep/image"),
-    ("prep/image/formats", "prep/video"),
-    ("prep/image/resample", "prep/image"),
-}
 TEXT_COMPARISON = r"\b(?:\w*cmp|str(?:case)?str|vl_starts_with|vl_ends_with)\("
 
 
@@ -63,7 +57,7 @@ def folder_cycle(sources):
     graph = defaultdict(dict)
     for path, name in includes(sources):
         including, included = dirname(path), dirname(name)
-        if including != included and (including, included) not in KNOWN_CYCLES:
+        if including != included:
             graph[including][included] = f"{path} includes {name}"
     try:
         graphlib.TopologicalSorter(graph).prepare()

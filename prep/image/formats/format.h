@@ -1,8 +1,8 @@
 /* What image.c asks of each file format. Messages here do not name the file. */
 #pragma once
 
-#include "prep/image/orient.h"
-#include "prep/image/resize.h"
+#include "prep/image/pixels/orient.h"
+#include "prep/image/resample/resize.h"
 
 #include <string.h>
 

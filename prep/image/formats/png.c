@@ -1,4 +1,5 @@
 /* PNG through libpng. As in Pillow, gamma and colour profiles are ignored. */
+#include "prep/image/formats/encode.h"
 #include "prep/image/formats/exif.h"
 
 #include <png.h>

@@ -1,23 +1,25 @@
 /* GIF and BMP: the headers are read here, and the FFmpeg module decodes the first picture. */
-#include "prep/image/formats/format.h"
-#include "prep/video/module.h"
+#include "prep/image/formats/module.h"
+#include "shared/files/module.h"
 
 #include <stdlib.h>
+
+static vl_lazy_module ffmpeg = {
+    "libvltune-video.so", "vl_picture_module_start", VL_PICTURE_MODULE_VERSION,
+    "GIF and BMP need the FFmpeg module; install libavformat-dev, libavcodec-dev and libswscale-dev"};
 
 /* Headers ask for the module too, so that its absence shows before training starts. */
 static vl_status need_module(vl_error *err)
 {
-    const vl_video_module *module;
-    return vl_video_module_get(&module, err);
+    const void *module;
+    return vl_module_get(&ffmpeg, &module, err);
 }
 
-static vl_status decode_with(const char *codec, vl_bytes file, vl_extent size, vl_raster *raster,
-                             vl_error *err)
+static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
 {
-    const vl_video_module *module;
-    VL_TRY(vl_video_module_get(&module, err));
-    *raster = (vl_raster){.pixels = vl_pixels_allocate(vl_extent_bytes(size) / 3 * 4), .has_alpha = true};
-    return module->decode_picture(codec, file.data, file.size, size, raster->pixels, err);
+    const vl_picture_module *module;
+    VL_TRY(vl_module_get(&ffmpeg, (const void **)&module, err));
+    return module->decode(file, header, raster, err);
 }
 
 static bool matches_gif(vl_bytes file)
@@ -56,11 +58,6 @@ static vl_status read_gif_header(vl_bytes file, vl_image_header *header, vl_erro
     return need_module(err);
 }
 
-static vl_status decode_gif(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
-{
-    return decode_with("gif", file, header->size, raster, err);
-}
-
 static bool matches_bmp(vl_bytes file)
 {
     return vl_bytes_have(file, 0, "BM", 2) && vl_bytes_have(file, 15, "\0\0\0", 3);
@@ -81,7 +78,7 @@ static vl_status read_bmp_header(vl_bytes file, vl_image_header *header, vl_erro
 static vl_status decode_bmp(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
 {
     enum { COMPRESSION_FIELD = 30 };
-    VL_TRY(decode_with("bmp", file, header->size, raster, err));
+    VL_TRY(decode(file, header, raster, err));
     if (vl_bytes_have(file, COMPRESSION_FIELD, "\0\0\0\0",
                       4)) /* without bit masks, a fourth byte is padding */
         for (size_t i = 0; i < vl_extent_bytes(header->size) / 3; i++)
@@ -89,5 +86,5 @@ static vl_status decode_bmp(vl_bytes file, const vl_image_header *header, vl_ras
     return VL_OK;
 }
 
-const vl_image_format vl_gif_format = {matches_gif, read_gif_header, NULL, decode_gif};
+const vl_image_format vl_gif_format = {matches_gif, read_gif_header, NULL, decode};
 const vl_image_format vl_bmp_format = {matches_bmp, read_bmp_header, NULL, decode_bmp};

@@ -2,7 +2,7 @@
  * Where fewer inputs count, or they would lie past the edge, the last weights are 0. */
 #pragma once
 
-#include "prep/image/resize.h"
+#include "prep/image/resample/resize.h"
 
 enum { VL_WEIGHT_BITS = 22, VL_WEIGHT_HALF = 1 << (VL_WEIGHT_BITS - 1) }; /* Pillow's fixed point */
 

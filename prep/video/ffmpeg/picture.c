@@ -1,4 +1,4 @@
-/* A still picture goes straight to its decoder as one packet, with no container. */
+/* A GIF or BMP picture goes straight to its decoder as one packet, with no container. */
 #include "prep/video/ffmpeg/decoder.h"
 #include "prep/video/ffmpeg/entries.h"
 
@@ -31,18 +31,19 @@ static vl_status decode_to_rgba(vl_video_decoder *decoder, const uint8_t *bytes,
     return VL_OK;
 }
 
-vl_status vl_ffmpeg_decode_picture(const char *codec, const uint8_t *bytes, size_t size, vl_extent extent,
-                                   uint8_t *rgba, vl_error *err)
+vl_status vl_ffmpeg_decode_picture(vl_bytes file, const vl_image_header *header, vl_raster *raster,
+                                   vl_error *err)
 {
-    const AVCodecDescriptor *descriptor = avcodec_descriptor_get_by_name(codec);
+    *raster =
+        (vl_raster){.pixels = vl_pixels_allocate(vl_extent_bytes(header->size) / 3 * 4), .has_alpha = true};
     AVCodecParameters *stream = avcodec_parameters_alloc();
-    VL_ASSERT(descriptor && stream);
+    VL_ASSERT(stream);
     stream->codec_type = AVMEDIA_TYPE_VIDEO;
-    stream->codec_id = descriptor->id;
+    stream->codec_id = vl_bytes_have(file, 0, "GIF", 3) ? AV_CODEC_ID_GIF : AV_CODEC_ID_BMP;
     vl_video_decoder decoder;
     vl_status status = vl_video_decoder_open(&decoder, stream, err);
     if (status == VL_OK)
-        status = decode_to_rgba(&decoder, bytes, size, extent, rgba, err);
+        status = decode_to_rgba(&decoder, file.data, file.size, header->size, raster->pixels, err);
     vl_video_decoder_close(&decoder);
     avcodec_parameters_free(&stream);
     return status;

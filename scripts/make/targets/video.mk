@@ -15,8 +15,8 @@ $(VIDEO_OBJECTS): INCLUDES := $(VIDEO_INCLUDES) $(INCLUDES)
 $(VIDEO_OBJECTS): $(call remember,video,$(VIDEO_INCLUDES))
 TIDY_INCLUDES += $(VIDEO_INCLUDES)
 
-$(VIDEO_MODULE): $(VIDEO_OBJECTS) prep/video/ffmpeg/exports.map \
-		$(call objects,prep/image/orient.c prep/image/pixels.c shared/base/error.c shared/base/memory.c)
+$(VIDEO_MODULE): $(VIDEO_OBJECTS) scripts/make/module.map \
+		$(call objects,prep/image/pixels/orient.c prep/image/pixels/pixels.c shared/base/error.c shared/base/memory.c)
 	$(call say,LINK) $(CC) -shared -Wl,--version-script=$(filter %.map,$^) \
 		-Wl,--enable-new-dtags,-rpath,'$$ORIGIN' $(ALL_LDFLAGS) $(filter %.o,$^) \
 		$(call package_libraries,$(VIDEO_PACKAGES)) $(VIDEO_RUN_PATH) -lm -o $@

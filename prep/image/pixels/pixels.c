@@ -1,5 +1,5 @@
 /* Memory for pixels. Fresh pages cost a fault each, which can take as long as decoding into them. */
-#include "prep/image/image.h"
+#include "prep/image/pixels/pixels.h"
 
 #include <sys/mman.h>
 

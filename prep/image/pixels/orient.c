@@ -1,4 +1,4 @@
-#include "prep/image/orient.h"
+#include "prep/image/pixels/orient.h"
 
 #include <stdlib.h>
 #include <string.h>

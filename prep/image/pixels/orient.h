@@ -1,7 +1,7 @@
 /* Turning and mirroring, by the numbers of EXIF's Orientation tag. */
 #pragma once
 
-#include "prep/image/image.h"
+#include "prep/image/pixels/pixels.h"
 
 /* What must be done to the stored picture. */
 typedef enum {

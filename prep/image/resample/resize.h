@@ -1,7 +1,7 @@
 /* Resampling, with the same bytes on every CPU. */
 #pragma once
 
-#include "prep/image/image.h"
+#include "prep/image/pixels/pixels.h"
 
 typedef enum {
     VL_FILTER_BICUBIC,       /* Pillow's, byte for byte */

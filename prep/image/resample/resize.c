@@ -1,6 +1,6 @@
 /* A resize is two passes, across and down. They work on a few rows at a time, so that what lies between them
  * stays in the cache. */
-#include "prep/image/resize.h"
+#include "prep/image/resample/resize.h"
 
 #include "prep/image/resample/passes.h"
 
