@@ -157,7 +157,8 @@ static bool expand(const Vl__Piece *piece, const void *stored, vl_image frame)
     vl_image image;
     vl_error ignored;
     if (piece->codec != VL__CODEC__CODEC_JPEG ||
-        vl_image_decode(stored, piece->size, "", &(vl_image_options){0}, NULL, &image, &ignored) != VL_OK)
+        vl_image_decode((vl_source){"", (const char *)stored, piece->size}, &(vl_image_options){0}, NULL,
+                        &image, &ignored) != VL_OK)
         return false;
     bool fits = vl_extent_equal(image.size, frame.size);
     if (fits)

@@ -38,9 +38,13 @@ static char *caption(const vl_view *view, int32_t number)
     const vl_fitted_medium *fitted = &view->draft->media[placed->source];
     const vl_medium *shape = &placed->shape;
     vl_buffer line = {0};
-    vl_buffer_printf(&line, "%s %s: %dx%d, seen at %dx%d", shape->is_video ? "Video" : "Image",
-                     vl_source_name(view->draft->origins[placed->source].sources.items[0].location).text,
-                     fitted->source.width, fitted->source.height, fitted->size.width, fitted->size.height);
+    vl_source source = view->draft->origins[placed->source].sources.items[0];
+    vl_buffer_printf(&line, "%s %s", shape->is_video ? "Video" : "Image",
+                     vl_source_name(source.location).text);
+    if (source.page)
+        vl_buffer_printf(&line, "#page=%d", source.page);
+    vl_buffer_printf(&line, ": %dx%d, seen at %dx%d", fitted->source.width, fitted->source.height,
+                     fitted->size.width, fitted->size.height);
     if (!shape->is_video && shape->frames > 1)
         vl_buffer_printf(&line, " as %d tiles and then whole, each at %dx%d", shape->frames - 1, shape->width,
                          shape->height);

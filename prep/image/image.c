@@ -11,29 +11,21 @@
 
 /* The start holds a camera's largest EXIF block, and the tables after it. */
 enum { PROBE_START_BYTES = 72 * VL_KIB, PROBE_END_BYTES = 16 };
+enum { DEFAULT_PDF_DPI = 144 };
 
 typedef struct {
     const vl_image_format *format;
     vl_image_header header;
 } identity;
 
-static const vl_image_format *find_format(vl_bytes file)
+static vl_status identify(vl_bytes file, int32_t page, const vl_image_options *options, identity *found,
+                          vl_error *err)
 {
-    const vl_image_format *formats[] = {&vl_jpeg_format, &vl_png_format, &vl_webp_format,
-                                        &vl_gif_format,  &vl_bmp_format, &vl_tiff_format};
-    for (size_t i = 0; i < VL_COUNT(formats); i++)
-        if (formats[i]->matches(file))
-            return formats[i];
-    return NULL;
-}
-
-static vl_status identify(vl_bytes file, const vl_image_options *options, identity *found, vl_error *err)
-{
-    *found = (identity){find_format(file), {.orientation = VL_ORIENT_KEEP}};
-    if (file.size == 0)
-        return vl_fail(err, VL_BAD_DATA, "the file is empty");
-    if (!found->format)
-        return vl_fail(err, VL_BAD_DATA, "not a JPEG, PNG, WebP, GIF, BMP or TIFF image");
+    double dots_per_inch = options->pdf_dpi > 0 ? options->pdf_dpi : DEFAULT_PDF_DPI;
+    *found = (identity){.header = {page, dots_per_inch, .orientation = VL_ORIENT_KEEP}};
+    VL_TRY(vl_image_format_find(file, &found->format, err));
+    if (page > 1 && !found->format->has_pages)
+        return vl_fail(err, VL_BAD_DATA, "page %d is asked for, but only a PDF's pages can be chosen", page);
     VL_TRY(found->format->read_header(file, &found->header, err));
     if (options->ignore_exif && !found->format->always_upright)
         found->header.orientation = VL_ORIENT_KEEP;
@@ -45,6 +37,13 @@ static vl_status identify(vl_bytes file, const vl_image_options *options, identi
         return vl_fail(err, VL_BAD_DATA, "%dx%d is over the limit of %d pixels", size.width, size.height,
                        VL_IMAGE_MAX_PIXELS);
     return VL_OK;
+}
+
+static void divide_by_alpha(uint8_t *pixels, size_t count)
+{
+    for (uint8_t *pixel = pixels; pixel < pixels + 4 * count; pixel += 4)
+        for (int channel = 0; channel < 3 && pixel[3]; channel++)
+            pixel[channel] = (uint8_t)VL_MIN(pixel[channel] * 255 / pixel[3], 255);
 }
 
 /* RGBA to RGB, in place. */
@@ -82,11 +81,17 @@ static vl_status name_failure(vl_status status, const char *name, vl_error *err)
     return status;
 }
 
-vl_status vl_image_measure(const void *bytes, size_t size, const char *name, const vl_image_options *options,
-                           vl_extent *extent, vl_error *err)
+static vl_bytes bytes_of(vl_source loaded)
+{
+    return (vl_bytes){(const uint8_t *)loaded.bytes, loaded.size};
+}
+
+vl_status vl_image_measure(vl_source loaded, const vl_image_options *options, vl_extent *extent,
+                           vl_error *err)
 {
     identity found;
-    VL_TRY(name_failure(identify((vl_bytes){bytes, size}, options, &found, err), name, err));
+    VL_TRY(name_failure(identify(bytes_of(loaded), loaded.page, options, &found, err),
+                        vl_source_name(loaded.location).text, err));
     *extent = vl_orient_extent(found.header.size, found.header.orientation);
     return VL_OK;
 }
@@ -99,6 +104,8 @@ static vl_status decode_upright(vl_bytes file, const identity *found, const char
     VL_TRY(name_failure(decode_raster(file, found, options, &raster, err), name, err));
     if (raster.is_cut_off)
         vl_warn("%s: the image is cut off; its missing part is filled in", name);
+    if (raster.has_alpha && raster.is_multiplied)
+        divide_by_alpha(raster.pixels, vl_extent_bytes(found->header.size) / 3);
     if (raster.has_alpha)
         remove_alpha(raster.pixels, vl_extent_bytes(found->header.size) / 3, options->drop_alpha);
     *image = (vl_image){found->header.size, raster.pixels};
@@ -124,12 +131,14 @@ static vl_status resize_while_decoding(vl_bytes file, const identity *found, con
     return status;
 }
 
-vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
-                          const vl_extent *wanted, vl_image *image, vl_error *err)
+vl_status vl_image_decode(vl_source loaded, const vl_image_options *options, const vl_extent *wanted,
+                          vl_image *image, vl_error *err)
 {
-    vl_bytes file = {bytes, size};
+    vl_bytes file = bytes_of(loaded);
+    vl_source_label label = vl_source_name(loaded.location);
+    const char *name = label.text;
     identity found;
-    VL_TRY(name_failure(identify(file, options, &found, err), name, err));
+    VL_TRY(name_failure(identify(file, loaded.page, options, &found, err), name, err));
     if (wanted && found.format->feeds_resizer && found.header.orientation == VL_ORIENT_KEEP &&
         !vl_extent_equal(*wanted, found.header.size))
         VL_TRY(resize_while_decoding(file, &found, name, options, *wanted, image, err));
@@ -146,8 +155,7 @@ vl_status vl_image_read(vl_source source, const vl_image_options *options, const
     vl_buffer file = {0};
     vl_status status = vl_source_read(source, options->allow_http, &file, err);
     if (status == VL_OK)
-        status = vl_image_decode(file.data, file.size, vl_source_name(source.location).text, options, wanted,
-                                 image, err);
+        status = vl_image_decode(vl_source_loaded(source, &file), options, wanted, image, err);
     vl_buffer_free(&file);
     return status;
 }
@@ -162,18 +170,22 @@ static bool probe_ends(const char *path, const vl_image_options *options, identi
         return false;
     uint8_t start[PROBE_START_BYTES], end[PROBE_END_BYTES];
     vl_bytes known = {start, (size_t)VL_MIN(size, PROBE_START_BYTES)};
-    bool settled = size >= PROBE_END_BYTES && size <= VL_SOURCE_MAX_BYTES &&
-                   vl_read_at(fd, path, start, known.size, 0, &ignored) == VL_OK &&
-                   vl_read_at(fd, path, end, sizeof end, size - PROBE_END_BYTES, &ignored) == VL_OK &&
-                   identify(known, options, found, &ignored) == VL_OK && found->format->shows_end &&
-                   found->format->shows_end((vl_bytes){end, sizeof end});
+    bool settled =
+        size >= PROBE_END_BYTES && size <= VL_SOURCE_MAX_BYTES &&
+        vl_read_at(fd, path, start, known.size, 0, &ignored) == VL_OK &&
+        vl_read_at(fd, path, end, sizeof end, size - PROBE_END_BYTES, &ignored) == VL_OK &&
+        identify(known, 0, options, found, &ignored) == VL_OK && found->format->shows_end &&
+        found->format->shows_end((vl_bytes){end, sizeof end}) &&
+        (!found->format->ends_plainly || found->format->ends_plainly(fd, (size_t)size, &found->header));
     close(fd);
     return settled;
 }
 
-static vl_status probe_whole(vl_bytes file, const vl_image_options *options, identity *found, vl_error *err)
+static vl_status probe_whole(vl_source loaded, const vl_image_options *options, identity *found,
+                             vl_error *err)
 {
-    VL_TRY(identify(file, options, found, err));
+    vl_bytes file = bytes_of(loaded);
+    VL_TRY(identify(file, loaded.page, options, found, err));
     size_t offset = found->header.data_offset;
     if (!found->format->shows_end ||
         found->format->shows_end((vl_bytes){file.data + offset, file.size - offset}))
@@ -187,13 +199,13 @@ static vl_status probe_whole(vl_bytes file, const vl_image_options *options, ide
 vl_status vl_image_probe(vl_source source, const vl_image_options *options, vl_extent *size, vl_error *err)
 {
     identity found;
-    if (vl_source_kind_of(source) != VL_SOURCE_FILE || !probe_ends(source.location, options, &found)) {
+    if (vl_source_kind_of(source) != VL_SOURCE_FILE || source.page ||
+        !probe_ends(source.location, options, &found)) {
         vl_buffer file = {0};
         vl_status status = vl_source_read(source, options->allow_http, &file, err);
         if (status == VL_OK)
-            status =
-                name_failure(probe_whole((vl_bytes){(uint8_t *)file.data, file.size}, options, &found, err),
-                             vl_source_name(source.location).text, err);
+            status = name_failure(probe_whole(vl_source_loaded(source, &file), options, &found, err),
+                                  vl_source_name(source.location).text, err);
         vl_buffer_free(&file);
         VL_TRY(status);
     }

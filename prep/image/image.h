@@ -1,17 +1,18 @@
-/* Pictures as 8-bit RGB, from JPEG, PNG, WebP, GIF, BMP and TIFF, told apart by content. Everything in
+/* Pictures as 8-bit RGB, from the files of formats/, which are told apart by content. Everything in
  * prep/image and prep/video is safe from any thread. A fault of the content is VL_BAD_DATA, a fault of the
- * host is VL_IO, and a missing FFmpeg module is VL_FAILED. A function that fails leaves nothing to free. */
+ * host is VL_IO, and a missing module is VL_FAILED. A function that fails leaves nothing to free. */
 #pragma once
 
 #include "prep/image/pixels/pixels.h"
 #include "prep/image/source.h"
 
-/* All false is plain use. */
+/* All zero is plain use. */
 typedef struct {
     bool ignore_exif;   /* keep the stored orientation */
     bool drop_alpha;    /* keep the colours under transparency, in place of laying it on white */
     bool allow_cut_off; /* a cut-off JPEG or PNG gets a warning, and filler where its data ends */
     bool allow_http;
+    double pdf_dpi;
 } vl_image_options;
 
 /* The size that vl_image_read would give, from the header; a look at the file's end finds most cut-off ones.
@@ -21,8 +22,8 @@ vl_status vl_image_probe(vl_source source, const vl_image_options *options, vl_e
  * afterwards. */
 vl_status vl_image_read(vl_source source, const vl_image_options *options, const vl_extent *wanted,
                         vl_image *image, vl_error *err);
-/* The same two from memory; `name` is for messages. The first looks at the header alone. */
-vl_status vl_image_measure(const void *bytes, size_t size, const char *name, const vl_image_options *options,
-                           vl_extent *extent, vl_error *err);
-vl_status vl_image_decode(const void *bytes, size_t size, const char *name, const vl_image_options *options,
-                          const vl_extent *wanted, vl_image *image, vl_error *err);
+/* The same two for a source that has its bytes. The first looks at the header alone. */
+vl_status vl_image_measure(vl_source loaded, const vl_image_options *options, vl_extent *extent,
+                           vl_error *err);
+vl_status vl_image_decode(vl_source loaded, const vl_image_options *options, const vl_extent *wanted,
+                          vl_image *image, vl_error *err);

@@ -68,12 +68,23 @@ static char *locate_file_uri(const char *folder, const char *rest)
     return path;
 }
 
-char *vl_source_locate(const char *folder, const char *reference)
+static char *resolve(const char *folder, const char *reference)
 {
     if (vl_source_kind_of((vl_source){reference}) != VL_SOURCE_FILE)
         return vl_copy_text(reference);
     const char *rest = after(reference, "file:");
     return rest ? locate_file_uri(folder, rest) : vl_path_join(folder, reference);
+}
+
+vl_source vl_source_locate(const char *folder, const char *reference)
+{
+    char *location = resolve(folder, reference), *fragment = strrchr(location, '#'), *end = NULL;
+    const char *number = fragment ? after(fragment, "#page=") : NULL;
+    long page = number ? strtol(number, &end, 10) : 0;
+    if (page < 1 || page > INT32_MAX || *end || vl_is_file(location))
+        return (vl_source){location};
+    *fragment = '\0';
+    return (vl_source){location, .page = (int32_t)page};
 }
 
 static void name_address(const char *address, vl_source_label *label)

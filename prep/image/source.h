@@ -9,7 +9,14 @@ typedef struct {
     const char *location; /* of a blob, its name in messages */
     const char *bytes;    /* of a blob, borrowed from its record; else NULL */
     size_t size;
+    int32_t page; /* of a document, from 1; 0 if none is named */
 } vl_source;
+
+/* The source with the bytes that were read from it, which it borrows. */
+static inline vl_source vl_source_loaded(vl_source source, const vl_buffer *file)
+{
+    return (vl_source){source.location, file->data, file->size, source.page};
+}
 
 /* Owns its locations. Start from {0}. */
 typedef struct {
@@ -26,8 +33,9 @@ enum { VL_SOURCE_MAX_BYTES = VL_GIB };
 
 vl_source_kind vl_source_kind_of(vl_source source);
 
-/* A `file:` URI becomes a path, and a relative path is joined to `folder`. The caller frees the result. */
-char *vl_source_locate(const char *folder, const char *reference);
+/* A `file:` URI becomes a path, a relative path is joined to `folder`, and a last "#page=N" becomes the page.
+ * The caller frees the location. */
+vl_source vl_source_locate(const char *folder, const char *reference);
 
 /* A location as messages show it: a `data:` URI without its content, an address without its secrets. */
 typedef struct {

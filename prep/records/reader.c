@@ -66,5 +66,5 @@ vl_source vl_reader_locate(const vl_reader *reader, const vl_data_file *file, vl
     if (reference.bytes)
         return (vl_source){vl_copy_text(reference.location), reference.bytes, reference.size};
     bool stands = reader->tries_paths_as_given && vl_is_file(reference.location);
-    return (vl_source){vl_source_locate(stands ? "." : file->media_folder, reference.location)};
+    return vl_source_locate(stands ? "." : file->media_folder, reference.location);
 }

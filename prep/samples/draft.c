@@ -24,8 +24,7 @@ static vl_status measure_image(const vl_image_options *options, bool keep_file, 
     if (!keep_file)
         return vl_image_probe(source, options, size, err);
     VL_TRY(vl_source_read(source, options->allow_http, &origin->file, err));
-    return vl_image_measure(origin->file.data, origin->file.size, vl_source_name(source.location).text,
-                            options, size, err);
+    return vl_image_measure(vl_source_loaded(source, &origin->file), options, size, err);
 }
 
 static vl_status fit_image(const vl_sizing *sizing, const vl_media_request *request, const char *location,

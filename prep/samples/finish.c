@@ -21,8 +21,7 @@ static vl_status decode_image(const vl_sizing *sizing, const vl_medium_origin *o
     vl_image image;
     vl_extent size = fitted->size;
     bool is_random = key && sizing->is_random, is_plain = !is_random && !sizing->rule->shape_image;
-    VL_TRY(vl_image_decode(origin->file.data, origin->file.size,
-                           vl_source_name(origin->sources.items[0].location).text, &sizing->reading,
+    VL_TRY(vl_image_decode(vl_source_loaded(origin->sources.items[0], &origin->file), &sizing->reading,
                            is_plain ? &size : NULL, &image, err));
     if (is_random)
         augment(sizing, &image, size, *key);

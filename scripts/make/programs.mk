@@ -1,7 +1,7 @@
 # Each top-level folder becomes an archive, which the programs and the C tests link.
 
-# prep/video/ffmpeg is a module of its own, so that only a run with video loads FFmpeg.
-PREP_SOURCES := $(filter-out prep/main.c prep/video/ffmpeg/%,$(call sources,prep,c))
+# The modules are libraries of their own; see targets/modules.mk.
+PREP_SOURCES := $(filter-out prep/main.c prep/video/ffmpeg/% prep/image/modules/%,$(call sources,prep,c))
 TRAIN_SOURCES := $(filter-out train/main.c,$(call sources,train,c))
 KERNEL_SOURCES := $(filter-out kernels/cuda/%,$(call sources,kernels,c))
 

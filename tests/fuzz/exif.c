@@ -1,4 +1,4 @@
-/* The parsers that vltune has of its own for images: EXIF, and the JPEG, PNG, GIF and BMP headers. */
+/* The parsers that vltune has of its own for images: EXIF, XMP, signatures and the formats' headers. */
 #include "prep/image/formats/exif.h"
 
 #include <stdlib.h>
@@ -16,8 +16,12 @@ static void read_header(const vl_image_format *format, vl_bytes file)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     vl_bytes bytes = {data, size};
-    vl_orientation orientation = vl_exif_orientation(bytes);
+    vl_orientation orientation = vl_find_orientation(bytes, bytes);
     VL_ASSERT(orientation >= VL_ORIENT_KEEP && orientation <= VL_ORIENT_TURN_LEFT);
+    const vl_image_format *format;
+    vl_image_format_find(bytes, &format, &(vl_error){0});
+    read_header(&vl_heif_format, bytes);
+    read_header(&vl_pdf_format, bytes);
     read_header(&vl_jpeg_format, bytes);
     read_header(&vl_png_format, bytes);
     read_header(&vl_gif_format, bytes);

@@ -4,6 +4,7 @@ import base64
 import http.server
 import io
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -14,8 +15,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from PIL import Image, ImageFile, ImageOps
-from support.media import FAILED, IO, Media, needs_ffmpeg, noise, saved, scene
+from PIL import Image, ImageFile
+from support.media import (
+    FAILED,
+    IO,
+    Media,
+    as_pillow_shows,
+    needs_ffmpeg,
+    needs_heif,
+    needs_pdf,
+    noise,
+    saved,
+    scene,
+)
 from support.programs import run, tool
 
 
@@ -23,14 +35,6 @@ from support.programs import run, tool
 def media():
     with Media(env={**os.environ, "no_proxy": "127.0.0.1"}) as running:
         yield running
-
-
-def as_pillow_shows(path):
-    with Image.open(path) as image:
-        upright = ImageOps.exif_transpose(image).convert("RGBA")
-    white = Image.new("RGB", upright.size, "white")
-    white.paste(upright, mask=upright.getchannel("A"))
-    return np.asarray(white)
 
 
 def check(media, path, expected=None):
@@ -199,6 +203,84 @@ def test_orientations(media, tmp_path, kind):
             assert_array_equal(media.image(path, ignore_exif=True), plain)
 
 
+def exif_block(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    return exif.tobytes()
+
+
+XMP = [
+    b'<rdf:Description tiff:Orientation="6"/>',
+    b"<x>tiff:Orientation</x><tiff:Orientation>7</tiff:Orientation>",
+]
+
+
+@pytest.mark.parametrize("kind", ["jpg", "webp", "tiff"])
+@pytest.mark.parametrize("xmp", XMP)
+def test_orientation_in_xmp_yields_to_exif(media, tmp_path, kind, xmp):
+    options = {"tiffinfo": {700: xmp}} if kind == "tiff" else {"xmp": xmp}
+    path = saved(tmp_path / f"a.{kind}", scene(40, 40), **options)
+    assert (as_pillow_shows(path) != as_pillow_shows(saved(tmp_path / f"b.{kind}", scene(40, 40)))).any()
+    check(media, path)
+    both = {"tiffinfo": {700: xmp, 274: 3}} if kind == "tiff" else {"xmp": xmp, "exif": exif_block(3)}
+    check(media, saved(path, scene(40, 24), **both))
+
+
+def png_metadata():
+    block = exif_block(6)
+    profile = f"\nexif\n{len(block):8}\n{block[:9].hex()}\n{block[9:].hex()}\n".encode()
+    yield chunk(b"eXIf", block[6:])
+    yield chunk(b"tEXt", b"Raw profile type exif\0" + profile)
+    yield chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(profile))
+    yield chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + XMP[0])
+    yield chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0en\0key\0" + zlib.compress(XMP[1]))
+
+
+@pytest.mark.parametrize("size", [(9, 5), (400, 300)], ids=["small", "longer than a probe"])
+def test_orientation_anywhere_in_a_png(media, tmp_path, size):
+    path = saved(tmp_path / "a.png", noise(*size))
+    content, comment = path.read_bytes(), chunk(b"tEXt", b"Comment\0" + b"x" * 50)
+    for metadata in png_metadata():
+        for at in [content.index(b"IDAT") - 4, len(content) - 12]:
+            path.write_bytes(content[:at] + comment + metadata + comment + content[at:])
+            assert as_pillow_shows(path).shape[:2] == size[::-1]
+            check(media, path)
+
+
+@pytest.mark.parametrize("name, options", [("a.png", {}), ("a.tiff", {"compression": "tiff_lzw"})])
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_16_bit_grey_shows_the_bits_in_use(media, tmp_path, name, options, bits):
+    grey = np.random.default_rng(0).integers(0, 1 << bits, (37, 53), np.uint16)
+    path = saved(tmp_path / name, grey, **options)
+    expected = (grey >> (bits - 8)).astype(np.uint8)[..., None].repeat(3, 2)
+    check(media, path, None if bits == 8 else expected)  # Pillow clips the others to white
+    if name == "a.tiff" and shutil.which("tiffcp"):
+        run("tiffcp", "-t", "-w", 16, "-l", 32, "-B", path, tmp_path / "tiled.tiff")
+        check(media, tmp_path / "tiled.tiff", expected)
+
+
+@pytest.mark.parametrize(
+    "suffix, name",
+    [("jp2", "JPEG 2000"), ("j2k", "JPEG 2000"), ("eps", "EPS")]
+    + [(name.lower(), name) for name in ["PPM", "TGA", "ICO", "QOI", "DDS", "PCX", "SGI"]],
+)
+def test_other_formats_are_refused_by_name(media, tmp_path, suffix, name):
+    path = saved(tmp_path / f"a.{suffix}", scene(32, 32)).rename(tmp_path / "a.jpg")
+    assert re.search(f"does not read .*{name}", media.refusal("probe", path))
+
+
+def test_files_that_pass_for_pictures_are_named(media, tmp_path):
+    contents = {
+        "SVG": b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>',
+        "PGM": b"P5 1 1 255 a",
+        "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n",
+        "MP4": b"\0\0\0\x18ftypisom\0\0\0\0",
+    }
+    for name, content in contents.items():
+        (tmp_path / "a.png").write_bytes(content)
+        assert name in media.refusal("probe", tmp_path / "a.png")
+
+
 def test_alpha_is_laid_on_white_or_dropped(media, tmp_path):
     pixels = np.zeros((256, 256, 4), np.uint8)
     pixels[..., 0], pixels[..., 3] = np.mgrid[:256, :256]
@@ -216,6 +298,8 @@ CUT_KINDS = [
     ("a.tiff", {}),
     ("a.tiff", {"compression": "tiff_lzw"}),
     *[pytest.param(f"a.{kind}", {}, marks=needs_ffmpeg) for kind in ["gif", "bmp"]],
+    pytest.param("a.avif", {}, marks=needs_heif),
+    pytest.param("a.pdf", {}, marks=needs_pdf),
 ]
 
 
@@ -266,13 +350,15 @@ def test_cut_off_files_may_be_tolerated(tmp_path, monkeypatch, name, options):
 def test_refusals(media, tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "page.jpg").write_text("<html>Not found</html>")
+    (tmp_path / "words").write_text("Not found")
     os.mkfifo(tmp_path / "pipe")
     write_png(tmp_path / "flat", (0, 5), 8, 2, b"")
     write_png(tmp_path / "huge", (20_000, 20_000), 8, 2, b"")
     causes = {
         "absent": "No such file",
         "empty": "empty",
-        "page.jpg": "not a JPEG",
+        "page.jpg": "an HTML page",
+        "words": "not a JPEG",
         "pipe": "not a regular file",
         "flat": "5x0",
         "huge": "over the limit of 268435456 pixels",
@@ -345,13 +431,15 @@ def test_http_only_where_allowed(media, tmp_path):
         server.shutdown()
 
 
-def test_without_the_module_only_rare_formats_fail(tmp_path):
+def test_without_the_modules_only_rare_formats_fail(tmp_path):
     (tmp_path / "bin").mkdir()
     with Media(shutil.copy(tool("prep/media"), tmp_path / "bin")) as media:
         check(media, saved(tmp_path / "a.png", noise(5, 7)))
         assert "FFmpeg module" in media.refusal(
             "probe", saved(tmp_path / "a.bmp", noise(5, 7)), status=FAILED
         )
+        for name, package in [("a.avif", "libheif-dev"), ("a.pdf", "libpoppler-glib-dev")]:
+            assert package in media.refusal("probe", saved(tmp_path / name, noise(5, 7)), status=FAILED)
         assert "FFmpeg module" in media.refusal("scan", tmp_path / "a.mp4", status=FAILED)
 
 

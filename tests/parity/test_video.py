@@ -83,6 +83,10 @@ def remux(source, path, shift=0):
         ("a.mp4", "mpeg4", {"g": "12"}),
         ("a.mpg", "mpeg2video", {"g": "12", "bf": "2"}),
         ("a.wmv", "wmv2", {"g": "12"}),
+        ("a.ogv", "libvpx", VPX),
+        ("a.mxf", "mpeg2video", {"g": "12", "bf": "2"}),
+        ("a.nut", "libx264", H264),
+        ("a.y4m", "rawvideo", {}),
     ],
 )
 def test_any_frame_equals_a_full_decode(media, tmp_path, name, codec, options):
@@ -132,6 +136,7 @@ def test_hevc_in_avi(media, tmp_path, source, tag, parameters):
     [
         ("a.avi", "mjpeg", "yuvj420p", (48, 64)),
         ("a.gif", "gif", "rgb8", (48, 64)),
+        ("a.apng", "apng", "rgb24", (48, 64)),
         ("a.mp4", "libx264", "yuv420p", (38, 50)),
         ("a.mp4", "libx264", "yuv420p", (38, 62)),
         ("a.mp4", "libx264", "yuv444p", (37, 51)),

@@ -7,16 +7,20 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from .programs import BUILD, tool
 
 FAILED, BAD_DATA, IO = 1, 3, 4
 BICUBIC, LANCZOS, BICUBIC_FLOAT = range(3)
 
-needs_ffmpeg = pytest.mark.skipif(
-    not (BUILD / "lib/vltune/libvltune-video.so").exists(), reason="built without the FFmpeg module"
-)
+
+def needs_module(name):
+    missing = not (BUILD / f"lib/vltune/libvltune-{name}.so").exists()
+    return pytest.mark.skipif(missing, reason=f"built without the {name} module")
+
+
+needs_ffmpeg, needs_heif, needs_pdf = map(needs_module, ["video", "heif", "pdf"])
 
 
 class Media:
@@ -57,6 +61,14 @@ def frames_of(answer):
     return np.frombuffer(answer["bytes"], np.uint8).reshape(-1, *answer["size"], 3)
 
 
+def as_pillow_shows(path):
+    with Image.open(path) as image:
+        upright = ImageOps.exif_transpose(image).convert("RGBA")
+    white = Image.new("RGB", upright.size, "white")
+    white.paste(upright, mask=upright.getchannel("A"))
+    return np.asarray(white)
+
+
 def noise(height, width, channels=3, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, channels), dtype=np.uint8)
 
@@ -91,4 +103,23 @@ def write_video(path, count, codec="libx264", size=(48, 64), rate=25, stamps=Non
             frame.pts = stamps[number] if stamps else number
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return path
+
+
+def write_pdf(path, *pages):
+    """Each page is the text that it shows above a red box, and its further entries, such as "/Rotate 90"."""
+    kids = " ".join(f"{3 + 2 * i} 0 R" for i in range(len(pages)))
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
+    for text, entries in pages:
+        font = "<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
+        content = f"BT /F 18 Tf 10 70 Td ({text}) Tj ET 1 0 0 rg 10 10 50 30 re f"
+        page = f"/MediaBox[0 0 150.2 100]/Resources{font}/Contents {len(objects) + 2} 0 R{entries}"
+        objects.append(f"<</Type/Page/Parent 2 0 R{page}>>")
+        objects.append(f"<</Length {len(content)}>>\nstream\n{content}\nendstream")
+    body, table = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
+    for number, text in enumerate(objects, 1):
+        table += f"{len(body):010} 00000 n \n"
+        body += f"{number} 0 obj\n{text}\nendobj\n"
+    trailer = f"trailer\n<</Size {len(objects) + 1}/Root 1 0 R>>\nstartxref\n{len(body)}\n%%EOF\n"
+    path.write_text(body + table + trailer)
     return path

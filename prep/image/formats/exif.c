@@ -1,5 +1,7 @@
 #include "prep/image/formats/exif.h"
 
+#include <ctype.h>
+
 enum { HEADER_BYTES = 8, COUNT_BYTES = 2, ENTRY_BYTES = 12, TYPE_BYTE = 1, TYPE_SHORT = 3, TYPE_LONG = 4 };
 enum { TAG_ORIENTATION = 274 };
 
@@ -42,10 +44,26 @@ static int64_t find_tag(vl_bytes tiff, uint32_t tag)
     return -1;
 }
 
-vl_orientation vl_exif_orientation(vl_bytes exif)
+/* As an attribute or as an element; or -1. */
+static int64_t find_in_xmp(vl_bytes xmp)
+{
+    static const char name[] = "tiff:Orientation";
+    for (const uint8_t *found; xmp.size && (found = memmem(xmp.data, xmp.size, name, strlen(name)));) {
+        size_t end = (size_t)(found - xmp.data) + strlen(name);
+        xmp = (vl_bytes){xmp.data + end, xmp.size - end};
+        size_t at = vl_bytes_have(xmp, 0, "=\"", 2) ? 2 : vl_bytes_have(xmp, 0, ">", 1);
+        if (at && at < xmp.size && isdigit(xmp.data[at]))
+            return xmp.data[at] - '0';
+    }
+    return -1;
+}
+
+vl_orientation vl_find_orientation(vl_bytes exif, vl_bytes xmp)
 {
     while (vl_bytes_have(exif, 0, "Exif\0\0", 6))
         exif = (vl_bytes){exif.data + 6, exif.size - 6};
     int64_t value = find_tag(exif, TAG_ORIENTATION);
+    if (value < 0)
+        value = find_in_xmp(xmp);
     return value >= VL_ORIENT_KEEP && value <= VL_ORIENT_TURN_LEFT ? (vl_orientation)value : VL_ORIENT_KEEP;
 }

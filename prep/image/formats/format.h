@@ -12,15 +12,18 @@ typedef struct {
 } vl_bytes;
 
 typedef struct {
+    int32_t page; /* these two are given to `read_header`; 0 if no page is named */
+    double dots_per_inch;
     vl_extent size; /* as stored */
     vl_orientation orientation;
     size_t data_offset; /* where the compressed pixels start; JPEG and PNG only */
 } vl_image_header;
 
 typedef struct {
-    uint8_t *pixels; /* of the header's size; the caller frees them, also after a failure */
-    bool has_alpha;  /* RGBA in place of RGB */
-    bool is_cut_off; /* the data ended early, and the rest is filler */
+    uint8_t *pixels;    /* of the header's size; the caller frees them, also after a failure */
+    bool has_alpha;     /* RGBA in place of RGB */
+    bool is_multiplied; /* the colours, by their alpha */
+    bool is_cut_off;    /* the data ended early, and the rest is filler */
     /* May be given to `decode`, started. A format that sends its rows there leaves `pixels` NULL. */
     vl_resizer *resizer;
 } vl_raster;
@@ -32,16 +35,20 @@ typedef struct {
      * read in full for its header. */
     bool (*shows_end)(vl_bytes end);
     vl_status (*decode)(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err);
-    bool feeds_resizer;
+    /* Whether a file's start gave all of its header, as nothing after the pixels adds to it. NULL for yes. */
+    bool (*ends_plainly)(int fd, size_t size, const vl_image_header *header);
+    bool feeds_resizer, has_pages;
     bool always_upright; /* Pillow applies this format's orientation unasked */
 } vl_image_format;
 
 extern const vl_image_format vl_jpeg_format, vl_png_format, vl_webp_format;
-extern const vl_image_format vl_gif_format, vl_bmp_format, vl_tiff_format;
+extern const vl_image_format vl_gif_format, vl_bmp_format, vl_tiff_format, vl_heif_format, vl_pdf_format;
 
-/* The usual PNG, at several times libpng's speed. Returns false, with no pixels, for any other or a faulty
- * one. */
-bool vl_png_decode_fast(vl_bytes file, const vl_image_header *header, vl_raster *raster);
+/* Where there is none, the message says what else the file is. */
+vl_status vl_image_format_find(vl_bytes file, const vl_image_format **format, vl_error *err);
+
+/* Makes RGB, in place, of `count` 16-bit grey samples that lie at the start of room for it. */
+void vl_grey16_to_rgb(uint8_t *pixels, size_t count);
 
 static inline uint32_t vl_big_endian(const uint8_t *bytes, int count)
 {

@@ -30,7 +30,8 @@ static bool has_length(int marker)
 
 static vl_status read_header(vl_bytes file, vl_image_header *header, vl_error *err)
 {
-    bool has_exif = false;
+    static const char xmp_mark[] = "http://ns.adobe.com/xap/1.0/";
+    vl_bytes exif = {0}, xmp = {0};
     for (size_t at = 2; at + 4 <= file.size;) {
         int marker = file.data[at + 1];
         if (file.data[at] != 0xff || !has_length(marker)) {
@@ -43,15 +44,16 @@ static vl_status read_header(vl_bytes file, vl_image_header *header, vl_error *e
             break;
         if (marker == MARKER_SOS) {
             header->data_offset = at;
+            header->orientation = vl_find_orientation(exif, xmp);
             return VL_OK;
         }
         if (starts_frame(marker) && segment.size >= 5)
             header->size =
                 vl_header_extent(vl_big_endian(segment.data + 1, 2), vl_big_endian(segment.data + 3, 2));
-        if (marker == MARKER_APP1 && !has_exif && vl_bytes_have(segment, 0, "Exif\0\0", 6)) {
-            header->orientation = vl_exif_orientation(segment);
-            has_exif = true;
-        }
+        if (marker == MARKER_APP1 && !exif.data && vl_bytes_have(segment, 0, "Exif\0\0", 6))
+            exif = segment;
+        if (marker == MARKER_APP1 && vl_bytes_have(segment, 0, xmp_mark, sizeof xmp_mark))
+            xmp = segment;
     }
     return vl_fail(err, VL_BAD_DATA, "the JPEG is cut off in its header");
 }

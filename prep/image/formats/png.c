@@ -1,32 +1,32 @@
 /* PNG through libpng. As in Pillow, gamma and colour profiles are ignored. */
+#include "prep/image/formats/png.h"
 #include "prep/image/formats/encode.h"
-#include "prep/image/formats/exif.h"
 
 #include <png.h>
 #include <string.h>
 
-enum { SIGNATURE_BYTES = 8, CHUNK_FRAME_BYTES = 12, IHDR_BYTES = 13 };
+enum { IHDR_BYTES = 13 };
 
 static bool matches(vl_bytes file)
 {
-    return vl_bytes_have(file, 0, "\x89PNG\r\n\x1a\n", SIGNATURE_BYTES);
+    return vl_bytes_have(file, 0, "\x89PNG\r\n\x1a\n", VL_PNG_SIGNATURE_BYTES);
 }
 
 static vl_status read_header(vl_bytes file, vl_image_header *header, vl_error *err)
 {
-    for (size_t at = SIGNATURE_BYTES; at + 8 <= file.size;) {
+    for (size_t at = VL_PNG_SIGNATURE_BYTES; at + 8 <= file.size;) {
         if (vl_bytes_have(file, at + 4, "IDAT", 4)) {
             header->data_offset = at;
+            header->orientation = vl_png_orientation(file);
             return VL_OK;
         }
         vl_bytes chunk = {file.data + at + 8, vl_big_endian(file.data + at, 4)};
-        if (at + CHUNK_FRAME_BYTES + chunk.size > file.size)
+        if (at + VL_PNG_CHUNK_FRAME_BYTES + chunk.size > file.size)
             break;
-        if (at == SIGNATURE_BYTES && vl_bytes_have(file, at + 4, "IHDR", 4) && chunk.size == IHDR_BYTES)
+        if (at == VL_PNG_SIGNATURE_BYTES && vl_bytes_have(file, at + 4, "IHDR", 4) &&
+            chunk.size == IHDR_BYTES)
             header->size = vl_header_extent(vl_big_endian(chunk.data + 4, 4), vl_big_endian(chunk.data, 4));
-        if (vl_bytes_have(file, at + 4, "eXIf", 4))
-            header->orientation = vl_exif_orientation(chunk);
-        at += CHUNK_FRAME_BYTES + chunk.size;
+        at += VL_PNG_CHUNK_FRAME_BYTES + chunk.size;
     }
     return vl_fail(err, VL_BAD_DATA, "the PNG is cut off in its header");
 }
@@ -38,7 +38,7 @@ static bool shows_end(vl_bytes end)
 
 typedef struct {
     vl_bytes rest;
-    bool file_ended;
+    bool file_ended, is_grey16;
     vl_error *err;
 } reading;
 
@@ -71,15 +71,22 @@ static void read_pixels(png_structp png, png_infop info, vl_raster *raster)
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL,
                                 -1); /* skips all that pixels do not need */
     png_read_info(png, info);
-    png_set_expand(png);
-    png_set_strip_16(png);
-    png_set_gray_to_rgb(png);
+    reading *self = png_get_io_ptr(png);
+    self->is_grey16 = png_get_color_type(png, info) == PNG_COLOR_TYPE_GRAY &&
+                      png_get_bit_depth(png, info) == 16 && !png_get_valid(png, info, PNG_INFO_tRNS);
+    if (self->is_grey16) {
+        png_set_swap(png);
+    } else {
+        png_set_expand(png);
+        png_set_strip_16(png);
+        png_set_gray_to_rgb(png);
+    }
     int passes = png_set_interlace_handling(png);
     png_read_update_info(png, info);
 
     size_t height = png_get_image_height(png, info), stride = png_get_rowbytes(png, info);
     raster->has_alpha = png_get_channels(png, info) == 4;
-    raster->pixels = vl_allocate(height, stride);
+    raster->pixels = vl_allocate(height, self->is_grey16 ? stride / 2 * 3 : stride);
     for (int pass = 0; pass < passes; pass++)
         for (size_t y = 0; y < height; y++)
             png_read_row(png, raster->pixels + y * stride, NULL);
@@ -104,11 +111,13 @@ static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster 
     png_set_read_fn(png, &self, give_bytes);
     bool whole = try_reading(png, info, raster);
     png_destroy_read_struct(&png, &info, NULL);
+    if (self.is_grey16 && raster->pixels)
+        vl_grey16_to_rgb(raster->pixels, vl_extent_bytes(header->size) / 3);
     raster->is_cut_off = self.file_ended && raster->pixels;
     return whole || raster->is_cut_off ? VL_OK : VL_BAD_DATA;
 }
 
-const vl_image_format vl_png_format = {matches, read_header, shows_end, decode};
+const vl_image_format vl_png_format = {matches, read_header, shows_end, decode, vl_png_ends_plainly};
 
 vl_status vl_image_encode_png(const vl_image *image, vl_buffer *out, vl_error *err)
 {

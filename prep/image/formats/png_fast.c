@@ -1,6 +1,6 @@
 /* Screenshots and scans: 8-bit RGB or RGBA without interlacing. libdeflate inflates the picture in one call,
  * and SSE2 undoes the row filters a pixel at a time. */
-#include "prep/image/formats/format.h"
+#include "prep/image/formats/png.h"
 
 #ifdef __SSE2__
 
@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum { FILTER_NONE, FILTER_SUB, FILTER_UP, FILTER_AVERAGE, FILTER_PAETH };
-enum { FIRST_CHUNK = 8, FORMAT_FIELDS = 24, CHUNK_FRAME_BYTES = 12 };
+enum { FORMAT_FIELDS = 24 };
 enum { SLACK = 16 }; /* rows are read and written in vectors, which run past their end */
 
 /* 0 for a format that is not handled here. The fields: depth, colour type, compression, filtering, interlace.
@@ -24,15 +24,15 @@ static size_t count_channels(vl_bytes file)
 
 static bool gather_compressed(vl_bytes file, vl_buffer *compressed)
 {
-    for (size_t at = FIRST_CHUNK; at + CHUNK_FRAME_BYTES <= file.size;) {
+    for (size_t at = VL_PNG_SIGNATURE_BYTES; at + VL_PNG_CHUNK_FRAME_BYTES <= file.size;) {
         size_t size = vl_big_endian(file.data + at, 4);
-        if (at + CHUNK_FRAME_BYTES + size > file.size || vl_bytes_have(file, at + 4, "tRNS", 4))
+        if (at + VL_PNG_CHUNK_FRAME_BYTES + size > file.size || vl_bytes_have(file, at + 4, "tRNS", 4))
             return false;
         if (vl_bytes_have(file, at + 4, "IDAT", 4))
             vl_buffer_append(compressed, file.data + at + 8, size);
         else if (compressed->size > 0)
             break;
-        at += CHUNK_FRAME_BYTES + size;
+        at += VL_PNG_CHUNK_FRAME_BYTES + size;
     }
     return compressed->size > 0;
 }

@@ -1,6 +1,5 @@
 /* GIF and BMP: the headers are read here, and the FFmpeg module decodes the first picture. */
 #include "prep/image/formats/module.h"
-#include "shared/files/module.h"
 
 #include <stdlib.h>
 
@@ -8,18 +7,9 @@ static vl_lazy_module ffmpeg = {
     "libvltune-video.so", "vl_picture_module_start", VL_PICTURE_MODULE_VERSION,
     "GIF and BMP need the FFmpeg module; install libavformat-dev, libavcodec-dev and libswscale-dev"};
 
-/* Headers ask for the module too, so that its absence shows before training starts. */
-static vl_status need_module(vl_error *err)
-{
-    const void *module;
-    return vl_module_get(&ffmpeg, &module, err);
-}
-
 static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
 {
-    const vl_picture_module *module;
-    VL_TRY(vl_module_get(&ffmpeg, (const void **)&module, err));
-    return module->decode(file, header, raster, err);
+    return vl_module_decode(&ffmpeg, file, header, raster, err);
 }
 
 static bool matches_gif(vl_bytes file)
@@ -55,7 +45,7 @@ static vl_status read_gif_header(vl_bytes file, vl_image_header *header, vl_erro
     if (!has_whole_gif_picture(file))
         return vl_fail(err, VL_BAD_DATA, "the GIF is cut off");
     header->size = vl_header_extent(vl_little_endian(file.data + 8, 2), vl_little_endian(file.data + 6, 2));
-    return need_module(err);
+    return vl_module_read_header(&ffmpeg, file, header, err);
 }
 
 static bool matches_bmp(vl_bytes file)
@@ -72,7 +62,7 @@ static vl_status read_bmp_header(vl_bytes file, vl_image_header *header, vl_erro
     int32_t height =
         (int32_t)vl_little_endian(file.data + 18 + side_bytes, side_bytes); /* negative: top first */
     header->size = vl_header_extent(llabs(height), vl_little_endian(file.data + 18, side_bytes));
-    return need_module(err);
+    return vl_module_read_header(&ffmpeg, file, header, err);
 }
 
 static vl_status decode_bmp(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)

@@ -127,6 +127,17 @@ static vl_status check_pieces(const reader *self, vl_error *err)
     return VL_OK;
 }
 
+static vl_orientation find_orientation(TIFF *tiff)
+{
+    uint16_t tag;
+    if (TIFFGetField(tiff, TIFFTAG_ORIENTATION, &tag))
+        return (vl_orientation)tag; /* libtiff keeps it in range */
+    uint32_t size = 0;
+    const uint8_t *xmp = NULL;
+    TIFFGetField(tiff, TIFFTAG_XMLPACKET, &size, &xmp);
+    return vl_find_orientation((vl_bytes){0}, (vl_bytes){xmp, size});
+}
+
 static vl_status describe(const reader *self, vl_image_header *header, vl_error *err)
 {
     TIFF *tiff = self->tiff;
@@ -134,8 +145,7 @@ static vl_status describe(const reader *self, vl_image_header *header, vl_error 
     if (short_tag(tiff, TIFFTAG_SAMPLEFORMAT) != SAMPLEFORMAT_UINT || !TIFFRGBAImageOK(tiff, cause))
         return vl_fail(err, VL_BAD_DATA, "this TIFF cannot be read (%s); convert it to PNG", cause);
     header->size = vl_header_extent(long_tag(tiff, TIFFTAG_IMAGELENGTH), long_tag(tiff, TIFFTAG_IMAGEWIDTH));
-    header->orientation =
-        (vl_orientation)short_tag(tiff, TIFFTAG_ORIENTATION); /* libtiff keeps it in range */
+    header->orientation = find_orientation(tiff);
     return check_pieces(self, err);
 }
 
@@ -164,14 +174,31 @@ static uint16_t keep_alpha_as_stored(TIFF *tiff)
     return kind;
 }
 
-static void straighten_alpha(uint8_t *pixels, size_t count, uint16_t kind)
+/* In place of libtiff's own, which keeps the high byte. */
+static void put_grey16(TIFFRGBAImage *image, uint32_t *to, uint32_t x, uint32_t y, uint32_t width,
+                       uint32_t height, int32_t from_skew, int32_t to_skew, unsigned char *samples)
 {
-    for (uint8_t *pixel = pixels; pixel < pixels + 4 * count; pixel += 4) {
-        if (kind == EXTRASAMPLE_UNSPECIFIED)
-            pixel[3] = 255;
-        for (int channel = 0; channel < 3 && kind == EXTRASAMPLE_ASSOCALPHA && pixel[3]; channel++)
-            pixel[channel] = (uint8_t)VL_MIN(pixel[channel] * 255 / pixel[3], 255);
-    }
+    (void)image, (void)x, (void)y;
+    for (const uint16_t *from = (uint16_t *)samples; height > 0; height--, from += from_skew, to += to_skew)
+        for (uint32_t i = 0; i < width; i++)
+            *to++ = *from++;
+}
+
+/* Gives RGBA words, or says that they are grey samples. */
+static bool read_words(TIFF *tiff, uint32_t *words, bool *is_grey16)
+{
+    TIFFRGBAImage image;
+    char cause[MESSAGE_BYTES];
+    if (!TIFFRGBAImageBegin(&image, tiff, true, cause))
+        return false;
+    image.req_orientation = image.orientation; /* libtiff can flip a picture but not turn it */
+    *is_grey16 = image.isContig && image.samplesperpixel == 1 && image.bitspersample == 16 &&
+                 image.photometric == PHOTOMETRIC_MINISBLACK;
+    if (*is_grey16)
+        image.put.contig = put_grey16;
+    bool is_read = TIFFRGBAImageGet(&image, words, image.width, image.height);
+    TIFFRGBAImageEnd(&image);
+    return is_read;
 }
 
 static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster *raster, vl_error *err)
@@ -179,17 +206,23 @@ static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster 
     reader self;
     VL_TRY(open_reader(&self, file, err));
     size_t count = vl_extent_bytes(header->size) / 3;
-    *raster = (vl_raster){.pixels = vl_allocate(count, 4), .has_alpha = true};
     uint16_t alpha = keep_alpha_as_stored(self.tiff);
-    int as_stored =
-        short_tag(self.tiff, TIFFTAG_ORIENTATION); /* libtiff can flip a picture but not turn it */
-    bool is_read =
-        TIFFReadRGBAImageOriented(self.tiff, (uint32_t)header->size.width, (uint32_t)header->size.height,
-                                  (uint32_t *)raster->pixels, as_stored, true);
+    uint32_t *words = vl_allocate(count, sizeof *words);
+    raster->pixels = (uint8_t *)words;
+    bool is_grey16 = false, is_read = read_words(self.tiff, words, &is_grey16);
     TIFFClose(self.tiff);
     if (!is_read || self.fault[0])
         return fail_damaged(&self, err);
-    straighten_alpha(raster->pixels, count, alpha);
+    if (is_grey16) {
+        for (size_t i = 0; i < count; i++)
+            memcpy(raster->pixels + i * sizeof(uint16_t), &(uint16_t){(uint16_t)words[i]}, sizeof(uint16_t));
+        vl_grey16_to_rgb(raster->pixels, count);
+        return VL_OK;
+    }
+    raster->has_alpha = true;
+    raster->is_multiplied = alpha == EXTRASAMPLE_ASSOCALPHA;
+    for (size_t i = 0; i < count && alpha == EXTRASAMPLE_UNSPECIFIED; i++)
+        raster->pixels[i * 4 + 3] = 255;
     return VL_OK;
 }
 

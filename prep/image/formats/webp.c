@@ -8,6 +8,16 @@ static bool matches(vl_bytes file)
     return vl_bytes_have(file, 0, "RIFF", 4) && vl_bytes_have(file, 8, "WEBP", 4);
 }
 
+static vl_bytes find_chunk(const WebPDemuxer *parts, const char *kind)
+{
+    WebPChunkIterator found;
+    if (!WebPDemuxGetChunk(parts, kind, 1, &found))
+        return (vl_bytes){0};
+    vl_bytes content = {found.chunk.bytes, found.chunk.size};
+    WebPDemuxReleaseChunkIterator(&found);
+    return content;
+}
+
 static vl_status read_header(vl_bytes file, vl_image_header *header, vl_error *err)
 {
     WebPDemuxer *parts = WebPDemux(&(WebPData){file.data, file.size});
@@ -15,11 +25,7 @@ static vl_status read_header(vl_bytes file, vl_image_header *header, vl_error *e
         return vl_fail(err, VL_BAD_DATA, "the WebP is cut off or damaged");
     header->size = vl_header_extent(WebPDemuxGetI(parts, WEBP_FF_CANVAS_HEIGHT),
                                     WebPDemuxGetI(parts, WEBP_FF_CANVAS_WIDTH));
-    WebPChunkIterator exif;
-    if (WebPDemuxGetChunk(parts, "EXIF", 1, &exif)) {
-        header->orientation = vl_exif_orientation((vl_bytes){exif.chunk.bytes, exif.chunk.size});
-        WebPDemuxReleaseChunkIterator(&exif);
-    }
+    header->orientation = vl_find_orientation(find_chunk(parts, "EXIF"), find_chunk(parts, "XMP "));
     WebPDemuxDelete(parts);
     return VL_OK;
 }

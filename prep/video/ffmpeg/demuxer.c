@@ -8,7 +8,7 @@
 enum { IO_BUFFER_BYTES = 64 * VL_KIB };
 
 /* Not among them: playlists and scripts (HLS, DASH, concat), whose purpose is to name other files. */
-static const char CONTAINERS[] = "mov,matroska,avi,flv,mpegts,mpeg,asf,gif";
+static const char CONTAINERS[] = "mov,matroska,avi,flv,mpegts,mpeg,asf,gif,ogg,mxf,nut,yuv4mpegpipe,apng";
 
 static int read_input(void *context, uint8_t *bytes, int wanted)
 {
@@ -69,7 +69,8 @@ static vl_status open_container(vl_demuxer *self, vl_error *err)
     if (avformat_open_input(&self->container, "", NULL, NULL) < 0 ||
         avformat_find_stream_info(self->container, NULL) < 0)
         return vl_fail(err, VL_BAD_DATA,
-                       "cut off, damaged, or not an MP4, MOV, MKV, WebM, AVI, FLV, MPEG, WMV or GIF video");
+                       "cut off, damaged, or not an MP4, MOV, MKV, WebM, AVI, FLV, MPEG, WMV, Ogg, MXF, NUT, "
+                       "Y4M, GIF or APNG video");
     return VL_OK;
 }
 

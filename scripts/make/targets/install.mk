@@ -1,4 +1,4 @@
-# Installing and packaging. The programs find each other and the video module by relative paths, so a tree can move.
+# Installing and packaging. The programs find each other and the modules by relative paths, so a tree can move.
 
 PREFIX ?= /usr/local
 ROOT = $(DESTDIR)$(PREFIX)
@@ -18,7 +18,7 @@ endef
 
 install-prep: prep
 	$(call install_program,vltune-prep)
-	$(if $(VIDEO_MODULE),install -D -s -m 644 -t '$(ROOT)/lib/vltune' $(VIDEO_MODULE))
+	$(if $(MODULES),install -D -s -m 644 -t '$(ROOT)/lib/vltune' $(MODULES))
 
 install-train: train
 	$(call install_program,vltune-train)

@@ -39,6 +39,7 @@ static const vl_option rows[] = {
     {"ignore_exif", VL_SWITCH, FIELD(ignore_exif), "false", .help = "Keep an image's stored orientation"},
     {"drop_alpha", VL_SWITCH, FIELD(drop_alpha), "false", .help = "Keep the colours under transparency, in place of laying it on white"},
     {"allow_cut_off_images", VL_SWITCH, FIELD(allow_cut_off_images), "false", .help = "Use what there is of a cut-off JPEG or PNG, with a warning"},
+    {"pdf_dpi", VL_INT, FIELD(pdf_dpi), .min = 1, .max = 2400, .help = "Draw a PDF's page with this many pixels to the inch, before it is sized as any image is; by default 144"},
     {"random_crop", VL_FLOAT, FIELD(random_crop), "0", .max = 1, .help = "If above 0, crop each training image at random, keeping at least this share of its area"},
     {"random_flip", VL_SWITCH, FIELD(random_flip), "false", .help = "Mirror half of the training images"},
     {"rand_augment", VL_SWITCH, FIELD(rand_augment), "false", .help = "Apply up to two of RandAugment's changes to each training image"},

@@ -32,6 +32,7 @@ typedef struct {
     bool do_image_splitting; /* counts only if it is given */
     int64_t image_resized_width, image_resized_height, video_resized_width, video_resized_height;
     bool ignore_exif, drop_alpha, allow_cut_off_images;
+    int64_t pdf_dpi;
     double random_crop;
     bool random_flip, rand_augment;
     double fps;

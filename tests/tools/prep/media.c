@@ -47,7 +47,7 @@ static vl_extent extent(const call *self, const char *name)
 static vl_image_options image_options(const call *self)
 {
     return (vl_image_options){flag(self, "ignore_exif"), flag(self, "drop_alpha"),
-                              flag(self, "allow_cut_off"), flag(self, "allow_http")};
+                              flag(self, "allow_cut_off"), flag(self, "allow_http"), number(self, "pdf_dpi")};
 }
 
 static void give_size(call *self, vl_extent size)
@@ -67,25 +67,25 @@ static void give_time(call *self, const char *name, double start)
     json_object_set_new(self->answer, name, json_real(cpu_seconds() - start));
 }
 
-static vl_status best_simd(call *self, const char *location)
+static vl_status best_simd(call *self, vl_source source)
 {
-    (void)location;
+    (void)source;
     json_object_set_new(self->answer, "simd", json_integer(vl_simd_best()));
     return VL_OK;
 }
 
-static vl_status probe(call *self, const char *location)
+static vl_status probe(call *self, vl_source source)
 {
     vl_image_options options = image_options(self);
     vl_extent size;
-    VL_TRY(vl_image_probe((vl_source){location}, &options, &size, &self->err));
+    VL_TRY(vl_image_probe(source, &options, &size, &self->err));
     give_size(self, size);
     return VL_OK;
 }
 
-static vl_status fit(call *self, const char *location)
+static vl_status fit(call *self, vl_source source)
 {
-    (void)location;
+    (void)source;
     vl_fit_rule rule = {(int32_t)number(self, "factor"), number(self, "min_pixels"),
                         number(self, "max_pixels"), flag(self, "round_up_thin_sides")};
     vl_extent size;
@@ -127,14 +127,13 @@ static void change(const call *self, vl_image *image)
         vl_image_resize(image, size, filter);
 }
 
-static vl_status read_image(call *self, const char *location)
+static vl_status read_image(call *self, vl_source source)
 {
     vl_image_options options = image_options(self);
     vl_image image;
     double start = cpu_seconds();
     vl_extent wanted = extent(self, "read_size");
-    VL_TRY(
-        vl_image_read((vl_source){location}, &options, wanted.height ? &wanted : NULL, &image, &self->err));
+    VL_TRY(vl_image_read(source, &options, wanted.height ? &wanted : NULL, &image, &self->err));
     give_time(self, "decode_seconds", start);
     start = cpu_seconds();
     change(self, &image);
@@ -183,13 +182,13 @@ static void give_clip(call *self, const vl_clip *clip, uint8_t *pixels)
 }
 
 /* Through the stored form, as an index keeps it. "timeline" names a stored one to use in place of a scan. */
-static vl_status get_timeline(call *self, const char *location, vl_timeline *timeline, vl_buffer *stored)
+static vl_status get_timeline(call *self, vl_source source, vl_timeline *timeline, vl_buffer *stored)
 {
     if (*text(self, "timeline")) {
         VL_TRY(vl_source_read((vl_source){text(self, "timeline")}, false, stored, &self->err));
     } else {
         double start = cpu_seconds();
-        VL_TRY(vl_video_scan((vl_source){location}, flag(self, "allow_http"), timeline, &self->err));
+        VL_TRY(vl_video_scan(source, flag(self, "allow_http"), timeline, &self->err));
         give_time(self, "scan_seconds", start);
         vl_timeline_store(timeline, stored);
         vl_timeline_free(timeline);
@@ -197,10 +196,10 @@ static vl_status get_timeline(call *self, const char *location, vl_timeline *tim
     return vl_timeline_load(stored->data, stored->size, timeline, &self->err);
 }
 
-static vl_status scan(call *self, const char *location)
+static vl_status scan(call *self, vl_source source)
 {
     vl_timeline timeline;
-    VL_TRY(get_timeline(self, location, &timeline, &self->bytes));
+    VL_TRY(get_timeline(self, source, &timeline, &self->bytes));
     json_t *seconds = json_array();
     for (int64_t frame = 0; frame <= timeline.frame_count; frame++)
         json_array_append_new(seconds, json_real(vl_timeline_seconds(&timeline, frame)));
@@ -225,19 +224,18 @@ static vl_status choose(call *self, const vl_timeline *timeline, vl_clip *clip)
     return VL_OK;
 }
 
-static vl_status read_video(call *self, const char *location)
+static vl_status read_video(call *self, vl_source source)
 {
     vl_timeline timeline = {0};
     vl_buffer stored = {0};
     vl_clip clip = {0};
     uint8_t *pixels = NULL;
-    vl_status status = get_timeline(self, location, &timeline, &stored);
+    vl_status status = get_timeline(self, source, &timeline, &stored);
     if (status == VL_OK)
         status = choose(self, &timeline, &clip);
     double start = cpu_seconds();
     if (status == VL_OK && !flag(self, "choose_only"))
-        status = vl_video_decode((vl_source){location}, flag(self, "allow_http"), &timeline, &clip, &pixels,
-                                 &self->err);
+        status = vl_video_decode(source, flag(self, "allow_http"), &timeline, &clip, &pixels, &self->err);
     give_time(self, "decode_seconds", start);
     if (status == VL_OK)
         give_clip(self, &clip, pixels);
@@ -247,9 +245,9 @@ static vl_status read_video(call *self, const char *location)
     return status;
 }
 
-static vl_status read_frame_list(call *self, const char *location)
+static vl_status read_frame_list(call *self, vl_source source)
 {
-    (void)location;
+    (void)source;
     vl_strings locations = {0};
     vl_strings_split(&locations, text(self, "locations"), "\n");
     vl_sources frames = {0};
@@ -270,11 +268,11 @@ static vl_status read_frame_list(call *self, const char *location)
     return status;
 }
 
-static vl_status dispatch(call *self, const char *location)
+static vl_status dispatch(call *self, vl_source source)
 {
     static const struct {
         const char *name;
-        vl_status (*run)(call *self, const char *location);
+        vl_status (*run)(call *self, vl_source source);
     } actions[] = {{"simd", best_simd},
                    {"probe", probe},
                    {"fit", fit},
@@ -284,15 +282,15 @@ static vl_status dispatch(call *self, const char *location)
                    {"frame_list", read_frame_list}};
     for (size_t i = 0; i < VL_COUNT(actions); i++)
         if (strcmp(actions[i].name, text(self, "action")) == 0)
-            return actions[i].run(self, location);
+            return actions[i].run(self, source);
     return vl_fail(&self->err, VL_USAGE, "no such action");
 }
 
 static void serve(const char *line)
 {
     call self = {json_loads(line, 0, NULL), json_object()};
-    char *location = vl_source_locate(text(&self, "folder"), text(&self, "source"));
-    vl_status status = dispatch(&self, location);
+    vl_source source = vl_source_locate(text(&self, "folder"), text(&self, "source"));
+    vl_status status = dispatch(&self, source);
     if (status != VL_OK) {
         VL_ASSERT(status == self.err.status);
         json_object_set_new(self.answer, "error", json_string(self.err.message));
@@ -306,7 +304,7 @@ static void serve(const char *line)
     if (self.bytes.size > 0)
         fwrite(self.bytes.data, 1, self.bytes.size, stdout);
     fflush(stdout);
-    free(location);
+    free((void *)source.location);
     vl_buffer_free(&self.bytes);
     json_decref(self.request);
     json_decref(self.answer);
