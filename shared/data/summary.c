@@ -45,14 +45,26 @@ static void log_samples(const vl_split_summary *split, const char *heading, cons
                split->largest.tokens, split->tokens, split->labels, labels);
 }
 
+/* Flags that limit a frame take the place of a family's limits on a whole clip. */
+static void log_video_limits(const vl_summary *summary)
+{
+    const char *min = vl_fingerprint_get(&summary->fingerprint, "video_min_pixels");
+    const char *max = vl_fingerprint_get(&summary->fingerprint, "video_max_pixels");
+    const vl_pixel_range *range = &summary->video_pixels;
+    if ((min && strtoll(min, NULL, 10) != range->min) || (max && strtoll(max, NULL, 10) != range->max))
+        vl_log("  video pixel limits: %s to %s for each frame", min ? min : "the default",
+               max ? max : "the default");
+    else
+        vl_log("  video pixel limits: %" PRId64 " to %" PRId64, range->min, range->max);
+}
+
 static void log_pixel_limits(const vl_summary *summary)
 {
     if (summary->has_images || !summary->has_videos)
         vl_log("  pixel limits: %" PRId64 " to %" PRId64 ", from %s", summary->image_pixels.min,
                summary->image_pixels.max, summary->pixel_source);
     if (summary->has_videos)
-        vl_log("  video pixel limits: %" PRId64 " to %" PRId64, summary->video_pixels.min,
-               summary->video_pixels.max);
+        log_video_limits(summary);
 }
 
 static void log_tiling(const vl_summary *summary)

@@ -195,6 +195,20 @@ static void record_media(vl_model_documents *documents, const vl_model_config *c
     }
 }
 
+/* vLLM counts tiles by flat keys, and not by those under `images_kwargs`. */
+static vl_vllm_media tell_vllm(const vl_model_config *config, const vl_media_settings *settings)
+{
+    const vl_tiling_config *tiling = &settings->tiling;
+    vl_vllm_media media = {.processor_kwargs =
+                               json_pack("{s:o, s:b}", "size", edge_entry(tiling->longest_edge),
+                                         "do_image_splitting", tiling->splits_images)};
+    if (config->processor.images_unresized_by && !tiling->keeps_size)
+        json_object_set_new(media.processor_kwargs, "do_resize", json_true());
+    if (settings->has_videos)
+        media.remark = "vLLM takes no video for this family; transformers and `vltune-train predict` do.";
+    return media;
+}
+
 /* Presets */
 
 typedef struct {
@@ -308,7 +322,7 @@ static vl_status write_tokenizer(const vl_model_config *config, const char *fold
     .read = read_config, .read_processor = read_processor, .record_media = record_media, .tower = "siglip", \
     .pixel_rule = "tiles", .media_form = "tiles", .pixel_layout = VL_PIXELS_AS_FRAMES,                      \
     .chat_template = chat_template, .decoder_prefix = "model.text_model", .head_name = "lm_head",           \
-    .describe_preset = describe_preset, .write_preset_tokenizer = write_tokenizer, .vllm_serves = true
+    .describe_preset = describe_preset, .write_preset_tokenizer = write_tokenizer, .tell_vllm = tell_vllm
 
 const vl_family vl_idefics3_family = {
     BOTH_TYPES,

@@ -3,6 +3,7 @@
 #include "shared/model/presets/letters.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 const vl_rename vl_qwen_renames[] = {{"visual.", "model.visual."}, {"model.", "model.language_model."}, {0}};
 
@@ -186,14 +187,156 @@ static void set_limits(vl_model_documents *documents, const vl_model_config *con
     }
 }
 
+enum { DEFAULT_FRAME_MIN_TOKENS = 128, DEFAULT_CLIP_TOKENS = 16384, VLLM_MAX_FPS = 30 };
+
+/* A run's limits as qwen-vl-utils has them: on a frame's area, and on that times the pairs of frames. */
+typedef struct {
+    int64_t token, min, max, total; /* all in pixels */
+    bool apply;                     /* or else the processor's own limits on a whole clip do */
+} frame_limits;
+
+static frame_limits limits_of(const vl_model_config *config, const vl_video_flags *flags)
+{
+    const vl_qwen_processor *kind = config->family->details;
+    frame_limits limits = {(int64_t)vl_medium_side_multiple(config) * vl_medium_side_multiple(config)};
+    limits.max = flags->max_pixels ? flags->max_pixels
+                                   : VL_MAX(DEFAULT_FRAME_MAX_TOKENS * limits.token, flags->min_pixels);
+    limits.min =
+        flags->min_pixels ? flags->min_pixels : VL_MIN(DEFAULT_FRAME_MIN_TOKENS * limits.token, limits.max);
+    limits.total = flags->total_pixels ? flags->total_pixels : DEFAULT_CLIP_TOKENS * limits.token;
+    limits.apply = !kind->budgets_clips || flags->by_script || flags->min_pixels || flags->max_pixels;
+    return limits;
+}
+
+/* Whether a long clip's frames can shrink at all. The budget never takes them below 1.05 times the least. */
+static bool has_range(frame_limits limits)
+{
+    return limits.max * 100 >= limits.min * 105;
+}
+
+static json_t *rate_entry(double fps)
+{
+    return fps == (int32_t)fps ? json_integer((int32_t)fps) : json_real(fps);
+}
+
+/* A default is written only over another value. Takes `value`. */
+static void set_setting(json_t *file, const char *key, json_t *value, bool is_default)
+{
+    if (!is_default || json_object_get(file, key))
+        json_object_set(file, key, value);
+    json_decref(value);
+}
+
+/* Qwen2-VL's `do_sample_frames` stays off, since its callers pass frames that they have chosen. */
+static void set_sampling(json_t *file, const vl_qwen_processor *kind, const vl_video_flags *flags)
+{
+    int64_t most = flags->max_frames ? flags->max_frames : DEFAULT_MAX_FRAMES;
+    set_setting(file, "fps", flags->nframes ? json_null() : rate_entry(flags->fps),
+                !flags->nframes && flags->fps == DEFAULT_FPS);
+    set_setting(file, "num_frames", flags->nframes ? json_integer(flags->nframes) : json_null(),
+                !flags->nframes);
+    set_setting(file, "min_frames", json_integer(flags->min_frames), flags->min_frames == DEFAULT_MIN_FRAMES);
+    set_setting(file, "max_frames", json_integer(most), most == DEFAULT_MAX_FRAMES);
+    if (kind->budgets_clips)
+        set_setting(file, "do_sample_frames", json_true(), true);
+}
+
+/* `max_video_tokens` caps a frame where `size` limits a clip. Otherwise, nine tenths of it cap the clip. */
+static void set_cap(json_t *file, const vl_qwen_processor *kind, frame_limits limits)
+{
+    int64_t tokens = kind->budgets_clips ? VL_MAX(limits.max / limits.token, 1)
+                                         : vl_divide_up(10 * limits.total, 9 * limits.token);
+    json_object_set_new(file, "cap_pixels_per_frame", json_boolean(kind->budgets_clips || has_range(limits)));
+    json_object_set_new(file, "max_video_tokens", json_integer(tokens));
+    set_setting(file, "do_resize", json_true(), true);
+}
+
+static void record_video(vl_model_documents *documents, const vl_model_config *config,
+                         const vl_media_settings *settings)
+{
+    const vl_qwen_processor *kind = config->family->details;
+    frame_limits limits = limits_of(config, &settings->video);
+    if (kind->budgets_clips && limits.apply)
+        set_limits(documents, config, true, VL_MAX(VL_MIN(limits.min, limits.max * 100 / 105), 1),
+                   limits.total * config->tower.temporal_patch_size);
+    else
+        set_limits(documents, config, true, settings->video_min_pixels, settings->video_max_pixels);
+    json_t *copies[] = {vl_documents_processor(documents, true, NULL),
+                        documents->files[VL_VIDEO_PROCESSOR_FILE]};
+    for (size_t i = 0; i < VL_COUNT(copies); i++) {
+        set_sampling(copies[i], kind, &settings->video);
+        if (limits.apply)
+            set_cap(copies[i], kind, limits);
+    }
+}
+
 void vl_qwen_record_media(vl_model_documents *documents, const vl_model_config *config,
                           const vl_media_settings *settings)
 {
-    const vl_qwen_processor *kind = config->family->details;
-    /* Limits for a frame do not translate to a limit for the whole clip. */
-    if (!kind->budgets_clips)
-        set_limits(documents, config, true, settings->video_min_pixels, settings->video_max_pixels);
+    if (settings->has_videos)
+        record_video(documents, config, settings);
     set_limits(documents, config, false, settings->min_pixels, settings->max_pixels);
+}
+
+/* Serving */
+
+static void tell_frames(const vl_model_config *config, const vl_video_flags *flags, vl_vllm_media *media)
+{
+    frame_limits limits = limits_of(config, flags);
+    int64_t most = flags->max_frames ? flags->max_frames : DEFAULT_MAX_FRAMES;
+    if (limits.apply && !flags->max_frames && !flags->total_pixels) /* a long clip gave up frames */
+        most = VL_MIN(
+            most, VL_MAX(limits.total / limits.min * config->tower.temporal_patch_size, flags->min_frames));
+    json_int_t fewest = flags->nframes ? flags->nframes : flags->min_frames;
+    most = flags->nframes ? flags->nframes : most;
+    media->frames = json_pack("{s:o, s:I, s:I}", "fps", rate_entry(flags->fps), "min_frames", fewest,
+                              "max_frames", (json_int_t)most);
+    if (flags->fps > VLLM_MAX_FPS || most > DEFAULT_MAX_FRAMES)
+        media->remark =
+            "vLLM takes at most 30 frames a second and 768 of a clip, which is fewer than training did.";
+}
+
+static json_t *area_entries(int64_t min, int64_t max)
+{
+    return json_pack("{s:I, s:I}", "min_pixels", (json_int_t)min, "max_pixels", (json_int_t)max);
+}
+
+/* Qwen3-VL's processor samples again where vLLM has kept every frame, so it needs the rate too. */
+static json_t *video_kwargs(const vl_qwen_processor *kind, const vl_media_settings *settings)
+{
+    if (!kind->budgets_clips)
+        return area_entries(settings->video_min_pixels, settings->video_max_pixels);
+    json_t *kwargs =
+        json_pack("{s:{s:I, s:I}}", "size", "shortest_edge", (json_int_t)settings->video_min_pixels,
+                  "longest_edge", (json_int_t)settings->video_max_pixels);
+    if (settings->video.nframes)
+        json_object_set_new(kwargs, "num_frames", json_integer(settings->video.nframes));
+    else
+        json_object_set_new(kwargs, "fps", rate_entry(settings->video.fps));
+    return kwargs;
+}
+
+/* vLLM would apply flat keys to video too, so each kind of media gets its own. */
+vl_vllm_media vl_qwen_tell_vllm(const vl_model_config *config, const vl_media_settings *settings)
+{
+    const vl_qwen_processor *kind = config->family->details;
+    const vl_processor_config *files = &config->processor;
+    json_t *images = area_entries(settings->min_pixels, settings->max_pixels);
+    if (files->images_unresized_by &&
+        (settings->min_pixels != files->image.min_pixels || settings->max_pixels != files->image.max_pixels))
+        json_object_set_new(images, "do_resize", json_true());
+    vl_vllm_media media = {.processor_kwargs = json_pack("{s:o}", "images_kwargs", images)};
+    if (!settings->has_videos)
+        return media;
+    tell_frames(config, &settings->video, &media);
+    json_object_set_new(media.processor_kwargs, "videos_kwargs", video_kwargs(kind, settings));
+    /* The processor takes `max_video_tokens` from its file alone. A clip that met the budget fills most of
+     * it. */
+    frame_limits limits = limits_of(config, &settings->video);
+    bool met_budget = has_range(limits) && 2 * settings->largest_tokens * limits.token >= limits.total;
+    if (limits.apply && (kind->budgets_clips || met_budget))
+        media.obstacle = "only a model's own files can limit both a frame and a clip";
+    return media;
 }
 
 /* Presets */

@@ -35,6 +35,7 @@ typedef struct {
 vl_status vl_qwen_read_processor(const vl_model_documents *documents, vl_model_config *config, vl_error *err);
 void vl_qwen_record_media(vl_model_documents *documents, const vl_model_config *config,
                           const vl_media_settings *settings);
+vl_vllm_media vl_qwen_tell_vllm(const vl_model_config *config, const vl_media_settings *settings);
 
 /* Parts of a preset's config.json. The tower's takes `widths`, where NULL stands for the usual keys. */
 json_t *vl_qwen_root_entries(const vl_preset *preset, const char *model_type, const char *architecture);
@@ -48,8 +49,8 @@ vl_status vl_qwen_write_tokenizer(const vl_model_config *config, const char *fol
 #define VL_QWEN_FAMILY                                                                                      \
     .read_processor = vl_qwen_read_processor, .record_media = vl_qwen_record_media,                         \
     .pixel_layout = VL_PIXELS_AS_PATCHES, .decoder_prefix = "model.language_model", .head_name = "lm_head", \
-    .renames = vl_qwen_renames, .write_preset_tokenizer = vl_qwen_write_tokenizer, .vllm_serves = true,     \
-    .vllm_takes_pixel_limits = true
+    .renames = vl_qwen_renames, .write_preset_tokenizer = vl_qwen_write_tokenizer,                          \
+    .tell_vllm = vl_qwen_tell_vllm
 
 /* What Qwen2.5-VL keeps of Qwen2-VL. */
 #define VL_QWEN2_PROCESSOR(class_name)                                                    \

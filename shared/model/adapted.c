@@ -1,15 +1,85 @@
 #include "shared/model/adapted.h"
 
+#include "shared/base/log.h"
 #include "shared/files/files.h"
+#include "shared/hub/repository.h"
 #include "shared/model/documents.h"
 #include "shared/model/family.h"
 #include "shared/model/folder.h"
 #include "shared/model/safetensors.h"
+#include "shared/options/catalog.h"
 #include "shared/text/tokenizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* A relative name began where the training was started, which is often a folder above the adapter. */
+static char *find_local(const char *name, const char *adapter)
+{
+    if (vl_is_folder(name))
+        return vl_copy_text(name);
+    char *above = realpath(adapter, NULL), *found = NULL;
+    for (char *slash; !found && above && (slash = strrchr(above, '/'));) {
+        *slash = '\0';
+        found = vl_path_join(slash == above ? "/" : above, name);
+        if (!vl_folder_has(found, vl_document_name(VL_CONFIG_FILE))) {
+            free(found);
+            found = NULL;
+        }
+    }
+    free(above);
+    return found;
+}
+
+/* Unsloth trains on quantised copies, and publishes the whole weights under the same name without its ending.
+ */
+static char *unquantised_name(const char *name)
+{
+    static const char *const endings[] = {"-unsloth-bnb-4bit", "-bnb-4bit"};
+    for (size_t i = 0; vl_starts_with(name, "unsloth/") && i < VL_COUNT(endings); i++)
+        if (vl_ends_with(name, endings[i]))
+            return vl_duplicate(name, strlen(name) - strlen(endings[i]));
+    return vl_copy_text(name);
+}
+
+static vl_status take_base(vl_settings *settings, const json_t *file, vl_error *err)
+{
+    const char *adapter = settings->model.adapter;
+    const char *name = json_string_value(json_object_get(file, "base_model_name_or_path"));
+    const char *revision = json_string_value(json_object_get(file, "revision"));
+    if (!name || !*name)
+        return vl_fail(err, VL_USAGE, "%s names no base model; give it as --model_name_or_path", adapter);
+    char *base = find_local(name, adapter);
+    if (!base && !vl_is_hub_name(name))
+        return vl_fail(err, VL_USAGE,
+                       "%s adapts %s, which is not here; give that model as --model_name_or_path", adapter,
+                       name);
+    base = base ? base : unquantised_name(name);
+    vl_log("The base model of %s is %s", adapter, base);
+    vl_status status =
+        vl_settings_set(settings, vl_option_name(VL_OPTION(model.model_name_or_path)), base, err);
+    if (status == VL_OK && revision && vl_ends_with(base, name))
+        status =
+            vl_settings_presume(settings, vl_option_name(VL_OPTION(model.model_revision)), revision, err);
+    free(base);
+    return status;
+}
+
+vl_status vl_adapter_find_base(vl_settings *settings, vl_error *err)
+{
+    const char *adapter = settings->model.adapter;
+    if (!adapter || settings->model.model_name_or_path || settings->command.preset)
+        return VL_OK;
+    json_t *file;
+    VL_TRY(vl_json_read_in(adapter, VL_ADAPTER_CONFIG, &file, err));
+    if (!file)
+        return vl_fail(err, VL_BAD_DATA, "%s: not an adapter's folder: there is no " VL_ADAPTER_CONFIG,
+                       adapter);
+    vl_status status = take_base(settings, file, err);
+    json_decref(file);
+    return status;
+}
 
 /* peft saves resized tables, and no configuration that says so. */
 static vl_status adopt_table_rows(const char *adapter, vl_model_config *config, vl_error *err)

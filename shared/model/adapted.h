@@ -2,6 +2,10 @@
 #pragma once
 
 #include "shared/model/config.h"
+#include "shared/options/settings.h"
+
+/* If --adapter is given without a model, takes the one that the adapter names, and says so. */
+vl_status vl_adapter_find_base(vl_settings *settings, vl_error *err);
 
 /* As vl_model_config_read(), with the adapter's pixel limits, score head, table size and untying. */
 vl_status vl_adapted_config_read(const char *folder, const char *adapter, vl_model_config *config,

@@ -25,11 +25,30 @@ typedef struct {
     const void *details; /* for the family's `describe_preset` */
 } vl_preset;
 
+/* The flags that chose and sized a run's frames. One that has no default is 0 unless it was given. */
+typedef struct {
+    double fps;
+    int64_t nframes, min_frames, max_frames;
+    int64_t min_pixels, max_pixels, total_pixels;
+    bool by_script; /* the pixel rule is not the family's own */
+} vl_video_flags;
+
 /* How a run prepared pictures and video. Zero keeps what the processor's files say. */
 typedef struct {
     int64_t min_pixels, max_pixels, video_min_pixels, video_max_pixels;
     vl_tiling_config tiling; /* all of it counts, if it has a longest edge */
+    bool has_videos;
+    vl_video_flags video;
+    int64_t largest_tokens; /* of any sample */
 } vl_media_settings;
+
+/* What vLLM must be told, to prepare media as a run did. Each may be NULL; the JSON is the caller's. */
+typedef struct {
+    json_t *frames;           /* for its video loader, which reads no processor file */
+    json_t *processor_kwargs; /* for an adapter, whose processor files it does not read */
+    const char *obstacle;     /* what those cannot say, to follow "since" */
+    const char *remark;       /* a sentence on what it cannot do at all */
+} vl_vllm_media;
 
 /* How transformers' model takes `pixel_values`. */
 typedef enum { VL_PIXELS_AS_PATCHES, VL_PIXELS_AS_FRAMES } vl_pixel_layout;
@@ -62,7 +81,8 @@ struct vl_family {
     vl_status (*write_preset_tokenizer)(const vl_model_config *config, const char *folder, vl_error *err);
 
     const char *coordinates; /* how the model reads them, to follow "coordinates"; NULL if it is not known */
-    bool vllm_serves, vllm_takes_pixel_limits;
+    /* NULL if vLLM does not serve the family. */
+    vl_vllm_media (*tell_vllm)(const vl_model_config *config, const vl_media_settings *settings);
 
     const void *details; /* for functions that several families share */
 };

@@ -43,6 +43,11 @@ vl_option_origin vl_settings_origin(const vl_settings *settings, vl_option_id op
     return settings->origins[vl_catalog_of(option).index];
 }
 
+bool vl_settings_typed(const vl_settings *settings, vl_option_id option)
+{
+    return settings->typed[vl_catalog_of(option).index];
+}
+
 bool vl_settings_chosen(const vl_settings *settings, const char *name)
 {
     vl_catalog_entry entry = vl_catalog_find(name);
@@ -107,6 +112,7 @@ vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignme
         vl_log("note: %s has no effect here%s%s", assignment->place, entry.row->help ? ". " : "",
                entry.row->help ? entry.row->help : "");
     settings->origins[entry.index] = VL_BY_USER;
+    settings->typed[entry.index] = assignment->place[0] == '-';
     return VL_OK;
 }
 

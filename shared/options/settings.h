@@ -35,6 +35,7 @@ typedef struct {
     vl_training_options training;
     vl_command_options command;
     uint8_t origins[VL_MAX_OPTIONS]; /* a vl_option_origin for each row */
+    bool typed[VL_MAX_OPTIONS];      /* it stands on the command line, and not only in a file */
     char *merged;                    /* the file and the flags as they were written: YAML, without secrets */
 } vl_settings;
 
@@ -49,6 +50,7 @@ typedef size_t vl_option_id;
 
 const char *vl_option_name(vl_option_id option);
 vl_option_origin vl_settings_origin(const vl_settings *settings, vl_option_id option);
+bool vl_settings_typed(const vl_settings *settings, vl_option_id option);
 /* Fills a field from text that a file holds, with the checks of its flag. */
 vl_status vl_settings_fill(vl_settings *settings, vl_option_id option, const char *value, vl_error *err);
 

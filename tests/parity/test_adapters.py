@@ -21,7 +21,7 @@ ADAPTERS = {
     "decoder and windowed tower": (
         "qwen2.5-vl",
         {},
-        dict(target_modules=[*PROJECTIONS, "qkv", "mlp.0", "mlp.2"]),
+        dict(target_modules=[*PROJECTIONS, "qkv", "proj", "mlp.0", "mlp.2"]),
     ),
     "two of three, with their biases": (
         "qwen2-vl",
@@ -146,7 +146,7 @@ def test_an_adapter_on_vision_attention_alone_learns_and_loads_in_peft(data, tmp
 
 def test_dropout_has_the_gradient_of_its_own_loss_however_it_is_packed(data, tmp_path):
     folder, adapter = checkpoint("qwen2.5-vl"), tmp_path / "adapter"
-    targets = [*PROJECTIONS, "qkv", "mlp.2", "lm_head"]
+    targets = [*PROJECTIONS, "qkv", "proj", "mlp.2", "lm_head"]
     reference.with_adapter(reference.load(folder), adapter, target_modules=targets, lora_dropout=0.3)
 
     def step(name, adapter=adapter, **flags):

@@ -227,6 +227,7 @@ def test_a_tie_that_only_text_config_states(family, head_factor, data, tmp_path)
     [
         ("qwen2-vl", True, dict()),
         ("qwen2-vl", True, dict(lora_target_modules=["embed_tokens", "v_proj"])),
+        ("qwen2-vl", False, dict(lora_target_modules=["patch_embed.proj", "v_proj"])),
         ("qwen2.5-vl", False, dict(vision_lora=True, lora_bias="all", lora_alpha=5.5)),
         (
             "qwen3-vl",

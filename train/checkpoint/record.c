@@ -126,10 +126,12 @@ static void add_best(json_t *json, const vl_run_record *record, const char *outp
     free(folder);
 }
 
-json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, const char *run_name)
+json_t *vl_record_to_json(const vl_run_record *record, const vl_settings *settings)
 {
+    const char *run_name = settings->training.run_name;
     json_t *json = json_object();
     json_object_set_new(json, "run_name", run_name ? json_string(run_name) : json_null());
+    json_object_set_new(json, "model_name_or_path", json_string(settings->model.model_name_or_path));
     json_object_set_new(json, "global_step", json_integer(record->step));
     json_object_set_new(json, "max_steps", json_integer(record->total_steps));
     json_object_set_new(json, "epoch", json_real(vl_record_epochs(record)));
@@ -140,7 +142,7 @@ json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, c
     json_object_set_new(json, "planned_memory_bytes", json_integer(record->planned_bytes));
     json_object_set_new(json, "peak_memory_bytes", json_integer(record->peak_bytes));
     json_object_set_new(json, "allocated_memory_bytes", json_integer(record->allocated_bytes));
-    add_best(json, record, output_dir);
+    add_best(json, record, settings->training.output_dir);
     json_object_set_new(json, "log_history", json_deep_copy(record->history));
     json_object_set_new(json, "vltune", own_keys(record));
     return json;

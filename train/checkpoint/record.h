@@ -61,8 +61,8 @@ double vl_record_epochs(const vl_run_record *record); /* done so far, with the f
 void vl_record_set_plan(vl_run_record *record, const vl_memory_plan *plan);
 vl_pack_limits vl_record_limits(const vl_run_record *record);
 
-/* Shares nothing with the record, so another thread may take it. `run_name` may be NULL. */
-json_t *vl_record_to_json(const vl_run_record *record, const char *output_dir, const char *run_name);
+/* Shares nothing with the record, so another thread may take it. */
+json_t *vl_record_to_json(const vl_run_record *record, const vl_settings *settings);
 /* Adds the contents to `json`, and a checksum of all that a resume reads from it. */
 vl_status vl_record_write(json_t *json, const vl_record_contents *contents, const char *folder,
                           vl_error *err);

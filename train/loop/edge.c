@@ -137,7 +137,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     request.step = record->step;
     request.best_step = wants_best(run) ? record->best_step : 0;
     if (session->rank == 0)
-        request.record = vl_record_to_json(record, run->options->output_dir, run->options->run_name);
+        request.record = vl_record_to_json(record, session->settings);
     VL_TRY(check_saver(run, vl_saver_begin(run->saver, request, err), err));
     vl_ranks_barrier(session->ranks); /* a pass would not wait as long for a rank that still writes */
     run->saved_step = request.optimizer ? record->step : run->saved_step;

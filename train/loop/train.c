@@ -8,6 +8,7 @@
 #include "train/loop/commands.h"
 #include "train/loop/settle.h"
 #include "train/report/messages.h"
+#include "train/report/serving.h"
 #include "train/session/signals.h"
 
 #include <stdlib.h>
@@ -55,16 +56,15 @@ static vl_export describe_export(const vl_session *session)
     return (vl_export){
         .loader = session->loader,
         .companions = &session->companions,
-        .settings = {.media = {.min_pixels = summary->image_pixels.min,
-                               .max_pixels = summary->image_pixels.max,
-                               .video_min_pixels = summary->has_videos ? summary->video_pixels.min : 0,
-                               .video_max_pixels = summary->has_videos ? summary->video_pixels.max : 0,
-                               .tiling = summary->tiling},
+        .settings = {.data = summary,
                      .added_tokens = &summary->added_tokens,
                      .end_token = session->settings->training.end_token,
                      .chat_template = trained_template(session),
                      .labels = summary->classes.count ? &summary->classes : NULL},
         .adapter = {.base_model = session->settings->model.model_name_or_path,
+                    .base_revision = VL_GIVEN(session->settings, model.model_revision)
+                                         ? session->settings->model.model_revision
+                                         : NULL,
                     .alpha = vl_lora_alpha(tuning),
                     .dropout = tuning->lora_dropout,
                     .bias = vl_lora_bias_name(tuning->lora_bias),
@@ -150,7 +150,7 @@ static vl_status write_record(vl_run *run, const vl_record_contents *contents, v
         return VL_OK;
     run->record.resumable = false;
     vl_run_measure_memory(run);
-    json_t *json = vl_record_to_json(&run->record, run->options->output_dir, run->options->run_name);
+    json_t *json = vl_record_to_json(&run->record, run->session.settings);
     vl_status status = vl_record_write(json, contents, run->options->output_dir, err);
     json_decref(json);
     return status;
@@ -211,8 +211,7 @@ static void report_end(vl_run *run)
         return;
     vl_log("The %s is in %s", session->settings->tuning.lora_enable ? "adapter" : "model",
            run->options->final_model_folder);
-    vl_report_serving(session->settings, session->summary, &session->config,
-                      vl_export_obstacle(&run->export));
+    vl_report_serving(session->settings, &run->export);
 }
 
 static vl_status finish(vl_run *run, vl_error *err)

@@ -5,7 +5,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 static vl_phrase amount(int64_t count)
 {
@@ -118,64 +117,4 @@ void vl_report_traffic(const vl_memory_plan *plan, const vl_parameters *paramete
     double gathered = others * (stage == 0 ? 0 : stage < 3 ? trained_weights : 2 * weights * (double)passes);
     vl_log("Traffic: in a step of %lld pass%s, each rank sends about %s of gradients and %s of weights",
            (long long)passes, passes == 1 ? "" : "es", vl_size(reduced).text, vl_size(gathered).text);
-}
-
-/* As one word for a shell. */
-static void append_word(vl_buffer *out, const char *text)
-{
-    const char *plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./";
-    if (*text && !text[strspn(text, plain)]) {
-        vl_buffer_append_text(out, text);
-        return;
-    }
-    vl_buffer_append_text(out, "'");
-    for (; *text; text++)
-        if (*text == '\'')
-            vl_buffer_append_text(out, "'\\''");
-        else
-            vl_buffer_append(out, text, 1);
-    vl_buffer_append_text(out, "'");
-}
-
-static void append_merge_line(vl_buffer *out, const vl_settings *settings, const char *obstacle)
-{
-    vl_buffer_printf(out, "The adapter must be merged before vLLM can serve it, since %s:\n", obstacle);
-    vl_buffer_append_text(out, "  vltune-train merge --model_name_or_path ");
-    append_word(out, settings->model.model_name_or_path);
-    vl_buffer_append_text(out, " --adapter ");
-    append_word(out, settings->training.final_model_folder);
-    vl_buffer_append_text(out, " --output_dir merged");
-}
-
-static void append_serve_line(vl_buffer *out, const vl_settings *settings, const vl_summary *summary,
-                              const vl_family *family)
-{
-    bool adapted = settings->tuning.lora_enable;
-    vl_buffer_append_text(out, "To serve it as it was trained:\n  vllm serve ");
-    append_word(out, adapted ? settings->model.model_name_or_path : settings->training.final_model_folder);
-    if (adapted) {
-        int64_t rank = 8;
-        while (rank < settings->tuning.lora_rank)
-            rank *= 2;
-        vl_buffer_printf(out, " --enable-lora --max-lora-rank %lld --lora-modules tuned=", (long long)rank);
-        append_word(out, settings->training.final_model_folder);
-    }
-    if (family->vllm_takes_pixel_limits)
-        vl_buffer_printf(out, " --mm-processor-kwargs '{\"min_pixels\": %lld, \"max_pixels\": %lld}'",
-                         (long long)summary->image_pixels.min, (long long)summary->image_pixels.max);
-}
-
-void vl_report_serving(const vl_settings *settings, const vl_summary *summary, const vl_model_config *config,
-                       const char *obstacle)
-{
-    vl_buffer text = {0};
-    if (config->score_head.outputs || !config->family->vllm_serves)
-        vl_buffer_append_text(&text,
-                              "vLLM does not serve this kind of model; `vltune-train predict` runs it");
-    else if (settings->tuning.lora_enable && obstacle)
-        append_merge_line(&text, settings, obstacle);
-    else
-        append_serve_line(&text, settings, summary, config->family);
-    vl_log("%s", text.data);
-    vl_buffer_free(&text);
 }

@@ -1,4 +1,4 @@
-/* What the trainer tells the user before the first step and after the last. */
+/* What the trainer tells the user before the first step. */
 #pragma once
 
 #include "shared/data/summary.h"
@@ -9,8 +9,3 @@ void vl_report_batch(const vl_training_options *options, int ranks);
 void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_recomputation);
 /* What a rank sends, and receives too, in a step of `passes`, with ring collectives. */
 void vl_report_traffic(const vl_memory_plan *plan, const vl_parameters *parameters, int64_t passes);
-
-/* The `vllm serve` line that matches the training, or what must be done first. `obstacle` is
- * vl_export_obstacle()'s. */
-void vl_report_serving(const vl_settings *settings, const vl_summary *summary, const vl_model_config *config,
-                       const char *obstacle);

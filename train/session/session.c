@@ -4,6 +4,7 @@
 #include "shared/base/log.h"
 #include "shared/model/folder.h"
 #include "shared/options/program/program.h"
+#include "shared/text/tokenizer.h"
 #include "train/model/tuning/settle.h"
 #include "train/report/messages.h"
 #include "train/session/device.h"
@@ -64,6 +65,17 @@ static bool trains_anything(const vl_parameters *parameters)
     return false;
 }
 
+/* A host or a cache that was set up for the base model adds tokens which the tuned one has learned by now. */
+static vl_status knows_added_tokens(const vl_session *session, bool *known, vl_error *err)
+{
+    vl_tokenizer *tokenizer;
+    VL_TRY(vl_tokenizer_open(vl_text_folder(session->model_folder, session->settings->model.adapter),
+                             &tokenizer, err));
+    *known = vl_tokenizer_size(tokenizer) == session->summary->vocabulary;
+    vl_tokenizer_close(tokenizer);
+    return VL_OK;
+}
+
 vl_status vl_session_declare(vl_session *session, vl_error *err)
 {
     const vl_tuning_options *tuning = &session->settings->tuning;
@@ -73,7 +85,10 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
     session->has_new_head = objective->head != vl_objective_of_model(&session->config)->head;
     if (summary) {
         int32_t added = (int32_t)summary->added_tokens.count;
-        if (added)
+        bool known = false;
+        if (added && session->frozen)
+            VL_TRY(knows_added_tokens(session, &known, err));
+        if (added && !known)
             vl_model_config_add_tokens(&session->config, summary->vocabulary - added, added,
                                        session->settings->training.trim_embeddings);
         VL_TRY(objective->adopt(&session->config, tuning, summary, err));

@@ -3,6 +3,7 @@
  * generation and processor files. */
 #pragma once
 
+#include "shared/data/summary.h"
 #include "shared/model/companions.h"
 #include "shared/model/family.h"
 #include "train/weights/load.h"
@@ -22,7 +23,7 @@ typedef vl_status vl_frozen_source(void *context, const vl_origin *origin, int64
 
 /* What training settled, for the files beside the weights. Zero keeps what the source says. */
 typedef struct {
-    vl_media_settings media;
+    const vl_summary *data;         /* for the media settings, and the flags that the output carries */
     const vl_strings *added_tokens; /* in the order of their ids */
     const char *end_token;          /* such as "<|diff_marker|>" */
     const char *chat_template;      /* in Jinja */
@@ -31,7 +32,8 @@ typedef struct {
 
 /* What adapter_config.json says beyond what the declared pieces show. */
 typedef struct {
-    const char *base_model; /* as the user named it */
+    const char *base_model;    /* as the user named it */
+    const char *base_revision; /* NULL unless the user chose one */
     double alpha, dropout;
     const char *bias; /* "none", "all" or "lora_only"; NULL means none */
     int bits;         /* of the frozen weights in training; 0 or 16 if they were not quantised */
@@ -67,5 +69,9 @@ const char *vl_export_new_template(const vl_export *export);
 bool vl_export_holds(const vl_export *export, const vl_origin *origin); /* whether it writes that piece */
 int64_t vl_export_bytes(const vl_export *export);                       /* about what that takes on disk */
 
-/* Why vLLM would not serve this adapter as it was trained, such as "it adapts the vision tower"; or NULL. */
-const char *vl_export_obstacle(const vl_export *export);
+/* What an adapter holds beyond factors for the decoder's layers. Other programs leave some of that out. */
+typedef struct {
+    bool whole_tensors, vision, tables;
+} vl_adapter_reach;
+
+vl_adapter_reach vl_export_reach(const vl_export *export);

@@ -50,6 +50,23 @@ static void list_pieces(vl_loader *self, const vl_parameters *parameters)
     }
 }
 
+/* A tied head's adapter acts on the embedding's table, but is not the embedding's. */
+static void link_adapters(const vl_loader *self)
+{
+    for (size_t i = 0; i < self->origins.count; i++) {
+        const vl_origin *factor = &self->origins.items[i];
+        vl_piece_role role = factor->piece->role;
+        if (role == VL_BASE_TENSOR)
+            continue;
+        vl_origin *base = find_origin(self, factor->piece->adapts->name);
+        bool is_lookup = base->parameter->kind == VL_EMBEDDING;
+        if (role == (is_lookup ? VL_LORA_EMBEDDING_A : VL_LORA_A))
+            base->lora_a = factor;
+        if (role == (is_lookup ? VL_LORA_EMBEDDING_B : VL_LORA_B))
+            base->lora_b = factor;
+    }
+}
+
 static vl_origin *find_table(const vl_loader *self, bool (*is_table)(const char *name))
 {
     for (size_t i = 0; self->origins.items && i < self->origins.count; i++)
@@ -188,6 +205,7 @@ vl_status vl_loader_open(const vl_load_request *request, const vl_parameters *pa
     self->request = (vl_load_request){self->folder, self->adapter, &self->config, request->seed};
     self->places = json_object();
     list_pieces(self, parameters);
+    link_adapters(self);
     vl_status status = self->folder ? open_files(self, err) : VL_OK;
     if (status != VL_OK) {
         vl_loader_close(self);

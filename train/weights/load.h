@@ -33,13 +33,15 @@ vl_status vl_loader_read(const vl_loader *loader, const vl_piece *piece, int64_t
 const char *vl_loader_changed_file(const vl_loader *loader); /* as vl_safetensors_changed() */
 
 /* Where a piece comes from, for those who write the model out again. */
-typedef struct {
+typedef struct vl_origin {
     const vl_parameter *parameter;
     const vl_piece *piece;
     char *name;                       /* in memory, without peft's prefix */
     const vl_stored_tensor *in_model; /* NULL if the model's files lack it */
     const vl_stored_tensor *stored;   /* what is read: the adapter's, else the model's, else NULL */
     float *mean_row;                  /* of a table with added tokens */
+    /* The factors of the adapter on this weight's own module, or NULL. */
+    const struct vl_origin *lora_a, *lora_b;
 } vl_origin;
 
 const vl_load_request *vl_loader_request(const vl_loader *loader);

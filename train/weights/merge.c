@@ -1,3 +1,4 @@
+#include "kernels/operations/matmul.h"
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/model/folder.h"
@@ -10,7 +11,6 @@
 #include "train/weights/names.h"
 #include "train/weights/tie.h"
 
-#include <cblas.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,31 +20,12 @@ typedef struct {
     vl_model_config config;
     vl_companions companions;
 
+    vl_kernels *k;
     float scale;
     vl_parameters *parameters;
     vl_model *model;
     vl_loader *loader;
 } merging;
-
-/* A weight gains scale * B A, and an embedding the transpose of that. */
-typedef struct {
-    const vl_origin *a, *b;
-    bool transposed;
-} factors;
-
-static factors find_factors(const merging *self, const vl_piece *piece)
-{
-    if (!vl_ends_with(piece->name, ".weight"))
-        return (factors){0};
-    char *module = vl_module_of(piece->name);
-    factors found = {vl_loader_find_in(self->loader, module, "lora_A.weight"),
-                     vl_loader_find_in(self->loader, module, "lora_B.weight")};
-    if (!found.a)
-        found = (factors){vl_loader_find_in(self->loader, module, "lora_embedding_A"),
-                          vl_loader_find_in(self->loader, module, "lora_embedding_B"), true};
-    free(module);
-    return found;
-}
 
 static vl_status read_whole(const merging *self, const vl_origin *origin, float **values, vl_error *err)
 {
@@ -53,31 +34,41 @@ static vl_status read_whole(const merging *self, const vl_origin *origin, float 
     return vl_loader_read(self->loader, origin->piece, 0, elements, *values, VL_F32, err);
 }
 
+/* A weight gains scale * B A, and an embedding the transpose of that. `sum` has its rows from `first_row` on.
+ */
+static void add_product(const merging *self, const vl_origin *weight, float *a_values, float *b_values,
+                        int64_t first_row, vl_tensor sum)
+{
+    const vl_piece *a_piece = weight->lora_a->piece, *b_piece = weight->lora_b->piece;
+    vl_tensor a = vl_matrix(a_values, VL_F32, a_piece->rows, a_piece->columns);
+    vl_tensor b = vl_matrix(b_values, VL_F32, b_piece->rows, b_piece->columns);
+    vl_matmul matmul = a_piece->role == VL_LORA_A ? (vl_matmul){sum, vl_rows(b, first_row, sum.rows), a}
+                                                  : (vl_matmul){sum, vl_columns(a, first_row, sum.rows), b,
+                                                                .transpose_a = true, .transpose_b = true};
+    matmul.scale = self->scale;
+    matmul.addend = sum;
+    vl_op_matmul(self->k, &matmul);
+}
+
 static vl_status fold(void *context, const vl_parameter *parameter, const vl_piece *piece, int64_t first,
                       int64_t count, float *values, vl_error *err)
 {
     (void)parameter;
     const merging *self = context;
-    factors pair = find_factors(self, piece);
-    VL_ASSERT(pair.a && pair.b);
-    int all_rows = (int)piece->shape[0], columns = (int)(vl_piece_elements(piece) / all_rows);
-    int rank = (int)pair.a->piece->shape[0];
+    const vl_origin *weight = vl_loader_find(self->loader, piece->name);
+    int64_t columns = piece->columns;
     int64_t first_row = first / columns, rows = vl_divide_up(first + count, columns) - first_row;
     float *a = NULL, *b = NULL, *sum = vl_allocate_raw((size_t)(rows * columns), sizeof(float));
     vl_status status =
         vl_loader_read(self->loader, piece, first_row * columns, rows * columns, sum, VL_F32, err);
     if (status == VL_OK)
-        status = read_whole(self, pair.a, &a, err);
+        status = read_whole(self, weight->lora_a, &a, err);
     if (status == VL_OK)
-        status = read_whole(self, pair.b, &b, err);
-    if (status == VL_OK && pair.transposed)
-        cblas_sgemm(CblasRowMajor, CblasTrans, CblasTrans, (int)rows, columns, rank, self->scale,
-                    a + first_row, all_rows, b, rank, 1, sum, columns);
-    else if (status == VL_OK)
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, (int)rows, columns, rank, self->scale,
-                    b + first_row * rank, rank, a, columns, 1, sum, columns);
-    if (status == VL_OK)
+        status = read_whole(self, weight->lora_b, &b, err);
+    if (status == VL_OK) {
+        add_product(self, weight, a, b, first_row, vl_matrix(sum, VL_F32, rows, columns));
         memcpy(values, sum + first % columns, (size_t)count * sizeof(float));
+    }
     free(a);
     free(b);
     free(sum);
@@ -90,7 +81,8 @@ static void mark_adapted(const merging *self)
     for (int64_t i = 0; i < vl_parameters_count(self->parameters); i++) {
         vl_parameter *parameter = vl_parameters_at(self->parameters, i);
         for (int piece = 0; piece < parameter->piece_count; piece++)
-            parameter->pieces[piece].trained = find_factors(self, &parameter->pieces[piece]).a != NULL;
+            parameter->pieces[piece].trained =
+                vl_loader_find(self->loader, parameter->pieces[piece].name)->lora_a;
     }
 }
 
@@ -148,12 +140,15 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
 
 vl_status vl_merge_command(vl_settings *settings, vl_error *err)
 {
-    merging self = {.adapter = settings->model.adapter, .parameters = vl_parameters_create()};
+    merging self = {.adapter = settings->model.adapter,
+                    .k = vl_cpu_kernels(&(vl_kernel_settings){0}),
+                    .parameters = vl_parameters_create()};
     vl_status status = merge(&self, settings, err);
     vl_loader_close(self.loader);
     vl_model_destroy(self.model);
     vl_parameters_destroy(self.parameters);
     vl_companions_free(&self.companions);
+    self.k->destroy(self.k);
     free(self.folder);
     return status;
 }

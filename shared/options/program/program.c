@@ -128,7 +128,8 @@ static vl_status run(const vl_program *program, const vl_command *command, int c
     if (status == VL_OK && settings.command.print_config) {
         print_config(&settings);
     } else if (status == VL_OK) {
-        status = check_options(program, command, &settings, err);
+        status = command->find_model ? command->find_model(&settings, err) : VL_OK;
+        status = status == VL_OK ? check_options(program, command, &settings, err) : status;
         status = status == VL_OK ? command->run(&settings, err) : status;
     }
     vl_settings_free(&settings);

@@ -12,6 +12,8 @@ typedef struct {
     const char *required; /* "model_name_or_path|output_dir" */
     const char *operand;  /* the option that a word without a flag sets, if any */
     const char *implies;  /* a switch that is on by default here, if any */
+    /* Finds the model that the flags leave unsaid, before `required` is checked. May be NULL. */
+    vl_status (*find_model)(vl_settings *settings, vl_error *err);
 } vl_command;
 
 typedef struct {

@@ -18,7 +18,7 @@ typedef struct {
 
     int64_t rows;
     vl_spans spans;
-    vl_staged row_keys;
+    vl_staged row_keys, patch_keys;
     vl_row_map class_in_rows, patches_in_rows, positions_in_rows;
     vl_tensor saved_patches;
 } owl_tower;
@@ -31,6 +31,7 @@ static void reserve(vl_tower *base, vl_staging *stage, vl_batch_size size)
     tower->rows = pictures * rows;
     tower->spans = vl_stage_spans(stage, pictures);
     tower->row_keys = vl_stage_take(stage, pictures * rows, sizeof(uint64_t));
+    tower->patch_keys = vl_stage_take(stage, size.patches, sizeof(uint64_t));
     tower->class_in_rows = vl_row_map_reserve(stage, pictures, (vl_row_map){1, rows, 0, true});
     tower->patches_in_rows = vl_row_map_reserve(stage, pictures, (vl_row_map){rows - 1, rows, 1});
     tower->positions_in_rows = vl_row_map_reserve(stage, pictures, (vl_row_map){rows, rows, 0, true});
@@ -47,6 +48,7 @@ static void arrange(vl_tower *base, const vl_batch *batch, int32_t *feature_rows
             uint64_t key = vl_random(batch->media.items[i].key, (uint64_t)frame);
             vl_spans_add_rows(&tower->spans, picture * rows, rows);
             vl_fill_row_keys(tower->row_keys, picture, rows, key);
+            vl_fill_row_keys(tower->patch_keys, picture, rows - 1, key);
             vl_row_map_fill(&tower->class_in_rows, picture);
             vl_row_map_fill(&tower->patches_in_rows, picture);
             vl_row_map_fill(&tower->positions_in_rows, picture);
@@ -135,6 +137,7 @@ vl_tower *vl_owl_tower_declare(vl_inventory *inventory, const vl_model_config *c
     tower->config = config;
 
     tower->embedding = vl_inventory_add_layer(inventory, VL_TOWER, NULL, "vision_model.embeddings");
+    tower->embedding->row_keys = &tower->patch_keys;
     tower->class_token = vl_inventory_add_rows(inventory, ".cls_token", 1, sizes->width);
     tower->positions =
         vl_inventory_add_rows(inventory, ".position_embedding", sizes->position_rows, sizes->width);

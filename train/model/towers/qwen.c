@@ -145,6 +145,7 @@ static vl_tower *declare(vl_inventory *inventory, const vl_model_config *config,
     tower->config = config;
 
     tower->embedding.layer = vl_inventory_add_layer(inventory, VL_TOWER, NULL, "model.visual");
+    tower->embedding.layer->row_keys = &tower->grid.patch_keys;
     vl_linear_declare_patches(&tower->embedding.projection, inventory, ".patch_embed.proj", sizes->width,
                               sizes->temporal_patch_size, sizes->patch_size, family->patch_bias);
     if (sizes->position_rows)

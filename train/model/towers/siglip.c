@@ -115,6 +115,7 @@ vl_tower *vl_siglip_tower_declare(vl_inventory *inventory, const vl_model_config
 
     tower->embedding.layer =
         vl_inventory_add_layer(inventory, VL_TOWER, NULL, "model.vision_model.embeddings");
+    tower->embedding.layer->row_keys = &tower->patch_keys;
     vl_linear_declare_patches(&tower->embedding.projection, inventory, ".patch_embedding", sizes->width, 0,
                               sizes->patch_size, true);
     vl_embedding_declare(&tower->embedding.positions, inventory, ".position_embedding", sizes->position_rows,

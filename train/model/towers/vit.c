@@ -6,9 +6,8 @@ void vl_linear_declare_patches(vl_linear *linear, vl_inventory *inventory, const
                                int64_t time, int64_t side, bool bias)
 {
     int64_t inputs = 3 * VL_MAX(time, 1) * side * side;
-    vl_linear_declare(
-        linear, inventory,
-        &(vl_linear_design){{name}, {outputs}, inputs, bias, .pad_inputs = true, .unadaptable = true});
+    vl_linear_declare(linear, inventory,
+                      &(vl_linear_design){{name}, {outputs}, inputs, bias, .pad_inputs = true});
     vl_piece *piece = &linear->weight->pieces[0];
     piece->axes = 1;
     piece->shape[piece->axes++] = 3;

@@ -7,9 +7,14 @@
 
 static const char all_linear[] = "all-linear"; /* as in peft: every linear layer but the output layer */
 
+static bool is_convolution(const vl_module *module)
+{
+    return module->linear && module->weight->pieces[module->piece].axes > 2;
+}
+
 static bool is_adaptable(const vl_module *module)
 {
-    return module->linear || module->embedding;
+    return (module->linear || module->embedding) && !is_convolution(module);
 }
 
 static vl_status match_adaptable(const vl_inventory *inventory, const char *target, bool *matches,
@@ -17,9 +22,14 @@ static vl_status match_adaptable(const vl_inventory *inventory, const char *targ
 {
     bool linear = strcmp(target, all_linear) == 0, all = strcmp(target, "all") == 0;
     VL_TRY(vl_match_modules(inventory, "lora_target_modules", target, matches, err));
+    size_t matched = 0;
+    for (size_t i = 0; i < inventory->modules.count; i++)
+        matched += matches[i];
     for (size_t i = 0; i < inventory->modules.count; i++) {
         const vl_module *module = &inventory->modules.items[i];
-        if (linear)
+        if (is_convolution(module)) /* the patch embedding, which only a target of its own reaches */
+            matches[i] = matches[i] && matched == 1;
+        else if (linear)
             matches[i] = vl_is_projection(module) || (module->linear && vl_is_visual(module));
         else
             matches[i] = (all || matches[i]) && is_adaptable(module);

@@ -1,5 +1,5 @@
 #include "shared/files/files.h"
-#include "shared/model/documents.h"
+#include "shared/model/carried.h"
 #include "shared/model/family.h"
 #include "shared/model/score_head.h"
 #include "shared/text/tokenizer.h"
@@ -184,8 +184,15 @@ static void edit_documents(const changes *change, const vl_export *export, vl_mo
         json_object_set_new(file, "pad_token_id", json_integer(change->padding_token));
         set_in_both(file, "pad_token_id", json_integer(change->padding_token), false);
     }
+    vl_media_settings media =
+        settings->data ? vl_media_settings_of(settings->data, config) : (vl_media_settings){0};
     if (config->family->record_media)
-        config->family->record_media(documents, config, &settings->media);
+        config->family->record_media(documents, config, &media);
+    if (settings->data)
+        vl_carried_flags_write(settings->data, documents);
+    if (change->chat_template && json_object_get(documents->files[VL_PROCESSOR_FILE], "chat_template"))
+        json_object_set_new(documents->files[VL_PROCESSOR_FILE], "chat_template",
+                            json_string(change->chat_template));
 }
 
 /* Reads the ids from the tokenizer as it was exported. */

@@ -24,14 +24,14 @@ bool vl_adapter_holds(const vl_origin *origin)
 
 static bool is_adapted(const vl_loader *loader, const char *module)
 {
-    return vl_loader_find_in(loader, module, "lora_A.weight") ||
-           vl_loader_find_in(loader, module, "lora_embedding_A");
+    const vl_origin *weight = vl_loader_find_in(loader, module, "weight");
+    return weight && weight->lora_a;
 }
 
 char *vl_adapter_key(const vl_loader *loader, const vl_origin *origin)
 {
     char *module = vl_module_of(origin->name);
-    bool wrapped = origin->parameter->kind != VL_ADAPTER && is_adapted(loader, module);
+    bool wrapped = origin->piece->role == VL_BASE_TENSOR && is_adapted(loader, module);
     char *key = vl_format(VL_PEFT_PREFIX "%s%s%s", module, wrapped ? ".base_layer" : "",
                           origin->name + strlen(module));
     free(module);
@@ -44,8 +44,8 @@ static bool is_saved_whole(const vl_loader *loader, const vl_origin *weight, con
 {
     const vl_origin *bias = vl_loader_find_in(loader, module, "bias");
     bool tied = vl_loader_request(loader)->config->decoder.tied_head && vl_is_embedding_name(weight->name);
-    return vl_ends_with(weight->name, ".weight") && vl_adapter_holds(weight) &&
-           (!bias || vl_adapter_holds(bias)) && !tied && !is_adapted(loader, module);
+    return weight == vl_loader_find_in(loader, module, "weight") && vl_adapter_holds(weight) &&
+           (!bias || vl_adapter_holds(bias)) && !tied && !weight->lora_a;
 }
 
 /* Returns the rank. */
@@ -55,9 +55,10 @@ static int64_t list_modules(const vl_loader *loader, json_t *targets, json_t *sa
     size_t count;
     const vl_origin *origins = vl_loader_origins(loader, &count);
     for (const vl_origin *origin = origins; origin < origins + count; origin++) {
-        bool is_adapter = origin->parameter->kind == VL_ADAPTER;
+        vl_piece_role role = origin->piece->role;
+        bool is_adapter = role != VL_BASE_TENSOR;
         char *module = is_adapter ? vl_adapted_module(origin->name) : vl_module_of(origin->name);
-        if (vl_ends_with(origin->name, "_A.weight") || vl_ends_with(origin->name, "embedding_A")) {
+        if (role == VL_LORA_A || role == VL_LORA_EMBEDDING_A) {
             json_array_append_new(targets, json_string(module));
             rank = origin->piece->shape[0];
         } else if (!is_adapter && is_saved_whole(loader, origin, module)) {
@@ -82,27 +83,25 @@ vl_status vl_export_adapter_config(const vl_export *export, const char *folder, 
         (double)whole_alpha == settings->alpha ? json_integer(whole_alpha) : json_real(settings->alpha),
         "lora_dropout", settings->dropout, "bias", settings->bias ? settings->bias : "none", "target_modules",
         targets, "modules_to_save", json_array_size(saved) ? saved : NULL, "inference_mode", true);
+    if (settings->base_revision)
+        json_object_set_new(file, "revision", json_string(settings->base_revision));
     vl_status status = vl_json_write_in(folder, VL_ADAPTER_CONFIG, file, err);
     json_decref(file);
     json_decref(saved);
     return status;
 }
 
-const char *vl_export_obstacle(const vl_export *export)
+vl_adapter_reach vl_export_reach(const vl_export *export)
 {
-    if (!vl_export_is_adapter(export))
-        return NULL;
+    vl_adapter_reach reach = {0};
     size_t count;
     const vl_origin *origins = vl_loader_origins(export->loader, &count);
     for (const vl_origin *origin = origins; origin < origins + count; origin++) {
-        if (!vl_adapter_holds(origin))
-            continue;
-        if (origin->parameter->kind != VL_ADAPTER)
-            return "it holds fully trained tensors";
-        if (origin->parameter->part == VL_TOWER || origin->parameter->part == VL_MERGER)
-            return "it adapts the vision tower";
-        if (!strstr(origin->name, ".layers."))
-            return "it adapts the embedding or the head";
+        const vl_piece *base = origin->piece->adapts;
+        vl_model_part part = origin->parameter->part;
+        reach.whole_tensors |= !base && vl_adapter_holds(origin);
+        reach.vision |= base && (part == VL_TOWER || part == VL_MERGER);
+        reach.tables |= base && (vl_is_embedding_name(base->name) || vl_is_head_name(base->name));
     }
-    return NULL;
+    return reach;
 }
