@@ -8,7 +8,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <openssl/evp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -61,7 +60,7 @@ static void append_coordinates_note(vl_buffer *page, const vl_family *family)
     vl_buffer note = {0};
     vl_buffer_append_text(&note, "Numbers in the text are never rescaled.");
     if (family->coordinates)
-        vl_buffer_printf(&note, " This model reads coordinates %s.", family->coordinates);
+        vl_buffer_printf(&note, " This model reads coordinates %s.", family->coordinates->description);
     vl_html_append_element(page, "p", note.data);
     vl_buffer_free(&note);
 }
@@ -118,10 +117,9 @@ static vl_status append_frame(const vl_medium *medium, int32_t frame, vl_buffer 
     image.pixels = medium->pixels + (size_t)frame * vl_extent_bytes(image.size);
     vl_buffer png = {0};
     VL_TRY(vl_image_encode_png(&image, &png, err));
-    vl_buffer_printf(page, "<img width=\"%d\" height=\"%d\" alt=\"Frame %d\" src=\"data:image/png;base64,",
+    vl_buffer_printf(page, "<img width=\"%d\" height=\"%d\" alt=\"Frame %d\" src=\"",
                      medium->width, medium->height, frame + 1);
-    char *digits = vl_buffer_extend(page, 4 * (size_t)vl_divide_up((int64_t)png.size, 3));
-    EVP_EncodeBlock((unsigned char *)digits, (const unsigned char *)png.data, (int)png.size);
+    vl_append_data_uri(page, "image/png", png.data, png.size);
     vl_buffer_append_text(page, "\">\n");
     vl_buffer_free(&png);
     return VL_OK;

@@ -2,6 +2,7 @@
 #include "prep/dataset/indexing/obtain.h"
 #include "prep/dataset/indexing/stamps.h"
 #include "prep/samples/missing_folder.h"
+#include "prep/samples/annotation.h"
 #include "shared/base/log.h"
 #include "shared/base/random.h"
 #include "shared/files/files.h"
@@ -329,6 +330,7 @@ vl_status vl_dataset_inspect(vl_dataset *dataset, int64_t record, vl_draw draw, 
                        record, records - 1);
     sample->place = vl_records_place(&dataset->workshop.records, record);
     vl_status status = make_sample(dataset, record, draw, draft, sample, err);
+    sample->annotation = vl_draft_annotate(dataset->workshop.processor.options, draft, status == VL_OK);
     if (status == VL_BAD_DATA)
         status = assign_blame(dataset, record, draft, err);
     if (status == VL_BAD_DATA)

@@ -8,7 +8,7 @@ SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover
 
 SHARED_PACKAGES := libzmq libprotobuf-c jansson yaml-0.1 libpcre2-8 libutf8proc libxxhash libcurl libcrypto
 PREP_PACKAGES := lmdb libjpeg libpng libdeflate libwebp libwebpdemux libtiff-4 libzstd zlib
-TRAIN_PACKAGES := openblas
+TRAIN_PACKAGES := openblas libjpeg
 
 # Packages' headers count as system headers, so that their warnings are not ours.
 package_includes = $(patsubst -I%,-isystem %,$(foreach name,$(1),$(shell pkg-config --cflags $(name) 2>/dev/null || true)))

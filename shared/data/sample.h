@@ -3,6 +3,8 @@
 
 #include "shared/base/memory.h"
 
+#include <jansson.h>
+
 typedef enum {
     VL_TOKEN_TEXT,
     VL_TOKEN_LABEL, /* text that the token before it is trained to predict; never a sample's first */
@@ -36,6 +38,13 @@ typedef struct {
     vl_medium *media;
     uint32_t media_hash; /* of its media's files, for the cache; 0 if unknown. It does not cross the wire */
     double target;       /* the class, or the value to regress to; NaN if the record gives none */
+    /* A JSON object as text, or NULL from an older cache or host. Any of its members may be absent:
+     *   id, fields      the record's id, and an object of all its fields but the chat and the media
+     *   references      the answers that count as right, unless the tokens hold the only one
+     *   prompt, tools   the messages before the last answer, as lists of typed parts; the tools' declarations
+     *   sizes           for each of `media`: width and height in its file, and then as the model sees it
+     *   images, videos  with --keep_media_paths, what the prompt's parts stand for */
+    char *annotation;
 } vl_sample;
 
 static inline int64_t vl_medium_bytes(const vl_medium *medium)
@@ -44,4 +53,5 @@ static inline int64_t vl_medium_bytes(const vl_medium *medium)
 }
 
 int32_t vl_sample_count_role(const vl_sample *sample, vl_token_role role);
+json_t *vl_sample_annotation(const vl_sample *sample); /* parsed, for the caller to release; or NULL */
 void vl_sample_free(vl_sample *sample); /* and zeroes it */

@@ -53,6 +53,12 @@ typedef struct {
 /* How transformers' model takes `pixel_values`. */
 typedef enum { VL_PIXELS_AS_PATCHES, VL_PIXELS_AS_FRAMES } vl_pixel_layout;
 
+/* How a model gives places in a picture. */
+typedef struct {
+    const char *description; /* to follow "coordinates" */
+    int32_t scale;           /* what a whole side measures; 0 means its pixels as the model sees it */
+} vl_coordinates;
+
 struct vl_family {
     const char *name, *model_type;
 
@@ -80,7 +86,7 @@ struct vl_family {
                                  vl_model_documents *documents, vl_error *err);
     vl_status (*write_preset_tokenizer)(const vl_model_config *config, const char *folder, vl_error *err);
 
-    const char *coordinates; /* how the model reads them, to follow "coordinates"; NULL if it is not known */
+    const vl_coordinates *coordinates; /* NULL if they are not known */
     /* NULL if vLLM does not serve the family. */
     vl_vllm_media (*tell_vllm)(const vl_model_config *config, const vl_media_settings *settings);
 

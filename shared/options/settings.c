@@ -13,15 +13,27 @@ static vl_status set_word(vl_settings *settings, vl_catalog_entry entry, const c
     return vl_value_set(entry.row, vl_catalog_field(settings, entry), &words, err);
 }
 
+static void set_default(vl_settings *settings, vl_catalog_entry entry)
+{
+    vl_error err;
+    if (entry.row->fallback && set_word(settings, entry, entry.row->fallback, &err) != VL_OK)
+        vl_panic(entry.row->name, 0, err.message);
+}
+
 void vl_settings_init(vl_settings *settings)
 {
     *settings = (vl_settings){0};
     vl_catalog_entry entry;
-    for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
-        vl_error err;
-        if (entry.row->fallback && set_word(settings, entry, entry.row->fallback, &err) != VL_OK)
-            vl_panic(entry.row->name, 0, err.message);
-    }
+    for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++)
+        set_default(settings, entry);
+}
+
+void vl_settings_unset(vl_settings *settings, vl_option_id option)
+{
+    vl_catalog_entry entry = vl_catalog_of(option);
+    vl_value_free(entry.row, vl_catalog_field(settings, entry));
+    set_default(settings, entry);
+    settings->origins[entry.index] = VL_UNSET;
 }
 
 void vl_settings_free(vl_settings *settings)

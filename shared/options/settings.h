@@ -59,6 +59,8 @@ static inline vl_status vl_contradiction(const char *first, const char *second, 
     return vl_fail(err, VL_USAGE, "%s contradicts %s; leave one out", first, second);
 }
 
+/* Takes an option back to its default, as if nobody had set it. */
+void vl_settings_unset(vl_settings *settings, vl_option_id option);
 /* Refuses an option of a format or template that is not in use. */
 vl_status vl_settings_check_needs(const vl_settings *settings, vl_error *err);
 

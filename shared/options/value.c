@@ -235,8 +235,10 @@ json_t *vl_value_to_json(const vl_option *row, const void *field)
 
 void vl_value_free(const vl_option *row, void *field)
 {
-    if (vl_option_is_text(row))
+    if (vl_option_is_text(row)) {
         free(*(char **)field);
-    else if (vl_option_is_list(row))
+        *(char **)field = NULL;
+    } else if (vl_option_is_list(row)) {
         vl_strings_free(field);
+    }
 }

@@ -2,6 +2,7 @@
 
 #include "shared/base/log.h"
 
+#include <openssl/evp.h>
 #include <string.h>
 
 void vl_html_append_text(vl_buffer *page, const char *text, size_t size)
@@ -15,6 +16,13 @@ void vl_html_append_text(vl_buffer *page, const char *text, size_t size)
             vl_buffer_append(page, &printable.data[i], 1);
     }
     vl_buffer_free(&printable);
+}
+
+void vl_append_data_uri(vl_buffer *out, const char *type, const void *bytes, size_t size)
+{
+    VL_ASSERT(size <= VL_GIB);
+    vl_buffer_printf(out, "data:%s;base64,", type);
+    EVP_EncodeBlock((unsigned char *)vl_buffer_extend(out, 4 * ((size + 2) / 3)), bytes, (int)size);
 }
 
 void vl_html_append_element(vl_buffer *page, const char *tag, const char *text)

@@ -9,5 +9,7 @@ void vl_html_end(vl_buffer *page);
 
 /* Appends `text` so that it shows as it is, in an element or a quoted attribute. */
 void vl_html_append_text(vl_buffer *page, const char *text, size_t size);
+/* Appends the bytes as a data: URI of that media type. */
+void vl_append_data_uri(vl_buffer *out, const char *type, const void *bytes, size_t size);
 /* Appends <tag>text</tag>. */
 void vl_html_append_element(vl_buffer *page, const char *tag, const char *text);

@@ -11,6 +11,7 @@ Vl__Sample *vl_sample_to_proto(const vl_sample *sample)
     proto->record = sample->record;
     proto->place = sample->place;
     proto->fault = sample->fault;
+    proto->annotation = sample->annotation;
     proto->n_ids = tokens;
     proto->ids = sample->ids;
     proto->roles = (ProtobufCBinaryData){tokens, sample->roles};
@@ -79,7 +80,8 @@ vl_status vl_sample_from_proto(const Vl__Sample *proto, vl_sample *sample, vl_er
                           .tokens = (int32_t)proto->n_ids,
                           .prompt_tokens = proto->prompt_tokens,
                           .media_count = (int32_t)proto->n_media,
-                          .target = proto->target};
+                          .target = proto->target,
+ .annotation = proto->annotation[0] ? vl_copy_text(proto->annotation) : NULL};
     if (proto->fault[0]) {
         sample->fault = vl_copy_text(proto->fault);
         return VL_OK;

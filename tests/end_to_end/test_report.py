@@ -1,9 +1,13 @@
 """`vltune-train report`."""
 
 import json
+import shutil
 from html.parser import HTMLParser
 
-from support.data import chat, chat_data
+import numpy as np
+import pytest
+from PIL import Image
+from support.data import chat, chat_data, write_records
 from support.programs import ROOT, TRAIN, run, train
 
 
@@ -77,3 +81,64 @@ def test_a_damaged_log_is_named(tmp_path):
     assert "metrics.jsonl" in run(TRAIN, "report", tmp_path, status=1).stderr
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": \n')
     assert "metrics.jsonl:2: not valid JSON" in run(TRAIN, "report", tmp_path, status=1).stderr
+
+
+MARKUP = "</p><script>document.title = 1</script><img src=x>&amp;'\""
+GROUND, REFERENCE, ANSWER = (0, 200, 0), (0x0B, 0x62, 0xD6), (0xC2, 0x41, 0x0C)
+
+
+def grounding_run(folder, family, answers, **flags):
+    """One step, and the scores of these references to a picture of 448 x 224 that is seen at half its size."""
+    train("init", preset=f"{family}-tiny", output_dir=folder / "model")
+    Image.new("RGB", (448, 224), GROUND).save(folder / "a.png")
+    records = [chat(f"<image>{MARKUP}", answer, images=["a.png"], id=MARKUP) for answer in answers]
+    data = write_records(folder / "a.jsonl", records)
+    flags.update(max_pixels=224 * 112, max_steps=1, max_new_tokens=4, save_strategy="no")
+    train(model_name_or_path=folder / "model", data_path=data, eval_path=data, output_dir=folder / "out", **flags)
+    return folder / "out"
+
+
+def test_the_worst_answers_come_first_and_stay_text(tmp_path):
+    out = grounding_run(tmp_path, "qwen2-vl", ["猫猫猫", MARKUP, "猫"], metrics="cer,anls", do_sample=True)
+    examples = json.loads((out / "eval_answers.json").read_text())["examples"]
+    assert [example["references"] for example in examples] == [["猫"], ["猫猫猫"], [MARKUP]]
+    assert examples[0]["scores"]["cer"] > examples[1]["scores"]["cer"] > examples[2]["scores"]["cer"]
+    run(TRAIN, "report", out)
+    page = Page(out / "report.html")
+    assert all(words in page.text for words in ["eval_cer", "eval_anls", "Answers at step 1", "Different ones: 3."])
+    assert page.text.index("a.jsonl:3") < page.text.index("a.jsonl:1") < page.text.index("a.jsonl:2")
+    assert page.text.count(MARKUP) == 7
+    sources = [attributes["src"][:23] for _, attributes in page.tags if "src" in attributes]
+    assert sources == ["data:image/jpeg;base64,"] * 3
+    assert not {"script", "rect"} & {tag for tag, _ in page.tags}
+
+
+def bounds(pixels, colour):
+    rows, columns = (np.abs(pixels - colour).max(-1) < 12).nonzero()
+    return np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
+
+
+@pytest.mark.reference
+@pytest.mark.skipif(not shutil.which("chromium-headless-shell"), reason="no browser")
+@pytest.mark.parametrize(
+    ("family", "reference", "answer"),
+    [
+        ("qwen2-vl", "<|box_start|>(250,250),(500,750)<|box_end|>", "(750,500)"),
+        ("qwen2.5-vl", '[{"bbox_2d": [56, 28, 112, 84], "label": "a"}]', "click(x=0.75, y=0.5)"),
+    ],
+)
+def test_a_browser_draws_boxes_where_they_lie_in_the_picture(family, reference, answer, tmp_path):
+    out = grounding_run(tmp_path, family, [reference], metrics="point_in_box")
+    review = json.loads((out / "eval_answers.json").read_text())
+    review["examples"][0]["answer"] = answer
+    (out / "eval_answers.json").write_text(json.dumps(review))
+    run(TRAIN, "report", out)
+    shot = [f"--screenshot={tmp_path}/page.png", "--window-size=1200,2400", f"--user-data-dir={tmp_path}/browser"]
+    run("chromium-headless-shell", "--no-sandbox", "--disable-background-networking", *shot, (out / "report.html").as_uri())
+
+    pixels = np.array(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
+    left, top, right, bottom = bounds(pixels, GROUND)
+    assert (right - left) / (bottom - top) == pytest.approx(2, abs=0.02)
+    inside, sides = pixels[top:bottom, left:right], [right - left, bottom - top] * 2
+    assert bounds(inside, REFERENCE) / sides == pytest.approx([0.25, 0.25, 0.5, 0.75], abs=0.02)
+    assert bounds(inside, ANSWER) / sides == pytest.approx([0.75, 0.5, 0.75, 0.5], abs=0.04)

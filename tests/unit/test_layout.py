@@ -1,5 +1,6 @@
 """The rules of docs/architecture.md that a program can check, and faults that each rule must find."""
 
+import functools
 import graphlib
 import re
 from collections import defaultdict
@@ -28,13 +29,19 @@ VARYING = {
     "format": ("vl_reader|vl_container", "data_format|reader|container", ("prep/records/",)),
     "optimizer": ("vl_optimizer_kind", "optim|optimizer", ("train/state/optimizers/",)),
 }
-TEXT_COMPARISON = r"\b(?:\w*cmp|str(?:case)?str|vl_starts_with|vl_ends_with)\("
+TEXT_COMPARISON = r"(?:cmp|str(?:case)?str|_starts_with|_ends_with)\("
 
 
+@functools.cache
 def code(text):
     """Without comments."""
     literal = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
     return re.sub(rf"({literal})|/\*.*?\*/|//[^\n]*", lambda found: found[1] or "", text, flags=re.S)
+
+
+@functools.cache
+def matches(patterns, text):
+    return [match for pattern in patterns for match in re.findall(pattern, code(text), re.M)]
 
 
 def includes(sources):
@@ -79,8 +86,8 @@ def comparisons(sources):
         ]
         field = rf"(?:->|\.)(?:{fields})\b"
         patterns = [
-            *(rf"\b{symbol}\[\d" if is_table else rf"\b{symbol}\b" for symbol, is_table, _ in rows),
-            *(rf"{TEXT_COMPARISON}[^;\"]*{re.escape(name)}" for name in names),
+            *(rf"{symbol}\[\d" if is_table else rf"{symbol}\b" for symbol, is_table, _ in rows),
+            rf"{TEXT_COMPARISON}[^;\"]*(?:{'|'.join(map(re.escape, names))})",
             rf"{TEXT_COMPARISON}[^;\"()]*{field}(?:->name|->model_type)?, *\"",
             rf"{field} *[!=]= *(?:\d|VL_|&|vl_\w+\[)",
             rf"(?:\d|\bVL_\w+) *[!=]= *[\w.>-]*{field}(?!->|\.)",
@@ -88,7 +95,7 @@ def comparisons(sources):
         ]
         for path, text in sources.items():
             if not path.startswith(home):
-                found += [(path, match[0]) for match in re.finditer("|".join(patterns), code(text))]
+                found += [(path, match) for match in matches(tuple(patterns), text)]
     return found
 
 
@@ -100,7 +107,7 @@ def ambiguous_types(sources):
         r"|^typedef (?!struct|union|enum)[^;{(]*?\(?\*?(\w+)\)?[;(\[]"
     )
     for path, text in sources.items():
-        for name in map("".join, re.findall(definition, code(text), re.M)):
+        for name in map("".join, matches((definition,), text)):
             if name.startswith("vl_") or path.endswith(".h"):
                 places[name].add(path)
     back_ends = {"kernels/cpu", "kernels/cuda"}

@@ -3,6 +3,8 @@
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
 #include "shared/files/json.h"
+#include "train/inference/scoring.h"
+#include "train/page/answers.h"
 #include "train/session/passes.h"
 #include "train/session/signals.h"
 
@@ -40,6 +42,12 @@ json_t *vl_empty_metrics(const vl_session *session)
     double *sums = vl_allocate(count_sums(session), sizeof *sums);
     json_t *metrics = metrics_of(session, sums);
     free(sums);
+    const vl_strings *scores = &session->settings->training.metrics;
+    for (size_t i = 0; i < scores->count; i++) {
+        char *key = vl_format("eval_%s", scores->items[i]);
+        json_object_set_new(metrics, key, json_null());
+        free(key);
+    }
     return metrics;
 }
 
@@ -80,18 +88,24 @@ static vl_status evaluate_steps(vl_session *session, const vl_route *route, json
     return status;
 }
 
-vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, vl_error *err)
+vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, json_t **review, vl_error *err)
 {
     double started = vl_seconds();
     vl_route route = vl_session_route(session, split);
     double *sums = vl_allocate(count_sums(session), sizeof *sums);
     vl_status status = evaluate_steps(session, &route, skipped, sums, err);
+    json_t *scores = json_object();
+    *review = NULL;
+    if (status == VL_OK && session->settings->training.metrics.count)
+        status = vl_score_split(session, split, scores, review, err);
     if (status == VL_OK) {
         vl_ranks_reduce(session->ranks, VL_SUM, sums, count_sums(session));
         *metrics = metrics_of(session, sums);
+        json_object_update(*metrics, scores);
         json_object_set_new(*metrics, "eval_samples", json_integer((json_int_t)sums[SAMPLES]));
         json_object_set_new(*metrics, "eval_runtime", vl_json_number(vl_seconds() - started));
     }
+    json_decref(scores);
     free(sums);
     return status;
 }
@@ -100,12 +114,16 @@ static vl_status evaluate_and_print(vl_session *session, vl_error *err)
 {
     vl_plan_request request = vl_session_request(session);
     VL_TRY(vl_session_load(session, &request, err));
-    json_t *skipped = json_array(), *metrics = NULL;
-    vl_status status = vl_evaluate(session, vl_inference_split(session), skipped, &metrics, err);
+    json_t *skipped = json_array(), *metrics = NULL, *review = NULL;
+    vl_status status = vl_evaluate(session, vl_inference_split(session), skipped, &metrics, &review, err);
     if (status == VL_OK && session->rank == 0) {
         json_dumpf(metrics, stdout, 0);
         putchar('\n');
+        const vl_model_options *model = &session->settings->model;
+        if (session->settings->command.html)
+            status = vl_answers_write_page(session->settings->command.html, model->adapter ? model->adapter : model->model_name_or_path, review, err);
     }
+    json_decref(review);
     json_decref(metrics);
     json_decref(skipped);
     return status;
@@ -123,5 +141,9 @@ vl_status vl_infer(vl_settings *settings, vl_status (*use)(vl_session *session, 
 
 vl_status vl_eval_command(vl_settings *settings, vl_error *err)
 {
+    if (settings->training.metrics.count)
+        VL_TRY(vl_generation_settle(settings, err));
+    else if (settings->command.html)
+        return vl_fail(err, VL_USAGE, "--html shows scored answers, and so needs --metrics");
     return vl_infer(settings, evaluate_and_print, err);
 }

@@ -3,226 +3,154 @@
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
 #include "shared/files/files.h"
-#include "shared/model/adapted.h"
-#include "shared/model/documents.h"
-#include "shared/text/json_text.h"
-#include "train/generate/generate.h"
+#include "shared/options/catalog.h"
+#include "train/inference/lines.h"
+#include "train/inference/output.h"
+#include "train/inference/question.h"
 #include "train/session/passes.h"
 
-#include <math.h>
-#include <stdio.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
 typedef struct {
-    int64_t ordinal;
-    json_t *content;
-} line;
-
-typedef struct {
     vl_session *session;
-    vl_generator generator;
-    vl_tokenizer *tokenizer; /* NULL unless it generates */
+    vl_output *output;
+    vl_progress *progress;
     json_t *skipped;
-    const vl_pack *pack;
-    int32_t next_entry;
-    struct {
-        line *items;
-        size_t count, capacity;
-    } lines; /* of the step, whose packs do not follow the data's order */
+    bool prints_text; /* the answer to one question, in place of a line */
+    size_t printed;
+    int64_t tokens, cut;
 } predictor;
 
-static json_t *add_line(predictor *self, const vl_pack_entry *entry)
+static vl_status admit(predictor *self, const vl_answered *answered, vl_error *err)
 {
-    const vl_sample *sample = &entry->sample;
-    json_t *content = json_pack("{s:I, s:o}", "record", (json_int_t)sample->record, "place",
-                                vl_json_text(sample->place ? sample->place : ""));
+    const vl_sample *sample = &answered->entry->sample;
+    vl_step_results results = {.samples = {&(vl_sample_result){*answered->entry}, 1}};
     if (sample->fault)
-        json_object_set_new(content, "error", vl_json_text(sample->fault));
-    VL_PUSH(&self->lines, (line){entry->ordinal, content});
-    return content;
+        return vl_passes_admit_faults(self->session, &results, self->skipped, err);
+    if (self->session->settings->command.output_format == VL_AS_RECORDS && !json_object_get(answered->annotation, "images"))
+        return vl_fail(err, VL_USAGE,
+                       "%s: --output_format records needs the record's messages and paths; give --keep_media_paths to "
+                       "the prep host or the cache", sample->place);
+    return VL_OK;
 }
 
-static json_t *decode(const predictor *self, const int32_t *ids, size_t count)
+static vl_status put(predictor *self, const vl_pack_entry *entry, json_t *lines, vl_error *err)
 {
-    vl_buffer text = {0};
-    vl_tokenizer_decode_text(self->tokenizer, ids, count, true, &text);
-    json_t *string = json_stringn(text.data ? text.data : "", text.size);
-    vl_buffer_free(&text);
-    return string;
+    if (!self->prints_text) {
+        vl_progress_add(self->progress, entry->ordinal >= vl_output_done(self->output));
+        return vl_output_add(self->output, entry, lines, err);
+    }
+    json_t *prediction = json_object_get(json_array_get(lines, 0), "prediction");
+    json_t *text = json_is_string(prediction) ? json_incref(prediction) : json_sprintf("%g", json_number_value(prediction));
+    vl_question_print(text, true, &self->printed);
+    json_decref(text);
+    json_decref(lines);
+    return VL_OK;
 }
 
-static void describe_answer(const predictor *self, const vl_sample *sample, const vl_answer *answer,
-                            json_t *content)
-{
-    int32_t prompt = sample->prompt_tokens, end = prompt;
-    while (end < sample->tokens && !vl_ends_answer(&self->session->config, sample->ids[end]))
-        end++;
-    size_t tokens = (size_t)(answer->count - answer->ended);
-    json_object_set_new(content, "prediction", decode(self, answer->tokens, tokens));
-    if (prompt < sample->tokens)
-        json_object_set_new(content, "reference", decode(self, sample->ids + prompt, (size_t)(end - prompt)));
-    json_object_set_new(content, "tokens", json_integer((json_int_t)tokens));
-    json_object_set_new(content, "finish", json_string(answer->ended ? "stop" : "length"));
-}
+/* Objectives that generate */
 
-static vl_status next_prompt(void *context, vl_prompt *prompt, vl_error *err)
+static vl_status take_answers(void *context, const vl_answered *answered, vl_error *err)
 {
     predictor *self = context;
-    (void)err;
-    while (!prompt->sample && self->next_entry < self->pack->count) {
-        const vl_pack_entry *entry = &self->pack->entries[self->next_entry++];
-        uint64_t key =
-            vl_random((uint64_t)self->session->settings->training.seed, (uint64_t)entry->sample.record);
-        json_t *content = add_line(self, entry);
-        if (!entry->sample.fault)
-            *prompt = (vl_prompt){&entry->sample, 1, .key = key, .tag = content};
+    VL_TRY(admit(self, answered, err));
+    for (size_t i = 0; i < json_array_size(answered->texts); i++) {
+        self->tokens += answered->answers[i].count;
+        self->cut += !answered->answers[i].ended;
     }
-    return VL_OK;
+    return put(self, answered->entry, vl_lines_of_answers(self->session, answered), err);
 }
 
-static vl_status take_answer(void *context, const vl_prompt *prompt, const vl_answer *answers, vl_error *err)
+static void print_growing(void *context, const vl_answer *answer)
 {
-    (void)err;
-    describe_answer(context, prompt->sample, answers, prompt->tag);
-    return VL_OK;
+    predictor *self = context;
+    json_t *text = vl_decode_text(self->session, answer->tokens, (size_t)(answer->count - answer->ended));
+    vl_question_print(text, false, &self->printed);
+    json_decref(text);
 }
 
-static vl_status answer_pack(predictor *self, const vl_pack *pack, vl_error *err)
+static vl_status generate(predictor *self, const vl_route *route, vl_error *err)
 {
-    self->pack = pack;
-    self->next_entry = 0;
-    return vl_generate(&self->generator, err);
+    vl_answer_sink sink = {self, (int32_t)self->session->settings->command.num_return_sequences, take_answers,
+                           self->prints_text ? print_growing : NULL};
+    return vl_answer_route(self->session, route, &sink, err);
 }
 
-static vl_status score_pack(predictor *self, const vl_pack *pack, vl_error *err)
+/* Objectives that predict one value */
+
+static vl_status run_pack(predictor *self, const vl_pack *pack, vl_error *err)
 {
-    const vl_session *session = self->session;
+    vl_session *session = self->session;
     vl_outcome *outcomes = vl_allocate((size_t)pack->count, sizeof *outcomes);
-    vl_status status = vl_model_run(self->session->model, pack, (vl_pass){0}, outcomes, err);
+    vl_status status = vl_model_run(session->model, pack, (vl_pass){0}, outcomes, err);
     if (status == VL_OK)
-        status = vl_model_collect(self->session->model, err);
+        status = vl_model_collect(session->model, err);
     for (int32_t i = 0; status == VL_OK && i < pack->count; i++) {
-        const vl_sample *sample = &pack->entries[i].sample;
-        json_t *content = add_line(self, &pack->entries[i]);
-        if (!sample->fault)
-            json_object_set_new(content, "prediction",
-                                session->objective->show(session->summary, outcomes[i].prediction));
-        if (!sample->fault && !isnan(sample->target))
-            json_object_set_new(content, "reference",
-                                session->objective->show(session->summary, sample->target));
+        const vl_pack_entry *entry = &pack->entries[i];
+        json_t *annotation = vl_sample_annotation(&entry->sample);
+        vl_answered answered = {entry, annotation};
+        status = admit(self, &answered, err);
+        if (status == VL_OK)
+            status = put(self, entry,
+                         entry->sample.fault ? vl_lines_of_answers(session, &answered)
+                                             : vl_lines_of_value(session, &answered, outcomes[i].prediction), err);
+        json_decref(annotation);
     }
     free(outcomes);
     return status;
 }
 
-static vl_status admit_faults(predictor *self, const vl_pack *pack, vl_error *err)
+static vl_status run_packs(predictor *self, const vl_route *route, vl_error *err)
 {
-    vl_step_results results = {0};
-    for (int32_t i = 0; i < pack->count; i++)
-        if (pack->entries[i].sample.fault)
-            VL_PUSH(&results.samples, (vl_sample_result){pack->entries[i]});
-    vl_status status = vl_passes_admit_faults(self->session, &results, self->skipped, err);
-    free(results.samples.items);
-    return status;
-}
-
-static int by_ordinal(const void *left, const void *right)
-{
-    const line *a = left, *b = right;
-    return (a->ordinal > b->ordinal) - (a->ordinal < b->ordinal);
-}
-
-static vl_status print_lines(predictor *self, vl_error *err)
-{
-    if (self->lines.count)
-        qsort(self->lines.items, self->lines.count, sizeof(line), by_ordinal);
-    for (size_t i = 0; i < self->lines.count; i++) {
-        json_dumpf(self->lines.items[i].content, stdout, 0);
-        putchar('\n');
-    }
-    return fflush(stdout) == 0 ? VL_OK : vl_fail_errno(err, "write", "standard output");
-}
-
-static vl_status predict_step(predictor *self, vl_packs *packs, vl_progress *progress, vl_error *err)
-{
+    vl_packs *packs = vl_feed_start(self->session->feed, route);
     vl_status status = VL_OK;
-    for (int32_t pass = 0, passes = 1; status == VL_OK && pass < passes; pass++) {
-        vl_pack pack = {0};
-        status = vl_packs_next(packs, &pack, NULL, err);
-        if (status == VL_OK)
-            status = admit_faults(self, &pack, err);
-        if (status == VL_OK)
-            status = self->tokenizer ? answer_pack(self, &pack, err) : score_pack(self, &pack, err);
-        passes = pack.passes;
-        vl_progress_add(progress, pack.count);
-        vl_pack_free(&pack);
+    for (int64_t step = 0; status == VL_OK && step < route->steps; step++) {
+        for (int32_t pass = 0, passes = 1; status == VL_OK && pass < passes; pass++) {
+            vl_pack pack = {0};
+            status = vl_packs_next(packs, &pack, NULL, err);
+            if (status == VL_OK)
+                status = run_pack(self, &pack, err);
+            passes = pack.passes;
+            vl_pack_free(&pack);
+        }
     }
-    if (status == VL_OK)
-        status = print_lines(self, err);
-    while (self->lines.count)
-        json_decref(self->lines.items[--self->lines.count].content);
-    return status;
-}
-
-static vl_status predict_all(predictor *self, vl_error *err)
-{
-    vl_session *session = self->session;
-    vl_plan_request request = vl_session_request(session);
-    request.new_tokens = self->tokenizer ? (int32_t)session->settings->command.max_new_tokens : 0;
-    VL_TRY(vl_session_load(session, &request, err));
-
-    vl_route route = vl_session_route(session, vl_inference_split(session));
-    vl_packs *packs = vl_feed_start(session->feed, &route);
-    vl_progress *progress = vl_progress_start("Predicting", "records", route.epoch_samples);
-    vl_status status = VL_OK;
-    for (int64_t step = 0; status == VL_OK && step < route.steps; step++)
-        status = predict_step(self, packs, progress, err);
-    vl_progress_finish(progress);
     vl_packs_close(packs);
     return status;
 }
 
-static const char *text_folder(const vl_session *session)
-{
-    return vl_text_folder(session->model_folder, session->settings->model.adapter);
-}
+/* The command */
 
-/* transformers applies the checkpoint's penalty to greedy answers too. */
-static vl_status read_penalty(const vl_session *session, double *penalty, vl_error *err)
-{
-    json_t *file;
-    VL_TRY(vl_json_read_in(text_folder(session), "generation_config.json", &file, err));
-    double stored = json_number_value(json_object_get(file, "repetition_penalty"));
-    *penalty = stored > 0 ? stored : 1;
-    json_decref(file);
-    return VL_OK;
-}
-
-static vl_status prepare_to_write(predictor *self, vl_error *err)
+static vl_status predict_rest(predictor *self, vl_error *err)
 {
     vl_session *session = self->session;
     const vl_command_options *options = &session->settings->command;
-    self->generator = (vl_generator){
-        .model = session->model,
-        .config = &session->config,
-        .sampling = {options->do_sample, (float)options->temperature, (float)options->top_p, 1,
-                     (int32_t)VL_MIN(options->top_k, INT32_MAX)},
-        .context = self,
-        .next = next_prompt,
-        .finish = take_answer,
-    };
-    double penalty = options->repetition_penalty;
-    if (!VL_GIVEN(session->settings, command.repetition_penalty))
-        VL_TRY(read_penalty(session, &penalty, err));
-    self->generator.sampling.repetition_penalty = (float)penalty;
-    VL_TRY(vl_tokenizer_open(text_folder(session), &self->tokenizer, err));
-    for (size_t i = 0; i < session->summary->added_tokens.count; i++)
-        vl_tokenizer_add(self->tokenizer, session->summary->added_tokens.items[i]);
-    return VL_OK;
+    bool generates = !session->objective->show;
+    vl_plan_request request = vl_session_request(session);
+    request.new_tokens = generates ? (int32_t)options->max_new_tokens : 0;
+    request.copies = (int32_t)options->num_return_sequences;
+    VL_TRY(vl_session_load(session, &request, err));
+
+    int64_t done = vl_output_done(self->output);
+    vl_route route = vl_session_route(session, vl_inference_split(session));
+    route.first.first_sample = VL_MAX(done - 1, 0);
+    route.steps = vl_divide_up(route.epoch_samples - route.first.first_sample,
+                               (int64_t)route.first.micro_batch * route.first.accumulation);
+    self->progress = vl_progress_start("Predicting", "records", route.epoch_samples - done);
+    double started = vl_seconds();
+    vl_status status = generates ? generate(self, &route, err) : run_packs(self, &route, err);
+    double seconds = vl_seconds() - started;
+    vl_progress_finish(self->progress);
+    if (status == VL_OK && generates)
+        vl_log("Generated %" PRId64 " tokens in %.3f s, %.0f tokens/s", self->tokens, seconds, (double)self->tokens / seconds);
+    if (status == VL_OK && self->cut)
+        vl_log("note: --max_new_tokens cut %" PRId64 " answer%s short", self->cut, vl_plural(self->cut));
+    return status;
 }
 
-static vl_status predict(vl_session *session, vl_error *err)
+static vl_status check_session(vl_session *session, vl_error *err)
 {
+    const vl_command_options *options = &session->settings->command;
     if (session->size > 1)
         return vl_session_agree(
             session, vl_fail(err, VL_USAGE, "predict runs as one process; start it without a launcher"), err);
@@ -230,23 +158,51 @@ static vl_status predict(vl_session *session, vl_error *err)
         return vl_fail(err, VL_USAGE, "%s has no %s; train one first, or leave out --task %s",
                        session->settings->model.model_name_or_path, session->objective->head_name,
                        session->objective->name);
-    predictor self = {session, .skipped = json_array()};
-    vl_status status = session->objective->show ? VL_OK : prepare_to_write(&self, err);
-    if (status == VL_OK)
-        status = predict_all(&self, err);
-    vl_tokenizer_close(self.tokenizer);
+    if (session->objective->show && (options->logprobs || options->num_return_sequences > 1))
+        return vl_fail(err, VL_USAGE, "--task %s generates no text, so it has no --logprobs or --num_return_sequences",
+                       session->objective->name);
+    return VL_OK;
+}
+
+static bool wants_lines(const vl_settings *settings)
+{
+    const vl_command_options *options = &settings->command;
+    return !vl_asks_question(options) || options->output_file || options->logprobs || options->num_return_sequences > 1 ||
+           VL_GIVEN(settings, command.output_format);
+}
+
+static vl_status predict(vl_session *session, vl_error *err)
+{
+    VL_TRY(check_session(session, err));
+    const vl_command_options *options = &session->settings->command;
+    int64_t samples = session->summary->splits[vl_inference_split(session)].samples;
+    predictor self = {session, .skipped = json_array(), .prints_text = !wants_lines(session->settings)};
+    vl_status status = vl_output_open(session, (int32_t)options->num_return_sequences, &self.output, err);
+    int64_t done = vl_output_done(self.output);
+    if (status == VL_OK && done)
+        vl_log("%s already answers %" PRId64 " of the %" PRId64 " records", options->output_file, done, samples);
+    if (status == VL_OK && done < samples)
+        status = predict_rest(&self, err);
+    vl_output_close(self.output);
     json_decref(self.skipped);
-    free(self.lines.items);
     return status;
 }
 
 vl_status vl_predict_command(vl_settings *settings, vl_error *err)
 {
-    static const vl_option_id sampling[] = {VL_OPTION(command.temperature), VL_OPTION(command.top_k),
-                                            VL_OPTION(command.top_p)};
-    for (size_t i = 0; i < VL_COUNT(sampling) && !settings->command.do_sample; i++)
-        if (vl_settings_origin(settings, sampling[i]))
-            return vl_fail(err, VL_USAGE, "--%s needs --do_sample; without it, answers are greedy",
-                           vl_option_name(sampling[i]));
-    return vl_infer(settings, predict, err);
+    const vl_command_options *options = &settings->command;
+    VL_TRY(vl_generation_settle(settings, err));
+    if (options->num_return_sequences > 1 && !options->do_sample)
+        return vl_fail(err, VL_USAGE, "--num_return_sequences needs --do_sample; greedy answers would all be the same");
+    if (options->output_format == VL_AS_RECORDS)
+        VL_TRY(vl_settings_presume(settings, "keep_media_paths", "true", err));
+    char *folder = NULL;
+    vl_status status = vl_asks_question(options) ? vl_question_write(settings, &folder, err) : VL_OK;
+    if (status == VL_OK)
+        status = vl_infer(settings, predict, err);
+    vl_error ignored;
+    if (folder)
+        vl_remove_tree(folder, &ignored);
+    free(folder);
+    return status;
 }

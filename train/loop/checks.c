@@ -56,6 +56,8 @@ static vl_status check_evaluation(const vl_run *run, vl_error *err)
     if (!needing && options->eval_strategy != VL_NEVER &&
         VL_GIVEN(run->session.settings, training.eval_strategy))
         needing = "--eval_strategy";
+    if (!needing && options->metrics.count)
+        needing = "--metrics";
     if (needing && !has_data)
         return vl_fail(err, VL_USAGE, "%s needs evaluation data; give --eval_path or --val_size", needing);
     return has_data ? check_metric(run, err) : VL_OK;

@@ -73,10 +73,12 @@ static vl_status evaluate(vl_run *run, vl_error *err)
 {
     vl_run_record *record = &run->record;
     double started = vl_seconds();
-    json_t *metrics = NULL;
-    vl_status status = vl_evaluate(&run->session, VL_EVAL_SPLIT, record->skipped, &metrics, err);
+    json_t *metrics = NULL, *review = NULL;
+    vl_status status = vl_evaluate(&run->session, VL_EVAL_SPLIT, record->skipped, &metrics, &review, err);
     vl_journal_list_skipped(run->journal, run->session.summary, record);
     VL_TRY(status);
+    vl_journal_keep_review(run->journal, record->step, review);
+    json_decref(review);
     record->evaluated_step = record->step;
     if (record->step > 0 && run->options->eval_strategy != VL_NEVER)
         track_best(run, json_object_get(metrics, run->options->metric_for_best_model));

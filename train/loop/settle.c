@@ -5,6 +5,7 @@
 #include "shared/files/files.h"
 #include "shared/files/json.h"
 #include "train/checkpoint/folder.h"
+#include "train/scores/score.h"
 #include "train/session/session.h"
 
 #include <stdlib.h>
@@ -93,7 +94,7 @@ static bool is_error(const char *metric)
     return vl_ends_with(metric, "loss") || vl_ends_with(metric, "mse") || vl_ends_with(metric, "mae");
 }
 
-/* The metric gets the name that it has in the log. */
+/* The metric gets the name that it has in the log. A score joins --metrics. */
 static void settle_metric(vl_settings *settings)
 {
     vl_training_options *options = &settings->training;
@@ -103,8 +104,11 @@ static void settle_metric(vl_settings *settings)
     char *key = vl_format("%s%s", vl_starts_with(name, "eval_") ? "" : "eval_", name);
     free(options->metric_for_best_model);
     options->metric_for_best_model = key;
+    const vl_score *score = vl_score_find(key + strlen("eval_"));
+    if (score)
+        vl_strings_add(&options->metrics, score->name);
     if (!VL_GIVEN(settings, training.greater_is_better))
-        options->greater_is_better = !is_error(key);
+        options->greater_is_better = !(score ? score->is_error : is_error(key));
 }
 
 /* An interval of -1 means never. */
@@ -119,6 +123,8 @@ static vl_status settle_reports(vl_settings *settings, vl_error *err)
 {
     vl_training_options *options = &settings->training;
     settle_metric(settings);
+    if (options->metrics.count)
+        VL_TRY(vl_generation_settle(settings, err));
     if (options->eval_steps != 0 && !VL_GIVEN(settings, training.eval_strategy))
         options->eval_strategy = VL_BY_STEPS;
     settle_interval(&options->eval_strategy, &options->eval_steps);

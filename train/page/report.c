@@ -2,7 +2,9 @@
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"
+#include "shared/files/json.h"
 #include "shared/text/html.h"
+#include "train/page/answers.h"
 #include "train/page/chart.h"
 
 #include <stdio.h>
@@ -112,7 +114,7 @@ static void append_skipped(vl_buffer *page, const json_t *skipped)
                      count > MOST_SKIPPED_ROWS ? "<p>skipped.jsonl lists the rest.</p>\n" : "");
 }
 
-static vl_status write_page(const vl_settings *settings, const json_t *entries, const json_t *skipped,
+static vl_status write_page(const vl_settings *settings, const json_t *entries, json_t *review, const json_t *skipped,
                             vl_error *err)
 {
     const char *folder = settings->training.output_dir;
@@ -120,10 +122,12 @@ static vl_status write_page(const vl_settings *settings, const json_t *entries, 
         settings->command.html ? vl_copy_text(settings->command.html) : vl_path_join(folder, "report.html");
     char *title = vl_format("Training run in %s", folder);
     vl_buffer page = {0};
-    char *style = vl_format("%s%s", STYLE, VL_CHART_STYLE);
+    char *style = vl_format("%s%s%s", STYLE, VL_CHART_STYLE, VL_ANSWERS_STYLE);
     vl_html_begin(&page, title, style);
     append_training(&page, entries);
     append_evaluation(&page, entries);
+    if (review)
+        vl_answers_append(&page, review);
     append_skipped(&page, skipped);
     vl_html_end(&page);
     vl_status status = vl_file_write(path, page.data, page.size, err);
@@ -140,12 +144,17 @@ vl_status vl_report_command(vl_settings *settings, vl_error *err)
 {
     char *metrics_path = vl_path_join(settings->training.output_dir, "metrics.jsonl");
     char *skipped_path = vl_path_join(settings->training.output_dir, "skipped.jsonl");
-    json_t *entries = json_array(), *skipped = json_array();
+    char *review_path = vl_path_join(settings->training.output_dir, VL_REVIEW_FILE);
+    json_t *entries = json_array(), *skipped = json_array(), *review = NULL;
     vl_status status = read_lines(metrics_path, entries, err);
     if (status == VL_OK && vl_is_file(skipped_path))
         status = read_lines(skipped_path, skipped, err);
+    if (status == VL_OK && vl_is_file(review_path))
+        status = vl_json_read(review_path, &review, err);
     if (status == VL_OK)
-        status = write_page(settings, entries, skipped, err);
+        status = write_page(settings, entries, review, skipped, err);
+    json_decref(review);
+    free(review_path);
     json_decref(skipped);
     json_decref(entries);
     free(skipped_path);

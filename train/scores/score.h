@@ -24,7 +24,8 @@ typedef struct {
 
 extern const vl_score vl_exact_match_score, vl_cer_score, vl_wer_score, vl_anls_score, vl_relaxed_accuracy_score,
     vl_rouge_l_score, vl_json_match_score, vl_iou_score, vl_point_in_box_score;
-extern const vl_score *const vl_scores[]; /* ends with NULL */
+enum { VL_SCORES = 9 };
+extern const vl_score *const vl_scores[VL_SCORES];
 
 const vl_score *vl_score_find(const char *name); /* or NULL */
 

@@ -3,17 +3,17 @@
 #include <math.h>
 #include <string.h>
 
-const vl_score *const vl_scores[] = {
+const vl_score *const vl_scores[VL_SCORES] = {
     &vl_exact_match_score, &vl_cer_score,        &vl_wer_score, &vl_anls_score,         &vl_relaxed_accuracy_score,
-    &vl_rouge_l_score,     &vl_json_match_score, &vl_iou_score, &vl_point_in_box_score, NULL,
+    &vl_rouge_l_score,     &vl_json_match_score, &vl_iou_score, &vl_point_in_box_score,
 };
 
 const vl_score *vl_score_find(const char *name)
 {
-    const vl_score *const *score = vl_scores;
-    while (*score && strcmp((*score)->name, name) != 0)
-        score++;
-    return *score;
+    for (size_t i = 0; i < VL_SCORES; i++)
+        if (strcmp(vl_scores[i]->name, name) == 0)
+            return vl_scores[i];
+    return NULL;
 }
 
 vl_passage vl_scored_text(const json_t *text)

@@ -271,9 +271,36 @@ static bool fits_with(const vl_session *session, const vl_plan_request *request,
     return fits;
 }
 
+/* Keeps the choices of the plan that was made without --metrics, so that scoring changes no result. */
+static vl_status plan_scoring(vl_session *session, vl_plan_request request, vl_error *err)
+{
+    vl_memory_plan *plan = &session->plan;
+    if (session->objective->show)
+        return vl_fail(err, VL_USAGE, "--metrics scores generated text, and --task %s generates none", session->objective->name);
+    request.new_tokens = (int32_t)session->settings->command.max_new_tokens;
+    vl_plan_request same = request;
+    same.limits = plan->model.limits;
+    same.stage = plan->state.stage;
+    same.recomputation = plan->model.recomputation;
+    same.only_bf16_state = plan->state.state_dtype == VL_BF16;
+    same.only_float32_state = !same.only_bf16_state;
+    bool fits = vl_plan_fits(&same, session->parameters, session->model);
+    if (vl_plan_memory(fits ? &same : &request, session->parameters, session->model, plan, err) != VL_OK)
+        return vl_error_advise(err, "it would fit without --metrics, and perhaps with a lower --max_new_tokens");
+    if (plan->state.stage == 3)
+        return vl_fail(err, VL_USAGE, "--metrics needs all weights on every rank, which --zero_stage 3 does not keep; "
+                       "pass a lower stage, or score the checkpoints with `vltune-train eval`");
+    if (!fits && session->rank == 0)
+        vl_warn("the KV cache of --metrics needs another memory plan, so results will round differently than "
+                "without it; a lower --max_new_tokens may avoid that");
+    return VL_OK;
+}
+
 vl_status vl_session_plan(vl_session *session, const vl_plan_request *request, vl_error *err)
 {
     vl_status status = vl_plan_memory(request, session->parameters, session->model, &session->plan, err);
+    if (status == VL_OK && session->settings->training.metrics.count && !request->new_tokens)
+        return plan_scoring(session, *request, err);
     const vl_tuning_options *tuning = &session->settings->tuning;
     if (status != VL_FAILED || !request->optimizer)
         return status;
@@ -304,12 +331,22 @@ static vl_status create_store(vl_session *session, vl_error *err)
                            session->collectives, &session->store, err);
 }
 
+static vl_status read_for_generation(vl_session *session, vl_error *err)
+{
+    if (!session->plan.model.new_tokens)
+        return VL_OK;
+    const char *folder = vl_text_folder(session->model_folder, session->settings->model.adapter);
+    return vl_generation_read(session->settings, folder, &session->summary->added_tokens, &session->tokenizer,
+                              &session->sampling, err);
+}
+
 vl_status vl_session_load(vl_session *session, const vl_plan_request *request, vl_error *err)
 {
     if (request)
         VL_TRY(vl_session_agree(session, vl_session_plan(session, request, err), err));
     if (session->rank == 0)
         vl_report_plan(&session->plan, session->k->name, vl_model_most_recomputation(session->model));
+    VL_TRY(vl_session_agree(session, read_for_generation(session, err), err));
     VL_TRY(vl_session_agree(session, create_store(session, err), err));
     bool exact = session->k->dtype == VL_F32 || session->config.dtype == session->k->dtype;
     vl_status status = vl_store_load(session->store, read_from_files, session->loader, exact, err);
@@ -354,6 +391,7 @@ vl_ranks *vl_session_close_but_ranks(vl_session *session)
         session->k->host_wait(session->k, NULL, &ignored);
     vl_model_destroy(session->model);
     vl_store_destroy(session->store);
+    vl_tokenizer_close(session->tokenizer);
     vl_loader_close(session->loader);
     vl_parameters_destroy(session->parameters);
     if (session->collectives)

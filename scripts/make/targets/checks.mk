@@ -10,6 +10,7 @@ TESTS ?= tests
 
 test-packages:
 	@scripts/setup.sh build test package
+	-@scripts/setup.sh browser
 	@scripts/setup.sh python $(VENV)
 
 test: test-packages

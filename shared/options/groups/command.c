@@ -8,7 +8,7 @@ static const vl_option rows[] = {
     {"recipe", VL_TEXT, FIELD(recipe), .help = "Take another project's flags and data: aguvis, streaming-vlm, qwen-vl-finetune, qwen-vl-cls, olmocr or mplug-owl"},
     {"print_config", VL_SWITCH, FIELD(print_config), "false", .help = "Print the merged configuration, and the flags that it comes to, and stop"},
     {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
-    {"html", VL_PATH, FIELD(html), .help = "The page to write; that of show has the images as the model sees them"},
+    {"html", VL_PATH, FIELD(html), .help = "The page to write; that of show has the images as the model sees them, and that of eval the worst answers"},
     {"seconds", VL_FLOAT, FIELD(seconds), "5", .help = "How long to measure"},
     {"preset", VL_TEXT, FIELD(preset), .help = "The family and size, such as qwen2-vl-2b or qwen2-vl-tiny"},
     {"decoder_layers", VL_INT, FIELD(decoder_layers), "0", .max = 1024, .help = "Give the decoder this many layers; 0 keeps the preset's"},
@@ -21,6 +21,13 @@ static const vl_option rows[] = {
     {"top_k", VL_INT, FIELD(top_k), "50", .minus_one_is_zero = true, .help = "Draw among this many likeliest tokens; 0 means all"},
     {"top_p", VL_FLOAT, FIELD(top_p), "1", .max = 1, .help = "Draw among the likeliest tokens that together reach this probability"},
     {"repetition_penalty", VL_FLOAT, FIELD(repetition_penalty), .min = 1e-6, .help = "Above 1, makes tokens that have appeared less likely; by default the model's, or 1"},
+    {"num_return_sequences", VL_INT, FIELD(num_return_sequences), "1", .min = 1, .max = 1024, .help = "Draw this many answers to each record, a line for each"},
+    {"logprobs", VL_SWITCH, FIELD(logprobs), "false", .help = "Add each answer's token ids and their log-probabilities"},
+    {"output_file", VL_PATH, FIELD(output_file), .help = "Write the lines here; the same command continues a run that stopped"},
+    {"output_format", VL_CHOICE, FIELD(output_format), "answers", .choices = "answers|records", .help = "With records, each line is the prompt and its answer as training data"},
+    {"prompt", VL_TEXT, FIELD(prompt), .help = "Ask this one question in place of reading data, and print the answer as it is written"},
+    {"image", VL_PATHS, FIELD(image), .help = "The pictures of --prompt"},
+    {"video", VL_PATHS, FIELD(video), .help = "The clips of --prompt"},
 };
 // clang-format on
 

@@ -3,6 +3,8 @@
 
 #include "shared/options/groups/option.h"
 
+typedef enum { VL_AS_ANSWERS, VL_AS_RECORDS } vl_output_format;
+
 typedef struct {
     char *config, *recipe;
     bool print_config;
@@ -14,6 +16,12 @@ typedef struct {
     int64_t max_new_tokens, top_k, max_num_seqs, kv_cache_tokens;
     bool do_sample;
     double temperature, top_p, repetition_penalty;
+    int64_t num_return_sequences;
+    bool logprobs;
+    char *output_file;
+    vl_output_format output_format;
+    vl_strings image, video;
+    char *prompt;
 } vl_command_options;
 
 extern const vl_option_group vl_command_group;

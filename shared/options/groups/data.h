@@ -24,7 +24,7 @@ typedef struct {
     vl_strings labels, default_labels;
     int64_t num_labels;
     char *default_prompt;
-    bool answers_optional;
+    bool answers_optional, keep_media_paths;
     vl_strings additional_special_tokens;
 
     int64_t min_pixels, max_pixels;

@@ -63,6 +63,7 @@ typedef struct {
     vl_strategy eval_strategy;
     double eval_steps, eval_delay;
     bool do_eval, eval_on_start, load_best_model_at_end, greater_is_better;
+    vl_strings metrics;
     char *metric_for_best_model;
     int64_t early_stopping_patience;
     double early_stopping_threshold;

@@ -2,6 +2,7 @@
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"
+#include "train/page/answers.h"
 #include "train/report/log/tensorboard.h"
 
 #include <fcntl.h>
@@ -17,7 +18,7 @@ typedef struct {
 
 struct vl_journal {
     growing_file metrics, events;
-    char *skipped_path;
+    char *skipped_path, *review_path;
     bool warned;
 };
 
@@ -77,6 +78,9 @@ vl_status vl_journal_open(const vl_training_options *options, const vl_run_recor
     vl_journal *journal = vl_allocate(1, sizeof *journal);
     journal->metrics.fd = journal->events.fd = -1;
     journal->skipped_path = vl_path_join(options->output_dir, "skipped.jsonl");
+    journal->review_path = vl_path_join(options->output_dir, VL_REVIEW_FILE);
+    if (record->evaluated_step < 0)
+        unlink(journal->review_path); /* an earlier run's */
     vl_buffer lines = {0};
     for (size_t i = 0; i < json_array_size(record->history); i++)
         append_line(&lines, json_array_get(record->history, i));
@@ -106,6 +110,7 @@ void vl_journal_close(vl_journal *journal)
     close_file(&journal->metrics);
     close_file(&journal->events);
     free(journal->skipped_path);
+    free(journal->review_path);
     free(journal);
 }
 
@@ -137,6 +142,16 @@ void vl_journal_add(vl_journal *journal, json_t *entry)
         append(journal, &journal->events, &content);
     }
     vl_buffer_free(&content);
+}
+
+void vl_journal_keep_review(vl_journal *journal, int64_t step, json_t *review)
+{
+    if (!journal || !review)
+        return;
+    json_object_set_new(review, "step", json_integer(step));
+    vl_error err;
+    if (vl_json_write(journal->review_path, review, &err) != VL_OK)
+        warn_once(journal, &err);
 }
 
 void vl_journal_list_skipped(vl_journal *journal, const vl_summary *summary, const vl_run_record *record)

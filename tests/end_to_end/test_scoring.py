@@ -1,0 +1,130 @@
+"""--metrics: scores of generated answers, in `eval` and during training."""
+
+import json
+
+import jiwer
+import pytest
+from support.data import chat, picture, write_records
+from support.hosts import Process, Processes, rank_environment
+from support.programs import TRAIN, command, prep, train
+from support.runs import Job, assert_identical, random_model, shared_data
+
+REFERENCES = [["красный круг"], ["Зелёный", "a green disc", "緑"], ["It is\nblue."], ["12"], ["no idea", "?"]]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def held_out(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("held-out")
+    picture(folder / "a.png")
+    records = [
+        {"image": "a.png", "question": f"What is {number}?", "answer": answers}
+        if len(answers) > 1
+        else chat(f"Say {number}.", answers[0])
+        for number, answers in enumerate(REFERENCES)
+    ]
+    return write_records(folder / "held-out.jsonl", records)
+
+
+@pytest.fixture(scope="module")
+def flags(model, held_out):
+    return dict(model_name_or_path=model, data_path=held_out, max_new_tokens=6, do_sample=True, metrics="cer,wer,exact_match")
+
+
+def scores(output):
+    return {key: value for key, value in json.loads(output).items() if key not in ("eval_runtime", "eval_loss")}
+
+
+@pytest.fixture(scope="module")
+def evaluated(flags):
+    return scores(train("eval", **flags).stdout)
+
+
+def test_eval_scores_the_answers_that_predict_gives(flags, evaluated):
+    lines = [json.loads(line) for line in train("predict", **flags).stdout.splitlines()]
+    assert [line.get("references", [line["reference"]]) for line in lines] == REFERENCES
+    answers = [line["prediction"] for line in lines]
+    for name, rate in [("cer", jiwer.cer), ("wer", jiwer.wer)]:
+        nearest = [min(REFERENCES[i], key=lambda text: rate(text, answer)) for i, answer in enumerate(answers)]
+        assert evaluated[f"eval_{name}"] == pytest.approx(rate(nearest, answers), abs=1e-12)
+        assert [line["scores"][name] for line in lines] == pytest.approx(list(map(rate, nearest, answers)))
+    assert (evaluated["eval_exact_match"], evaluated["eval_samples"]) == (0, len(REFERENCES))
+
+
+def test_two_ranks_give_the_same_scores_and_page(flags, evaluated, tmp_path):
+    train("eval", **flags, html=tmp_path / "1.html")
+    line = command(TRAIN, "eval", **flags, device="cpu", html=tmp_path / "2.html", output_dir=tmp_path)
+    with Processes() as processes:
+        ranks = [processes.add(Process(line, rank_environment(rank, 2))) for rank in range(2)]
+        first, second = (rank.stdout.read() for rank in ranks)
+        assert (scores(first), second) == (evaluated, "")
+        for rank in ranks:
+            rank.finish()
+    assert (tmp_path / "1.html").read_text() == (tmp_path / "2.html").read_text()
+
+
+def test_a_cache_keeps_the_references(flags, evaluated, model, held_out, tmp_path):
+    prep("cache", model_name_or_path=model, data_path=held_out, lmdb=tmp_path / "cache")
+    assert scores(train("eval", **{**flags, "data_path": None}, lmdb=tmp_path / "cache").stdout) == evaluated
+
+
+def test_a_truncated_answer_is_scored_whole(model, tmp_path):
+    data = write_records(tmp_path / "a.jsonl", [chat("Hi", "long " * 60)])
+    limits = dict(model_max_length=100, on_overlength="truncate", max_new_tokens=1)
+    line = json.loads(train("predict", model_name_or_path=model, data_path=data, **limits).stdout)
+    assert line["reference"] == "long " * 60
+
+
+def test_what_makes_a_score_meaningless_is_reported(flags):
+    done = train("eval", **{**flags, "metrics": "iou", "max_new_tokens": 1, "do_sample": False})
+    assert json.loads(done.stdout)["eval_iou"] is None
+    assert "iou leaves out 5 of 5 records, which have no reference with a box" in done.stderr
+    assert "gave all 5 records the same answer" in done.stderr and "cut 5 of 5 answers short" in done.stderr
+
+
+def job_in(folder, model, held_out, **flags):
+    small = dict(data_path=shared_data("sft", 4), per_device_train_batch_size=1, save_strategy="no")
+    return Job(folder, model_name_or_path=model, eval_path=held_out, eval_steps=1, **{**small, **flags})
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tuning"),
+    [(1, dict(lora_enable=True, lora_dropout=0.1, bits=4)), (1, dict(fp8=True)), (2, dict(zero_stage=2))],
+    ids=str,
+)
+def test_scoring_changes_no_training_result(ranks, tuning, model, held_out, tmp_path):
+    plain, scored = (job_in(tmp_path / name, model, held_out, max_steps=2, **tuning) for name in "ab")
+    plain.run_ranks(ranks)
+    scored.run_ranks(ranks, metrics="cer", max_new_tokens=3, do_sample=True)
+    assert_identical(plain.weights(), scored.weights())
+    assert len(scored.column("eval_cer")) == 2
+    assert [{k: v for k, v in entry.items() if k != "eval_cer"} for entry in scored.history()] == plain.history()
+
+
+def test_a_score_chooses_the_best_model_and_stops_the_run(model, held_out, tmp_path):
+    choice = dict(metric_for_best_model="cer", load_best_model_at_end=True, early_stopping_patience=2)
+    job = job_in(tmp_path, model, held_out, max_steps=20, learning_rate=3e-3, max_new_tokens=6, **choice).run()
+    rates = job.column("eval_cer")
+    assert len(set(rates)) > 1 and job.state()["best_metric"] == min(rates)
+    assert len(rates) == rates.index(min(rates)) + 3 < 20
+    again = train("eval", model_name_or_path=tmp_path, data_path=held_out, metrics="cer", max_new_tokens=6)
+    assert json.loads(again.stdout)["eval_cer"] == min(rates)
+    assert "max_new_tokens is 6" in job.run(status=1, max_new_tokens=7).log
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (dict(metrics="bleu"), "'bleu' is none of exact_match, cer"),
+        (dict(eval_path=None, eval_steps=None), "--metrics needs evaluation data"),
+        (dict(temperature=0.5), "--temperature needs --do_sample"),
+        (dict(dry_run=True, world_size=2, zero_stage=3), "--zero_stage 3 does not keep"),
+        (dict(task="classify", data_path=shared_data("classify", 4), eval_path=None, val_size=1), "generates none"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused_before_step_1(wrong, message, model, held_out, tmp_path):
+    assert message in job_in(tmp_path, model, held_out, metrics="cer").run(status=2, **wrong).log
