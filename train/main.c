@@ -9,8 +9,11 @@
 #include "train/weights/commands.h"
 
 #define RUNNING "device|pack_tokens|memory_limit_gib|zero_stage|ddp_timeout|fp8|seed|output_dir"
-#define GENERATING "metrics|max_new_tokens|do_sample|temperature|top_k|top_p|repetition_penalty|max_num_seqs|kv_cache_tokens"
-#define PREDICTING "num_return_sequences|logprobs|output_file|output_format|allow_changes|dump_logits|prompt|image|video"
+#define GENERATING                                                                 \
+    "metrics|max_new_tokens|do_sample|temperature|top_k|top_p|repetition_penalty|" \
+    "max_num_seqs|kv_cache_tokens"
+#define PREDICTING \
+    "num_return_sequences|logprobs|output_file|output_format|allow_changes|dump_logits|prompt|image|video"
 
 enum { MODEL_AND_DATA = VL_MODEL_OPTIONS | VL_DATA_OPTIONS | VL_SERVICE_OPTIONS | VL_TUNING_OPTIONS };
 
@@ -18,7 +21,8 @@ static const vl_command commands[] = {
     {"", "Train a model, or resume the run in --output_dir", vl_train_command, VL_ALL_OPTIONS,
      .options = "preset|" GENERATING, .find_model = vl_adapter_find_base},
     {"eval", "Print a model's loss and metrics on the data", vl_eval_command,
-     (vl_option_groups)MODEL_AND_DATA, .options = RUNNING "|loss_reduction|per_device_eval_batch_size|html|" GENERATING,
+     (vl_option_groups)MODEL_AND_DATA,
+     .options = RUNNING "|loss_reduction|per_device_eval_batch_size|html|" GENERATING,
      .required = "model_name_or_path", .find_model = vl_find_tuned_model},
     {"predict", "Print a model's answers or classes for the data, as JSON lines", vl_predict_command,
      (vl_option_groups)MODEL_AND_DATA,

@@ -117,8 +117,8 @@ static vl_status append_frame(const vl_medium *medium, int32_t frame, vl_buffer 
     image.pixels = medium->pixels + (size_t)frame * vl_extent_bytes(image.size);
     vl_buffer png = {0};
     VL_TRY(vl_image_encode_png(&image, &png, err));
-    vl_buffer_printf(page, "<img width=\"%d\" height=\"%d\" alt=\"Frame %d\" src=\"",
-                     medium->width, medium->height, frame + 1);
+    vl_buffer_printf(page, "<img width=\"%d\" height=\"%d\" alt=\"Frame %d\" src=\"", medium->width,
+                     medium->height, frame + 1);
     vl_append_data_uri(page, "image/png", png.data, png.size);
     vl_buffer_append_text(page, "\">\n");
     vl_buffer_free(&png);

@@ -22,11 +22,16 @@ static json_t *media_part(const vl_media_request *request)
         const char *key;
         double value;
     } numbers[] = {
-        {"min_pixels", wishes->min_pixels},        {"max_pixels", wishes->max_pixels},
-        {"total_pixels", wishes->total_pixels},    {"resized_height", wishes->resized.height},
-        {"resized_width", wishes->resized.width},  {"fps", wishes->fps},
-        {"nframes", wishes->frames},               {"min_frames", wishes->min_frames},
-        {"max_frames", wishes->max_frames},        {"video_start", wishes->start_seconds},
+        {"min_pixels", wishes->min_pixels},
+        {"max_pixels", wishes->max_pixels},
+        {"total_pixels", wishes->total_pixels},
+        {"resized_height", wishes->resized.height},
+        {"resized_width", wishes->resized.width},
+        {"fps", wishes->fps},
+        {"nframes", wishes->frames},
+        {"min_frames", wishes->min_frames},
+        {"max_frames", wishes->max_frames},
+        {"video_start", wishes->start_seconds},
         {"video_end", wishes->end_seconds},
     };
     json_t *part = json_pack("{s:s}", "type", request->is_video ? "video" : "image");
@@ -40,11 +45,13 @@ static json_t *message_of(const vl_conversation *conversation, const vl_turn *tu
 {
     static const char *const roles[] = {
         [VL_SYSTEM] = "system", [VL_USER] = "user", [VL_ASSISTANT] = "assistant", [VL_TOOL] = "tool"};
-    json_t *content = json_array(), *message = json_pack("{s:s, s:o}", "role", roles[turn->role], "content", content);
+    json_t *content = json_array(),
+           *message = json_pack("{s:s, s:o}", "role", roles[turn->role], "content", content);
     for (size_t i = 0; i < turn->parts.count; i++) {
         const vl_part *part = &turn->parts.items[i];
-        json_array_append_new(content, part->text ? json_pack("{s:s, s:s%}", "type", "text", "text", part->text, part->size)
-                                                  : media_part(&conversation->media.items[part->medium]));
+        json_array_append_new(
+            content, part->text ? json_pack("{s:s, s:s%}", "type", "text", "text", part->text, part->size)
+                                : media_part(&conversation->media.items[part->medium]));
     }
     set_if_any(message, "tool_calls", turn->calls);
     set_if_any(message, "reasoning_content", turn->reasoning);
@@ -58,7 +65,9 @@ static json_t *message_of(const vl_conversation *conversation, const vl_turn *tu
 static const vl_turn *last_answer(const vl_conversation *conversation)
 {
     size_t count = conversation->turns.count;
-    return count && conversation->turns.items[count - 1].role == VL_ASSISTANT ? &conversation->turns.items[count - 1] : NULL;
+    return count && conversation->turns.items[count - 1].role == VL_ASSISTANT
+               ? &conversation->turns.items[count - 1]
+               : NULL;
 }
 
 static json_t *prompt_of(const vl_conversation *conversation)
@@ -74,7 +83,8 @@ static json_t *prompt_of(const vl_conversation *conversation)
 static json_t *references_of(const vl_draft *draft)
 {
     const vl_turn *answer = last_answer(&draft->conversation);
-    bool tokens_hold_it = !draft->was_truncated && (size_t)draft->sequence.prompt_tokens < draft->sequence.ids.count;
+    bool tokens_hold_it =
+        !draft->was_truncated && (size_t)draft->sequence.prompt_tokens < draft->sequence.ids.count;
     if (draft->conversation.references || !answer || tokens_hold_it)
         return json_incref(draft->conversation.references);
     vl_buffer text = {0};
@@ -104,9 +114,8 @@ static json_t *fields_of(const vl_conversation *conversation)
     json_t *fields = vl_conversation_fields(conversation), *value;
     const char *name;
     void *following;
-    json_object_foreach_safe(fields, following, name, value)
-        if (holds_data_uri(value))
-            json_object_del(fields, name);
+    json_object_foreach_safe(fields, following, name, value) if (holds_data_uri(value))
+        json_object_del(fields, name);
     return fields;
 }
 
@@ -160,10 +169,10 @@ static json_t *list_media(const vl_draft *draft, bool videos)
 char *vl_draft_annotate(const vl_data_options *options, const vl_draft *draft, bool whole)
 {
     const vl_conversation *conversation = &draft->conversation;
-    json_t *annotation =
-        whole ? json_pack("{s:o*, s:o, s:O*, s:o, s:o}", "references", references_of(draft), "prompt", prompt_of(conversation),
-                          "tools", conversation->tools, "fields", fields_of(conversation), "sizes", sizes_of(draft))
-              : json_object();
+    json_t *annotation = whole ? json_pack("{s:o*, s:o, s:O*, s:o, s:o}", "references", references_of(draft),
+                                           "prompt", prompt_of(conversation), "tools", conversation->tools,
+                                           "fields", fields_of(conversation), "sizes", sizes_of(draft))
+                               : json_object();
     set_if_any(annotation, "id", conversation->id);
     if (whole && options->keep_media_paths) {
         json_object_set_new(annotation, "images", list_media(draft, false));

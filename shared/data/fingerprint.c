@@ -45,9 +45,9 @@ static bool shapes_samples(const char *option)
 {
     /* Places, which differ between hosts, and choices that must never block a resume. */
     static const char *const others[] = {
-        "data_path",       "eval_path",        "image_folder", "eval_image_folder",
-        "index_dir",       "threads",          "allow_http",   "on_bad_record",
-        "max_bad_records", "answers_optional", "results_path", "eval_results_path", "keep_media_paths",
+        "data_path",    "eval_path",         "image_folder",     "eval_image_folder", "index_dir",
+        "threads",      "allow_http",        "on_bad_record",    "max_bad_records",   "answers_optional",
+        "results_path", "eval_results_path", "keep_media_paths",
     };
     for (size_t i = 0; i < VL_COUNT(others); i++)
         if (strcmp(option, others[i]) == 0)

@@ -54,4 +54,4 @@ static inline int64_t vl_medium_bytes(const vl_medium *medium)
 
 int32_t vl_sample_count_role(const vl_sample *sample, vl_token_role role);
 json_t *vl_sample_annotation(const vl_sample *sample); /* parsed, for the caller to release; or NULL */
-void vl_sample_free(vl_sample *sample); /* and zeroes it */
+void vl_sample_free(vl_sample *sample);                /* and zeroes it */

@@ -15,7 +15,8 @@
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"                            \
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
-#define VL_QWEN_THOUSANDTHS (&(const vl_coordinates){"from 0 to 1000 across the upright image, from the top left", 1000})
+#define VL_QWEN_THOUSANDTHS \
+    (&(const vl_coordinates){"from 0 to 1000 across the upright image, from the top left", 1000})
 
 extern const vl_rename vl_qwen_renames[];
 

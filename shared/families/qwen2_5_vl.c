@@ -77,6 +77,7 @@ const vl_family vl_qwen2_5_vl_family = {
     .publishes_stored_names = true,
     .presets = presets,
     .describe_preset = describe_preset,
-    .coordinates = &(const vl_coordinates){"as pixels of the image at the size it is seen, upright, from the top left"},
+    .coordinates =
+        &(const vl_coordinates){"as pixels of the image at the size it is seen, upright, from the top left"},
     .details = &processor,
 };

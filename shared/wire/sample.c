@@ -81,7 +81,7 @@ vl_status vl_sample_from_proto(const Vl__Sample *proto, vl_sample *sample, vl_er
                           .prompt_tokens = proto->prompt_tokens,
                           .media_count = (int32_t)proto->n_media,
                           .target = proto->target,
- .annotation = proto->annotation[0] ? vl_copy_text(proto->annotation) : NULL};
+                          .annotation = proto->annotation[0] ? vl_copy_text(proto->annotation) : NULL};
     if (proto->fault[0]) {
         sample->fault = vl_copy_text(proto->fault);
         return VL_OK;

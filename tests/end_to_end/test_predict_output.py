@@ -24,8 +24,13 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    inline = "data:image/png;base64," + base64.b64encode(picture(folder / "a.png", (90, 60)).read_bytes()).decode()
-    parts = [{"type": "text", "text": "Is <image> text?"}, {"type": "image", "image": "a.png", "max_pixels": 3200}]
+    inline = (
+        "data:image/png;base64," + base64.b64encode(picture(folder / "a.png", (90, 60)).read_bytes()).decode()
+    )
+    parts = [
+        {"type": "text", "text": "Is <image> text?"},
+        {"type": "image", "image": "a.png", "max_pixels": 3200},
+    ]
     return folder, [
         chat("<image>What is it?", images=["a.png"], id="первый"),
         chat("Hi", "Hello", "And now?", id=7, system="Be brief.", max_new_tokens=1),
@@ -54,7 +59,12 @@ def test_each_answer_has_a_line_with_its_records_id(sampled, records):
     assert [(line.get("id"), line["sequence"]) for line in lines] == [
         (record.get("id"), copy) for record in records[1] for copy in range(2)
     ]
-    assert {(line["record"], line["tokens"]) for line in lines if line["finish"] == "length"} == {(0, 4), (1, 1), (2, 4), (3, 4)}
+    assert {(line["record"], line["tokens"]) for line in lines if line["finish"] == "length"} == {
+        (0, 4),
+        (1, 1),
+        (2, 4),
+        (3, 4),
+    }
     assert lines[0]["prediction"] != lines[1]["prediction"]
 
 
@@ -69,10 +79,16 @@ def test_a_file_is_continued_wherever_it_stopped(lines, rest, flags, sampled, tm
 
 def test_a_run_that_filled_the_disk_is_continued(model, tmp_path):
     data = write_records(tmp_path / "a.jsonl", [chat(f"{number}?") for number in range(70)])
-    flags = dict(model_name_or_path=model, data_path=data, template="qwen3-vl", max_new_tokens=1, do_sample=True)
+    flags = dict(
+        model_name_or_path=model, data_path=data, template="qwen3-vl", max_new_tokens=1, do_sample=True
+    )
     whole, file = train("predict", **flags).stdout, tmp_path / "new/answers.jsonl"
     full_disk = ["prlimit", f"--fsize={len(whole) // 20 * 19}"]
-    done = subprocess.run([*full_disk, *command(TRAIN, "predict", **flags, device="cpu", output_file=file)], capture_output=True, text=True)
+    done = subprocess.run(
+        [*full_disk, *command(TRAIN, "predict", **flags, device="cpu", output_file=file)],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 1 and "answers.jsonl: cannot write" in done.stderr
     assert "already answers 66 of the 70" in train("predict", **flags, output_file=file).stderr
     assert file.read_text() == whole
@@ -113,18 +129,28 @@ def test_records_train_as_they_are(flags, model, records, sampled, tmp_path):
     relative = {**flags, "data_path": "questions.jsonl"}
     train("predict", **relative, **SAMPLING, output_format="records", output_file=written, cwd=folder)
     expected = [
-        {**asked[line["record"]], "messages": [*asked[line["record"]]["messages"], {"role": "assistant", "content": line["prediction"]}]}
+        {
+            **asked[line["record"]],
+            "messages": [
+                *asked[line["record"]]["messages"],
+                {"role": "assistant", "content": line["prediction"]},
+            ],
+        }
         for line in parsed(sampled)
     ]
     by_hand = write_records(folder / "expected.jsonl", expected)
     assert_identical(dumped(model, written, tmp_path / "ours"), dumped(model, by_hand, tmp_path / "theirs"))
-    assert [line.get("id") for line in parsed(written.read_text())] == [record.get("id") for record in expected]
+    assert [line.get("id") for line in parsed(written.read_text())] == [
+        record.get("id") for record in expected
+    ]
 
 
 def test_a_bad_picture_keeps_its_id_and_makes_no_record(model, tmp_path):
     content = picture(tmp_path / "a.png").read_bytes()
     (tmp_path / "a.png").write_bytes(content[:200] + bytes(100) + content[300:])
-    data = write_records(tmp_path / "a.jsonl", [chat("<image>", images=["a.png"], id="a"), chat("B"), chat("C")])
+    data = write_records(
+        tmp_path / "a.jsonl", [chat("<image>", images=["a.png"], id="a"), chat("B"), chat("C")]
+    )
     flags = dict(model_name_or_path=model, data_path=data, max_new_tokens=1, on_bad_record="skip")
     assert parsed(train("predict", **flags).stdout)[0].keys() == {"record", "place", "id", "error"}
     flags.update(output_format="records", output_file=(file := tmp_path / "records.jsonl"))
@@ -141,7 +167,9 @@ def test_one_question_gets_its_answer_as_text(flags, records, tmp_path):
     expected = json.loads(train("predict", **first).stdout)["prediction"]
     question = dict(image="a.png", prompt="What is it?", eval_path="absent.jsonl", device="cpu")
     line = command(TRAIN, "predict", **first, **question)
-    done = subprocess.run(line, cwd=records[0], env={**os.environ, "TMPDIR": str(tmp_path)}, capture_output=True)
+    done = subprocess.run(
+        line, cwd=records[0], env={**os.environ, "TMPDIR": str(tmp_path)}, capture_output=True
+    )
     assert done.stdout.decode() == expected + "\n" and "\ufffd" in expected
     assert not list(tmp_path.iterdir())
     assert "b.png: cannot open" in train("predict", **flags, image="b.png", status=1).stderr

@@ -4,6 +4,7 @@ import json
 import shutil
 from html.parser import HTMLParser
 
+import jiwer
 import numpy as np
 import pytest
 from PIL import Image
@@ -88,25 +89,33 @@ GROUND, REFERENCE, ANSWER = (0, 200, 0), (0x0B, 0x62, 0xD6), (0xC2, 0x41, 0x0C)
 
 
 def grounding_run(folder, family, answers, **flags):
-    """One step, and the scores of these references to a picture of 448 x 224 that is seen at half its size."""
+    """One step, and the scores of these references to a picture of 448 x 224, seen at half its size."""
     train("init", preset=f"{family}-tiny", output_dir=folder / "model")
     Image.new("RGB", (448, 224), GROUND).save(folder / "a.png")
     records = [chat(f"<image>{MARKUP}", answer, images=["a.png"], id=MARKUP) for answer in answers]
     data = write_records(folder / "a.jsonl", records)
     flags.update(max_pixels=224 * 112, max_steps=1, max_new_tokens=4, save_strategy="no")
-    train(model_name_or_path=folder / "model", data_path=data, eval_path=data, output_dir=folder / "out", **flags)
+    train(
+        model_name_or_path=folder / "model",
+        data_path=data,
+        eval_path=data,
+        output_dir=folder / "out",
+        **flags,
+    )
     return folder / "out"
 
 
 def test_the_worst_answers_come_first_and_stay_text(tmp_path):
-    out = grounding_run(tmp_path, "qwen2-vl", ["猫猫猫", MARKUP, "猫"], metrics="cer,anls", do_sample=True)
+    out = grounding_run(tmp_path, "qwen2-vl", [MARKUP, "猫猫猫", "猫"], metrics="cer,anls", do_sample=True)
     examples = json.loads((out / "eval_answers.json").read_text())["examples"]
-    assert [example["references"] for example in examples] == [["猫"], ["猫猫猫"], [MARKUP]]
-    assert examples[0]["scores"]["cer"] > examples[1]["scores"]["cer"] > examples[2]["scores"]["cer"]
+    rates = [jiwer.cer(example["references"][0], example["answer"]) for example in examples]
+    assert rates == sorted(rates, reverse=True) and rates[0] > rates[-1] and examples[0]["index"] > 0
     run(TRAIN, "report", out)
     page = Page(out / "report.html")
-    assert all(words in page.text for words in ["eval_cer", "eval_anls", "Answers at step 1", "Different ones: 3."])
-    assert page.text.index("a.jsonl:3") < page.text.index("a.jsonl:1") < page.text.index("a.jsonl:2")
+    assert all(
+        words in page.text for words in ["eval_cer", "eval_anls", "Answers at step 1", "Different ones: 3."]
+    )
+    assert examples == sorted(examples, key=lambda example: page.text.index(example["place"]))
     assert page.text.count(MARKUP) == 7
     sources = [attributes["src"][:23] for _, attributes in page.tags if "src" in attributes]
     assert sources == ["data:image/jpeg;base64,"] * 3
@@ -133,8 +142,18 @@ def test_a_browser_draws_boxes_where_they_lie_in_the_picture(family, reference, 
     review["examples"][0]["answer"] = answer
     (out / "eval_answers.json").write_text(json.dumps(review))
     run(TRAIN, "report", out)
-    shot = [f"--screenshot={tmp_path}/page.png", "--window-size=1200,2400", f"--user-data-dir={tmp_path}/browser"]
-    run("chromium-headless-shell", "--no-sandbox", "--disable-background-networking", *shot, (out / "report.html").as_uri())
+    shot = [
+        f"--screenshot={tmp_path}/page.png",
+        "--window-size=1200,2400",
+        f"--user-data-dir={tmp_path}/browser",
+    ]
+    run(
+        "chromium-headless-shell",
+        "--no-sandbox",
+        "--disable-background-networking",
+        *shot,
+        (out / "report.html").as_uri(),
+    )
 
     pixels = np.array(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
     left, top, right, bottom = bounds(pixels, GROUND)

@@ -32,11 +32,19 @@ def held_out(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def flags(model, held_out):
-    return dict(model_name_or_path=model, data_path=held_out, max_new_tokens=6, do_sample=True, metrics="cer,wer,exact_match")
+    return dict(
+        model_name_or_path=model,
+        data_path=held_out,
+        max_new_tokens=6,
+        do_sample=True,
+        metrics="cer,wer,exact_match",
+    )
 
 
 def scores(output):
-    return {key: value for key, value in json.loads(output).items() if key not in ("eval_runtime", "eval_loss")}
+    return {
+        key: value for key, value in json.loads(output).items() if key not in ("eval_runtime", "eval_loss")
+    }
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +57,9 @@ def test_eval_scores_the_answers_that_predict_gives(flags, evaluated):
     assert [line.get("references", [line["reference"]]) for line in lines] == REFERENCES
     answers = [line["prediction"] for line in lines]
     for name, rate in [("cer", jiwer.cer), ("wer", jiwer.wer)]:
-        nearest = [min(REFERENCES[i], key=lambda text: rate(text, answer)) for i, answer in enumerate(answers)]
+        nearest = [
+            min(REFERENCES[i], key=lambda text: rate(text, answer)) for i, answer in enumerate(answers)
+        ]
         assert evaluated[f"eval_{name}"] == pytest.approx(rate(nearest, answers), abs=1e-12)
         assert [line["scores"][name] for line in lines] == pytest.approx(list(map(rate, nearest, answers)))
     assert (evaluated["eval_exact_match"], evaluated["eval_samples"]) == (0, len(REFERENCES))
@@ -102,12 +112,16 @@ def test_scoring_changes_no_training_result(ranks, tuning, model, held_out, tmp_
     scored.run_ranks(ranks, metrics="cer", max_new_tokens=3, do_sample=True)
     assert_identical(plain.weights(), scored.weights())
     assert len(scored.column("eval_cer")) == 2
-    assert [{k: v for k, v in entry.items() if k != "eval_cer"} for entry in scored.history()] == plain.history()
+    assert [
+        {k: v for k, v in entry.items() if k != "eval_cer"} for entry in scored.history()
+    ] == plain.history()
 
 
 def test_a_score_chooses_the_best_model_and_stops_the_run(model, held_out, tmp_path):
     choice = dict(metric_for_best_model="cer", load_best_model_at_end=True, early_stopping_patience=2)
-    job = job_in(tmp_path, model, held_out, max_steps=20, learning_rate=3e-3, max_new_tokens=6, **choice).run()
+    job = job_in(
+        tmp_path, model, held_out, max_steps=20, learning_rate=3e-3, max_new_tokens=6, **choice
+    ).run()
     rates = job.column("eval_cer")
     assert len(set(rates)) > 1 and job.state()["best_metric"] == min(rates)
     assert len(rates) == rates.index(min(rates)) + 3 < 20
@@ -122,8 +136,14 @@ def test_a_score_chooses_the_best_model_and_stops_the_run(model, held_out, tmp_p
         (dict(metrics="bleu"), "'bleu' is none of exact_match, cer"),
         (dict(eval_path=None, eval_steps=None), "--metrics needs evaluation data"),
         (dict(temperature=0.5), "--temperature needs --do_sample"),
-        (dict(dry_run=True, world_size=2, zero_stage=3), "--zero_stage 3 does not keep"),
-        (dict(task="classify", data_path=shared_data("classify", 4), eval_path=None, val_size=1), "generates none"),
+        (
+            dict(dry_run=True, world_size=2, zero_stage=3),
+            "--metrics: generating answers needs the whole model",
+        ),
+        (
+            dict(task="classify", data_path=shared_data("classify", 4), eval_path=None, val_size=1),
+            "generates none",
+        ),
     ],
 )
 def test_what_cannot_be_scored_is_refused_before_step_1(wrong, message, model, held_out, tmp_path):

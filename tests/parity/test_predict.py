@@ -155,11 +155,12 @@ def test_a_model_runs_in_four_bits_without_an_adapter(data, tmp_path):
 
 def test_log_probabilities_of_several_answers(data, tmp_path):
     import torch
+    from safetensors.torch import load_file
 
     folder = checkpoint()
     model, samples = reference.load(folder), reference.dump(folder, data, tmp_path)
     sampling = dict(do_sample=True, temperature=2, num_return_sequences=2, max_new_tokens=4)
-    lines = predict(folder, data, logprobs=True, **sampling)
+    lines = predict(folder, data, logprobs=True, dump_logits=tmp_path / "logits", **sampling)
     assert len(lines) == 2 * len(samples)
     for line in lines:
         prompt, ids = prompt_of(model, samples[line["record"]]), torch.tensor([line["token_ids"]])
@@ -167,3 +168,6 @@ def test_log_probabilities_of_several_answers(data, tmp_path):
         prompt["mm_token_type_ids"] = torch.cat([prompt["mm_token_type_ids"], 0 * ids.int()], 1)
         log_probs = model(**prompt).logits[0, -ids.shape[1] - 1 : -1].log_softmax(-1)
         assert line["logprobs"] == pytest.approx(log_probs.gather(1, ids.T)[:, 0].tolist(), abs=1e-4)
+        dumped = load_file(tmp_path / f"logits/{line['record']}-{line['sequence']}.safetensors")
+        assert dumped["ids"].tolist() == line["token_ids"]
+        assert torch.allclose(dumped["logits"].log_softmax(-1), log_probs, atol=1e-4)

@@ -17,7 +17,9 @@ GAPS = [" "] * 8 + ["", "  ", "\n", "\t", " \n", "\u3000", "\xa0", "\x1c", "\u20
 
 def scored(name, cases):
     """The score of each (answer, references), and of all."""
-    done = subprocess.run([tool("train/scores"), name], input=json.dumps(cases), capture_output=True, text=True)
+    done = subprocess.run(
+        [tool("train/scores"), name], input=json.dumps(cases), capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     *each, overall = json.loads(done.stdout)
     return each, overall
@@ -25,7 +27,9 @@ def scored(name, cases):
 
 def assert_means(name, cases, expected):
     each, overall = scored(name, cases)
-    assert [case for case, a, b in zip(cases, each, expected, strict=True) if a != pytest.approx(b, abs=1e-12)] == []
+    assert [
+        case for case, a, b in zip(cases, each, expected, strict=True) if a != pytest.approx(b, abs=1e-12)
+    ] == []
     assert overall == pytest.approx(sum(expected) / len(expected), abs=1e-12)
     assert 0.05 < overall < 0.95
 
@@ -39,7 +43,9 @@ def text_cases(words=WORDS, gaps=GAPS, count=600):
 
     def variant(pieces):
         rate = draw.choice([0, 0, 0.2, 0.5])
-        changed = [draw.choice(["", piece(), p + piece(), p.upper()]) if draw.random() < rate else p for p in pieces]
+        changed = [
+            draw.choice(["", piece(), p + piece(), p.upper()]) if draw.random() < rate else p for p in pieces
+        ]
         return "" if draw.random() < 0.05 else "".join(changed) + draw.choice(gaps)
 
     sentences = [[piece() for _ in range(draw.randrange(9))] for _ in range(count)]
@@ -52,7 +58,9 @@ def best(rule, cases):
 
 def test_exact_match():
     cases = text_cases()
-    assert_means("exact_match", cases, best(lambda answer, reference: answer.strip() == reference.strip(), cases))
+    assert_means(
+        "exact_match", cases, best(lambda answer, reference: answer.strip() == reference.strip(), cases)
+    )
 
 
 @pytest.mark.parametrize("name", ["cer", "wer"])
@@ -93,7 +101,7 @@ def test_rouge_l_equals_rouge_score():
 
 
 def chart_qa_rule(answer, reference):
-    """Section 5.1 of the ChartQA paper, with percentages and a reference of zero as Pix2Struct treats them."""
+    """Section 5.1 of the ChartQA paper, with percentages and zero as Pix2Struct treats them."""
     texts = [answer.strip(), reference.strip()]
     try:
         given, wanted = (float(text.rstrip("%")) / (100 if text.endswith("%") else 1) for text in texts)
@@ -105,7 +113,10 @@ def chart_qa_rule(answer, reference):
 def test_relaxed_accuracy():
     draw = random.Random(2)
     forms = ["{:.2f}", "{:.0f}", "{:+.1f} ", "{:.1%}", "{:.2E}", "{:,.0f}", "${:.0f}", "{:.0f} %", "0x{:.0f}"]
-    digits = [str.maketrans("0123456789", row) for row in ["0123456789"] * 4 + ["٠١٢٣٤٥٦٧٨٩", "０１２３４５６７８９"]]
+    digits = [
+        str.maketrans("0123456789", row)
+        for row in ["0123456789"] * 4 + ["٠١٢٣٤٥٦٧٨٩", "０１２３４５６７８９"]
+    ]
 
     def written(value):
         return draw.choice(forms).format(value * draw.uniform(0.95, 1.05)).translate(draw.choice(digits))
@@ -189,7 +200,12 @@ def test_iou_equals_torchvisions():
 
 def test_several_boxes_are_paired_off():
     two = "[[0, 0, 10, 10], [20, 20, 30, 30]]"
-    answers = ["[20,20,30,25] and [0,0,10,10]", "[0,0,10,10]", "[0,0,10,10], [0,0,10,10], [0,0,10,10]", "[10,10,0,0]"]
+    answers = [
+        "[20,20,30,25] and [0,0,10,10]",
+        "[0,0,10,10]",
+        "[0,0,10,10], [0,0,10,10], [0,0,10,10]",
+        "[10,10,0,0]",
+    ]
     assert scored("iou", [(answer, [two]) for answer in answers])[0] == pytest.approx([0.75, 0.5, 1 / 3, 0])
 
 

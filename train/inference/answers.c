@@ -45,7 +45,8 @@ static json_t *references_of(const vl_session *session, const question *asked)
     while (end < sample->tokens && !vl_ends_answer(&session->config, sample->ids[end]))
         end++;
     if (!json_array_size(references) && first < sample->tokens)
-        json_array_append_new(references, vl_decode_text(session, sample->ids + first, (size_t)(end - first)));
+        json_array_append_new(references,
+                              vl_decode_text(session, sample->ids + first, (size_t)(end - first)));
     return references;
 }
 
@@ -103,8 +104,9 @@ static vl_status open_question(answerer *self, question **out, vl_error *err)
 /* A record may ask for less than --max_new_tokens. */
 static int32_t token_limit(const vl_session *session, const json_t *annotation)
 {
-    double asked = json_number_value(json_object_get(json_object_get(annotation, "fields"), "max_new_tokens"));
-    return asked >= 1 && asked < session->plan.model.new_tokens ? (int32_t)asked : 0;
+    double asked =
+        json_number_value(json_object_get(json_object_get(annotation, "fields"), "max_new_tokens"));
+    return asked >= 1 && asked < session->plan.model.cache.new_tokens ? (int32_t)asked : 0;
 }
 
 static vl_status next(void *context, vl_prompt *prompt, vl_error *err)
@@ -119,7 +121,8 @@ static vl_status next(void *context, vl_prompt *prompt, vl_error *err)
     if (asked) {
         const vl_sample *sample = &asked->entry.sample;
         uint64_t key = vl_random((uint64_t)self->session->settings->training.seed, (uint64_t)sample->record);
-        *prompt = (vl_prompt){sample, self->sink->copies, token_limit(self->session, asked->annotation), key, asked};
+        *prompt = (vl_prompt){sample, self->sink->copies, token_limit(self->session, asked->annotation), key,
+                              asked};
     }
     return VL_OK;
 }
@@ -136,12 +139,14 @@ static void grow(void *context, const vl_prompt *prompt, const vl_answer *answer
     self->sink->grow(self->sink->context, answer);
 }
 
-vl_status vl_answer_route(vl_session *session, const vl_route *route, const vl_answer_sink *sink, vl_error *err)
+vl_status vl_answer_route(vl_session *session, const vl_route *route, const vl_answer_sink *sink,
+                          vl_error *err)
 {
     answerer self = {session, sink, vl_feed_start(session->feed, route), route->steps};
     vl_generator generator = {.model = session->model,
                               .config = &session->config,
                               .sampling = session->sampling,
+                              .keeps_logits = sink->keeps_logits,
                               .context = &self,
                               .next = next,
                               .finish = finish,

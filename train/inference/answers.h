@@ -21,9 +21,11 @@ typedef struct {
     vl_status (*take)(void *context, const vl_answered *answered, vl_error *err);
     /* Optional: whenever an answer has grown by a token. */
     void (*grow)(void *context, const vl_answer *answer);
+    bool keeps_logits;
 } vl_answer_sink;
 
 /* The session must have been planned for generation. Each rank works alone. A signal gives VL_STOPPED. */
-vl_status vl_answer_route(vl_session *session, const vl_route *route, const vl_answer_sink *sink, vl_error *err);
+vl_status vl_answer_route(vl_session *session, const vl_route *route, const vl_answer_sink *sink,
+                          vl_error *err);
 
 json_t *vl_decode_text(const vl_session *session, const int32_t *ids, size_t count); /* a JSON string */

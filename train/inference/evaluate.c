@@ -88,7 +88,8 @@ static vl_status evaluate_steps(vl_session *session, const vl_route *route, json
     return status;
 }
 
-vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, json_t **review, vl_error *err)
+vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, json_t **review,
+                      vl_error *err)
 {
     double started = vl_seconds();
     vl_route route = vl_session_route(session, split);
@@ -121,7 +122,9 @@ static vl_status evaluate_and_print(vl_session *session, vl_error *err)
         putchar('\n');
         const vl_model_options *model = &session->settings->model;
         if (session->settings->command.html)
-            status = vl_answers_write_page(session->settings->command.html, model->adapter ? model->adapter : model->model_name_or_path, review, err);
+            status = vl_answers_write_page(session->settings->command.html,
+                                           model->adapter ? model->adapter : model->model_name_or_path,
+                                           review, err);
     }
     json_decref(review);
     json_decref(metrics);

@@ -22,7 +22,8 @@ static size_t place_for(const json_t *worst, double error, double ordinal)
     size_t place = json_array_size(worst);
     for (; place > 0; place--) {
         const json_t *other = json_array_get(worst, place - 1);
-        if (number(other, "error") != error ? number(other, "error") > error : number(other, "index") < ordinal)
+        if (number(other, "error") != error ? number(other, "error") > error
+                                            : number(other, "index") < ordinal)
             break;
     }
     return place;
@@ -57,33 +58,44 @@ static json_t *picture_of(const vl_family *family, const vl_medium *medium, json
     int width = medium->width, height = medium->height, seen_width = width, seen_height = height;
     json_unpack(sizes, "[iiii]", &width, &height, &seen_width, &seen_height);
     const vl_coordinates *known = family->coordinates;
-    json_t *frame = !known ? json_pack("[ii]", width, height) : known->scale ? json_pack("[ii]", known->scale, known->scale) : json_pack("[ii]", seen_width, seen_height);
+    json_t *frame = !known         ? json_pack("[ii]", width, height)
+                    : known->scale ? json_pack("[ii]", known->scale, known->scale)
+                                   : json_pack("[ii]", seen_width, seen_height);
     char *source = vl_thumbnail(medium, medium->is_video ? medium->frames / 2 : medium->frames - 1);
-    json_t *picture = json_pack("{s:i, s:i, s:o, s:s}", "width", width, "height", height, "frame", frame, "source", source);
+    json_t *picture =
+        json_pack("{s:i, s:i, s:o, s:s}", "width", width, "height", height, "frame", frame, "source", source);
     free(source);
     return picture;
 }
 
-static json_t *example_of(const vl_session *session, const vl_answered *answered, const vl_grade *grades, double error)
+static json_t *example_of(const vl_session *session, const vl_answered *answered, const vl_grade *grades,
+                          double error)
 {
     const vl_sample *sample = &answered->entry->sample;
     const vl_strings *names = &session->settings->training.metrics;
-    json_t *scores = json_object(), *pictures = json_array(), *sizes = json_object_get(answered->annotation, "sizes");
+    json_t *scores = json_object(), *pictures = json_array(),
+           *sizes = json_object_get(answered->annotation, "sizes");
     for (size_t i = 0; i < names->count; i++)
         json_object_set_new(scores, names->items[i], vl_json_number(vl_grade_value(grades[i])));
     for (int32_t i = 0; i < VL_MIN(sample->media_count, MOST_PICTURES); i++)
-        json_array_append_new(pictures, picture_of(session->config.family, &sample->media[i], json_array_get(sizes, (size_t)i)));
-    return json_pack("{s:I, s:f, s:o, s:O*, s:o, s:O, s:O, s:b, s:o, s:o}", "index", (json_int_t)answered->entry->ordinal,
-                     "error", error, "place", vl_json_text(sample->place), "id", json_object_get(answered->annotation, "id"),
-                     "question", question_of(answered->annotation), "references", answered->references, "answer",
-                     json_array_get(answered->texts, 0), "cut", !answered->answers[0].ended, "scores", scores, "pictures", pictures);
+        json_array_append_new(pictures, picture_of(session->config.family, &sample->media[i],
+                                                   json_array_get(sizes, (size_t)i)));
+    return json_pack("{s:I, s:f, s:o, s:O*, s:o, s:O, s:O, s:b, s:o, s:o}", "index",
+                     (json_int_t)answered->entry->ordinal, "error", error, "place",
+                     vl_json_text(sample->place), "id", json_object_get(answered->annotation, "id"),
+                     "question", question_of(answered->annotation), "references", answered->references,
+                     "answer", json_array_get(answered->texts, 0), "cut", !answered->answers[0].ended,
+                     "scores", scores, "pictures", pictures);
 }
 
-void vl_examples_offer(json_t *worst, const vl_session *session, const vl_answered *answered, const vl_grade *grades)
+void vl_examples_offer(json_t *worst, const vl_session *session, const vl_answered *answered,
+                       const vl_grade *grades)
 {
     double value = vl_grade_value(grades[0]);
     /* An answer without a score goes after the best. */
-    double error = isnan(value) ? -1 : vl_score_find(session->settings->training.metrics.items[0])->is_error ? value : 1 - value;
+    double error = isnan(value)                                                            ? -1
+                   : vl_score_find(session->settings->training.metrics.items[0])->is_error ? value
+                                                                                           : 1 - value;
     size_t place = place_for(worst, error, (double)answered->entry->ordinal);
     if (place < MOST_EXAMPLES)
         insert(worst, place, example_of(session, answered, grades, error));
@@ -99,7 +111,8 @@ json_t *vl_examples_gather(const json_t *worst, vl_ranks *ranks)
         json_t *list = json_loads(text, JSON_ALLOW_NUL, NULL);
         for (size_t i = 0; i < json_array_size(list); i++) {
             json_t *example = json_array_get(list, i);
-            insert(all, place_for(all, number(example, "error"), number(example, "index")), json_incref(example));
+            insert(all, place_for(all, number(example, "error"), number(example, "index")),
+                   json_incref(example));
         }
         json_decref(list);
     }

@@ -6,6 +6,7 @@
 #include "train/scores/score.h"
 
 /* Adds the answer if it is among the worst so far. `grades` follow --metrics. */
-void vl_examples_offer(json_t *worst, const vl_session *session, const vl_answered *answered, const vl_grade *grades);
+void vl_examples_offer(json_t *worst, const vl_session *session, const vl_answered *answered,
+                       const vl_grade *grades);
 /* A new list of the worst of all ranks' lists. All ranks call it together. */
 json_t *vl_examples_gather(const json_t *worst, vl_ranks *ranks);

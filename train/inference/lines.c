@@ -21,7 +21,8 @@ static void copy_member(json_t *to, const char *key, const json_t *from)
 static json_t *start_line(const vl_session *session, const vl_answered *answered, int32_t copy)
 {
     const vl_sample *sample = &answered->entry->sample;
-    json_t *line = json_pack("{s:I, s:o}", "record", (json_int_t)sample->record, "place", vl_json_text(sample->place));
+    json_t *line =
+        json_pack("{s:I, s:o}", "record", (json_int_t)sample->record, "place", vl_json_text(sample->place));
     copy_member(line, "id", answered->annotation);
     if (session->settings->command.num_return_sequences > 1)
         json_object_set_new(line, "sequence", json_integer(copy));
@@ -40,7 +41,8 @@ static json_t *answer_message(const vl_session *session, const vl_sample *sample
 {
     json_t *last = vl_decode_text(session, sample->ids + VL_MAX(sample->prompt_tokens - 1, 0), 1);
     size_t size = json_string_length(last);
-    size_t space = size && !isspace((unsigned char)json_string_value(last)[size - 1]) && json_string_value(text)[0] == ' ';
+    size_t space = size && !isspace((unsigned char)json_string_value(last)[size - 1]) &&
+                   json_string_value(text)[0] == ' ';
     json_decref(last);
     return json_pack("{s:s, s:[{s:s, s:s%}]}", "role", "assistant", "content", "type", "text", "text",
                      json_string_value(text) + space, json_string_length(text) - space);
@@ -73,7 +75,8 @@ static void add_answer(json_t *line, const vl_session *session, const vl_answere
     const vl_answer *answer = &answered->answers[copy];
     json_t *text = json_array_get(answered->texts, (size_t)copy), *references = answered->references;
     if (writes_records(session)) {
-        json_array_append_new(json_object_get(line, "messages"), answer_message(session, &answered->entry->sample, text));
+        json_array_append_new(json_object_get(line, "messages"),
+                              answer_message(session, &answered->entry->sample, text));
     } else {
         json_object_set(line, "prediction", text);
         if (json_array_size(references))

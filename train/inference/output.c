@@ -32,7 +32,8 @@ static vl_status hash_weights(const vl_loader *loader, uint64_t *hash, vl_error 
     size_t count;
     const vl_origin *origins = vl_loader_origins(loader, &count);
     for (size_t i = 0; i < count; i++) {
-        int64_t elements = vl_piece_elements(origins[i].piece), taken = VL_MIN(elements, (int64_t)VL_COUNT(values));
+        int64_t elements = vl_piece_elements(origins[i].piece),
+                taken = VL_MIN(elements, (int64_t)VL_COUNT(values));
         VL_TRY(vl_loader_read(loader, origins[i].piece, (elements - taken) / 2, taken, values, VL_F32, err));
         *hash = XXH3_64bits_withSeed(values, (size_t)taken * sizeof *values, *hash);
     }
@@ -51,7 +52,8 @@ static vl_status describe(const vl_session *session, vl_fingerprint *out, vl_err
     free(metrics);
     vl_fingerprint_set(out, "num_return_sequences", "%" PRId64, settings->command.num_return_sequences);
     vl_fingerprint_set(out, "logprobs", "%s", settings->command.logprobs ? "true" : "false");
-    vl_fingerprint_set(out, "output_format", "%s", settings->command.output_format == VL_AS_RECORDS ? "records" : "answers");
+    vl_fingerprint_set(out, "output_format", "%s",
+                       settings->command.output_format == VL_AS_RECORDS ? "records" : "answers");
     vl_fingerprint_set(out, "bits", "%" PRId64, settings->tuning.bits);
     vl_fingerprint_set(out, "fp8", "%s", settings->training.fp8 ? "true" : "false");
     uint64_t hash = 0;
@@ -75,7 +77,8 @@ static vl_status compare_settings(const char *path, const vl_fingerprint *curren
 
 static vl_status keep_settings(const vl_session *session, const vl_output *self, vl_error *err)
 {
-    char *folder = vl_path_folder(self->name), *path = vl_format("%s/.%s.settings", folder, vl_path_name(self->name));
+    char *folder = vl_path_folder(self->name),
+         *path = vl_format("%s/.%s.settings", folder, vl_path_name(self->name));
     vl_fingerprint current = {0};
     vl_status status = describe(session, &current, err);
     if (status == VL_OK && (!self->done || session->settings->training.allow_changes)) {
@@ -135,9 +138,14 @@ static vl_status find_place(vl_output *self, int32_t copies, int64_t samples, vl
     if (ferror(self->file))
         return vl_fail_errno(err, "read", self->name);
     if (!is_ours)
-        return vl_fail(err, VL_FAILED, "%s:%" PRId64 ": this command would not write that line; remove the file, or name another", self->name, lines);
+        return vl_fail(err, VL_FAILED,
+                       "%s:%" PRId64
+                       ": this command would not write that line; remove the file, or name another",
+                       self->name, lines);
     if (self->done > samples)
-        return vl_fail(err, VL_FAILED, "%s answers %" PRId64 " records, but the data has %" PRId64 "; remove the file, or name another",
+        return vl_fail(err, VL_FAILED,
+                       "%s answers %" PRId64 " records, but the data has %" PRId64
+                       "; remove the file, or name another",
                        self->name, self->done, samples);
     self->next = VL_MAX(self->done - 1, 0);
     return VL_OK;
@@ -151,7 +159,10 @@ static vl_status open_file(const vl_session *session, int32_t copies, vl_output 
     VL_TRY(status);
     struct stat kind;
     if (stat(self->name, &kind) == 0 && !S_ISREG(kind.st_mode))
-        return vl_fail(err, VL_USAGE, "--output_file: %s is not a regular file; without the flag, answers go to standard output", self->name);
+        return vl_fail(
+            err, VL_USAGE,
+            "--output_file: %s is not a regular file; without the flag, answers go to standard output",
+            self->name);
     if (!(self->file = fopen(self->name, "a+e")))
         return vl_fail_errno(err, "open", self->name);
     if (flock(fileno(self->file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
@@ -192,8 +203,10 @@ static vl_status write_due(vl_output *self, vl_error *err)
         snprintf(key, sizeof key, "%" PRId64, self->next);
         const json_t *lines = json_object_get(self->waiting, key);
         if (!lines)
-            return fflush(self->file) == 0 && !ferror(self->file) ? VL_OK : vl_fail_errno(err, "write", self->name);
-        if (self->next == self->done && self->file != stdout && ftruncate(fileno(self->file), self->whole_bytes) != 0)
+            return fflush(self->file) == 0 && !ferror(self->file) ? VL_OK
+                                                                  : vl_fail_errno(err, "write", self->name);
+        if (self->next == self->done && self->file != stdout &&
+            ftruncate(fileno(self->file), self->whole_bytes) != 0)
             return vl_fail_errno(err, "write", self->name);
         for (size_t i = 0; self->next >= self->done && i < json_array_size(lines); i++) {
             json_dumpf(json_array_get(lines, i), self->file, 0);
@@ -209,7 +222,9 @@ vl_status vl_output_add(vl_output *output, const vl_pack_entry *entry, json_t *l
     snprintf(key, sizeof key, "%" PRId64, entry->ordinal);
     json_object_set_new(output->waiting, key, lines);
     if (entry->ordinal == output->done - 1 && entry->sample.record != output->last_record)
-        return vl_fail(err, VL_FAILED, "%s ends with record %" PRId64 ", where this data has record %" PRId64 "; remove the file, or name another",
+        return vl_fail(err, VL_FAILED,
+                       "%s ends with record %" PRId64 ", where this data has record %" PRId64
+                       "; remove the file, or name another",
                        output->name, output->last_record, entry->sample.record);
     return write_due(output, err);
 }

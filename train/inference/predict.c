@@ -3,6 +3,7 @@
 #include "shared/base/log.h"
 #include "shared/base/progress.h"
 #include "shared/files/files.h"
+#include "shared/model/safetensors.h"
 #include "shared/options/catalog.h"
 #include "train/inference/lines.h"
 #include "train/inference/output.h"
@@ -28,10 +29,13 @@ static vl_status admit(predictor *self, const vl_answered *answered, vl_error *e
     vl_step_results results = {.samples = {&(vl_sample_result){*answered->entry}, 1}};
     if (sample->fault)
         return vl_passes_admit_faults(self->session, &results, self->skipped, err);
-    if (self->session->settings->command.output_format == VL_AS_RECORDS && !json_object_get(answered->annotation, "images"))
-        return vl_fail(err, VL_USAGE,
-                       "%s: --output_format records needs the record's messages and paths; give --keep_media_paths to "
-                       "the prep host or the cache", sample->place);
+    if (self->session->settings->command.output_format == VL_AS_RECORDS &&
+        !json_object_get(answered->annotation, "images"))
+        return vl_fail(
+            err, VL_USAGE,
+            "%s: --output_format records needs the record's messages and paths; give --keep_media_paths to "
+            "the prep host or the cache",
+            sample->place);
     return VL_OK;
 }
 
@@ -42,7 +46,8 @@ static vl_status put(predictor *self, const vl_pack_entry *entry, json_t *lines,
         return vl_output_add(self->output, entry, lines, err);
     }
     json_t *prediction = json_object_get(json_array_get(lines, 0), "prediction");
-    json_t *text = json_is_string(prediction) ? json_incref(prediction) : json_sprintf("%g", json_number_value(prediction));
+    json_t *text = json_is_string(prediction) ? json_incref(prediction)
+                                              : json_sprintf("%g", json_number_value(prediction));
     vl_question_print(text, true, &self->printed);
     json_decref(text);
     json_decref(lines);
@@ -51,6 +56,30 @@ static vl_status put(predictor *self, const vl_pack_entry *entry, json_t *lines,
 
 /* Objectives that generate */
 
+static vl_status dump_logits(const vl_session *session, const vl_answered *answered, size_t copy,
+                             vl_error *err)
+{
+    const char *folder = session->settings->command.dump_logits;
+    const vl_answer *answer = &answered->answers[copy];
+    VL_TRY(vl_folder_make(folder, err));
+    int64_t *ids = vl_allocate((size_t)answer->count, sizeof *ids);
+    for (int32_t i = 0; i < answer->count; i++)
+        ids[i] = answer->tokens[i];
+    const vl_stored_tensor tensors[] = {
+        {.name = "ids", .dtype = VL_I64, .axes = 1, .shape = {answer->count}},
+        {.name = "logits",
+         .dtype = VL_F32,
+         .axes = 2,
+         .shape = {answer->count, session->config.decoder.vocabulary}},
+    };
+    char *path = vl_format("%s/%" PRId64 "-%zu.safetensors", folder, answered->entry->sample.record, copy);
+    vl_status status = vl_safetensors_save(path, tensors, (const void *[]){ids, answer->logits},
+                                           VL_COUNT(tensors), NULL, err);
+    free(path);
+    free(ids);
+    return status;
+}
+
 static vl_status take_answers(void *context, const vl_answered *answered, vl_error *err)
 {
     predictor *self = context;
@@ -58,6 +87,8 @@ static vl_status take_answers(void *context, const vl_answered *answered, vl_err
     for (size_t i = 0; i < json_array_size(answered->texts); i++) {
         self->tokens += answered->answers[i].count;
         self->cut += !answered->answers[i].ended;
+        if (self->session->settings->command.dump_logits)
+            VL_TRY(dump_logits(self->session, answered, i, err));
     }
     return put(self, answered->entry, vl_lines_of_answers(self->session, answered), err);
 }
@@ -73,7 +104,8 @@ static void print_growing(void *context, const vl_answer *answer)
 static vl_status generate(predictor *self, const vl_route *route, vl_error *err)
 {
     vl_answer_sink sink = {self, (int32_t)self->session->settings->command.num_return_sequences, take_answers,
-                           self->prints_text ? print_growing : NULL};
+                           self->prints_text ? print_growing : NULL,
+                           self->session->settings->command.dump_logits != NULL};
     return vl_answer_route(self->session, route, &sink, err);
 }
 
@@ -94,7 +126,8 @@ static vl_status run_pack(predictor *self, const vl_pack *pack, vl_error *err)
         if (status == VL_OK)
             status = put(self, entry,
                          entry->sample.fault ? vl_lines_of_answers(session, &answered)
-                                             : vl_lines_of_value(session, &answered, outcomes[i].prediction), err);
+                                             : vl_lines_of_value(session, &answered, outcomes[i].prediction),
+                         err);
         json_decref(annotation);
     }
     free(outcomes);
@@ -142,7 +175,8 @@ static vl_status predict_rest(predictor *self, vl_error *err)
     double seconds = vl_seconds() - started;
     vl_progress_finish(self->progress);
     if (status == VL_OK && generates)
-        vl_log("Generated %" PRId64 " tokens in %.3f s, %.0f tokens/s", self->tokens, seconds, (double)self->tokens / seconds);
+        vl_log("Generated %" PRId64 " tokens in %.3f s, %.0f tokens/s", self->tokens, seconds,
+               (double)self->tokens / seconds);
     if (status == VL_OK && self->cut)
         vl_log("note: --max_new_tokens cut %" PRId64 " answer%s short", self->cut, vl_plural(self->cut));
     return status;
@@ -159,7 +193,8 @@ static vl_status check_session(vl_session *session, vl_error *err)
                        session->settings->model.model_name_or_path, session->objective->head_name,
                        session->objective->name);
     if (session->objective->show && (options->logprobs || options->num_return_sequences > 1))
-        return vl_fail(err, VL_USAGE, "--task %s generates no text, so it has no --logprobs or --num_return_sequences",
+        return vl_fail(err, VL_USAGE,
+                       "--task %s generates no text, so it has no --logprobs or --num_return_sequences",
                        session->objective->name);
     return VL_OK;
 }
@@ -167,8 +202,8 @@ static vl_status check_session(vl_session *session, vl_error *err)
 static bool wants_lines(const vl_settings *settings)
 {
     const vl_command_options *options = &settings->command;
-    return !vl_asks_question(options) || options->output_file || options->logprobs || options->num_return_sequences > 1 ||
-           VL_GIVEN(settings, command.output_format);
+    return !vl_asks_question(options) || options->output_file || options->logprobs ||
+           options->num_return_sequences > 1 || VL_GIVEN(settings, command.output_format);
 }
 
 static vl_status predict(vl_session *session, vl_error *err)
@@ -180,7 +215,8 @@ static vl_status predict(vl_session *session, vl_error *err)
     vl_status status = vl_output_open(session, (int32_t)options->num_return_sequences, &self.output, err);
     int64_t done = vl_output_done(self.output);
     if (status == VL_OK && done)
-        vl_log("%s already answers %" PRId64 " of the %" PRId64 " records", options->output_file, done, samples);
+        vl_log("%s already answers %" PRId64 " of the %" PRId64 " records", options->output_file, done,
+               samples);
     if (status == VL_OK && done < samples)
         status = predict_rest(&self, err);
     vl_output_close(self.output);
@@ -193,7 +229,8 @@ vl_status vl_predict_command(vl_settings *settings, vl_error *err)
     const vl_command_options *options = &settings->command;
     VL_TRY(vl_generation_settle(settings, err));
     if (options->num_return_sequences > 1 && !options->do_sample)
-        return vl_fail(err, VL_USAGE, "--num_return_sequences needs --do_sample; greedy answers would all be the same");
+        return vl_fail(err, VL_USAGE,
+                       "--num_return_sequences needs --do_sample; greedy answers would all be the same");
     if (options->output_format == VL_AS_RECORDS)
         VL_TRY(vl_settings_presume(settings, "keep_media_paths", "true", err));
     char *folder = NULL;

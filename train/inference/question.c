@@ -41,8 +41,9 @@ static vl_status write_record(const vl_settings *settings, const char *path, vl_
 static vl_status replace_data(vl_settings *settings, const char *folder, const char *path, vl_error *err)
 {
     static const vl_option_id choosing_data[] = {
-        VL_OPTION(data.eval_path), VL_OPTION(data.data_weights), VL_OPTION(data.val_size), VL_OPTION(data.columns),
-        VL_OPTION(data.on_bad_record), VL_OPTION(service.lmdb), VL_OPTION(service.prep),
+        VL_OPTION(data.eval_path), VL_OPTION(data.data_weights),  VL_OPTION(data.val_size),
+        VL_OPTION(data.columns),   VL_OPTION(data.on_bad_record), VL_OPTION(service.lmdb),
+        VL_OPTION(service.prep),
     };
     if (VL_CHOSEN(settings, data.data_path) || settings->service.lmdb || settings->service.prep.count)
         vl_log("note: the question takes the place of the data");

@@ -1,5 +1,5 @@
-/* `predict --image FILE --prompt TEXT`: one question becomes a data file in a temporary folder, and its answer
- * is printed as it grows. */
+/* `predict --image FILE --prompt TEXT`: one question becomes a data file in a temporary folder, and its
+ * answer is printed as it grows. */
 #pragma once
 
 #include "train/inference/answers.h"

@@ -74,7 +74,8 @@ static void add_scores(const scorer *self, row *rows, size_t count, json_t *metr
         free(key);
         if (self->session->rank == 0 && sum.answers < (int64_t)count)
             vl_warn("%s leaves out %" PRId64 " of %zu records, which have no reference%s%s", score->name,
-                    (int64_t)count - sum.answers, count, score->needs ? " with " : "", score->needs ? score->needs : "");
+                    (int64_t)count - sum.answers, count, score->needs ? " with " : "",
+                    score->needs ? score->needs : "");
     }
 }
 

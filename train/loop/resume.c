@@ -16,7 +16,8 @@
 static void add_options(const vl_settings *settings, vl_fingerprint *out)
 {
     vl_fingerprint_add_training_options(out, settings, VL_CHANGING_RESULTS);
-    if (vl_strings_find(&settings->training.metrics, settings->training.metric_for_best_model + strlen("eval_")) >= 0)
+    if (vl_strings_find(&settings->training.metrics,
+                        settings->training.metric_for_best_model + strlen("eval_")) >= 0)
         vl_describe_generation(settings, out);
     /* These follow another option unless they are given, and a change of that one should be named once. */
     static const vl_option_id followers[] = {VL_OPTION(training.vision_lr), VL_OPTION(training.merger_lr),

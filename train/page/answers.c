@@ -13,14 +13,16 @@
 
 const char VL_ANSWERS_STYLE[] =
     "article { display: flex; flex-wrap: wrap; gap: 1rem; border-top: 1px solid #e3e6ea; padding: 1rem 0 }\n"
-    ".pictures { flex: 0 1 22rem; display: flex; flex-wrap: wrap; gap: .5rem; align-items: start; align-content: start }\n"
+    ".pictures { flex: 0 1 22rem; display: flex; flex-wrap: wrap; gap: .5rem; align-items: start; "
+    "align-content: start }\n"
     ".picture { position: relative; flex: 1 1 10rem }\n"
     ".picture > * { position: absolute; inset: 0; width: 100%; height: 100% }\n"
     ".picture svg * { fill: none; stroke: currentColor; stroke-width: 3; stroke-linecap: round;"
     " vector-effect: non-scaling-stroke } .picture svg { filter: drop-shadow(0 0 1px #fff) }\n"
     ".picture svg .point { stroke-width: 12 } .picture svg rect.answer { stroke-dasharray: 7 6 }\n"
     ".reference { color: #0b62d6 } .answer { color: #c2410c } .facts { color: #59636e }\n"
-    ".texts { flex: 1 1 24rem; display: grid; grid-template-columns: 1fr 1fr; gap: .5rem 1rem; align-content: start;"
+    ".texts { flex: 1 1 24rem; display: grid; grid-template-columns: 1fr 1fr; gap: .5rem 1rem; "
+    "align-content: start;"
     " overflow-wrap: anywhere }\n"
     ".texts > p { grid-column: 1 / -1 } article p, article h3 { margin: 0; font-size: inherit }\n"
     ".text { white-space: pre-wrap; max-height: 18rem; overflow: auto }\n"
@@ -75,7 +77,8 @@ static bool has_regions(json_t *example)
     for (size_t i = 0; reference && i < VL_COUNT(signs); i++)
         found |= strstr(reference, signs[i]) != NULL;
     for (size_t i = 0; i < VL_SCORES; i++)
-        found |= vl_scores[i]->reads_boxes && json_is_number(json_object_get(json_object_get(example, "scores"), vl_scores[i]->name));
+        found |= vl_scores[i]->reads_boxes &&
+                 json_is_number(json_object_get(json_object_get(example, "scores"), vl_scores[i]->name));
     return found;
 }
 
@@ -90,13 +93,16 @@ static void append_regions(vl_buffer *page, const json_t *text, const json_t *fr
         vl_region r = regions.items[i];
         double sides[2];
         for (size_t axis = 0; axis < 2; axis++)
-            sides[axis] = are_locations ? 500 : fmax(r.right, r.bottom) <= 1 ? 1 : fmax(json_number_value(json_array_get(frame, axis)), 1);
+            sides[axis] = are_locations ? 500
+                          : fmax(r.right, r.bottom) <= 1
+                              ? 1
+                              : fmax(json_number_value(json_array_get(frame, axis)), 1);
         double x = r.left / sides[0], y = r.top / sides[1];
         if (r.is_point)
             vl_buffer_printf(page, "<path class='%s point' d='M%.4g %.4gh.0001'/>", whose, x, y);
         else if (r.right > r.left && r.bottom > r.top)
-            vl_buffer_printf(page, "<rect class='%s' x='%.4g' y='%.4g' width='%.4g' height='%.4g'/>", whose, x, y,
-                             r.right / sides[0] - x, r.bottom / sides[1] - y);
+            vl_buffer_printf(page, "<rect class='%s' x='%.4g' y='%.4g' width='%.4g' height='%.4g'/>", whose,
+                             x, y, r.right / sides[0] - x, r.bottom / sides[1] - y);
     }
     free(regions.items);
 }
@@ -105,12 +111,15 @@ static void append_picture(vl_buffer *page, json_t *example, json_t *picture, bo
 {
     enum { TALLEST_REM = 26 };
     double aspect = fmax(number(picture, "width"), 1) / fmax(number(picture, "height"), 1);
-    vl_buffer_printf(page, "<div class='picture' style='aspect-ratio: %.4f; max-width: %.2frem'><img alt='The picture' src='",
-                     aspect, TALLEST_REM * aspect);
+    vl_buffer_printf(
+        page,
+        "<div class='picture' style='aspect-ratio: %.4f; max-width: %.2frem'><img alt='The picture' src='",
+        aspect, TALLEST_REM * aspect);
     append_value(page, json_object_get(picture, "source"));
     vl_buffer_append_text(page, "'>");
     if (with_regions) {
-        const json_t *frame = json_object_get(picture, "frame"), *references = json_object_get(example, "references");
+        const json_t *frame = json_object_get(picture, "frame"),
+                     *references = json_object_get(example, "references");
         vl_buffer_append_text(page, "<svg viewBox='0 0 1 1' preserveAspectRatio='none'>");
         for (size_t i = 0; i < json_array_size(references); i++)
             append_regions(page, json_array_get(references, i), frame, "reference");
@@ -124,7 +133,8 @@ static void append_picture(vl_buffer *page, json_t *example, json_t *picture, bo
 
 static void append_example(vl_buffer *page, json_t *example)
 {
-    json_t *pictures = json_object_get(example, "pictures"), *references = json_object_get(example, "references");
+    json_t *pictures = json_object_get(example, "pictures"),
+           *references = json_object_get(example, "references");
     vl_buffer_append_text(page, "<article><div class='pictures'>\n");
     for (size_t i = 0; i < json_array_size(pictures); i++)
         append_picture(page, example, json_array_get(pictures, i), i == 0 && has_regions(example));
@@ -136,7 +146,8 @@ static void append_example(vl_buffer *page, json_t *example)
     append_scores(page, json_object_get(example, "scores"));
     vl_buffer_append_text(page, "</p>\n");
     append_text(page, json_object_get(example, "question"));
-    vl_buffer_printf(page, "<div><h3 class='reference'>Reference%s</h3>\n", vl_plural((int64_t)json_array_size(references)));
+    vl_buffer_printf(page, "<div><h3 class='reference'>Reference%s</h3>\n",
+                     vl_plural((int64_t)json_array_size(references)));
     for (size_t i = 0; i < json_array_size(references); i++)
         append_text(page, json_array_get(references, i));
     vl_buffer_printf(page, "</div><div><h3 class='answer'>Answer%s</h3>\n",
@@ -153,7 +164,9 @@ void vl_answers_append(vl_buffer *page, json_t *review)
         vl_buffer_printf(page, " at step %.0f", number(review, "step"));
     vl_buffer_append_text(page, "</h2>\n<p>");
     append_scores(page, json_object_get(review, "scores"));
-    vl_buffer_printf(page, "</p>\n<p>Answers: %.0f. Different ones: %.0f. Cut short: %.0f. The worst by the first score come first.</p>\n",
+    vl_buffer_printf(page,
+                     "</p>\n<p>Answers: %.0f. Different ones: %.0f. Cut short: %.0f. The worst by the first "
+                     "score come first.</p>\n",
                      number(review, "answers"), number(review, "distinct"), number(review, "cut"));
     for (size_t i = 0; i < json_array_size(examples); i++)
         append_example(page, json_array_get(examples, i));

@@ -114,8 +114,8 @@ static void append_skipped(vl_buffer *page, const json_t *skipped)
                      count > MOST_SKIPPED_ROWS ? "<p>skipped.jsonl lists the rest.</p>\n" : "");
 }
 
-static vl_status write_page(const vl_settings *settings, const json_t *entries, json_t *review, const json_t *skipped,
-                            vl_error *err)
+static vl_status write_page(const vl_settings *settings, const json_t *entries, json_t *review,
+                            const json_t *skipped, vl_error *err)
 {
     const char *folder = settings->training.output_dir;
     char *path =

@@ -10,7 +10,8 @@
 enum { LONGEST_SIDE = 768, QUALITY = 85 };
 
 /* Each pixel is the mean of a square of `factor` by `factor`, or of what the picture has of one. */
-static void shrink_row(const vl_medium *medium, const uint8_t *pixels, int64_t factor, int64_t top, uint8_t *row)
+static void shrink_row(const vl_medium *medium, const uint8_t *pixels, int64_t factor, int64_t top,
+                       uint8_t *row)
 {
     int64_t bottom = VL_MIN(top + factor, medium->height);
     for (int64_t left = 0; left < medium->width; left += factor) {

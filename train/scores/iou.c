@@ -1,4 +1,5 @@
-/* Intersection over union. Several boxes are paired off, the best overlap first, and one left over counts 0. */
+/* Intersection over union. Several boxes are paired off, the best overlap first, and one left over counts 0.
+ */
 #include "train/scores/regions.h"
 #include "train/scores/score.h"
 
@@ -12,8 +13,8 @@ static double area(vl_region box)
 
 static double overlap(vl_region a, vl_region b)
 {
-    double shared =
-        area((vl_region){fmax(a.left, b.left), fmax(a.top, b.top), fmin(a.right, b.right), fmin(a.bottom, b.bottom)});
+    double shared = area((vl_region){fmax(a.left, b.left), fmax(a.top, b.top), fmin(a.right, b.right),
+                                     fmin(a.bottom, b.bottom)});
     return shared > 0 ? shared / (area(a) + area(b) - shared) : 0;
 }
 

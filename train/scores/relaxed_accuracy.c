@@ -41,10 +41,11 @@ static vl_grade compare(vl_passage answer, vl_passage reference)
 {
     vl_symbols given = vl_lower_characters(answer), wanted = vl_lower_characters(reference);
     double number = number_in(&given), target = number_in(&wanted);
-    bool is_right = !isnan(number) && !isnan(target) && target != 0
-                        ? fabs(number - target) / fabs(target) <= TOLERANCE
-                        : given.count == wanted.count &&
-                              (!given.count || memcmp(given.items, wanted.items, given.count * sizeof *given.items) == 0);
+    bool is_right =
+        !isnan(number) && !isnan(target) && target != 0
+            ? fabs(number - target) / fabs(target) <= TOLERANCE
+            : given.count == wanted.count &&
+                  (!given.count || memcmp(given.items, wanted.items, given.count * sizeof *given.items) == 0);
     free(given.items);
     free(wanted.items);
     return vl_graded(is_right);

@@ -15,13 +15,12 @@ static bool is_in_word(uint64_t character)
 static bool stands_alone(uint64_t character)
 {
     static const uint64_t blocks[][2] = {
-        {0xe00, 0xeff},     /* Thai, Lao */
-        {0x1000, 0x109f},   /* Myanmar */
-        {0x1780, 0x17ff},   /* Khmer */
-        {0x3040, 0x30ff},   /* kana */
-        {0x3400, 0x9fff},   /* Han, as are the next two */
-        {0xf900, 0xfaff},
-        {0x20000, 0x3ffff},
+        {0xe00, 0xeff},   /* Thai, Lao */
+        {0x1000, 0x109f}, /* Myanmar */
+        {0x1780, 0x17ff}, /* Khmer */
+        {0x3040, 0x30ff}, /* kana */
+        {0x3400, 0x9fff}, /* Han, as are the next two */
+        {0xf900, 0xfaff}, {0x20000, 0x3ffff},
     };
     for (size_t i = 0; i < VL_COUNT(blocks); i++)
         if (character >= blocks[i][0] && character <= blocks[i][1])

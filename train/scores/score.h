@@ -17,13 +17,13 @@ typedef struct {
     const char *name;
     /* Both texts are UTF-8, without reasoning and without white space at their ends. */
     vl_grade (*compare)(vl_passage answer, vl_passage reference);
-    bool is_error;      /* lower is better */
-    bool reads_boxes;   /* so they are worth drawing */
-    const char *needs;  /* what a reference must hold, if not any will do */
+    bool is_error;     /* lower is better */
+    bool reads_boxes;  /* so they are worth drawing */
+    const char *needs; /* what a reference must hold, if not any will do */
 } vl_score;
 
-extern const vl_score vl_exact_match_score, vl_cer_score, vl_wer_score, vl_anls_score, vl_relaxed_accuracy_score,
-    vl_rouge_l_score, vl_json_match_score, vl_iou_score, vl_point_in_box_score;
+extern const vl_score vl_exact_match_score, vl_cer_score, vl_wer_score, vl_anls_score,
+    vl_relaxed_accuracy_score, vl_rouge_l_score, vl_json_match_score, vl_iou_score, vl_point_in_box_score;
 enum { VL_SCORES = 9 };
 extern const vl_score *const vl_scores[VL_SCORES];
 

@@ -4,8 +4,9 @@
 #include <string.h>
 
 const vl_score *const vl_scores[VL_SCORES] = {
-    &vl_exact_match_score, &vl_cer_score,        &vl_wer_score, &vl_anls_score,         &vl_relaxed_accuracy_score,
-    &vl_rouge_l_score,     &vl_json_match_score, &vl_iou_score, &vl_point_in_box_score,
+    &vl_exact_match_score,      &vl_cer_score,     &vl_wer_score,        &vl_anls_score,
+    &vl_relaxed_accuracy_score, &vl_rouge_l_score, &vl_json_match_score, &vl_iou_score,
+    &vl_point_in_box_score,
 };
 
 const vl_score *vl_score_find(const char *name)
@@ -29,7 +30,8 @@ vl_grade vl_score_answer(const vl_score *score, const json_t *answer, const json
 {
     vl_grade best = {0};
     for (size_t i = 0; i < json_array_size(references); i++) {
-        vl_grade grade = score->compare(vl_scored_text(answer), vl_scored_text(json_array_get(references, i)));
+        vl_grade grade =
+            score->compare(vl_scored_text(answer), vl_scored_text(json_array_get(references, i)));
         double gain = vl_grade_value(grade) - vl_grade_value(best);
         if (!best.answers || (score->is_error ? gain < 0 : gain > 0))
             best = grade;

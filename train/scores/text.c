@@ -8,8 +8,8 @@
 static int32_t next_character(vl_passage passage, size_t *at)
 {
     int32_t character;
-    utf8proc_ssize_t size =
-        utf8proc_iterate((const uint8_t *)passage.text + *at, (utf8proc_ssize_t)(passage.size - *at), &character);
+    utf8proc_ssize_t size = utf8proc_iterate((const uint8_t *)passage.text + *at,
+                                             (utf8proc_ssize_t)(passage.size - *at), &character);
     VL_ASSERT(size > 0);
     *at += (size_t)size;
     return character;
@@ -42,7 +42,8 @@ vl_symbols vl_characters(vl_passage passage)
     return characters;
 }
 
-/* Whether the nearest character on that side of `at`, marks and apostrophes aside, is a letter with a case. */
+/* Whether the nearest character on that side of `at`, marks and apostrophes aside, is a letter with a case.
+ */
 static bool has_cased_neighbour(const vl_symbols *text, size_t at, int side)
 {
     for (at += (size_t)side; at < text->count; at += (size_t)side) {
@@ -72,7 +73,8 @@ vl_symbols vl_lower_characters(vl_passage passage)
     vl_symbols text = vl_characters(passage), lower = {0};
     for (size_t i = 0; i < text.count; i++) {
         int32_t character = (int32_t)text.items[i];
-        bool is_final = character == SIGMA && has_cased_neighbour(&text, i, -1) && !has_cased_neighbour(&text, i, 1);
+        bool is_final =
+            character == SIGMA && has_cased_neighbour(&text, i, -1) && !has_cased_neighbour(&text, i, 1);
         VL_PUSH(&lower, (uint64_t)(is_final ? FINAL_SIGMA : utf8proc_tolower(character)));
         if (character == DOTTED_I)
             VL_PUSH(&lower, DOT_ABOVE);

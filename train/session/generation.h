@@ -5,7 +5,8 @@
 #include "shared/text/tokenizer.h"
 #include "train/generate/generate.h"
 
-/* Refuses unknown --metrics, and flags for sampling without --do_sample. Drops a metric that is named twice. */
+/* Refuses unknown --metrics, and flags for sampling without --do_sample. Drops a metric that is named twice.
+ */
 vl_status vl_generation_settle(vl_settings *settings, vl_error *err);
 /* Adds the options that decide which answers are generated. */
 void vl_describe_generation(const vl_settings *settings, vl_fingerprint *out);

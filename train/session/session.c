@@ -276,7 +276,8 @@ static vl_status plan_scoring(vl_session *session, vl_plan_request request, vl_e
 {
     vl_memory_plan *plan = &session->plan;
     if (session->objective->show)
-        return vl_fail(err, VL_USAGE, "--metrics scores generated text, and --task %s generates none", session->objective->name);
+        return vl_fail(err, VL_USAGE, "--metrics scores generated text, and --task %s generates none",
+                       session->objective->name);
     request.new_tokens = (int32_t)session->settings->command.max_new_tokens;
     vl_plan_request same = request;
     same.limits = plan->model.limits;
@@ -286,10 +287,7 @@ static vl_status plan_scoring(vl_session *session, vl_plan_request request, vl_e
     same.only_float32_state = !same.only_bf16_state;
     bool fits = vl_plan_fits(&same, session->parameters, session->model);
     if (vl_plan_memory(fits ? &same : &request, session->parameters, session->model, plan, err) != VL_OK)
-        return vl_error_advise(err, "it would fit without --metrics, and perhaps with a lower --max_new_tokens");
-    if (plan->state.stage == 3)
-        return vl_fail(err, VL_USAGE, "--metrics needs all weights on every rank, which --zero_stage 3 does not keep; "
-                       "pass a lower stage, or score the checkpoints with `vltune-train eval`");
+        return vl_error_locate(err, "--metrics");
     if (!fits && session->rank == 0)
         vl_warn("the KV cache of --metrics needs another memory plan, so results will round differently than "
                 "without it; a lower --max_new_tokens may avoid that");
@@ -333,7 +331,7 @@ static vl_status create_store(vl_session *session, vl_error *err)
 
 static vl_status read_for_generation(vl_session *session, vl_error *err)
 {
-    if (!session->plan.model.new_tokens)
+    if (!session->plan.model.cache.new_tokens)
         return VL_OK;
     const char *folder = vl_text_folder(session->model_folder, session->settings->model.adapter);
     return vl_generation_read(session->settings, folder, &session->summary->added_tokens, &session->tokenizer,

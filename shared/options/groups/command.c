@@ -25,6 +25,7 @@ static const vl_option rows[] = {
     {"logprobs", VL_SWITCH, FIELD(logprobs), "false", .help = "Add each answer's token ids and their log-probabilities"},
     {"output_file", VL_PATH, FIELD(output_file), .help = "Write the lines here; the same command continues a run that stopped"},
     {"output_format", VL_CHOICE, FIELD(output_format), "answers", .choices = "answers|records", .help = "With records, each line is the prompt and its answer as training data"},
+    {"dump_logits", VL_PATH, FIELD(dump_logits), .help = "Write each answer's ids and logits to RECORD-SEQUENCE.safetensors in this folder"},
     {"prompt", VL_TEXT, FIELD(prompt), .help = "Ask this one question in place of reading data, and print the answer as it is written"},
     {"image", VL_PATHS, FIELD(image), .help = "The pictures of --prompt"},
     {"video", VL_PATHS, FIELD(video), .help = "The clips of --prompt"},

@@ -18,7 +18,7 @@ typedef struct {
     double temperature, top_p, repetition_penalty;
     int64_t num_return_sequences;
     bool logprobs;
-    char *output_file;
+    char *output_file, *dump_logits;
     vl_output_format output_format;
     vl_strings image, video;
     char *prompt;

@@ -1,5 +1,5 @@
-/* scores NAME: reads a JSON list of [answer, references] from standard input. Prints the score of each, and then
- * that of all together. */
+/* scores NAME: reads a JSON list of [answer, references] from standard input. Prints the score of each, and
+ * then that of all together. */
 #include "shared/files/json.h"
 #include "train/scores/score.h"
 

@@ -1,6 +1,6 @@
-/* The files that follow a run as it goes: metrics.jsonl, TensorBoard's events, skipped.jsonl and eval_answers.json. Failing to
- * add to them gets one warning and does not end the run, since checkpoints hold the same entries. Only rank 0
- * has a journal; with NULL, nothing is done. */
+/* The files that follow a run as it goes: metrics.jsonl, TensorBoard's events, skipped.jsonl and
+ * eval_answers.json. Failing to add to them gets one warning and does not end the run, since checkpoints hold
+ * the same entries. Only rank 0 has a journal; with NULL, nothing is done. */
 #pragma once
 
 #include "shared/data/summary.h"
