@@ -1,70 +1,63 @@
+/* Which template writes a conversation. opening.c prepares them. */
 #include "prep/chat/writer.h"
 
+#include "prep/chat/jinja/tokens.h"
+
 #include <stdlib.h>
+#include <string.h>
 
-static vl_status require_tokens(vl_chat_writer *writer, const char *const *tokens, const char *folder,
-                                vl_error *err)
+/* A standard template leaves to the built-in one what it has no form for. Returns whether there is any. */
+static bool notice_lacking_forms(const vl_chat_writer *writer, const vl_writing *writing, vl_sequence *sequence)
 {
-    for (; *tokens; tokens++)
-        if (!vl_framing_add(&writer->framing, writer->tokenizer, *tokens))
-            return vl_fail(err, VL_BAD_DATA, "%s: the tokenizer lacks %s, which the %s template needs",
-                           folder, *tokens, writer->template->name);
-    return VL_OK;
+    const vl_conversation *conversation = writing->conversation;
+    if (!writer->habits.writes_tools && !writer->options->chat_template && vl_has_tools(writing))
+        vl_sequence_notice(sequence, VL_NOTICE_TOOLS);
+    for (size_t i = 1; i < conversation->turns.count; i++)
+        if (!writer->habits.writes_later_system && conversation->turns.items[i].role == VL_SYSTEM)
+            vl_sequence_notice(sequence, VL_NOTICE_LATER_SYSTEM);
+    return sequence->notices != 0;
 }
 
-static vl_status find_framing(vl_chat_writer *writer, const char *folder, vl_error *err)
+static vl_status write_turns(const vl_chat_writer *writer, const vl_writing *writing, vl_sequence *sequence,
+                             vl_error *err)
 {
-    VL_TRY(require_tokens(writer, writer->template->framing, folder, err));
-    writer->first_media_token = writer->framing.ids.count;
-    VL_TRY(require_tokens(writer, writer->media_form->framing, folder, err));
-    for (const char *const *token = writer->media_form->optional_framing; token && *token; token++)
-        vl_framing_add(&writer->framing, writer->tokenizer, *token);
-    return VL_OK;
+    bool lacks_a_form = writer->is_standard && notice_lacking_forms(writer, writing, sequence);
+    if (writer->jinja && !writer->uses_built_in && !lacks_a_form)
+        return vl_jinja_write(&writer->own, writing, sequence, err);
+    for (size_t i = 0; i < vl_written_turns(writing); i++)
+        if (json_string_length(writing->conversation->turns.items[i].reasoning))
+            vl_sequence_notice(sequence, i + 1 == writing->conversation->turns.count ? VL_NOTICE_REASONING
+                                                                                     : VL_NOTICE_EARLIER_REASONING);
+    return writer->template->write(writing, sequence, err);
 }
 
-static vl_status compare_templates(const vl_chat_writer *writer, const char *folder, vl_summary *summary,
+static vl_status write_with_system(const vl_chat_writer *writer, vl_writing writing, vl_sequence *sequence,
                                    vl_error *err)
 {
-    const vl_template *template = writer->template;
-    if (!template->matches || writer->options->template)
-        return VL_OK;
-    char *jinja;
-    VL_TRY(vl_chat_template_read(folder, &jinja, err));
-    if (!template->matches(template, jinja))
-        vl_strings_take(&summary->warnings,
-                        vl_format("the checkpoint's chat template is %s; training uses this one: %s",
-                                  jinja ? "unknown" : "missing", template->example));
-    free(jinja);
-    return VL_OK;
-}
-
-vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, vl_summary *summary, vl_error *err)
-{
-    VL_TRY(vl_template_find(writer->options->template, writer->config->family, &writer->template, err));
-    writer->media_form = writer->template->media_form;
-    VL_TRY(find_framing(writer, folder, err));
-    vl_fingerprint_set(&summary->fingerprint, "template", "%s", writer->template->name);
-    return compare_templates(writer, folder, summary, err);
-}
-
-void vl_chat_writer_close(vl_chat_writer *writer)
-{
-    vl_framing_free(&writer->framing);
+    const char *system = writer->options->system;
+    vl_conversation longer = *writing.conversation;
+    size_t count = longer.turns.count;
+    if (!system || !*system || !count || longer.turns.items[0].role == VL_SYSTEM)
+        return write_turns(writer, &writing, sequence, err);
+    vl_part text = {system, strlen(system), -1};
+    vl_turn *turns = vl_allocate(count + 1, sizeof *turns);
+    turns[0] = (vl_turn){VL_SYSTEM, {&text, 1}};
+    memcpy(turns + 1, longer.turns.items, count * sizeof *turns);
+    longer.turns.items = turns;
+    longer.turns.count++;
+    writing.conversation = &longer;
+    vl_status status = write_turns(writer, &writing, sequence, err);
+    free(turns);
+    return status;
 }
 
 vl_status vl_chat_write(const vl_chat_writer *writer, const vl_conversation *conversation,
                         const vl_fitted_medium *media, vl_sequence *sequence, vl_error *err)
 {
-    vl_writing writing = {.template = writer->template,
-                          .media_form = writer->media_form,
-                          .options = writer->options,
-                          .config = writer->config,
-                          .framing = writer->framing.ids.items,
-                          .media_framing = writer->framing.ids.items + writer->first_media_token,
-                          .conversation = conversation,
-                          .media = media};
     sequence->tokenizer = writer->tokenizer;
     sequence->framing = &writer->framing;
-    VL_TRY(writer->template->write(&writing, sequence, err));
+    if (writer->options->on_overlength != VL_OVERLENGTH_TRUNCATE)
+        sequence->limit = writer->options->model_max_length;
+    VL_TRY(write_with_system(writer, vl_chat_writing(writer, conversation, media), sequence, err));
     return vl_sequence_finish(sequence, err);
 }

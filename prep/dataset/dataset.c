@@ -76,6 +76,7 @@ static vl_status open_parts(const vl_settings *settings, vl_dataset *dataset, vl
     dataset->media.keeps_stamps = settings->service.lmdb != NULL;
     VL_TRY(vl_index_obtain(workshop, &dataset->index, &dataset->media, &dataset->index_path, err));
     vl_summary_set_policy(summary, &settings->data);
+    vl_chat_complete_summary(&workshop->processor.chat, summary);
     if (!summary->records)
         return vl_fail(err, VL_BAD_DATA, "%s: no records", workshop->records.files.items[0].path);
     return VL_OK;

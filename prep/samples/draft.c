@@ -207,7 +207,10 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
     if (fitted == VL_BAD_DATA)
         vl_draft_misses_folder(draft, err);
     VL_TRY(fitted);
-    VL_TRY(vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err));
+    vl_status status = vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err);
+    if (draft->sequence.is_over_limit)
+        draft->refusal = VL_SKIP_TOO_LONG;
+    VL_TRY(status);
     VL_TRY(check_ids(processor, &draft->sequence.ids, err));
     VL_TRY(check_answer(processor->options, draft, err));
     return limit_length(processor->options, draft, err);

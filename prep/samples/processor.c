@@ -53,7 +53,7 @@ static vl_status open_in(const char *folder, const vl_settings *settings, vl_pro
     VL_TRY(add_tokens(processor, summary, err));
     vl_model_describe(&processor->config, processor->tokenizer, &summary->fingerprint);
     processor->chat = (vl_chat_writer){options, &processor->config, processor->tokenizer};
-    VL_TRY(vl_chat_writer_open(&processor->chat, vl_template_folder(folder, adapter), summary, err));
+    VL_TRY(vl_chat_writer_open(&processor->chat, folder, adapter, summary, err));
     VL_TRY(read_head_labels(processor, folder, adapter, err));
     vl_sizing_describe(&processor->sizing, summary);
     return VL_OK;

@@ -4,6 +4,7 @@
 #include "shared/data/patterns.h"
 #include "shared/files/files.h"
 #include "shared/options/catalog.h"
+#include "shared/text/chat_files.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -140,8 +141,19 @@ static vl_status describe_files(const vl_summary *summary, const char *flag, con
     return status;
 }
 
+static vl_status check_chat_template(const vl_summary *summary, const char *path, vl_error *err)
+{
+    char *text;
+    VL_TRY(vl_chat_template_file_read(path, &text, err));
+    bool is_same = summary->chat_template && strcmp(text, summary->chat_template) == 0;
+    free(text);
+    return is_same ? VL_OK : vl_fail(err, VL_FAILED, "the data was prepared with another chat_template than %s", path);
+}
+
 vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *settings, vl_error *err)
 {
+    if (settings->data.chat_template)
+        VL_TRY(check_chat_template(summary, settings->data.chat_template, err));
     vl_fingerprint own = {0}, given = {0}, prepared = {0};
     vl_fingerprint_add_options(&own, settings);
     for (size_t i = 0; i < summary->fingerprint.count; i++) { /* a switch that is off has no field */
@@ -240,5 +252,7 @@ void vl_summary_free(vl_summary *summary)
     free(summary->class_counts);
     free(summary->pixel_source);
     free(summary->media_digest);
+    free(summary->chat_template);
+    free(summary->chat_template_kwargs);
     *summary = (vl_summary){0};
 }

@@ -48,6 +48,12 @@ static void text(form in, const char *key, char **value)
         refuse(in, key);
 }
 
+static void optional_text(form in, const char *key, char **value)
+{
+    if (in.reading ? json_object_get(in.object, key) != NULL : *value != NULL)
+        text(in, key, value);
+}
+
 static json_t *list(form in, const char *key)
 {
     if (!in.reading)
@@ -166,8 +172,9 @@ static void summary_form(form in, vl_summary *summary)
     number(in, "plan_hash_low", &low, UINT32_MAX);
     summary->plan_hash = (uint64_t)high << 32 | (uint64_t)low;
 
-    if (in.reading ? json_object_get(in.object, "media_digest") != NULL : summary->media_digest != NULL)
-        text(in, "media_digest", &summary->media_digest);
+    optional_text(in, "media_digest", &summary->media_digest);
+    optional_text(in, "chat_template", &summary->chat_template);
+    optional_text(in, "chat_template_kwargs", &summary->chat_template_kwargs);
     texts(in, "files", &summary->files);
     number(in, "records", &summary->records, UINT32_MAX);
     split_form(member(in, "train"), &summary->splits[VL_TRAIN_SPLIT]);

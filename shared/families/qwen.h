@@ -1,19 +1,10 @@
 /* What the Qwen families have in common. */
 #pragma once
 
+#include "shared/families/qwen_chat.h"
 #include "shared/model/presets/presets.h"
 #include "shared/model/processor.h"
 #include "shared/model/sections.h"
-
-#define VL_QWEN_JINJA_TURNS                                                      \
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"                    \
-    "{% if turn.content is string %}{{ turn.content }}"                          \
-    "{% else %}{% for part in turn.content %}"                                   \
-    "{% if part.type == 'text' %}{{ part.text }}"                                \
-    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>" \
-    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"           \
-    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"                            \
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
 #define VL_QWEN_THOUSANDTHS \
     (&(const vl_coordinates){"from 0 to 1000 across the upright image, from the top left", 1000})
@@ -62,6 +53,5 @@ vl_status vl_qwen_write_tokenizer(const vl_model_config *config, const char *fol
         }                                                                                 \
     }
 extern const vl_decoder_config vl_qwen2_decoder;
-extern const char vl_qwen2_chat_template[];
 /* Its config.json has the decoder's keys at the top. Takes `root` and `tower`. */
 json_t *vl_qwen2_config(const vl_preset *preset, json_t *root, int max_positions, json_t *tower);

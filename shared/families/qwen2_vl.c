@@ -9,10 +9,6 @@ const vl_decoder_config vl_qwen2_decoder = {.key_value_heads = 8,
                                             .rotary_base = 1e6,
                                             .rotary_sections = {16, 24, 24}};
 
-const char vl_qwen2_chat_template[] =
-    "{% if messages[0].role != 'system' %}"
-    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}" VL_QWEN_JINJA_TURNS;
-
 static void read_tower(vl_fields vision, vl_model_config *config)
 {
     vl_tower_config *tower = &config->tower;
@@ -73,7 +69,7 @@ const vl_family vl_qwen2_vl_family = {
     .pixel_rule = "qwen2-vl",
     .media_form = "qwen",
     .template = "qwen2-vl",
-    .chat_template = vl_qwen2_chat_template,
+    .chat_template = VL_QWEN_JINJA(VL_QWEN_SYSTEM),
     .publishes_stored_names = true,
     .presets = presets,
     .describe_preset = describe_preset,

@@ -8,7 +8,7 @@
 #include "shared/model/folder.h"
 #include "shared/model/safetensors.h"
 #include "shared/options/catalog.h"
-#include "shared/text/tokenizer.h"
+#include "shared/text/chat_files.h"
 
 #include <stdio.h>
 #include <stdlib.h>

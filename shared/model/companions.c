@@ -3,7 +3,7 @@
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/model/folder.h"
-#include "shared/text/tokenizer.h"
+#include "shared/text/chat_files.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -74,7 +74,7 @@ struct vl_family {
      * built-in template may be NULL. */
     const char *tower, *pixel_rule, *media_form, *template;
     vl_pixel_layout pixel_layout;
-    const char *chat_template; /* in Jinja and without tools, for folders that lack one; may be NULL */
+    const char *chat_template; /* in Jinja, for folders that lack one; if NULL, a folder's is not used */
 
     const char *decoder_prefix, *head_name;
     const vl_rename *renames; /* the first that fits applies; ends with {0}; may be NULL */

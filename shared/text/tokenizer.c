@@ -335,6 +335,15 @@ int32_t vl_tokenizer_find(const vl_tokenizer *tokenizer, const char *text)
     return vl_vocabulary_find(&tokenizer->vocabulary, text, size);
 }
 
+char *vl_tokenizer_added_text(const vl_tokenizer *tokenizer, int32_t id)
+{
+    if (!find_added(tokenizer, id))
+        return NULL;
+    size_t size;
+    const char *bytes = vl_vocabulary_bytes(&tokenizer->vocabulary, id, &size);
+    return vl_duplicate(bytes, size);
+}
+
 int32_t vl_tokenizer_add(vl_tokenizer *tokenizer, const char *text)
 {
     VL_ASSERT(text[0]);

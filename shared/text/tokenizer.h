@@ -31,6 +31,8 @@ void vl_tokenizer_decode_text(const vl_tokenizer *tokenizer, const int32_t *ids,
 
 int32_t vl_tokenizer_size(const vl_tokenizer *tokenizer);                   /* the largest id plus one */
 int32_t vl_tokenizer_find(const vl_tokenizer *tokenizer, const char *text); /* that one token's id, or -1 */
+/* A copy of the text of an added token, or NULL if the id is not one. */
+char *vl_tokenizer_added_text(const vl_tokenizer *tokenizer, int32_t id);
 
 /* Adds a special token, as transformers' add_special_tokens() does, and returns its id: the one it already
  * has, or else the next. `text` is UTF-8 and not empty. */
@@ -38,9 +40,5 @@ int32_t vl_tokenizer_add(vl_tokenizer *tokenizer, const char *text);
 
 /* Of all that decides ids, added tokens too, and of nothing else: not of the file's formatting. */
 uint64_t vl_tokenizer_hash(const vl_tokenizer *tokenizer);
-
-/* The folder's chat template: chat_template.jinja, else chat_template.json, else tokenizer_config.json's.
- * It is the caller's, and NULL if there is none. */
-vl_status vl_chat_template_read(const char *folder, char **text, vl_error *err);
 
 size_t vl_utf8_prefix(const char *text, size_t size); /* how many of the first bytes are whole characters */

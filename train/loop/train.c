@@ -42,6 +42,8 @@ static void start_feed(vl_run *run)
 /* NULL keeps the source's. */
 static const char *trained_template(const vl_session *session)
 {
+    if (session->summary->chat_template)
+        return session->summary->chat_template;
     const char *own = session->companions.chat_template;
     bool takes_chats = own && strstr(own, "<|im_start|>");
     return session->settings->training.save_chat_template && !takes_chats

@@ -66,10 +66,7 @@ static vl_status write_dialogue(const vl_writing *writing, vl_sequence *sequence
 {
     const vl_conversation *conversation = writing->conversation;
     const vl_turn *turns = conversation->turns.items;
-    size_t count = conversation->turns.count;
-    bool prompt_only = !vl_writes_answers(writing);
-    if (prompt_only && count && turns[count - 1].role == VL_ASSISTANT)
-        count--; /* it would give the class away */
+    size_t count = vl_written_turns(writing);
     if (!count)
         return vl_fail(err, VL_BAD_DATA, "the record has no prompt");
     VL_TRY(vl_template_check_no_tools(writing, err));
@@ -87,7 +84,7 @@ static vl_status write_dialogue(const vl_writing *writing, vl_sequence *sequence
         else
             write_parts(writing, sequence, &turns[i], 0);
     }
-    if (prompt_only || (writing->options->answers_optional && turns[count - 1].role != VL_ASSISTANT))
+    if (vl_ends_in_prompt(writing))
         write_open_prompt(sequence, conversation->is_verbatim && count < conversation->turns.count);
     else if (conversation->is_verbatim)
         end_cut_answer(writing, sequence);

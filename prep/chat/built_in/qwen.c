@@ -1,18 +1,5 @@
 #include "prep/chat/built_in/qwen.h"
 
-#include "prep/chat/built_in/jinja.h"
-#include "shared/text/json_text.h"
-
-#include <string.h>
-
-#define TOOLS_OPENING                                                                                        \
-    "# Tools\n\nYou may call one or more functions to assist with the user query.\n\nYou are provided with " \
-    "function signatures within <tools></tools> XML tags:\n<tools>"
-#define TOOLS_CLOSING                                                                                     \
-    "\n</tools>\n\nFor each function call, return a json object with function name and arguments within " \
-    "<tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": "         \
-    "<args-json-object>}\n</tool_call>"
-
 void vl_qwen_begin_turn(const vl_writing *writing, vl_sequence *sequence, const char *role)
 {
     vl_sequence_token(sequence, writing->framing[VL_TURN_START]);
@@ -72,12 +59,12 @@ static void write_opening(const vl_writing *writing, vl_sequence *sequence, cons
     else if (default_system)
         vl_sequence_words(sequence, default_system);
     if (tools) {
-        vl_sequence_words(sequence, has_prompt ? "\n\n" TOOLS_OPENING : TOOLS_OPENING);
+        vl_sequence_words(sequence, has_prompt ? "\n\n" VL_QWEN_TOOLS_OPENING : VL_QWEN_TOOLS_OPENING);
         for (size_t i = 0; i < json_array_size(tools); i++) {
-            vl_sequence_words(sequence, "\n");
             write_json(sequence, json_array_get(tools, i));
+            vl_sequence_words(sequence, "\n");
         }
-        vl_sequence_words(sequence, TOOLS_CLOSING);
+        vl_sequence_words(sequence, VL_QWEN_TOOLS_CLOSING);
     }
     vl_qwen_end_turn(writing, sequence);
 }
@@ -121,10 +108,7 @@ void vl_qwen_open_prompt(const vl_writing *writing, vl_sequence *sequence)
 static vl_status write_chat(const vl_writing *writing, vl_sequence *sequence, vl_error *err)
 {
     const vl_turn *turns = writing->conversation->turns.items;
-    size_t count = writing->conversation->turns.count;
-    bool prompt_only = !vl_writes_answers(writing);
-    if (prompt_only && count && turns[count - 1].role == VL_ASSISTANT)
-        count--; /* it would give the class away */
+    size_t count = vl_written_turns(writing);
     if (!count)
         return vl_fail(err, VL_BAD_DATA, "the record has no prompt");
 
@@ -142,23 +126,14 @@ static vl_status write_chat(const vl_writing *writing, vl_sequence *sequence, vl
             vl_qwen_end_turn(writing, sequence);
         }
     }
-    if (prompt_only || (writing->options->answers_optional && turns[count - 1].role != VL_ASSISTANT))
+    if (vl_ends_in_prompt(writing))
         vl_qwen_open_prompt(writing, sequence);
     return VL_OK;
 }
 
-static bool matches(const vl_template *template, const char *jinja)
-{
-    static const char known[] =
-        "im_start im_end vision_start vision_end image_pad video_pad role content type "
-        "text image image_url video video_url Picture Video system user assistant tool "
-        "tool_calls tool_response " VL_QWEN_SYSTEM TOOLS_OPENING TOOLS_CLOSING;
-    const char *default_system = template->details;
-    return jinja && strstr(jinja, "im_start") && strstr(jinja, "vision_start") &&
-           !strstr(jinja, VL_QWEN_SYSTEM) == !default_system && vl_jinja_uses_only(jinja, known);
-}
-
-#define EXAMPLE_TURNS "<|im_start|>user\\n{prompt}<|im_end|>\\n<|im_start|>assistant\\n{answer}<|im_end|>\\n"
+/* The Instruct models' templates, and those of the presets in vltune's first release. */
+static const uint64_t qwen2_hashes[] = {0xd63c0ab8ac046a45, 0x52f85bf6eab42b90, 0};
+static const uint64_t qwen3_hashes[] = {0x1c679e5ba3aa43b5, 0xad448e2b968642ca, 0};
 
 const vl_template vl_qwen2_template = {
     .name = "qwen2-vl",
@@ -166,8 +141,7 @@ const vl_template vl_qwen2_template = {
     .framing = (const char *const[]){VL_QWEN_FRAMING, NULL},
     .media_form = &vl_qwen_media,
     .details = VL_QWEN_SYSTEM,
-    .matches = matches,
-    .example = "<|im_start|>system\\n" VL_QWEN_SYSTEM "<|im_end|>\\n" EXAMPLE_TURNS,
+    .jinja_hashes = qwen2_hashes,
 };
 
 const vl_template vl_qwen3_template = {
@@ -175,8 +149,7 @@ const vl_template vl_qwen3_template = {
     .write = write_chat,
     .framing = (const char *const[]){VL_QWEN_FRAMING, NULL},
     .media_form = &vl_qwen_stamped_media,
-    .matches = matches,
-    .example = EXAMPLE_TURNS,
+    .jinja_hashes = qwen3_hashes,
 };
 
 const vl_template vl_qwen3_bare_video_template = {
@@ -184,6 +157,4 @@ const vl_template vl_qwen3_bare_video_template = {
     .write = write_chat,
     .framing = (const char *const[]){VL_QWEN_FRAMING, NULL},
     .media_form = &vl_qwen_bare_stamped_media,
-    .matches = matches,
-    .example = EXAMPLE_TURNS,
 };

@@ -189,7 +189,10 @@ static vl_status write_record(const vl_writing *writing, vl_sequence *sequence, 
     vl_qwen_begin_turn(writing, sequence, "system");
     vl_sequence_words(sequence, VL_QWEN_SYSTEM);
     vl_qwen_end_turn(writing, sequence);
+    int64_t limit = sequence->limit;
+    sequence->limit = 0; /* a history of any length may be cut to fit */
     write_history(writing, sequence, history);
+    sequence->limit = limit;
 
     if (conversation->media.count && conversation->media.items[0].wishes.is_paced)
         return write_chunks(writing, sequence, err);
@@ -206,4 +209,5 @@ const vl_template vl_streaming_vlm_template = {
     .write = write_record,
     .framing = (const char *const[]){VL_QWEN_FRAMING, NULL},
     .media_form = &vl_qwen_media,
+    .has_fixed_system = true,
 };

@@ -1,5 +1,6 @@
 #include "prep/chat/sequence/sequence.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,13 +47,41 @@ void vl_sequence_markup(vl_sequence *sequence, const char *text, size_t size)
     }
 }
 
+static void encode(vl_sequence *sequence, const char *text, size_t size, vl_tokens *ids)
+{
+    const vl_tokens *framing = &sequence->framing->ids;
+    vl_honoured honoured = {.except = framing->items, .except_count = framing->count};
+    vl_tokenizer_encode(sequence->tokenizer, text, size, honoured, ids, &sequence->failure);
+}
+
+/* A long text is first counted piece by piece, and only until it is clearly too long. The margin covers what the
+ * cuts add, and leaves a sample that is just over the limit its exact count. */
+static bool is_hopeless(vl_sequence *sequence)
+{
+    enum { PIECE_BYTES = 64 * VL_KIB, MARGIN = 1 << 16 };
+    const vl_buffer *text = &sequence->pending;
+    size_t tokens = sequence->ids.count, most = (size_t)sequence->limit + MARGIN;
+    if (!sequence->limit || tokens + text->size <= most)
+        return false;
+    vl_tokens piece = {0};
+    for (size_t at = 0, size = 1; size && at + PIECE_BYTES < text->size && tokens <= most; at += size) {
+        size = vl_utf8_prefix(text->data + at, PIECE_BYTES);
+        piece.count = 0;
+        encode(sequence, text->data + at, size, &piece);
+        tokens += piece.count;
+    }
+    free(piece.items);
+    sequence->is_over_limit = tokens > most;
+    if (sequence->is_over_limit)
+        vl_error_set(&sequence->failure, VL_BAD_DATA, "more than %zu tokens is over --model_max_length %" PRId64,
+                     most, sequence->limit);
+    return sequence->is_over_limit;
+}
+
 int32_t vl_sequence_break(vl_sequence *sequence)
 {
-    if (sequence->pending.size && has_room(sequence, 0)) {
-        const vl_tokens *framing = &sequence->framing->ids;
-        vl_honoured honoured = {.except = framing->items, .except_count = framing->count};
-        vl_tokenizer_encode(sequence->tokenizer, sequence->pending.data, sequence->pending.size, honoured,
-                            &sequence->ids, &sequence->failure);
+    if (sequence->pending.size && has_room(sequence, 0) && !is_hopeless(sequence)) {
+        encode(sequence, sequence->pending.data, sequence->pending.size, &sequence->ids);
         give_new_ids_a_role(sequence, text_role(sequence));
     }
     vl_buffer_truncate(&sequence->pending, 0);

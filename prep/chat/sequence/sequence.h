@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prep/chat/sequence/framing.h"
+#include "prep/chat/sequence/notices.h"
 #include "shared/model/config.h"
 
 /* One of the sample's media: all of a conversation's medium, or some frames of a clip. */
@@ -24,6 +25,7 @@ typedef struct {
 typedef struct {
     const vl_tokenizer *tokenizer;
     const vl_framing *framing;
+    int64_t limit; /* if not 0, a sample far over this many tokens fails before all its text is tokenized */
 
     bool trained; /* whether tokens added from now on are labels; change it with vl_sequence_train() */
     vl_tokens ids;
@@ -40,6 +42,8 @@ typedef struct {
     int32_t kept_tail;   /* tokens at the end that truncation keeps, since an open prompt needs them */
     int32_t length;      /* for grouping by length; 0 means the token count */
     int32_t lost_labels; /* to truncation */
+    uint32_t notices;    /* a bit for each vl_notice */
+    bool is_over_limit;  /* that is why it failed */
 
     vl_buffer pending;
     vl_error failure;
@@ -64,6 +68,11 @@ void vl_sequence_grid(vl_sequence *sequence, int32_t id, vl_token_grid grid); /*
 
 /* Takes out the tokens from `first` up to `end`. No medium may have been written yet. */
 void vl_sequence_remove(vl_sequence *sequence, int32_t first, int32_t end);
+
+static inline void vl_sequence_notice(vl_sequence *sequence, vl_notice notice)
+{
+    sequence->notices |= 1U << notice;
+}
 
 /* Makes the last break, and returns the first failure. */
 vl_status vl_sequence_finish(vl_sequence *sequence, vl_error *err);

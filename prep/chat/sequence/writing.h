@@ -35,13 +35,27 @@ static inline bool vl_writes_answers(const vl_writing *writing)
     return vl_tasks[writing->options->task].learns_answers;
 }
 
+/* A last answer that is not learned is left out, since it would give the target away. */
+static inline size_t vl_written_turns(const vl_writing *writing)
+{
+    size_t count = writing->conversation->turns.count;
+    return count - (!vl_writes_answers(writing) && count && writing->conversation->turns.items[count - 1].role == VL_ASSISTANT);
+}
+
+/* The conversation must have a turn. */
+static inline bool vl_ends_in_prompt(const vl_writing *writing)
+{
+    const vl_turn *last = &writing->conversation->turns.items[writing->conversation->turns.count - 1];
+    return !vl_writes_answers(writing) || (writing->options->answers_optional && last->role != VL_ASSISTANT);
+}
+
 /* A media form: the tokens that stand for a picture or a clip, wherever a template puts it. To add one, write
  * its file in media/ and list it in media/forms.c. */
 struct vl_media_form {
     const char *name;
     /* What a Jinja template prints for a picture, and for a clip. NULL where no template can place one. */
     const char *image_placeholder, *video_placeholder;
-    /* The published templates print nothing for a video part, so they get its placeholder as a text part. */
+    /* The published templates print nothing for a video part, and transformers puts its placeholder in. */
     bool video_is_text;
     /* Writes all that replaces the placeholder of one of the conversation's media. Called from any thread. */
     void (*write)(const vl_writing *writing, vl_sequence *sequence, int32_t medium);

@@ -39,6 +39,7 @@ typedef struct {
     uint32_t media_hash;
     json_t *label;
     vl_strings unused;
+    uint32_t notices;
     tally counts;
     struct {
         media_use *items;
@@ -61,6 +62,9 @@ typedef struct {
     vl_map stamped;
     vl_buffer stamps; /* of the batch */
     tally counts;
+    struct {
+        int64_t records, first;
+    } noticed[VL_NOTICES];
 } builder;
 
 /* In parallel: examining a record */
@@ -125,6 +129,7 @@ static void examine(vl_workshop *workshop, int64_t record, finding *found)
         found->size = vl_draft_size(&workshop->processor, &draft);
         found->unused = draft.conversation.unused;
         draft.conversation.unused = (vl_strings){0};
+        found->notices = draft.sequence.notices;
         found->counts = count_draft(&workshop->processor, &draft);
         if (vl_tasks[workshop->processor.options->task].has_targets)
             found->label = json_incref(draft.conversation.label);
@@ -222,6 +227,9 @@ static vl_status enter(builder *build, int64_t record, finding *found, vl_error 
         build->index->sizes[record] = found->size;
         build->media->hashes[record] = found->media_hash;
         add_counts(&build->counts, &found->counts);
+        for (int i = 0; found->notices >> i; i++)
+            if ((found->notices >> i & 1) && !build->noticed[i].records++)
+                build->noticed[i].first = record;
         vl_unused_add(build->unused, &found->unused);
     } else {
         enter_skipped(build, record, found);
@@ -259,12 +267,24 @@ static vl_status index_batch(builder *build, vl_pool *pool, vl_index_file *store
 
 /* The whole */
 
+static void report_notices(const builder *build, vl_summary *summary)
+{
+    for (vl_notice notice = 0; notice < VL_NOTICES; notice++) {
+        if (!build->noticed[notice].records)
+            continue;
+        char *place = vl_records_place(&build->workshop->records, build->noticed[notice].first);
+        vl_chat_report(&build->workshop->processor.chat, notice, build->noticed[notice].records, place, summary);
+        free(place);
+    }
+}
+
 static void sum_up(const builder *build, vl_summary *summary)
 {
     const tally *counts = &build->counts;
     summary->has_images = counts->images > 0;
     summary->has_videos = counts->videos > 0;
     vl_unused_describe(build->unused, &build->workshop->records, summary);
+    report_notices(build, summary);
     if (counts->large_images)
         vl_strings_take(
             &summary->warnings,

@@ -28,6 +28,7 @@ static uint64_t store_key(const vl_workshop *workshop, const vl_summary *summary
         vl_buffer_printf(&text, "\n%d %a %" PRId64 " %d %u", file->split, file->selection.weight,
                          file->selection.count, file->selection.take, file->folder_number);
     }
+    vl_chat_append_key(&processor->chat, &text);
     vl_sizing_append_key(&processor->sizing, &text);
     /* One large sample's cost stands for the model's sizes. */
     vl_medium picture = {.frames = 1, .height = 4096, .width = 4096};

@@ -17,7 +17,10 @@ static const vl_option rows[] = {
     {"eval_image_folder", VL_PATH, FIELD(eval_image_folder), .help = "The same for --eval_path, if it differs"},
     {"allow_http", VL_SWITCH, FIELD(allow_http), "false", .help = "Download media that records name by http or https address"},
     {"data_format", VL_TEXT, FIELD(data_format), "chat", .help = "How records are read"},
-    {"template", VL_TEXT, FIELD(template), .help = "How a conversation becomes tokens and labels; by default, as the model's family does it"},
+    {"template", VL_TEXT, FIELD(template), .help = "A built-in template, to write conversations in place of the checkpoint's chat template"},
+    {"chat_template", VL_PATH, FIELD(chat_template), .help = "A file with a Jinja chat template, to use and to save in place of the checkpoint's"},
+    {"chat_template_kwargs", VL_JSON, FIELD(chat_template_kwargs), .help = "Variables for the chat template, such as '{\"enable_thinking\": false}'"},
+    {"system", VL_TEXT, FIELD(system), .help = "A system turn for the records that start without one"},
     {"pixel_rule", VL_TEXT, FIELD(pixel_rule), .help = "How pictures and clips are sized; by default, as the model's family does it"},
 
     {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify", .help = "Learn to write the answers, or to give each record's label"},

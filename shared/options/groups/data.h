@@ -16,6 +16,7 @@ typedef struct {
     char *image_folder, *eval_image_folder;
     bool allow_http;
     char *data_format, *template, *pixel_rule;
+    char *chat_template, *chat_template_kwargs, *system;
 
     vl_olmocr_options olmocr;
     vl_streaming_vlm_options streaming_vlm;

@@ -138,7 +138,8 @@ static jinja_value make_dict(jinja_call *call)
 static jinja_value raise_exception(jinja_call *call)
 {
     jinja_value message = jinja_str(call->run, jinja_required(call, 0, "message"));
-    jinja_fail(call->run, "the template refuses: %.*s", jinja_shown(message), message.text);
+    call->run->was_refused = true;
+    jinja_fail(call->run, "it refuses the chat: %.*s", jinja_shown(message), message.text);
 }
 
 static jinja_value strftime_now(jinja_call *call)

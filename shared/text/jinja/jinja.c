@@ -60,6 +60,14 @@ static jinja_value adopt_text(jinja_run *run, const char *text, size_t size, int
     return (jinja_value){.kind = JINJA_STRING, .origin = origin, .text = text, .size = size};
 }
 
+static jinja_value with_origins(jinja_run *run, jinja_value string, const vl_text_origin *spans)
+{
+    jinja_text text = {run};
+    for (; text.size < string.size; spans++)
+        jinja_write_bytes(&text, string.text + spans->first, spans->end - spans->first, spans->origin);
+    return jinja_finish(&text);
+}
+
 static jinja_value adopt(jinja_run *run, const vl_jinja_input *input, json_t *json, int32_t origin)
 {
     const vl_jinja_source *source = origin == VL_OWN_TEXT && input->sources.count
@@ -84,6 +92,8 @@ static jinja_value adopt(jinja_run *run, const vl_jinja_input *input, json_t *js
             jinja_append(run, value, adopt(run, input, json_array_get(json, i), origin));
     } else if (json_is_string(json)) {
         value = adopt_text(run, json_string_value(json), json_string_length(json), origin);
+        if (source && source->spans)
+            value = with_origins(run, value, source->spans);
     } else if (json_is_number(json)) {
         value =
             json_is_real(json) ? jinja_real(json_real_value(json)) : jinja_integer(json_integer_value(json));
@@ -91,7 +101,8 @@ static jinja_value adopt(jinja_run *run, const vl_jinja_input *input, json_t *js
         value = jinja_boolean(json_is_true(json));
     }
     jinja_leave(run);
-    value.origin = origin;
+    if (value.kind != JINJA_STRING)
+        value.origin = origin;
     return value;
 }
 
@@ -126,6 +137,7 @@ vl_status vl_jinja_render(const vl_jinja *template, vl_jinja_input *input, vl_re
     jinja_run run = {STEPS, BYTES, DEPTH, .line = 1, .now = &input->now};
     vl_status status = jinja_try(&run, render, &(render_job){template, input, out}, err);
     out->asked_the_time = run.asked_the_time;
+    out->was_refused = run.was_refused;
     jinja_release(&run);
     return status;
 }

@@ -17,10 +17,16 @@ void vl_jinja_free(vl_jinja *template); /* NULL is fine */
 /* The origin of the template's own text, and of variables that have no other. The caller numbers the rest. */
 enum { VL_OWN_TEXT };
 
+typedef struct {
+    size_t first, end;
+    int32_t origin;
+} vl_text_origin;
+
 /* A value among the variables, and the origin of all that is in it. */
 typedef struct {
     const json_t *value;
     int32_t origin;
+    vl_text_origin *spans; /* NULL, or those of a string of several origins; they cover it in order */
 } vl_jinja_source;
 
 typedef struct {
@@ -32,11 +38,6 @@ typedef struct {
     struct tm now; /* for strftime_now() */
 } vl_jinja_input;
 
-typedef struct {
-    size_t first, end;
-    int32_t origin;
-} vl_text_origin;
-
 /* Start from {0}. The origins cover the text in order. None is empty, and neighbours differ. */
 typedef struct {
     vl_buffer text;
@@ -45,6 +46,7 @@ typedef struct {
         size_t count, capacity;
     } origins;
     bool asked_the_time;
+    bool was_refused; /* it failed because the template called raise_exception() */
 } vl_rendering;
 
 /* Replaces what `out` held. A failure is VL_BAD_DATA. Safe from any thread. */

@@ -12,7 +12,7 @@ typedef struct {
     int depth;            /* levels left */
     int line;             /* for messages */
     const struct tm *now;
-    bool asked_the_time;
+    bool asked_the_time, was_refused;
 
     struct jinja_block *blocks;
     char *spare;

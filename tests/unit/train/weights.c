@@ -5,6 +5,7 @@
 #include "train/objectives/objective.h"
 #include "train/weights/commands.h"
 #include "train/weights/export.h"
+#include "shared/text/chat_files.h"
 
 #include <setjmp.h>
 #include <stdio.h>

@@ -1,0 +1,24 @@
+/* Finds each answer in a rendered chat: all that the template writes for its turn after the generation prompt.
+ * Rendering the chat up to the answer, and then with it, shows which of the template's own text that is. The
+ * origins show where that text stands in the whole chat, even if earlier turns read differently there. */
+#pragma once
+
+#include "prep/chat/jinja/context.h"
+
+typedef struct {
+    size_t turn;
+    size_t first, end;   /* in the chat's text */
+    bool follows_prompt; /* the whole generation prompt stands before it */
+} vl_answer_span;
+
+/* Start from {0}; free `items`. */
+typedef struct {
+    vl_answer_span *items;
+    size_t count, capacity;
+} vl_answer_spans;
+
+/* `chat` renders all of the context's turns. The answers come in order, and do not overlap. */
+void vl_find_answers(vl_chat_context *context, const vl_rendering *chat, bool has_open_prompt,
+                     const vl_framing *framing, vl_answer_spans *answers);
+
+size_t vl_record_text_end(const vl_rendering *rendering); /* 0 if it holds none */

@@ -1,0 +1,146 @@
+#include "prep/chat/jinja/habits.h"
+
+#include "prep/chat/jinja/losses.h"
+#include "prep/chat/jinja/probe.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    vl_rendering rendering;
+    vl_error error; /* its status says whether it rendered */
+    bool is_whole;  /* nothing is left out, and no list is printed as Python prints it */
+} trial;
+
+/* Replaces the last trial. */
+static bool try_chat(const vl_chat_template *template, const char *letters, bool add_generation_prompt, trial *out)
+{
+    vl_conversation chat = vl_probe_chat(letters);
+    vl_chat_context context;
+    vl_sequence noticed = {0};
+    vl_chat_context_open(&context, template, &chat, chat.turns.count);
+    out->error.status =
+        vl_chat_render(&context, chat.turns.count, add_generation_prompt, &out->rendering, &out->error);
+    out->is_whole = out->error.status == VL_OK &&
+                    vl_check_losses(&context, &out->rendering, &noticed, &(vl_error){0}) == VL_OK &&
+                    !strstr(out->rendering.text.data, "'type': 'text'") &&
+                    !strstr(out->rendering.text.data, "\"type\": \"text\"");
+    vl_chat_context_close(&context);
+    vl_conversation_free(&chat);
+    return out->error.status == VL_OK;
+}
+
+static bool writes_whole(const vl_chat_template *template, const char *letters, trial *last)
+{
+    return try_chat(template, letters, false, last) && last->is_whole;
+}
+
+/* Returns whether either shape of content works. `last` then holds a trial that rendered, if one did. */
+static bool learn_content(vl_chat_template *template, vl_role role, const char *letters, trial *last)
+{
+    bool works[2];
+    trial other = {0};
+    for (int as_list = 0; as_list < 2; as_list++) {
+        template->takes[role].text = !as_list;
+        template->takes[role].list = as_list;
+        works[as_list] = writes_whole(template, letters, as_list && last->error.status == VL_OK ? &other : last);
+    }
+    vl_rendering_free(&other.rendering);
+    template->takes[role].text = works[0];
+    template->takes[role].list = works[1];
+    return works[0] || works[1];
+}
+
+/* A template that prints anything for a medium's part gets that part. Whether it printed the placeholder is
+ * checked for each record. */
+static bool places_medium(vl_chat_template *template, bool is_video, trial *last)
+{
+    template->places_medium[is_video] = true;
+    if (!vl_placeholder(template->media_form, is_video) || !try_chat(template, "ux", false, last))
+        return true;
+    size_t without = last->rendering.text.size;
+    return !try_chat(template, is_video ? "uvx" : "uix", false, last) || last->rendering.text.size != without;
+}
+
+static char *generation_prompt(const vl_chat_template *template, trial *last)
+{
+    trial prompted = {0};
+    bool renders = try_chat(template, "u", false, last) && try_chat(template, "u", true, &prompted);
+    const char *plain = renders ? last->rendering.text.data : "", *text = renders ? prompted.rendering.text.data : "";
+    size_t same = 0;
+    while (plain[same] && plain[same] == text[same])
+        same++;
+    while (plain[same] && same && !strchr("\n >:]", plain[same - 1])) /* it ends a chat with another tag */
+        same--;
+    char *prompt = vl_copy_text(text + same);
+    vl_rendering_free(&prompted.rendering);
+    return prompt;
+}
+
+vl_status vl_learn_habits(vl_chat_template *template, vl_chat_habits *habits, vl_error *err)
+{
+    trial last = {0};
+    bool writes_questions = learn_content(template, VL_USER, "u", &last);
+    /* A template may insist on a system turn or a picture. Each record then shows whether it is taken. */
+    bool is_choosy = last.error.status != VL_OK && last.rendering.was_refused;
+    if (last.error.status != VL_OK && !is_choosy) {
+        *err = last.error;
+        vl_rendering_free(&last.rendering);
+        return err->status;
+    }
+    habits->writes_chats = writes_questions || is_choosy;
+    habits->writes_date = last.rendering.asked_the_time;
+    learn_content(template, VL_ASSISTANT, "ua", &last);
+    learn_content(template, VL_SYSTEM, "su", &last);
+    habits->writes_tools = learn_content(template, VL_TOOL, "TuActa", &last);
+    habits->writes_date |= last.rendering.asked_the_time;
+    habits->writes_later_system = writes_whole(template, "uasua", &last);
+    template->takes_argument_text = true;
+    template->takes_argument_text =
+        try_chat(template, "TuAq", false, &last) && strstr(last.rendering.text.data, VL_PROBE_ARGUMENTS);
+    for (int kind = 0; kind < 2; kind++)
+        template->places_medium[kind] = places_medium(template, kind, &last);
+    template->generation_prompt = generation_prompt(template, &last);
+    vl_rendering_free(&last.rendering);
+    return VL_OK;
+}
+
+/* These stand within a turn, so a record may hold them. */
+static bool marks_content(const char *token)
+{
+    static const char *const tags[] = {"<think>",      "</think>",        "<tool_call>",
+                                       "</tool_call>", "<tool_response>", "</tool_response>"};
+    for (size_t i = 0; i < VL_COUNT(tags); i++)
+        if (strcmp(token, tags[i]) == 0)
+            return true;
+    return false;
+}
+
+static void add_tokens_of(const char *text, size_t size, const vl_tokenizer *tokenizer, vl_framing *framing)
+{
+    vl_tokens ids = {0};
+    vl_tokenizer_encode(tokenizer, text, size, VL_ALL_ADDED, &ids, &(vl_error){0});
+    for (size_t i = 0; i < ids.count; i++) {
+        char *token = vl_tokenizer_added_text(tokenizer, ids.items[i]);
+        if (token && token[strspn(token, " \t\n")] && !marks_content(token))
+            vl_framing_add(framing, tokenizer, token);
+        free(token);
+    }
+    free(ids.items);
+}
+
+void vl_learn_framing(const vl_chat_template *template, const vl_tokenizer *tokenizer, vl_framing *framing)
+{
+    enum { LONGEST_FRAME = 120 }; /* a longer text is an instruction, which may name any token */
+    static const char *const chats[] = {"suaua", "uaua", "uActa", "TuActa"};
+    trial last = {0};
+    for (size_t i = 0; i < VL_COUNT(chats); i++) {
+        bool renders = try_chat(template, chats[i], false, &last);
+        for (size_t k = 0; renders && k < last.rendering.origins.count; k++) {
+            const vl_text_origin *span = &last.rendering.origins.items[k];
+            if (span->origin == VL_OWN_TEXT && span->end - span->first <= LONGEST_FRAME)
+                add_tokens_of(last.rendering.text.data + span->first, span->end - span->first, tokenizer, framing);
+        }
+    }
+    vl_rendering_free(&last.rendering);
+}
