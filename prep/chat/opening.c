@@ -1,9 +1,9 @@
 /* Opens a chat writer: chooses its templates, and finds their framing tokens. */
 #include "prep/chat/standard.h"
+#include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/model/family.h"
 #include "shared/text/chat_files.h"
-#include "shared/files/files.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -21,7 +21,8 @@ static vl_status choose_built_in(vl_chat_writer *writer, vl_error *err)
     const vl_family *family = writer->config->family;
     if (!options->template && !family->template)
         return vl_media_form_find(family->media_form, &writer->media_form, err);
-    VL_TRY(vl_template_find(options->template ? options->template : family->template, &writer->template, err));
+    VL_TRY(
+        vl_template_find(options->template ? options->template : family->template, &writer->template, err));
     writer->media_form = writer->template->media_form;
     if (is_given(options->system) && writer->template->has_fixed_system)
         return vl_fail(err, VL_USAGE, "the %s template has a system turn of its own, and takes no --system",
@@ -36,8 +37,9 @@ static vl_status require_tokens(vl_chat_writer *writer, const char *const *token
 {
     for (; *tokens; tokens++)
         if (!vl_framing_add(&writer->framing, writer->tokenizer, *tokens))
-            return vl_fail(err, VL_BAD_DATA, "%s: the tokenizer lacks %s, which the %s template needs", folder,
-                           *tokens, writer->template ? writer->template->name : writer->config->family->name);
+            return vl_fail(err, VL_BAD_DATA, "%s: the tokenizer lacks %s, which the %s template needs",
+                           folder, *tokens,
+                           writer->template ? writer->template->name : writer->config->family->name);
     return VL_OK;
 }
 
@@ -61,7 +63,8 @@ static vl_status find_framing(vl_chat_writer *writer, const char *folder, vl_err
 
 /* The Jinja template */
 
-static vl_status read_variables(vl_chat_writer *writer, const char *folder, vl_summary *summary, vl_error *err)
+static vl_status read_variables(vl_chat_writer *writer, const char *folder, vl_summary *summary,
+                                vl_error *err)
 {
     const char *text = writer->options->chat_template_kwargs, *name;
     VL_TRY(vl_special_tokens_read(folder, &writer->own.variables, err));
@@ -76,13 +79,16 @@ static vl_status read_variables(vl_chat_writer *writer, const char *folder, vl_s
     json_object_update(writer->own.variables, given);
     json_object_foreach (given, name, value)
         if (!strstr(writer->jinja, name))
-            vl_strings_take(&summary->warnings,
-                            vl_format("--chat_template_kwargs gives %s, which the chat template does not use", name));
+            vl_strings_take(
+                &summary->warnings,
+                vl_format("--chat_template_kwargs gives %s, which the chat template does not use", name));
     json_decref(given);
-    return is_usable ? VL_OK
-                     : vl_fail(err, VL_USAGE,
-                               "--chat_template_kwargs must be a JSON object, such as {\"enable_thinking\": false}, "
-                               "without messages and add_generation_prompt");
+    return is_usable
+               ? VL_OK
+               : vl_fail(
+                     err, VL_USAGE,
+                     "--chat_template_kwargs must be a JSON object, such as {\"enable_thinking\": false}, "
+                     "without messages and add_generation_prompt");
 }
 
 /* A template's clock stands at the start of the day, so that a sample does not change under a run. */
@@ -118,14 +124,15 @@ static void adopt_family_jinja(vl_chat_writer *writer, const char *fault, vl_sum
     const vl_family *family = writer->config->family;
     forget_jinja(writer);
     writer->jinja = vl_copy_text(family->chat_template);
-    vl_strings_take(&summary->warnings,
-                    vl_format("the checkpoint's chat template %s; training uses the %s family's, which is saved "
-                              "with the model",
-                              fault, family->name));
+    vl_strings_take(
+        &summary->warnings,
+        vl_format("the checkpoint's chat template %s; training uses the %s family's, which is saved "
+                  "with the model",
+                  fault, family->name));
 }
 
-static vl_status open_jinja(vl_chat_writer *writer, const char *folder, const char *adapter, vl_summary *summary,
-                            vl_error *err)
+static vl_status open_jinja(vl_chat_writer *writer, const char *folder, const char *adapter,
+                            vl_summary *summary, vl_error *err)
 {
     const char *file = writer->options->chat_template, *home = vl_template_folder(folder, adapter);
     VL_TRY(file ? vl_chat_template_file_read(file, &writer->jinja, err)
@@ -140,7 +147,8 @@ static vl_status open_jinja(vl_chat_writer *writer, const char *folder, const ch
         return file ? VL_BAD_DATA : vl_error_advise(err, "pass another as --chat_template");
     }
     if (!writer->habits.writes_chats && file)
-        return vl_fail(err, VL_BAD_DATA, "%s: the template does not write the text of a chat's messages", file);
+        return vl_fail(err, VL_BAD_DATA, "%s: the template does not write the text of a chat's messages",
+                       file);
     if (!writer->habits.writes_chats) {
         adopt_family_jinja(writer, "writes no chats, as a base model's", summary);
         VL_TRY(study_jinja(writer, err));
@@ -154,7 +162,8 @@ static void compare_with_built_in(vl_chat_writer *writer)
     const char *family_text = writer->config->family->chat_template;
     if (!writer->template)
         return;
-    writer->uses_built_in = !is_given(writer->options->chat_template_kwargs) &&
+    writer->uses_built_in = !writer->options->chat_template &&
+                            !is_given(writer->options->chat_template_kwargs) &&
                             (vl_is_published_standard(writer->template, writer->jinja) ||
                              (family_text && strcmp(writer->jinja, family_text) == 0));
     writer->is_standard = writer->uses_built_in || vl_writes_as_built_in(writer);
@@ -179,19 +188,21 @@ static void describe(const vl_chat_writer *writer, vl_summary *summary)
     if (!writer->jinja || writer->is_standard)
         vl_fingerprint_set(fingerprint, "template", "%s", writer->template->name);
     else
-        vl_fingerprint_set(fingerprint, "template", "the chat template with hash %016" PRIx64, jinja_hash(writer));
+        vl_fingerprint_set(fingerprint, "template", "the chat template with hash %016" PRIx64,
+                           jinja_hash(writer));
     if (!writer->habits.writes_date)
         return;
     const struct tm *day = &writer->own.today;
-    vl_fingerprint_set(fingerprint, "the chat template's date", "%d-%02d-%02d", day->tm_year + 1900, day->tm_mon + 1,
-                       day->tm_mday);
+    vl_fingerprint_set(fingerprint, "the chat template's date", "%d-%02d-%02d", day->tm_year + 1900,
+                       day->tm_mon + 1, day->tm_mday);
     if (!vl_environment("SOURCE_DATE_EPOCH", NULL))
-        vl_strings_add(&summary->warnings, "the chat template writes today's date, so the samples will be others "
-                                           "tomorrow; set SOURCE_DATE_EPOCH to resume on another day");
+        vl_strings_add(&summary->warnings,
+                       "the chat template writes today's date, so the samples will be others "
+                       "tomorrow; set SOURCE_DATE_EPOCH to resume on another day");
 }
 
-vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const char *adapter, vl_summary *summary,
-                              vl_error *err)
+vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const char *adapter,
+                              vl_summary *summary, vl_error *err)
 {
     const vl_data_options *options = writer->options;
     if (options->system && vl_utf8_prefix(options->system, strlen(options->system)) < strlen(options->system))
@@ -202,7 +213,8 @@ vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const 
         VL_TRY(open_jinja(writer, folder, adapter, summary, err));
         compare_with_built_in(writer);
     } else if (options->chat_template || is_given(options->chat_template_kwargs)) {
-        return vl_fail(err, VL_USAGE, "the built-in template %s is in force, which takes no --chat_template%s",
+        return vl_fail(err, VL_USAGE,
+                       "the built-in template %s is in force, which takes no --chat_template%s",
                        writer->template->name, options->chat_template ? "" : "_kwargs");
     }
     describe(writer, summary);
@@ -215,10 +227,12 @@ void vl_chat_append_key(const vl_chat_writer *writer, vl_buffer *key)
         vl_buffer_printf(key, "\n%016" PRIx64, jinja_hash(writer));
 }
 
-void vl_chat_report(const vl_chat_writer *writer, vl_notice notice, int64_t records, const char *place, vl_summary *summary)
+void vl_chat_report(const vl_chat_writer *writer, vl_notice notice, int64_t records, const char *place,
+                    vl_summary *summary)
 {
     vl_strings_take(&summary->warnings, records == 1 ? vl_format("%s: %s", place, vl_notice_text(notice))
-                                                     : vl_format("%s and %" PRId64 " more: %s", place, records - 1, vl_notice_text(notice)));
+                                                     : vl_format("%s and %" PRId64 " more: %s", place,
+                                                                 records - 1, vl_notice_text(notice)));
     if (notice == VL_NOTICE_TOOLS)
         summary->chat_template = vl_copy_text(writer->config->family->chat_template);
 }

@@ -17,7 +17,8 @@ bool vl_is_published_standard(const vl_template *built_in, const char *text)
 
 static void write_placeholder(const vl_writing *writing, vl_sequence *sequence, int32_t medium)
 {
-    const char *text = vl_placeholder(writing->media_form, writing->conversation->media.items[medium].is_video);
+    const char *text =
+        vl_placeholder(writing->media_form, writing->conversation->media.items[medium].is_video);
     vl_sequence_markup(sequence, text, strlen(text));
 }
 
@@ -32,11 +33,12 @@ static bool agree_on(const vl_chat_writer *writer, const char *letters)
 
     vl_sequence built = {writer->tokenizer, &writer->framing}, rendered = built;
     vl_error err;
-    bool agree = writer->template->write(&writing, &built, &err) == VL_OK &&
-                 vl_jinja_write(&writer->own, &writing, &rendered, &err) == VL_OK &&
-                 vl_sequence_break(&built) == vl_sequence_break(&rendered) &&
-                 memcmp(built.ids.items, rendered.ids.items, built.ids.count * sizeof *built.ids.items) == 0 &&
-                 memcmp(built.roles.data, rendered.roles.data, built.roles.size) == 0;
+    bool agree =
+        writer->template->write(&writing, &built, &err) == VL_OK &&
+        vl_jinja_write(&writer->own, &writing, &rendered, &err) == VL_OK &&
+        vl_sequence_break(&built) == vl_sequence_break(&rendered) &&
+        memcmp(built.ids.items, rendered.ids.items, built.ids.count * sizeof *built.ids.items) == 0 &&
+        memcmp(built.roles.data, rendered.roles.data, built.roles.size) == 0;
     vl_sequence_free(&built);
     vl_sequence_free(&rendered);
     vl_conversation_free(&chat);
@@ -45,8 +47,8 @@ static bool agree_on(const vl_chat_writer *writer, const char *letters)
 
 bool vl_writes_as_built_in(const vl_chat_writer *writer)
 {
-    static const char *const chats[] = {"u",       "ua",         "sua",     "suauaua",     "suau",    "SwUwAw",
-                                        "UwAwuar", "uAkuAk",     "uaruarua", "UixaUia",    "Uixvxia", "sUvauvia"};
+    static const char *const chats[] = {"u",       "ua",     "sua",      "suauaua", "suau",    "SwUwAw",
+                                        "UwAwuar", "uAkuAk", "uaruarua", "UixaUia", "Uixvxia", "sUvauvia"};
     for (size_t i = 0; i < VL_COUNT(chats); i++)
         if (!agree_on(writer, chats[i]))
             return false;

@@ -1,5 +1,5 @@
-/* A standard template is one that writes what the family's built-in template does. Runs, caches and indexes that
- * were made with the built-in one then stay valid. */
+/* A standard template is one that writes what the family's built-in template does. Runs, caches and indexes
+ * that were made with the built-in one then stay valid. */
 #pragma once
 
 #include "prep/chat/writer.h"

@@ -6,11 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A standard template leaves to the built-in one what it has no form for. Returns whether there is any. */
-static bool notice_lacking_forms(const vl_chat_writer *writer, const vl_writing *writing, vl_sequence *sequence)
+/* A checkpoint's standard template leaves to the built-in one what it has no form for. Returns whether there
+ * is any. */
+static bool notice_lacking_forms(const vl_chat_writer *writer, const vl_writing *writing,
+                                 vl_sequence *sequence)
 {
     const vl_conversation *conversation = writing->conversation;
-    if (!writer->habits.writes_tools && !writer->options->chat_template && vl_has_tools(writing))
+    if (!writer->habits.writes_tools && vl_has_tools(writing))
         vl_sequence_notice(sequence, VL_NOTICE_TOOLS);
     for (size_t i = 1; i < conversation->turns.count; i++)
         if (!writer->habits.writes_later_system && conversation->turns.items[i].role == VL_SYSTEM)
@@ -21,13 +23,15 @@ static bool notice_lacking_forms(const vl_chat_writer *writer, const vl_writing 
 static vl_status write_turns(const vl_chat_writer *writer, const vl_writing *writing, vl_sequence *sequence,
                              vl_error *err)
 {
-    bool lacks_a_form = writer->is_standard && notice_lacking_forms(writer, writing, sequence);
+    bool lacks_a_form = writer->is_standard && !writer->options->chat_template &&
+                        notice_lacking_forms(writer, writing, sequence);
     if (writer->jinja && !writer->uses_built_in && !lacks_a_form)
         return vl_jinja_write(&writer->own, writing, sequence, err);
     for (size_t i = 0; i < vl_written_turns(writing); i++)
         if (json_string_length(writing->conversation->turns.items[i].reasoning))
-            vl_sequence_notice(sequence, i + 1 == writing->conversation->turns.count ? VL_NOTICE_REASONING
-                                                                                     : VL_NOTICE_EARLIER_REASONING);
+            vl_sequence_notice(sequence, i + 1 == writing->conversation->turns.count
+                                             ? VL_NOTICE_REASONING
+                                             : VL_NOTICE_EARLIER_REASONING);
     return writer->template->write(writing, sequence, err);
 }
 

@@ -21,17 +21,18 @@ typedef struct {
     bool is_standard, uses_built_in; /* see standard.h */
 } vl_chat_writer;
 
-/* Set the first three fields, whose objects must outlast the writer, and zero the rest. `adapter` may be NULL. Puts
- * its fingerprint fields and warnings into the summary. Close the writer even if this fails. */
-vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const char *adapter, vl_summary *summary,
-                              vl_error *err);
+/* Set the first three fields, whose objects must outlast the writer, and zero the rest. `adapter` may be
+ * NULL. Puts its fingerprint fields and warnings into the summary. Close the writer even if this fails. */
+vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const char *adapter,
+                              vl_summary *summary, vl_error *err);
 void vl_chat_writer_close(vl_chat_writer *writer);
 
 /* What else an index depends on, beside the fingerprint. */
 void vl_chat_append_key(const vl_chat_writer *writer, vl_buffer *key);
 
 /* For an index: warns that `records` records have the notice, of which the first is at `place`. */
-void vl_chat_report(const vl_chat_writer *writer, vl_notice notice, int64_t records, const char *place, vl_summary *summary);
+void vl_chat_report(const vl_chat_writer *writer, vl_notice notice, int64_t records, const char *place,
+                    vl_summary *summary);
 /* Gives the summary its template, once the index is there: chats that are written alike share an index. */
 void vl_chat_complete_summary(const vl_chat_writer *writer, vl_summary *summary);
 

@@ -207,7 +207,8 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
     if (fitted == VL_BAD_DATA)
         vl_draft_misses_folder(draft, err);
     VL_TRY(fitted);
-    vl_status status = vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err);
+    vl_status status =
+        vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err);
     if (draft->sequence.is_over_limit)
         draft->refusal = VL_SKIP_TOO_LONG;
     VL_TRY(status);

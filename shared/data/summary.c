@@ -147,7 +147,9 @@ static vl_status check_chat_template(const vl_summary *summary, const char *path
     VL_TRY(vl_chat_template_file_read(path, &text, err));
     bool is_same = summary->chat_template && strcmp(text, summary->chat_template) == 0;
     free(text);
-    return is_same ? VL_OK : vl_fail(err, VL_FAILED, "the data was prepared with another chat_template than %s", path);
+    return is_same
+               ? VL_OK
+               : vl_fail(err, VL_FAILED, "the data was prepared with another chat_template than %s", path);
 }
 
 vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *settings, vl_error *err)

@@ -59,7 +59,8 @@ typedef struct {
     vl_strings classes;    /* names by class number; none for a regression, or a task without targets */
     int64_t *class_counts; /* training samples of each class */
 
-    /* The Jinja template that serves samples as they are written, and its --chat_template_kwargs. Both may be NULL. */
+    /* The Jinja template that serves samples as they are written, and its --chat_template_kwargs. Both may be
+     * NULL. */
     char *chat_template, *chat_template_kwargs;
 
     vl_strings added_tokens; /* those of --additional_special_tokens that the tokenizer lacked, by id */

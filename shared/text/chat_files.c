@@ -69,8 +69,9 @@ void vl_chat_templates_compare(const char *folder, vl_strings *warnings)
     read_if_present(folder, "chat_template.json", &used, &(vl_error){0});
     read_if_present(folder, "chat_template.jinja", &hidden, &(vl_error){0});
     if (used && hidden && strcmp(used, hidden) != 0)
-        vl_strings_add(warnings, "the checkpoint's chat_template.json and chat_template.jinja differ; training uses "
-                                 "the first, as transformers' processor does, unless --chat_template names the second");
+        vl_strings_add(warnings,
+                       "the checkpoint's chat_template.json and chat_template.jinja differ; training uses "
+                       "the first, as transformers' processor does, unless --chat_template names the second");
     free(used);
     free(hidden);
 }

@@ -153,19 +153,6 @@ def test_tools(tmp_path):
     assert shown(path, 1) == shown(path)
 
 
-def test_an_unknown_chat_template_gets_a_warning(tmp_path):
-    path = write_records(tmp_path / "a.jsonl", [chat("Hi", "Ho")])
-    for family in ("qwen2-vl", "qwen2.5-vl", "qwen3-vl"):
-        assert not index_of(path, model_name_or_path=tiny_model(family))["summary"]["warnings"]
-    model = shutil.copytree(tiny_model(), tmp_path / "model")
-    [file] = model.glob("chat_template.*")
-    original = file.read_text()
-    for old, new in [("helpful", "terse"), ("<|im_end|>", "<think><|im_end|>")]:
-        file.write_text(original.replace(old, new))
-        [warning] = index_of(path, model_name_or_path=model)["summary"]["warnings"]
-        assert "template is unknown" in warning and "You are a helpful assistant." in warning
-
-
 def test_the_page_shows_what_the_model_sees(tmp_path):
     """Upright, on white, resized once as Pillow does it. A box keeps its numbers; its frame is named."""
     pixels = np.random.default_rng(0).integers(0, 256, (1920, 1080, 4), dtype=np.uint8)

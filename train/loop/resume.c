@@ -11,8 +11,8 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 #include <strings.h>
+#include <xxhash.h>
 
 static void add_options(const vl_settings *settings, vl_fingerprint *out)
 {
@@ -67,7 +67,8 @@ static vl_status describe_run(vl_run *run, vl_error *err)
         run->record.media_digest = vl_copy_text(session->summary->media_digest);
     const char *template = session->summary->chat_template;
     if (template)
-        vl_fingerprint_set(settings, "the hash of the chat template", "%016" PRIx64, XXH3_64bits(template, strlen(template)));
+        vl_fingerprint_set(settings, "the hash of the chat template", "%016" PRIx64,
+                           XXH3_64bits(template, strlen(template)));
     const vl_fingerprint *data = &session->summary->fingerprint;
     for (size_t i = 0; i < data->count; i++)
         vl_fingerprint_set(&run->record.data, data->items[i].name, "%s", data->items[i].value);

@@ -1,5 +1,7 @@
 #include "prep/chat/built_in/qwen.h"
 
+#include "shared/text/json_text.h"
+
 void vl_qwen_begin_turn(const vl_writing *writing, vl_sequence *sequence, const char *role)
 {
     vl_sequence_token(sequence, writing->framing[VL_TURN_START]);

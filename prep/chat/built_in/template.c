@@ -10,8 +10,7 @@ static const void *const templates[] = {
 vl_status vl_template_find(const char *name, const vl_template **out, vl_error *err)
 {
     size_t chosen;
-    VL_TRY(
-        vl_choose("template", name, templates, VL_COUNT(templates), &chosen, err));
+    VL_TRY(vl_choose("template", name, templates, VL_COUNT(templates), &chosen, err));
     *out = templates[chosen];
     return VL_OK;
 }

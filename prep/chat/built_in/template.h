@@ -1,5 +1,5 @@
-/* A built-in template turns a conversation into tokens and labels. To add one, write its file here and list it in
- * template.c. */
+/* A built-in template turns a conversation into tokens and labels. To add one, write its file here and list
+ * it in template.c. */
 #pragma once
 
 #include "prep/chat/media/forms.h"

@@ -8,8 +8,8 @@ typedef struct {
     size_t first, end;
 } gap;
 
-/* A part of the chat that ends in the same gap as an earlier one ends alike, so a long chat is not rendered again
- * for each answer. */
+/* A part of the chat that ends in the same gap as an earlier one ends alike, so a long chat is not rendered
+ * again for each answer. */
 typedef struct {
     vl_strings gaps, tails;
 } known_tails;
@@ -18,8 +18,8 @@ typedef struct {
     vl_chat_context *context;
     const vl_rendering *chat;
     const vl_framing *framing;
-    size_t span; /* the next of the chat's origins */
-    gap between; /* from the last record text that was passed to the next */
+    size_t span;       /* the next of the chat's origins */
+    gap between;       /* from the last record text that was passed to the next */
     int64_t last_turn; /* of that text */
     vl_rendering part;
     known_tails known[2]; /* without and with the generation prompt */
@@ -67,16 +67,19 @@ static void pass_turn(finder *find, size_t turn)
     find->between.end = find->chat->text.size;
 }
 
-/* What follows the last record text when only the first turns are rendered. NULL if the template refuses those. */
+/* What follows the last record text when only the first turns are rendered. NULL if the template refuses
+ * those. */
 static const char *tail_of_part(finder *find, size_t turns, bool add_generation_prompt)
 {
     known_tails *known = &find->known[add_generation_prompt];
     vl_buffer key = {0};
-    vl_buffer_append(&key, find->chat->text.data + find->between.first, find->between.end - find->between.first);
+    vl_buffer_append(&key, find->chat->text.data + find->between.first,
+                     find->between.end - find->between.first);
     /* Turns without text lie within the gap, so it matters how many of them are rendered. */
     vl_buffer_printf(&key, " %" PRId64, (int64_t)turns - find->last_turn);
     int64_t row = vl_strings_find(&known->gaps, key.data);
-    if (row < 0 && vl_chat_render(find->context, turns, add_generation_prompt, &find->part, &(vl_error){0}) == VL_OK) {
+    if (row < 0 &&
+        vl_chat_render(find->context, turns, add_generation_prompt, &find->part, &(vl_error){0}) == VL_OK) {
         row = (int64_t)known->gaps.count;
         vl_strings_add(&known->gaps, key.data);
         vl_strings_add(&known->tails, find->part.text.data + vl_record_text_end(&find->part));
@@ -94,18 +97,20 @@ static bool stands_at(const finder *find, size_t at, const char *text)
 static size_t shared_size(const finder *find, gap place, const char *text)
 {
     size_t size = 0;
-    while (text[size] && place.first + size < place.end && text[size] == find->chat->text.data[place.first + size])
+    while (text[size] && place.first + size < place.end &&
+           text[size] == find->chat->text.data[place.first + size])
         size++;
     while (text[size] && size && !strchr("\n >:]", text[size - 1]))
         size--;
     return size;
 }
 
-/* Where a template writes an earlier answer otherwise than it prompts for one, the answer starts after as much of
- * the generation prompt as stands before it. */
+/* Where a template writes an earlier answer otherwise than it prompts for one, the answer starts after as
+ * much of the generation prompt as stands before it. */
 static void find_start(finder *find, size_t earliest, vl_answer_span *answer)
 {
-    const char *tail = tail_of_part(find, answer->turn, true), *prompt = find->context->template->generation_prompt;
+    const char *tail = tail_of_part(find, answer->turn, true),
+               *prompt = find->context->template->generation_prompt;
     answer->follows_prompt = stands_at(find, find->between.first, tail);
     if (answer->follows_prompt) {
         answer->first = VL_MAX(find->between.first + strlen(tail), earliest);
@@ -123,8 +128,8 @@ static void find_start(finder *find, size_t earliest, vl_answer_span *answer)
     answer->follows_prompt = best == strlen(prompt);
 }
 
-/* Where a template ends a chat otherwise than it ends an earlier answer, the answer goes up to its first framing
- * token and the line ends after that. */
+/* Where a template ends a chat otherwise than it ends an earlier answer, the answer goes up to its first
+ * framing token and the line ends after that. */
 static size_t find_end(finder *find, const vl_answer_span *answer)
 {
     const char *tail = tail_of_part(find, answer->turn + 1, false), *text = find->chat->text.data;

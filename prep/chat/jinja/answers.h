@@ -1,6 +1,7 @@
-/* Finds each answer in a rendered chat: all that the template writes for its turn after the generation prompt.
- * Rendering the chat up to the answer, and then with it, shows which of the template's own text that is. The
- * origins show where that text stands in the whole chat, even if earlier turns read differently there. */
+/* Finds each answer in a rendered chat: all that the template writes for its turn after the generation
+ * prompt. Rendering the chat up to the answer, and then with it, shows which of the template's own text that
+ * is. The origins show where that text stands in the whole chat, even if earlier turns read differently
+ * there. */
 #pragma once
 
 #include "prep/chat/jinja/context.h"

@@ -91,9 +91,9 @@ static json_t *calls(const vl_chat_template *template, const vl_turn *turn)
     for (size_t i = 0; i < json_array_size(copy) && !template->takes_argument_text; i++) {
         json_t *function = json_object_get(json_array_get(copy, i), "function");
         const json_t *text = json_object_get(function, "arguments");
-        json_t *parsed = json_is_string(text)
-                             ? vl_json_parse(json_string_value(text), json_string_length(text), &(json_error_t){0})
-                             : NULL;
+        json_t *parsed = json_is_string(text) ? vl_json_parse(json_string_value(text),
+                                                              json_string_length(text), &(json_error_t){0})
+                                              : NULL;
         if (parsed)
             json_object_set_new(function, "arguments", parsed);
     }
@@ -127,11 +127,13 @@ static json_t *message(vl_chat_context *context, int64_t number)
         json_object_set_new(made, key, value);
     }
     if (turn->reasoning)
-        json_object_set_new(made, "reasoning_content",
-                            from_record(context, json_copy(turn->reasoning), vl_origin(number, VL_FROM_REASONING)));
+        json_object_set_new(
+            made, "reasoning_content",
+            from_record(context, json_copy(turn->reasoning), vl_origin(number, VL_FROM_REASONING)));
     if (turn->calls)
-        json_object_set_new(made, "tool_calls",
-                            from_record(context, calls(context->template, turn), vl_origin(number, VL_FROM_CALLS)));
+        json_object_set_new(
+            made, "tool_calls",
+            from_record(context, calls(context->template, turn), vl_origin(number, VL_FROM_CALLS)));
     return made;
 }
 
@@ -142,7 +144,8 @@ void vl_chat_context_open(vl_chat_context *context, const vl_chat_template *temp
     json_t *variables = context->input.variables = json_pack("{s:n, s:n}", "tools", "documents");
     json_object_update(variables, template->variables);
     if (conversation->tools)
-        json_object_set(variables, "tools", from_record(context, conversation->tools, vl_origin(-1, VL_FROM_CONTENT)));
+        json_object_set(variables, "tools",
+                        from_record(context, conversation->tools, vl_origin(-1, VL_FROM_CONTENT)));
     for (size_t i = 0; i < turns; i++)
         json_array_append_new(context->messages, message(context, (int64_t)i));
 }
@@ -156,8 +159,8 @@ void vl_chat_context_close(vl_chat_context *context)
     json_decref(context->messages);
 }
 
-vl_status vl_chat_render(vl_chat_context *context, size_t turns, bool add_generation_prompt, vl_rendering *out,
-                         vl_error *err)
+vl_status vl_chat_render(vl_chat_context *context, size_t turns, bool add_generation_prompt,
+                         vl_rendering *out, vl_error *err)
 {
     json_t *messages = json_array(), *variables = context->input.variables;
     for (size_t i = 0; i < turns; i++)

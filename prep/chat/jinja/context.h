@@ -13,14 +13,20 @@ typedef struct {
 
     struct {
         bool text, list;
-    } takes[VL_TOOL + 1];    /* as a role's content */
-    bool places_medium[2];   /* a picture's and a clip's part; if not, it gets their placeholders as text */
+    } takes[VL_TOOL + 1];     /* as a role's content */
+    bool places_medium[2];    /* a picture's and a clip's part; if not, it gets their placeholders as text */
     bool takes_argument_text; /* a tool call's arguments need not be parsed */
     char *generation_prompt;
 } vl_chat_template;
 
 /* What an origin says about a record's text: its turn, which is -1 for the tools, and the field. */
-typedef enum { VL_FROM_CONTENT, VL_FROM_REASONING, VL_FROM_CALLS, VL_FROM_OTHER_KEY, VL_TURN_FIELDS } vl_turn_field;
+typedef enum {
+    VL_FROM_CONTENT,
+    VL_FROM_REASONING,
+    VL_FROM_CALLS,
+    VL_FROM_OTHER_KEY,
+    VL_TURN_FIELDS
+} vl_turn_field;
 
 static inline int32_t vl_origin(int64_t turn, vl_turn_field field)
 {
@@ -46,8 +52,8 @@ void vl_chat_context_open(vl_chat_context *context, const vl_chat_template *temp
 void vl_chat_context_close(vl_chat_context *context);
 
 /* Renders the first `turns` of those. */
-vl_status vl_chat_render(vl_chat_context *context, size_t turns, bool add_generation_prompt, vl_rendering *out,
-                         vl_error *err);
+vl_status vl_chat_render(vl_chat_context *context, size_t turns, bool add_generation_prompt,
+                         vl_rendering *out, vl_error *err);
 
 const char *vl_role_name(vl_role role);
 

@@ -13,7 +13,8 @@ typedef struct {
 } trial;
 
 /* Replaces the last trial. */
-static bool try_chat(const vl_chat_template *template, const char *letters, bool add_generation_prompt, trial *out)
+static bool try_chat(const vl_chat_template *template, const char *letters, bool add_generation_prompt,
+                     trial *out)
 {
     vl_conversation chat = vl_probe_chat(letters);
     vl_chat_context context;
@@ -43,7 +44,8 @@ static bool learn_content(vl_chat_template *template, vl_role role, const char *
     for (int as_list = 0; as_list < 2; as_list++) {
         template->takes[role].text = !as_list;
         template->takes[role].list = as_list;
-        works[as_list] = writes_whole(template, letters, as_list && last->error.status == VL_OK ? &other : last);
+        works[as_list] =
+            writes_whole(template, letters, as_list && last->error.status == VL_OK ? &other : last);
     }
     vl_rendering_free(&other.rendering);
     template->takes[role].text = works[0];
@@ -66,7 +68,8 @@ static char *generation_prompt(const vl_chat_template *template, trial *last)
 {
     trial prompted = {0};
     bool renders = try_chat(template, "u", false, last) && try_chat(template, "u", true, &prompted);
-    const char *plain = renders ? last->rendering.text.data : "", *text = renders ? prompted.rendering.text.data : "";
+    const char *plain = renders ? last->rendering.text.data : "",
+               *text = renders ? prompted.rendering.text.data : "";
     size_t same = 0;
     while (plain[same] && plain[same] == text[same])
         same++;
@@ -139,7 +142,8 @@ void vl_learn_framing(const vl_chat_template *template, const vl_tokenizer *toke
         for (size_t k = 0; renders && k < last.rendering.origins.count; k++) {
             const vl_text_origin *span = &last.rendering.origins.items[k];
             if (span->origin == VL_OWN_TEXT && span->end - span->first <= LONGEST_FRAME)
-                add_tokens_of(last.rendering.text.data + span->first, span->end - span->first, tokenizer, framing);
+                add_tokens_of(last.rendering.text.data + span->first, span->end - span->first, tokenizer,
+                              framing);
         }
     }
     vl_rendering_free(&last.rendering);

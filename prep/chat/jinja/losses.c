@@ -49,8 +49,9 @@ static vl_status check_turn(const vl_turn *turn, bool is_last, const size_t *sho
     if (given && !written && !turn->calls)
         return vl_fail(err, VL_BAD_DATA, "the chat template leaves out the text of one of its %s turns",
                        vl_role_name(turn->role));
-    bool loses_reasoning = turn->reasoning && !shown[VL_FROM_REASONING] &&
-                           visible_bytes(json_string_value(turn->reasoning), json_string_length(turn->reasoning));
+    bool loses_reasoning =
+        turn->reasoning && !shown[VL_FROM_REASONING] &&
+        visible_bytes(json_string_value(turn->reasoning), json_string_length(turn->reasoning));
     if (loses_reasoning || (thinks && written < given))
         vl_sequence_notice(sequence, is_last ? VL_NOTICE_REASONING : VL_NOTICE_EARLIER_REASONING);
     if (!thinks && written < given)
@@ -75,5 +76,6 @@ vl_status vl_check_losses(const vl_chat_context *context, const vl_rendering *ch
         status = check_turn(&context->conversation->turns.items[i], i + 1 == turns,
                             &shown[vl_origin(i, VL_FROM_CONTENT)], sequence, err);
     free(shown);
-    return status == VL_OK ? VL_OK : vl_error_advise(err, "change the record, or pass another --chat_template");
+    return status == VL_OK ? VL_OK
+                           : vl_error_advise(err, "change the record, or pass another --chat_template");
 }

@@ -15,9 +15,10 @@ static json_t *call(json_t *arguments)
 
 static json_t *declaration(void)
 {
-    return json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{s:{s:s, s:s}}, s:[s]}}}]", "type", "function", "function",
-                     "name", "weather", "description", "Tells the weather.", "parameters", "type", "object",
-                     "properties", "city", "type", "string", "description", "Where.", "required", "city");
+    return json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{s:{s:s, s:s}}, s:[s]}}}]", "type", "function",
+                     "function", "name", "weather", "description", "Tells the weather.", "parameters", "type",
+                     "object", "properties", "city", "type", "string", "description", "Where.", "required",
+                     "city");
 }
 
 static void add_to_turn(vl_conversation *chat, char letter)
@@ -28,15 +29,19 @@ static void add_to_turn(vl_conversation *chat, char letter)
     else if (letter == 'r')
         turn->reasoning = vl_conversation_hold(chat, json_string("Let me see."));
     else if (letter == 'c' || letter == 'q')
-        turn->calls = call(letter == 'c' ? json_pack("{s:s}", "city", "Oslo") : json_string(VL_PROBE_ARGUMENTS));
+        turn->calls =
+            call(letter == 'c' ? json_pack("{s:s}", "city", "Oslo") : json_string(VL_PROBE_ARGUMENTS));
     else
-        add_text(chat, letter == 'k' ? "<think>\nHm.\n</think>\n\nSo." : letter == 'w' ? "\n A Line \n" : "More.");
+        add_text(chat, letter == 'k'   ? "<think>\nHm.\n</think>\n\nSo."
+                       : letter == 'w' ? "\n A Line \n"
+                                       : "More.");
 }
 
 vl_conversation vl_probe_chat(const char *letters)
 {
     static const char turns[] = "suatSUA";
-    static const vl_role roles[] = {VL_SYSTEM, VL_USER, VL_ASSISTANT, VL_TOOL, VL_SYSTEM, VL_USER, VL_ASSISTANT};
+    static const vl_role roles[] = {VL_SYSTEM, VL_USER, VL_ASSISTANT, VL_TOOL,
+                                    VL_SYSTEM, VL_USER, VL_ASSISTANT};
     static const char *const texts[] = {"Be brief.", "What is it?", "A red cat.", "Rain.", "", "", ""};
     vl_conversation chat = {0};
     for (; *letters; letters++) {

@@ -17,7 +17,8 @@ typedef struct {
 } cursor;
 
 /* The first placeholder in the text, or its end. */
-static const char *find_placeholder(const vl_media_form *form, const char *text, const char *end, bool *is_video)
+static const char *find_placeholder(const vl_media_form *form, const char *text, const char *end,
+                                    bool *is_video)
 {
     for (; text < end; text++) {
         for (int kind = 0; kind < 2; kind++) {
@@ -79,13 +80,14 @@ static void write_answer(cursor *in, const vl_answer_span *answer)
     vl_sequence_train(in->sequence, false);
 }
 
-/* Where the text starts that truncation must keep: at the token that ends the last turn, or without one at the
- * generation prompt. */
+/* Where the text starts that truncation must keep: at the token that ends the last turn, or without one at
+ * the generation prompt. */
 static size_t find_tail(const cursor *in, const char *prompt)
 {
     const char *text = in->chat->text.data, *end = text + in->chat->text.size;
     const char *from = text + VL_MAX(vl_record_text_end(in->chat), in->at), *found;
-    for (bool is_video = false; (found = find_placeholder(in->writing->media_form, from, end, &is_video)) < end;)
+    for (bool is_video = false;
+         (found = find_placeholder(in->writing->media_form, from, end, &is_video)) < end;)
         from = found + strlen(vl_placeholder(in->writing->media_form, is_video));
     size_t size = (size_t)(end - from), before_prompt = size - VL_MIN(strlen(prompt), size);
     size_t before_token = vl_framing_search(in->sequence->framing, from, size).at;
@@ -144,9 +146,10 @@ vl_status vl_jinja_write(const vl_chat_template *template, const vl_writing *wri
     vl_chat_context context;
     vl_rendering chat = {0};
     vl_chat_context_open(&context, template, writing->conversation, turns);
-    vl_status status = vl_chat_render(&context, turns, has_open_prompt, &chat, err) == VL_OK
-                           ? write_rendered(&context, &(cursor){writing, sequence, &chat}, has_open_prompt, err)
-                           : vl_error_locate(err, "the chat template");
+    vl_status status =
+        vl_chat_render(&context, turns, has_open_prompt, &chat, err) == VL_OK
+            ? write_rendered(&context, &(cursor){writing, sequence, &chat}, has_open_prompt, err)
+            : vl_error_locate(err, "the chat template");
     vl_rendering_free(&chat);
     vl_chat_context_close(&context);
     return status;

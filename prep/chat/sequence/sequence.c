@@ -54,8 +54,8 @@ static void encode(vl_sequence *sequence, const char *text, size_t size, vl_toke
     vl_tokenizer_encode(sequence->tokenizer, text, size, honoured, ids, &sequence->failure);
 }
 
-/* A long text is first counted piece by piece, and only until it is clearly too long. The margin covers what the
- * cuts add, and leaves a sample that is just over the limit its exact count. */
+/* A long text is first counted piece by piece, and only until it is clearly too long. The margin covers what
+ * the cuts add, and leaves a sample that is just over the limit its exact count. */
 static bool is_hopeless(vl_sequence *sequence)
 {
     enum { PIECE_BYTES = 64 * VL_KIB, MARGIN = 1 << 16 };
@@ -73,8 +73,8 @@ static bool is_hopeless(vl_sequence *sequence)
     free(piece.items);
     sequence->is_over_limit = tokens > most;
     if (sequence->is_over_limit)
-        vl_error_set(&sequence->failure, VL_BAD_DATA, "more than %zu tokens is over --model_max_length %" PRId64,
-                     most, sequence->limit);
+        vl_error_set(&sequence->failure, VL_BAD_DATA,
+                     "more than %zu tokens is over --model_max_length %" PRId64, most, sequence->limit);
     return sequence->is_over_limit;
 }
 

@@ -39,7 +39,8 @@ static inline bool vl_writes_answers(const vl_writing *writing)
 static inline size_t vl_written_turns(const vl_writing *writing)
 {
     size_t count = writing->conversation->turns.count;
-    return count - (!vl_writes_answers(writing) && count && writing->conversation->turns.items[count - 1].role == VL_ASSISTANT);
+    return count - (!vl_writes_answers(writing) && count &&
+                    writing->conversation->turns.items[count - 1].role == VL_ASSISTANT);
 }
 
 /* The conversation must have a turn. */

@@ -273,7 +273,8 @@ static void report_notices(const builder *build, vl_summary *summary)
         if (!build->noticed[notice].records)
             continue;
         char *place = vl_records_place(&build->workshop->records, build->noticed[notice].first);
-        vl_chat_report(&build->workshop->processor.chat, notice, build->noticed[notice].records, place, summary);
+        vl_chat_report(&build->workshop->processor.chat, notice, build->noticed[notice].records, place,
+                       summary);
         free(place);
     }
 }

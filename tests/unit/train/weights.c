@@ -1,11 +1,11 @@
 /* Loading by range, and what an export does that no flag of plain training asks for. */
 #include "shared/files/files.h"
 #include "shared/options/program/program.h"
+#include "shared/text/chat_files.h"
 #include "shared/text/tokenizer.h"
 #include "train/objectives/objective.h"
 #include "train/weights/commands.h"
 #include "train/weights/export.h"
-#include "shared/text/chat_files.h"
 
 #include <setjmp.h>
 #include <stdio.h>
