@@ -8,6 +8,8 @@
 #include <stdlib.h>
 
 static const double quiet_seconds = 1, terminal_period_seconds = 0.2, log_period_seconds = 10;
+static const char FULL_BAR[] = "####################";
+enum { BAR_WIDTH = sizeof FULL_BAR - 1 };
 
 struct vl_progress {
     pthread_mutex_t lock;
@@ -44,7 +46,10 @@ static void report(const vl_progress *progress, double now)
         return;
     }
     double share = (double)progress->done / (double)progress->total;
-    vl_log_transient("%s: %.0f%% of %s, %s left", progress->what, 100 * share,
+    char bar[BAR_WIDTH + 4] = "";
+    if (vl_log_is_terminal())
+        snprintf(bar, sizeof bar, "[%-*.*s] ", BAR_WIDTH, (int)(VL_MIN(share, 1) * BAR_WIDTH), FULL_BAR);
+    vl_log_transient("%s: %s%.0f%% of %s, %s left", progress->what, bar, 100 * share,
                      amount(progress, progress->total).text,
                      vl_duration((now - progress->started) * (1 - share) / share).text);
 }

@@ -56,3 +56,12 @@ def test_flags_that_training_refuses_are_no_obstacle(model, command, flags):
     done = train(command, model_name_or_path=model, data_path=shared_data("sft", 4), **flags, **limit)
     assert done.stdout
     assert_nothing_about_training(done.stderr)
+
+
+def test_pictures_are_not_augmented(model):
+    def loss(**flags):
+        return json.loads(
+            train("eval", model_name_or_path=model, data_path=shared_data("sft", 4), **flags).stdout
+        )["eval_loss"]
+
+    assert loss(random_crop=0.3, random_flip=True, rand_augment=True) == loss()

@@ -5,13 +5,14 @@ import fcntl
 import json
 import os
 import shutil
+import socket
 import subprocess
 
 import pytest
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
 from support.programs import TRAIN, command, prep, train
-from support.runs import assert_identical, edit_weights, random_model
+from support.runs import Job, assert_identical, edit_weights, random_model, shared_data
 
 SAMPLING = dict(do_sample=True, num_return_sequences=2)
 
@@ -162,18 +163,39 @@ def test_a_bad_picture_keeps_its_id_and_makes_no_record(model, tmp_path):
     assert file.read_text() == whole
 
 
-def test_one_question_gets_its_answer_as_text(flags, records, tmp_path):
+def test_one_question_gets_its_answer_as_it_is_written(flags, records, tmp_path):
     first = {**flags, "max_new_tokens": 60, "max_samples": 1, "do_sample": True}
     expected = json.loads(train("predict", **first).stdout)["prediction"]
     question = dict(image="a.png", prompt="What is it?", eval_path="absent.jsonl", device="cpu")
     line = command(TRAIN, "predict", **first, **question)
-    done = subprocess.run(
-        line, cwd=records[0], env={**os.environ, "TMPDIR": str(tmp_path)}, capture_output=True
-    )
-    assert done.stdout.decode() == expected + "\n" and "\ufffd" in expected
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # keeps the writes apart
+    with ours, theirs:
+        subprocess.run(
+            line, cwd=records[0], env={**os.environ, "TMPDIR": str(tmp_path)}, stdout=theirs, check=True
+        )
+        theirs.close()
+        pieces = [piece.decode() for piece in iter(lambda: ours.recv(4096), b"")]
+    assert "".join(pieces) == expected + "\n" and len(pieces) > 10 and "\ufffd" in expected
     assert not list(tmp_path.iterdir())
     assert "b.png: cannot open" in train("predict", **flags, image="b.png", status=1).stderr
 
 
 def test_several_greedy_answers_are_refused(flags):
     assert "needs --do_sample" in train("predict", **flags, num_return_sequences=2, status=2).stderr
+
+
+def test_classes_come_as_records_and_as_text(model, tmp_path):
+    data = shared_data("classify", 4)
+    Job(
+        tmp_path, model_name_or_path=model, data_path=data, task="classify", max_steps=1, save_strategy="no"
+    ).run()
+    flags = dict(model_name_or_path=tmp_path, task="classify")
+    classes = [line["prediction"] for line in parsed(train("predict", **flags, data_path=data).stdout)]
+    records = parsed(train("predict", **flags, data_path=data, output_format="records").stdout)
+    assert [record["label"] for record in records] == classes
+    done = train("eval", **flags, data_path=write_records(tmp_path / "labelled.jsonl", records))
+    assert json.loads(done.stdout)["eval_accuracy"] == 1
+    assert (
+        train("predict", **flags, image=records[0]["images"], prompt="What colour?").stdout
+        == classes[0] + "\n"
+    )

@@ -134,6 +134,10 @@ static vl_status evaluate_and_print(vl_session *session, vl_error *err)
 
 vl_status vl_infer(vl_settings *settings, vl_status (*use)(vl_session *session, vl_error *err), vl_error *err)
 {
+    /* These are for training, and would else apply where --data_path is the only data. */
+    vl_settings_unset(settings, VL_OPTION(data.random_crop));
+    vl_settings_unset(settings, VL_OPTION(data.random_flip));
+    vl_settings_unset(settings, VL_OPTION(data.rand_augment));
     VL_TRY(vl_session_settle(settings, true, err));
     vl_session session = {settings, .frozen = true};
     vl_status status = vl_session_open(&session, err);
