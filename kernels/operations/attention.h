@@ -34,10 +34,6 @@ typedef struct {
     vl_tensor angles;
 } vl_attention_gradients;
 
-/* Enough for any back end, so that memory can be planned without a device. */
-int64_t vl_attention_scratch_bytes(int64_t query_rows, int64_t key_rows, int64_t spans, int heads,
-                                   int key_heads, int head_size);
-
 /* The size that tensor-core kernels pad a head to. */
 static inline int vl_attention_width(int head_size)
 {
@@ -51,6 +47,19 @@ enum { VL_ATTENTION_SUM_ROWS = 64 };
 static inline int64_t vl_attention_most_summed_spans(int64_t query_rows)
 {
     return query_rows / 256 + 32;
+}
+
+/* Enough for any back end, so that memory can be planned without a device. Each query of each head has two
+ * statistics and a sum. Keys and values have sums if heads share them. */
+static inline int64_t vl_attention_scratch_bytes(const vl_attention *a)
+{
+    int64_t padding =
+        VL_ATTENTION_SUM_ROWS * VL_MIN(a->span_count, vl_attention_most_summed_spans(a->queries.rows));
+    int64_t width = vl_attention_width(a->head_size);
+    int64_t floats = a->heads * (a->queries.rows + padding) * (2 + width);
+    if (a->heads > a->key_heads)
+        floats += a->key_heads * (a->keys.rows + padding) * 2 * width;
+    return vl_round_up(floats * (int64_t)sizeof(float), 256);
 }
 
 /* What dropout multiplies a probability by. `query` and `key` count from the start of their span. */

@@ -221,8 +221,7 @@ static problem make_problem(trial *t, const vl_kernels *k, const int64_t *sizes,
     }
     p.a.log_sums = apart ? trial_scratch(t, (int64_t)sizeof(float) * p.a.heads * p.query_rows)
                          : trial_output(t, "log_sums", VL_F32, p.a.heads, p.query_rows, FLOAT_ERROR).data;
-    p.g.scratch = trial_scratch(t, vl_attention_scratch_bytes(p.query_rows, p.key_rows, p.a.span_count,
-                                                              p.a.heads, p.a.key_heads, p.a.head_size));
+    p.g.scratch = trial_scratch(t, vl_attention_scratch_bytes(&p.a));
     if (p.prefixes.count)
         p.prefixes.scratch = trial_scratch(t, VL_MAX(vl_prefix_attention_scratch_bytes(&p.a, false),
                                                      vl_prefix_attention_scratch_bytes(&p.a, true)));

@@ -91,11 +91,7 @@ static vl_status plan_and_report(vl_session *session, vl_error *err)
 
     const vl_memory_plan *plan = &session->plan;
     vl_report_batch(options, request.ranks);
-    vl_report_plan(plan,
-                   session->k    ? session->k->name
-                   : request.gpu ? "GPU"
-                                 : "CPU",
-                   vl_model_most_recomputation(session->model));
+    vl_report_plan(plan, session->k ? session->k->name : request.gpu ? "GPU" : "CPU");
     if (request.ranks > 1)
         vl_report_traffic(
             plan, session->parameters,

@@ -142,14 +142,6 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
     return vl_final_norm_forward(run, &decoder->end, x);
 }
 
-/* `taken` tells which features the rows of dx took. */
-static void features_backward(const vl_runner *run, const vl_decoder *decoder, const vl_features *gradients,
-                              int set, vl_tensor dx, const vl_row_selection *taken)
-{
-    if (set < gradients->count && decoder->embedding->trained_below)
-        vl_unselect_rows(run, taken, gradients->sets[set], dx);
-}
-
 void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
                          const vl_features *gradients, vl_tensor d_outputs)
 {
@@ -160,14 +152,14 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
 
     vl_mark mark = vl_mark_arena(run);
     vl_tensor dx = vl_block_take_gradient(run, &decoder->blocks[layers - 1], batch->size.tokens);
-    vl_row_selection by_tokens = {.places = batch->feature_tokens.device};
-    vl_row_selection by_outputs = {.rows = batch->outputs.features.device,
-                                   .places = batch->feature_outputs.device,
-                                   .repeats = decoder->outputs.repeats};
-    features_backward(run, decoder, gradients, layers, d_outputs, &by_outputs);
+    int sets = decoder->embedding->trained_below ? gradients->count : 0;
+    if (layers < sets)
+        vl_op_scatter_rows(run->k, vl_into(gradients->sets[layers]), d_outputs,
+                           batch->outputs.features.device, NULL);
     for (int i = layers - 1; i >= 0; i--) {
         vl_block_backward(run, &decoder->blocks[i], dx, i == layers - 1 ? d_outputs : dx);
-        features_backward(run, decoder, gradients, i, dx, &by_tokens);
+        if (i < sets)
+            vl_op_gather_rows(run->k, vl_into(gradients->sets[i]), dx, batch->feature_tokens.device, NULL);
     }
     if (decoder->embedding->trained) {
         vl_visit visit = vl_enter(run, decoder->embedding, VL_BACKWARD);

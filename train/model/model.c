@@ -59,12 +59,6 @@ bool vl_model_holds_reference(const vl_model *model)
     return adapted;
 }
 
-int vl_model_most_recomputation(const vl_model *model)
-{
-    (void)model;
-    return VL_KEEP_INPUT;
-}
-
 static void reserve(vl_network *network, vl_queued_pass *into, vl_batch_size size)
 {
     bool scored = network->head_kind->outputs == VL_LAST_ROWS;

@@ -8,10 +8,12 @@
 typedef struct vl_model vl_model;
 typedef struct vl_head_kind vl_head_kind; /* see head.h */
 
+enum { VL_MOST_RECOMPUTATION = VL_KEEP_INPUT };
+
 /* What the memory plan chose. */
 typedef struct {
     vl_pack_limits limits;
-    int recomputation;   /* from 0, none, to vl_model_most_recomputation(); each degree needs less memory */
+    int recomputation;   /* from 0, none, to VL_MOST_RECOMPUTATION; each degree needs less memory */
     bool training;       /* false: forward passes only */
     bool fp8;            /* for the layers' large matmuls; the kernels must have it */
     vl_cache_plan cache; /* for generation; see decoding.h */
@@ -61,7 +63,6 @@ void vl_model_destroy(vl_model *model); /* NULL is fine */
 /* Whether adapters are all that trains, so that without them the model stays as it was loaded. */
 bool vl_model_holds_reference(const vl_model *model);
 
-int vl_model_most_recomputation(const vl_model *model);
 /* The device memory that vl_model_prepare() takes, for activations of `dtype`. */
 int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtype dtype);
 vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_plan *plan, vl_error *err);

@@ -1,7 +1,7 @@
 #include "train/model/network.h"
 
 #include "shared/model/family.h"
-#include "train/model/tuning/choose.h"
+#include "train/model/tuning/tuning.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -107,7 +107,7 @@ static bool fit_stage(const planner *p, int64_t fewest, vl_memory_plan *plan)
 
 static bool fit_recomputation(const planner *p, int64_t fewest, vl_memory_plan *plan)
 {
-    int most = p->request->optimizer ? vl_model_most_recomputation(p->model) : 0, least = 0;
+    int most = p->request->optimizer ? VL_MOST_RECOMPUTATION : 0, least = 0;
     if (p->request->recomputation >= 0)
         least = most = VL_MIN(p->request->recomputation, most);
     for (plan->model.recomputation = least; plan->model.recomputation <= most; plan->model.recomputation++)

@@ -59,25 +59,25 @@ static const char *type_name(vl_dtype dtype)
     return dtype == VL_BF16 ? "bf16" : "float32";
 }
 
-static char *describe_packs(const vl_memory_plan *plan, int most_recomputation)
+static char *describe_packs(const vl_memory_plan *plan)
 {
     const vl_model_plan *model = &plan->model;
     vl_buffer text = {0};
     vl_buffer_printf(&text, "packs of up to %d tokens and %d patches", model->limits.tokens,
                      model->limits.patches);
     if (model->recomputation)
-        vl_buffer_printf(&text, ", recomputation %d of %d", model->recomputation, most_recomputation);
+        vl_buffer_printf(&text, ", recomputation %d of %d", model->recomputation, VL_MOST_RECOMPUTATION);
     else if (model->training)
         vl_buffer_append_text(&text, ", no recomputation");
     return text.data;
 }
 
-void vl_report_plan(const vl_memory_plan *plan, const char *device, int most_recomputation)
+void vl_report_plan(const vl_memory_plan *plan, const char *device)
 {
     const vl_state_plan *state = &plan->state;
     const vl_store_bytes *bytes = &plan->store_bytes;
     const vl_cache_plan *cache = &plan->model.cache;
-    char *packs = describe_packs(plan, most_recomputation);
+    char *packs = describe_packs(plan);
     char *room = vl_format("of %s", vl_size((double)plan->budget).text);
     vl_buffer text = {0};
     vl_buffer_printf(&text, "Memory plan (%s", device);

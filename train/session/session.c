@@ -5,7 +5,7 @@
 #include "shared/model/folder.h"
 #include "shared/options/program/program.h"
 #include "shared/text/tokenizer.h"
-#include "train/model/tuning/settle.h"
+#include "train/model/tuning/tuning.h"
 #include "train/report/messages.h"
 #include "train/session/device.h"
 #include "train/session/signals.h"
@@ -343,7 +343,7 @@ vl_status vl_session_load(vl_session *session, const vl_plan_request *request, v
     if (request)
         VL_TRY(vl_session_agree(session, vl_session_plan(session, request, err), err));
     if (session->rank == 0)
-        vl_report_plan(&session->plan, session->k->name, vl_model_most_recomputation(session->model));
+        vl_report_plan(&session->plan, session->k->name);
     VL_TRY(vl_session_agree(session, read_for_generation(session, err), err));
     VL_TRY(vl_session_agree(session, create_store(session, err), err));
     bool exact = session->k->dtype == VL_F32 || session->config.dtype == session->k->dtype;

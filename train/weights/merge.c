@@ -2,7 +2,7 @@
 #include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/model/folder.h"
-#include "train/model/tuning/settle.h"
+#include "train/model/tuning/tuning.h"
 #include "train/objectives/objective.h"
 #include "train/weights/adapter.h"
 #include "train/weights/commands.h"

@@ -94,6 +94,8 @@ static bench *declare_bench(const char *preset, const vl_tuning_options *tuning)
     self->k.allocate = allocate_poisoned;
     self->k.range = note_layer;
     assert_int_equal(vl_preset_config(preset, &self->config, &self->err), VL_OK);
+    if (self->config.tower.deepstack.count) /* so that features also join after the last block */
+        self->config.tower.deepstack = (vl_layer_list){2, {0, 1}};
     self->parameters = vl_parameters_create();
     vl_model_design design = {&self->config, vl_sft_objective.head, tuning};
     assert_int_equal(vl_model_create(&design, self->parameters, &self->model, &self->err), VL_OK);
@@ -167,12 +169,11 @@ static void a_full_pack_fits_and_reads_nothing_unwritten(void **state)
     (void)state;
     for (size_t i = 0; i < VL_COUNT(presets); i++) {
         double first = 0;
-        for (int degree = 0, most = 0; degree <= most; degree++) {
+        for (int degree = 0; degree <= VL_MOST_RECOMPUTATION; degree++) {
             bench *self = open_bench(presets[i], degree);
             double squares = step(self, &self->pack);
             first = degree ? first : squares;
             assert_true(isfinite(squares) && squares > 0 && squares == first);
-            most = vl_model_most_recomputation(self->model);
             close_bench(self);
         }
     }

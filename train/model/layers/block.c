@@ -21,8 +21,9 @@ static vl_tensor select_rows(vl_runner *run, const vl_row_selection *selection, 
     return selected;
 }
 
-void vl_unselect_rows(const vl_runner *run, const vl_row_selection *selection, vl_tensor all,
-                      vl_tensor selected)
+/* Sets the gradient of all rows from that of the selected ones. */
+static void unselect_rows(const vl_runner *run, const vl_row_selection *selection, vl_tensor all,
+                          vl_tensor selected)
 {
     if (selection->repeats)
         vl_op_scatter_rows(run->k, vl_into(all), selected, selection->rows, NULL);
@@ -80,8 +81,8 @@ void vl_block_backward(vl_runner *run, vl_block *block, vl_tensor dx, vl_tensor 
     if (selection) {
         vl_tensor d_selected = d_mixed;
         d_mixed = vl_take(run, x.rows, mixed.columns, VL_SCRATCH);
-        vl_unselect_rows(run, selection, d_mixed, d_selected);
-        vl_unselect_rows(run, selection, dx, dy);
+        unselect_rows(run, selection, d_mixed, d_selected);
+        unselect_rows(run, selection, dx, dy);
         run->row_keys = block->layer->row_keys->device;
     }
     block->mixer->backward(run, block->mixer, context, block->layer->trained_below ? dx : VL_NONE, d_mixed);

@@ -19,10 +19,6 @@ typedef struct {
     bool repeats; /* a row may be wanted several times, so `places` is of no use */
 } vl_row_selection;
 
-/* Sets the gradient of all rows from that of the selected ones. */
-void vl_unselect_rows(const vl_runner *run, const vl_row_selection *selection, vl_tensor all,
-                      vl_tensor selected);
-
 /* How the rows of one pass see each other. */
 typedef struct {
     vl_spans spans;

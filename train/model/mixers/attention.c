@@ -46,15 +46,9 @@ void vl_attention_backward(vl_runner *run, const vl_attention *attention, const 
                            vl_heads gradients, vl_tensor d_out)
 {
     vl_mark mark = vl_mark_arena(run);
-    int64_t bytes =
-        vl_attention_scratch_bytes(attention->queries.rows, attention->keys.rows, attention->span_count,
-                                   attention->heads, attention->key_heads, attention->head_size);
-    vl_attention_gradients all = {d_out,
-                                  gradients.queries,
-                                  gradients.keys,
-                                  gradients.values,
-                                  vl_take_bytes(run, bytes, VL_SCRATCH),
-                                  context->angles};
+    void *scratch = vl_take_bytes(run, vl_attention_scratch_bytes(attention), VL_SCRATCH);
+    vl_attention_gradients all = {d_out,   gradients.queries, gradients.keys, gradients.values,
+                                  scratch, context->angles};
     if (context->prefixes.count > 0) {
         vl_prefixes prefixes = take_prefixes(run, attention, context->prefixes, VL_BACKWARD);
         vl_op_prefix_attention_backward(run->k, attention, &prefixes, &all);

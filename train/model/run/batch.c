@@ -153,7 +153,6 @@ void vl_batch_reserve(vl_batch *batch, vl_staging *stage, vl_batch_size size)
     batch->targets = vl_stage_take(stage, size.outputs, sizeof(int32_t));
     batch->weights = vl_stage_take(stage, size.outputs, sizeof(float));
     batch->feature_tokens = vl_stage_take(stage, size.features, sizeof(int32_t));
-    batch->feature_outputs = vl_stage_take(stage, size.features, sizeof(int32_t));
     batch->pixels = vl_stage_take(stage, size.pixel_bytes, 1);
     batch->media.count = 0;
 }
@@ -197,16 +196,14 @@ typedef struct {
 static void add_output(cursor *at, int32_t row, int32_t target)
 {
     vl_batch *batch = at->batch;
-    int32_t output = at->outputs++, feature = integers(batch->tokens.features)[row];
+    int32_t output = at->outputs++;
     integers(batch->token_outputs)[row] = output;
     integers(batch->output_tokens)[output] = row;
     integers(batch->output_numbers)[output] = output;
-    integers(batch->outputs.features)[output] = feature;
+    integers(batch->outputs.features)[output] = integers(batch->tokens.features)[row];
     integers(batch->targets)[output] = target;
     ((uint64_t *)batch->outputs.keys.host)[output] = ((uint64_t *)batch->tokens.keys.host)[row];
     ((float *)batch->weights.host)[output] = (float)at->entry->loss_weight;
-    if (feature >= 0)
-        integers(batch->feature_outputs)[feature] = output;
 }
 
 /* Adds the entry's next tokens as a span. They follow the `earlier` rows that start at `first_row`. */
@@ -227,10 +224,8 @@ static void fill_span(cursor *at, int32_t tokens, int32_t first_row, int32_t ear
         integers(batch->token_outputs)[row] = -1;
         integers(batch->tokens.features)[row] = feature;
         ((uint64_t *)batch->tokens.keys.host)[row] = vl_random(key, (uint64_t)earlier + (uint64_t)i);
-        if (feature >= 0) {
+        if (feature >= 0)
             integers(batch->feature_tokens)[feature] = row;
-            integers(batch->feature_outputs)[feature] = -1;
-        }
         if (sample->roles[token] == VL_TOKEN_LABEL && at->source->outputs == VL_ROWS_BEFORE_LABELS)
             add_output(at, i > 0 ? row - 1 : first_row + earlier - 1, id);
     }

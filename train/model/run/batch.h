@@ -31,19 +31,18 @@ typedef struct {
 typedef struct {
     vl_batch_size size;
     vl_batch_rows tokens, outputs;
-    vl_spans spans;            /* each sample, or each prompt and answer of a group */
-    vl_spans prefixes;         /* for each group: its answers as queries, and its prompt as keys */
-    vl_staged ids;             /* int32 for each token; -1 for a medium's */
-    vl_staged learning_ids;    /* the same, and -1 for the padding row */
-    vl_staged positions;       /* float, 3 x tokens */
-    vl_staged cache_rows;      /* int32 for each token: where its key and value go */
-    vl_staged token_outputs;   /* int32 for each token: which output it is, or -1; of no use with groups */
-    vl_staged output_tokens;   /* int32 for each output */
-    vl_staged output_numbers;  /* int32: 0, 1, 2 and so on, to scale each output by gathering it */
-    vl_staged targets;         /* four bytes for each output: the next token, or what the head stages */
-    vl_staged weights;         /* float for each output */
-    vl_staged feature_tokens;  /* int32 for each feature */
-    vl_staged feature_outputs; /* int32 for each feature: the same as its token_outputs */
+    vl_spans spans;           /* each sample, or each prompt and answer of a group */
+    vl_spans prefixes;        /* for each group: its answers as queries, and its prompt as keys */
+    vl_staged ids;            /* int32 for each token; -1 for a medium's */
+    vl_staged learning_ids;   /* the same, and -1 for the padding row */
+    vl_staged positions;      /* float, 3 x tokens */
+    vl_staged cache_rows;     /* int32 for each token: where its key and value go */
+    vl_staged token_outputs;  /* int32 for each token: which output it is, or -1; of no use with groups */
+    vl_staged output_tokens;  /* int32 for each output */
+    vl_staged output_numbers; /* int32: 0, 1, 2 and so on, to scale each output by gathering it */
+    vl_staged targets;        /* four bytes for each output: the next token, or what the head stages */
+    vl_staged weights;        /* float for each output */
+    vl_staged feature_tokens; /* int32 for each feature */
     vl_staged pixels;
     struct {
         vl_batch_medium *items;

@@ -1,9 +1,8 @@
-#include "train/model/tuning/choose.h"
+#include "train/model/tuning/tuning.h"
 
 #include "shared/base/log.h"
 #include "train/model/matrices/embedding.h"
 #include "train/model/matrices/linear.h"
-#include "train/model/tuning/pattern.h"
 #include "train/model/tuning/targets.h"
 
 #include <inttypes.h>

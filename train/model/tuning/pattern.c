@@ -1,4 +1,4 @@
-#include "train/model/tuning/pattern.h"
+#include "train/model/tuning/targets.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>

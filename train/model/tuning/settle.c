@@ -1,4 +1,4 @@
-#include "train/model/tuning/settle.h"
+#include "train/model/tuning/tuning.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,5 @@
 #include "train/model/tuning/targets.h"
 
-#include "train/model/tuning/pattern.h"
-
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,8 +1,12 @@
-/* Applies the tuning options to a declared model: what trains, what gets an adapter, what is quantised. */
+/* The tuning options, and what they make of a declared model: what trains, what gets an adapter, what is
+ * quantised. */
 #pragma once
 
-#include "shared/options/groups/tuning.h"
+#include "shared/options/settings.h"
 #include "train/model/run/inventory.h"
+
+/* Fills in the options that others imply, and refuses those that contradict each other. */
+vl_status vl_tuning_settle(vl_settings *settings, vl_error *err);
 
 /* Also tells each layer whether a gradient passes through it. Refuses a name that matches no module. */
 vl_status vl_choose_trained(vl_inventory *inventory, const vl_tuning_options *tuning, bool has_added_tokens,
