@@ -87,7 +87,7 @@ static inline void vl_matmul_then_rotary(const vl_kernels *k, const vl_matmul *m
                                          int64_t columns)
 {
     k->matmul->plain(k, matmul);
-    k->rotary->rotate(k, vl_columns(matmul->out, 0, columns), angles, false);
+    k->rotary->rotate(k, vl_columns(matmul->out, 0, columns), (int)angles.columns, angles, false);
 }
 
 /* matmul_and_gradient(), as two operations. */
@@ -112,8 +112,8 @@ static inline void vl_rotate_gradients_back(const vl_kernels *k, const vl_attent
 {
     if (!gradients->angles.data)
         return;
-    k->rotary->rotate(k, gradients->queries, gradients->angles, true);
-    k->rotary->rotate(k, gradients->keys, gradients->angles, true);
+    k->rotary->rotate(k, gradients->queries, (int)gradients->angles.columns, gradients->angles, true);
+    k->rotary->rotate(k, gradients->keys, (int)gradients->angles.columns, gradients->angles, true);
 }
 
 /* Whichever result of to_fp8() is there, for the dtype and the `largest` that they share. */

@@ -80,16 +80,11 @@ static void rotate_row(const void *context, int64_t row)
     }
 }
 
-static void rotate_part(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse)
+static void rotary(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse)
 {
     VL_ASSERT(angles.rows >= x.rows && x.columns % head_size == 0 && angles.columns <= head_size);
     vl_cpu_each_row(k, x, rotate_row, &(rotary_pass){x, angles, head_size, inverse ? -1 : 1});
     vl_cpu_raise_largest(x);
-}
-
-static void rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
-{
-    rotate_part(k, x, (int)angles.columns, angles, inverse);
 }
 
 typedef struct {
@@ -192,8 +187,7 @@ static void drop_out(const vl_kernels *k, const vl_dropout *dropout, vl_accumula
 void vl_cpu_add_layers(vl_kernels *k)
 {
     static const vl_patches_kernels patches_kernels = {.cut = patches};
-    static const vl_rotary_kernels rotary_kernels = {
-        .angles = rotary_angles, .rotate = rotary, .rotate_part = rotate_part};
+    static const vl_rotary_kernels rotary_kernels = {.angles = rotary_angles, .rotate = rotary};
     static const vl_activation_kernels activation_kernels = {.forward = activate,
                                                              .backward = activate_backward,
                                                              .swiglu = swiglu,

@@ -92,7 +92,7 @@ struct rotate {
     }
 };
 
-void rotate_part(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse)
+void rotary(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse)
 {
     VL_ASSERT(angles.rows >= x.rows && x.columns % head_size == 0 && angles.columns <= head_size);
     int64_t half = angles.columns / 2, padded_half = vl_round_up(half, CHUNK);
@@ -100,11 +100,6 @@ void rotate_part(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angl
                {x.rows, x.columns / head_size * padded_half, {x.largest}, true},
                rotate{x, angles, unsigned(head_size), unsigned(half), unsigned(padded_half),
                       inverse ? -1.0f : 1.0f});
-}
-
-void rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
-{
-    rotate_part(k, x, int(angles.columns), angles, inverse);
 }
 
 struct activation {
@@ -211,8 +206,7 @@ void drop_out(const vl_kernels *k, const vl_dropout *dropout, vl_accumulator out
 void vl_cuda_add_layers(vl_kernels *k)
 {
     static const vl_patches_kernels patches_kernels = {.cut = patches};
-    static const vl_rotary_kernels rotary_kernels = {
-        .angles = rotary_angles, .rotate = rotary, .rotate_part = rotate_part};
+    static const vl_rotary_kernels rotary_kernels = {.angles = rotary_angles, .rotate = rotary};
     static const vl_activation_kernels activation_kernels = {.forward = activate,
                                                              .backward = activate_backward,
                                                              .swiglu = swiglu,

@@ -3,7 +3,7 @@
 
 #include "kernels/profile.h"
 
-/* out = x * sigmoid(gate). The gate has the shape of x, or one column for the whole row. */
+/* out = x * sigmoid(gate). The gate has the shape of x, or one column for the whole row. `out` may be x. */
 typedef struct {
     vl_tensor x, gate;
 } vl_gated;

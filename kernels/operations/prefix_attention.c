@@ -80,7 +80,7 @@ void vl_op_prefix_attention_backward(const vl_kernels *k, const vl_attention *at
         vl_end(k);
     }
     if (gradients->angles.data) {
-        vl_op_rotary(k, sums.queries, gradients->angles, true);
-        vl_op_rotary(k, sums.keys, gradients->angles, true);
+        vl_op_rotary(k, sums.queries, (int)gradients->angles.columns, gradients->angles, true);
+        vl_op_rotary(k, sums.keys, (int)gradients->angles.columns, gradients->angles, true);
     }
 }

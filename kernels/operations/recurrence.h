@@ -18,9 +18,10 @@ typedef struct {
 
 typedef struct {
     int count;
-    const vl_recurrent_span *spans;      /* on the device */
-    const vl_recurrent_span *host_spans; /* the same, read only during the call */
-    vl_tensor states;                    /* float32, a row for each slot; absent if no span names one */
+    const vl_recurrent_span *spans; /* on the device */
+    const vl_recurrent_span
+        *host_spans;  /* the same, read only during the call; a graph replays it with other slots */
+    vl_tensor states; /* float32, a row for each slot; absent if no span names one */
 } vl_recurrence;
 
 /* Both are float32 and optional. A backward pass needs the initial states as the forward pass found them. */

@@ -6,8 +6,7 @@
 typedef struct vl_rotary_kernels {
     void (*angles)(const vl_kernels *k, vl_tensor angles, vl_tensor positions, const int32_t *axes,
                    const float *frequencies);
-    void (*rotate)(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse);
-    void (*rotate_part)(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse);
+    void (*rotate)(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles, bool inverse);
 } vl_rotary_kernels;
 
 /* `angles` is float32, rows x head_size: the cosines, then the sines, of
@@ -21,21 +20,14 @@ static inline void vl_op_rotary_angles(const vl_kernels *k, vl_tensor angles, vl
     vl_end(k);
 }
 
-/* Rotates the two halves of every head of x, in place. The inverse is the backward pass. */
-static inline void vl_op_rotary(const vl_kernels *k, vl_tensor x, vl_tensor angles, bool inverse)
+/* Rotates the start of every head of x in place: as many columns as `angles` has, as two halves. The inverse
+ * is the backward pass. If that leaves a rest, x has no `largest`. */
+static inline void vl_op_rotary(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles,
+                                bool inverse)
 {
-    if (!vl_begin_pass(k, "rotary", x, 2 * vl_bytes_of(x) + vl_bytes_of(angles)))
+    if (!vl_begin_pass(k, "rotary", x,
+                       2 * vl_bytes_of(x) * (double)angles.columns / head_size + vl_bytes_of(angles)))
         return;
-    k->rotary->rotate(k, x, angles, inverse);
-    vl_end(k);
-}
-
-/* The same for the start of every head, as wide as `angles`. The rest stays, and x has no `largest`. */
-static inline void vl_op_partial_rotary(const vl_kernels *k, vl_tensor x, int head_size, vl_tensor angles,
-                                        bool inverse)
-{
-    if (!vl_begin_pass(k, "partial_rotary", x, 2 * vl_bytes_of(x) * (double)angles.columns / head_size))
-        return;
-    k->rotary->rotate_part(k, x, head_size, angles, inverse);
+    k->rotary->rotate(k, x, head_size, angles, inverse);
     vl_end(k);
 }

@@ -51,14 +51,37 @@ def use_liger(model: Any) -> None:
     vars(sys.modules[type(model).__module__])["apply_rotary_pos_emb"] = liger_rotary_pos_emb
 
 
+def takes_tiles(model: Any) -> bool:
+    return hasattr(model.model, "connector")
+
+
+def parts_of(model: Any) -> tuple[Any, Any, Any]:
+    """The tower, its blocks and the decoder."""
+    if takes_tiles(model):
+        return model.model.vision_model, model.model.vision_model.encoder.layers, model.model.text_model
+    return model.model.visual, model.model.visual.blocks, model.model.language_model
+
+
+def tile_features(model: Any, tiles: Any) -> Any:
+    """SmolVLM's tower, without the masks and the waits that transformers spends on padded tiles."""
+    tower, blocks, _ = parts_of(model)
+    convolution, side = tower.embeddings.patch_embedding, tower.embeddings.patch_size
+    patches = tiles.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(3)
+    x = functional.linear(patches.flatten(1, 2), convolution.weight.flatten(1), convolution.bias)
+    x = x + tower.embeddings.position_embedding.weight
+    for block in blocks:
+        x = block(x, None)
+    return model.model.connector(tower.post_layernorm(x))
+
+
 def choose_trained(model: Any, trains: str) -> None:
     if trains == "lora":
         from peft import LoraConfig, inject_adapter_in_model
 
-        targets = r".*language_model.*\.(q|k|v|o|gate|up|down)_proj"
+        targets = r".*(language|text)_model.*\.(q|k|v|o|gate|up|down)_proj"
         inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules=targets), model)
     elif trains == "llm":
-        for name, parameter in model.model.visual.named_parameters():
+        for name, parameter in parts_of(model)[0].named_parameters():
             parameter.requires_grad_("merger" in name)
 
 
@@ -69,16 +92,18 @@ def build_model(options: argparse.Namespace) -> Any:
         model = AutoModelForImageTextToText.from_config(
             config, dtype=torch.bfloat16, attn_implementation="sdpa"
         )
-    tower, decoder = model.model.visual, model.model.language_model
+    tower, tower_blocks, decoder = parts_of(model)
     packs = options.micro_batch == 0
 
     AttentionInterface.register("packed_flash", packed_attention)  # "flash" makes the tower pass its spans
-    for part in (tower, decoder) if packs else (tower,):
-        part.config._attn_implementation_internal = "packed_flash"
-    convolution = tower.patch_embed.proj  # far slower than the same product as a matrix
-    tower.patch_embed.forward = lambda x: functional.linear(
-        x, convolution.weight.flatten(1), convolution.bias
-    )
+    if packs:
+        decoder.config._attn_implementation_internal = "packed_flash"
+    if not takes_tiles(model):
+        tower.config._attn_implementation_internal = "packed_flash"
+        convolution = tower.patch_embed.proj  # far slower than the same product as a matrix
+        tower.patch_embed.forward = lambda x: functional.linear(
+            x, convolution.weight.flatten(1), convolution.bias
+        )
 
     if options.stack != "compiled":
         use_liger(model)
@@ -87,7 +112,7 @@ def build_model(options: argparse.Namespace) -> Any:
         for part in (tower, decoder) if options.trains == "all" else (decoder,):
             part.gradient_checkpointing_enable({"use_reentrant": False})
     if options.stack == "compiled":
-        for block in [*tower.blocks, *decoder.layers]:
+        for block in [*tower_blocks, *decoder.layers]:
             block.compile(dynamic=packs)
     return model.train()
 
@@ -124,6 +149,11 @@ def read_step(options: argparse.Namespace) -> list[Batch]:
 
 
 def hidden_states(model: Any, batch: Batch) -> Any:
+    if takes_tiles(model):
+        features = tile_features(model, batch["pixel_values"])
+        return model.model(
+            batch["input_ids"], image_hidden_states=features, use_cache=False
+        ).last_hidden_state
     inputs = {name: x for name, x in batch.items() if name not in ("labels", "labelled", "spans")}
     if "spans" not in batch:
         return model.model(**inputs).last_hidden_state

@@ -26,10 +26,11 @@ class Workload:
     state_precision: str = "fp32"
     more_flags: tuple[str, ...] = ()
     held_multiprocessors: int = 0  # by another kernel, as NCCL holds them
-    peers: tuple[str, ...] = ("compiled",)  # none if transformers lacks the model
+    peers: tuple[str, ...] = ("compiled",)  # none if peer.py cannot run the model at its best
 
     def flags(self) -> list[str]:
         choices = {"llm": ["--freeze_vision_tower"], "all": [], "lora": ["--lora_enable"]}
+        choices["attention-lora"] = ["--lora_enable", "--lora_target_modules=q_proj,k_proj,v_proj,o_proj"]
         choices["mplug-lora"] = [
             "--lora_enable",
             "--lora_rank=8",
@@ -50,6 +51,7 @@ def mixed_shapes() -> tuple[Shape, ...]:
 
 
 SCREENSHOTS = (Shape(1288, 728, labelled=128, tokens=1536),) * SAMPLES_PER_STEP
+TILED = (Shape(1288, 728, labelled=128, tokens=1024),) * SAMPLES_PER_STEP  # 13 tiles each
 CHATS = (Shape(644, 476, labelled=512, tokens=1024),) * SAMPLES_PER_STEP
 CLIPS = tuple(Shape(644, 364, labelled=128, frames=4 + 4 * (i % 4)) for i in range(SAMPLES_PER_STEP))
 
@@ -63,6 +65,11 @@ WORKLOADS = {
     "qwen3-2b-llm": Workload("qwen3-vl-2b", "llm", SCREENSHOTS, 8),
     "2b-mixed": Workload("qwen2-vl-2b", "llm", mixed_shapes(), 0),
     "2b-video": Workload("qwen2-vl-2b", "llm", CLIPS, 0),
+    "qwen3.5-2b-llm": Workload("qwen3.5-2b", "llm", SCREENSHOTS, 1, peers=()),
+    "qwen3.5-9b-lora": Workload("qwen3.5-9b", "lora", SCREENSHOTS, 1, peers=()),
+    "30b-a3b-lora": Workload("qwen3-vl-30b-a3b", "attention-lora", SCREENSHOTS, 1, peers=()),
+    "smolvlm-all": Workload("smolvlm-256m", "all", TILED, 8),
+    "smolvlm-lora": Workload("smolvlm-256m", "lora", TILED, 16),
     "mplug-7b-lora": Workload("mplug-owl-7b", "mplug-lora", CHATS, 0, peers=()),
 }
 # A variant has the samples and the peers' figures of the workload before its "+".
@@ -73,6 +80,8 @@ WORKLOADS |= {
         WORKLOADS["2b-llm"], state_precision="bf16", more_flags=("--recomputation=4",), peers=("recipe",)
     ),
     "2b-llm+neighbour": replace(WORKLOADS["2b-llm"], held_multiprocessors=16, peers=()),
+    "30b-a3b-lora+4bit": replace(WORKLOADS["30b-a3b-lora"], more_flags=("--bits=4", "--memory_limit_gib=24")),
+    "30b-a3b-lora+experts": replace(WORKLOADS["30b-a3b-lora"], trains="lora"),
     "2b-llm+exact": replace(WORKLOADS["2b-llm"], more_flags=("--full_determinism",)),
     "2b-all+exact": replace(WORKLOADS["2b-all"], more_flags=("--full_determinism",)),
 }

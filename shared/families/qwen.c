@@ -7,6 +7,9 @@
 
 const vl_rename vl_qwen_renames[] = {{"visual.", "model.visual."}, {"model.", "model.language_model."}, {0}};
 
+/* The added tokens' ids, counted from the first. */
+enum { END_OF_TEXT = 0, TURN_END = 2, VISION_START = 9, VISION_END = 10, IMAGE = 12, VIDEO = 13 };
+
 /* config.json */
 
 void vl_qwen_read_tower(vl_fields vision, const char *width_key, vl_tower_config *tower)
@@ -28,11 +31,11 @@ void vl_qwen_read_tower(vl_fields vision, const char *width_key, vl_tower_config
                        tower->head_size);
 }
 
-void vl_qwen_read_tokens(vl_fields root, vl_model_config *config)
+void vl_qwen_read_tokens(vl_fields root, int32_t first_added, vl_model_config *config)
 {
-    config->tokens.image = vl_read_token(root, "image_token_id", 151655, config);
+    config->tokens.image = vl_read_token(root, "image_token_id", first_added + IMAGE, config);
     /* transformers writes its default for a small model that was given no video token. */
-    int64_t video = vl_field_integer(root, "video_token_id", 151656, -1, INT32_MAX);
+    int64_t video = vl_field_integer(root, "video_token_id", first_added + VIDEO, -1, INT32_MAX);
     config->tokens.video = video < config->decoder.vocabulary ? (int32_t)video : -1;
 }
 
@@ -347,12 +350,12 @@ static const char *const added_tokens[] = {
     "<|box_start|>",  "<|box_end|>",    "<|quad_start|>", "<|quad_end|>",         "<|vision_start|>",
     "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>",  "<|video_pad|>"};
 
-enum { END_OF_TEXT = 0, TURN_END = 2, VISION_START = 9, VISION_END = 10, IMAGE = 12, VIDEO = 13 };
-enum { FIRST_ADDED = 151643, TINY_FIRST_ADDED = 992 };
-
 static int first_added(const vl_preset *preset)
 {
-    return vl_preset_is_tiny(preset) ? TINY_FIRST_ADDED : FIRST_ADDED;
+    enum { TINY_FIRST_ADDED = 992 };
+    if (vl_preset_is_tiny(preset))
+        return TINY_FIRST_ADDED;
+    return preset->vocabulary == VL_QWEN3_5_VOCABULARY ? VL_QWEN3_5_FIRST_ADDED : VL_QWEN_FIRST_ADDED;
 }
 
 json_t *vl_qwen_root_entries(const vl_preset *preset, const char *model_type, const char *architecture)

@@ -13,7 +13,9 @@ extern const vl_rename vl_qwen_renames[];
 
 /* config.json. The tower comes with its default layers, width, patch size and activation. */
 void vl_qwen_read_tower(vl_fields vision, const char *width_key, vl_tower_config *tower);
-void vl_qwen_read_tokens(vl_fields root, vl_model_config *config);
+/* `first_added` is the id of <|endoftext|> in the published vocabulary, which gives the defaults. */
+void vl_qwen_read_tokens(vl_fields root, int32_t first_added, vl_model_config *config);
+enum { VL_QWEN_FIRST_ADDED = 151643, VL_QWEN3_5_FIRST_ADDED = 248044, VL_QWEN3_5_VOCABULARY = 248320 };
 
 /* What sets a generation's processor apart. It is the `details` of its family. */
 typedef struct {

@@ -33,7 +33,7 @@ static void read_config(vl_fields root, vl_fields text, vl_model_config *config)
     config->decoder = vl_qwen2_decoder;
     vl_read_decoder(root, text, &config->decoder);
     read_tower(vl_vision_section(root), config);
-    vl_qwen_read_tokens(root, config);
+    vl_qwen_read_tokens(root, VL_QWEN_FIRST_ADDED, config);
 }
 
 // clang-format off

@@ -1,6 +1,6 @@
 /* Qwen3-VL: a tower with a position table, some of whose layers feed the first layers of Qwen3 (DeepStack).
  */
-#include "shared/families/qwen.h"
+#include "shared/families/qwen3.h"
 
 #include <math.h>
 
@@ -13,31 +13,38 @@ static const vl_decoder_config default_decoder = {.key_value_heads = 32,
                                                   .rotary_sections = {24, 20, 20},
                                                   .rotary_interleaved = true};
 
-static void read_tower(vl_fields vision, vl_model_config *config)
+void vl_qwen3_read_tower(vl_fields root, vl_tower_config *tower)
 {
-    vl_tower_config *tower = &config->tower;
+    vl_fields vision = vl_vision_section(root);
     *tower = (vl_tower_config){.layers = 27, .width = 1152, .patch_size = 16, .activation = VL_ACT_GELU_TANH};
     vl_qwen_read_tower(vision, "hidden_size", tower);
     tower->mlp_width = vl_field_size(vision, "intermediate_size", 4304, VL_MAX_WIDTH);
     tower->output_width = vl_field_size(vision, "out_hidden_size", 3584, VL_MAX_WIDTH);
     tower->position_rows = vl_field_size(vision, "num_position_embeddings", 2304, VL_MAX_ROWS);
+    int32_t side = (int32_t)sqrt(tower->position_rows);
+    if (side * side != tower->position_rows)
+        vl_field_fault(vision, "num_position_embeddings", "must be a square");
+}
+
+void vl_qwen3_read_deepstack(vl_fields root, vl_model_config *config)
+{
+    vl_fields vision = vl_vision_section(root);
+    vl_tower_config *tower = &config->tower;
     tower->deepstack = vl_field_list(vision, "deepstack_visual_indexes", (vl_layer_list){3, {8, 16, 24}});
     for (int32_t i = 0; i < tower->deepstack.count; i++)
         if (tower->deepstack.items[i] >= tower->layers || i >= config->decoder.layers ||
             (i > 0 && tower->deepstack.items[i] <= tower->deepstack.items[i - 1]))
             vl_field_fault(vision, "deepstack_visual_indexes",
                            "must be rising layers of the tower, and no more than the decoder has");
-    int32_t side = (int32_t)sqrt(tower->position_rows);
-    if (side * side != tower->position_rows)
-        vl_field_fault(vision, "num_position_embeddings", "must be a square");
 }
 
 static void read_config(vl_fields root, vl_fields text, vl_model_config *config)
 {
     config->decoder = default_decoder;
     vl_read_decoder(root, text, &config->decoder);
-    read_tower(vl_vision_section(root), config);
-    vl_qwen_read_tokens(root, config);
+    vl_qwen3_read_tower(root, &config->tower);
+    vl_qwen3_read_deepstack(root, config);
+    vl_qwen_read_tokens(root, VL_QWEN_FIRST_ADDED, config);
 }
 
 // clang-format off
@@ -62,8 +69,15 @@ static json_t *deepstack_layers(const vl_preset *preset)
     return list;
 }
 
-static vl_status describe_preset(const vl_family *family, const vl_preset *preset,
-                                 vl_model_documents *documents, vl_error *err)
+json_t *vl_qwen3_tower_entries(const vl_preset *preset)
+{
+    return vl_with_entries(
+        vl_qwen_tower_entries(preset, 16, NULL),
+        json_pack("{s:i}", "num_position_embeddings", vl_preset_is_tiny(preset) ? 64 : 2304));
+}
+
+vl_status vl_qwen3_vl_describe(const vl_family *family, const vl_preset *preset, const char *architecture,
+                               json_t *more, vl_model_documents *documents, vl_error *err)
 {
     int head_size = vl_preset_is_tiny(preset) ? 64 : 128, unit = head_size / 32;
     json_t *text =
@@ -71,33 +85,28 @@ static vl_status describe_preset(const vl_family *family, const vl_preset *prese
                         json_pack("{s:i, s:f, s:{s:s, s:b, s:[iii]}}", "head_dim", head_size, "rope_theta",
                                   5e6, "rope_scaling", "rope_type", "default", "mrope_interleaved", true,
                                   "mrope_section", 6 * unit, 5 * unit, 5 * unit));
-    json_t *tower = vl_with_entries(vl_qwen_tower_entries(preset, 16, NULL),
-                                    json_pack("{s:i, s:o}", "num_position_embeddings",
-                                              vl_preset_is_tiny(preset) ? 64 : 2304,
-                                              "deepstack_visual_indexes", deepstack_layers(preset)));
-    documents->files[VL_CONFIG_FILE] =
-        vl_with_entries(vl_qwen_root_entries(preset, family->model_type, "Qwen3VL"),
-                        json_pack("{s:o, s:o}", "text_config", text, "vision_config", tower));
+    json_t *tower = vl_with_entries(vl_qwen3_tower_entries(preset),
+                                    json_pack("{s:o}", "deepstack_visual_indexes", deepstack_layers(preset)));
+    documents->files[VL_CONFIG_FILE] = vl_with_entries(
+        vl_qwen_root_entries(preset, family->model_type, architecture),
+        json_pack("{s:o, s:o}", "text_config", vl_with_entries(text, more), "vision_config", tower));
     return vl_qwen_add_preset_files(preset, documents, err);
 }
 
-static const vl_qwen_processor processor = {
+static vl_status describe_preset(const vl_family *family, const vl_preset *preset,
+                                 vl_model_documents *documents, vl_error *err)
+{
+    return vl_qwen3_vl_describe(family, preset, "Qwen3VL", NULL, documents, err);
+}
+
+const vl_qwen_processor vl_qwen3_processor = {
     "Qwen3VLProcessor", "Qwen3VLVideoProcessor", &vl_half_colours,
     {65536, 16777216},  {4096, 25165824},        .budgets_clips = true,
 };
 
 const vl_family vl_qwen3_vl_family = {
-    VL_QWEN_FAMILY,
-    .name = "qwen3-vl",
-    .model_type = "qwen3_vl",
-    .read = read_config,
-    .tower = "qwen3-vl",
-    .pixel_rule = "qwen3-vl",
-    .media_form = "qwen-stamped",
-    .template = "qwen3-vl",
-    .chat_template = VL_QWEN_JINJA(""),
-    .presets = presets,
-    .describe_preset = describe_preset,
-    .coordinates = VL_QWEN_THOUSANDTHS,
-    .details = &processor,
+    VL_QWEN3_FAMILY,          .name = "qwen3-vl",
+    .model_type = "qwen3_vl", .read = read_config,
+    .template = "qwen3-vl",   .chat_template = VL_QWEN_JINJA(""),
+    .presets = presets,       .describe_preset = describe_preset,
 };

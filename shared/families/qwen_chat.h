@@ -10,12 +10,16 @@
     "<tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": "       \
     "<args-json-object>}\n</tool_call>"
 
+/* Defines parts(turn), which writes a turn's content. */
+#define VL_QWEN_JINJA_PARTS                                                                     \
+    "{% macro parts(turn) %}{% if turn.content is string %}{{ turn.content }}"                  \
+    "{% else %}{% for part in turn.content or [] %}{% if part.type == 'text' %}{{ part.text }}" \
+    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"                \
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}{% endmacro %}"
+
 /* `default_system` may be "". */
 #define VL_QWEN_JINJA(default_system)                                                                       \
-    "{% macro parts(turn) %}{% if turn.content is string %}{{ turn.content }}"                              \
-    "{% else %}{% for part in turn.content or [] %}{% if part.type == 'text' %}{{ part.text }}"             \
-    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"                            \
-    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}{% endmacro %}" \
+    VL_QWEN_JINJA_PARTS                                                                                     \
     "{% set usual = '" default_system "' %}{% set own = messages[0].role == 'system' %}"                    \
     "{% if own or usual or tools %}<|im_start|>system\n{{ parts(messages[0]) if own else usual }}"          \
     "{% if tools %}{{ '\\n\\n' if own or usual else '' }}" VL_QWEN_TOOLS_OPENING                            \

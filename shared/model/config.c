@@ -45,8 +45,7 @@ static const vl_family *find_family(vl_fields root)
     for (size_t i = 0; vl_families[i]; i++)
         if (strcmp(type, vl_families[i]->model_type) == 0)
             return vl_families[i];
-    vl_field_fault(root, "model_type", "is %s%s; supported are", type,
-                   strstr(type, "moe") ? ", a mixture of experts" : "");
+    vl_field_fault(root, "model_type", "is %s; supported are", type);
     for (size_t i = 0; vl_families[i]; i++) {
         size_t used = strlen(root.err->message);
         snprintf(root.err->message + used, sizeof root.err->message - used, "%s %s", i ? "," : "",

@@ -11,7 +11,7 @@ typedef struct vl_family vl_family; /* see family.h */
 
 typedef enum { VL_ACT_SILU, VL_ACT_GELU, VL_ACT_GELU_TANH, VL_ACT_QUICK_GELU } vl_config_activation;
 
-enum { VL_MAX_LISTED_LAYERS = 64, VL_MAX_END_TOKENS = 8, VL_MAX_VOCABULARY = 1 << 22 };
+enum { VL_MAX_LAYERS = 1024, VL_MAX_LISTED_LAYERS = 64, VL_MAX_END_TOKENS = 8, VL_MAX_VOCABULARY = 1 << 22 };
 
 typedef struct {
     int32_t count, items[VL_MAX_LISTED_LAYERS];
@@ -24,6 +24,20 @@ typedef struct {
     double low, high, context;
 } vl_rotary_scaling;
 
+/* The two halves of a decoder's layer. */
+enum { VL_FULL_ATTENTION, VL_DELTA_NET };
+enum { VL_DENSE_MLP, VL_EXPERTS };
+
+typedef struct {
+    int32_t key_heads, value_heads, key_size, value_size;
+    int32_t taps; /* of the convolution */
+} vl_delta_net_config;
+
+typedef struct {
+    int32_t count, chosen; /* a token chooses so many of them */
+    int32_t width, shared_width;
+} vl_experts_config;
+
 typedef struct {
     int32_t layers, width, mlp_width, heads, key_value_heads, head_size;
     int32_t vocabulary; /* rows of the embedding and of the head */
@@ -33,12 +47,24 @@ typedef struct {
     bool tied_only_inside;
     bool heeds_inner_tie; /* as transformers does in some families, even if the files repeat the table */
     double norm_epsilon, rotary_base;
-    /* How many of the head_size / 2 frequencies turn with time, row and column. A family with plain
+    double rotary_share; /* of a head, from its start, where config.json may choose; 0 rotates all of it */
+    /* How many of the frequencies turn with time, row and column. A family with plain
      * positions gives all to time. */
     int32_t rotary_sections[3];
     bool rotary_interleaved;
     vl_rotary_scaling rotary_scaling;
+    float norm_offset;    /* the norms multiply by this plus their weight */
+    bool gated_attention; /* each head's query comes with a gate for its output */
+    vl_delta_net_config delta_net;
+    vl_experts_config experts;
+    uint8_t mixers[VL_MAX_LAYERS], feed_forwards[VL_MAX_LAYERS];
 } vl_decoder_config;
+
+static inline int32_t vl_rotary_width(const vl_decoder_config *decoder)
+{
+    return decoder->rotary_share > 0 ? (int32_t)(decoder->head_size * decoder->rotary_share)
+                                     : decoder->head_size;
+}
 
 typedef struct {
     int32_t layers, width, mlp_width, heads, head_size;

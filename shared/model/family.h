@@ -79,6 +79,7 @@ struct vl_family {
     const char *decoder_prefix, *head_name;
     const vl_rename *renames; /* the first that fits applies; ends with {0}; may be NULL */
     bool publishes_stored_names;
+    const char *unused_prefix; /* of stored tensors that training only copies to its output; may be NULL */
 
     const vl_preset *presets; /* ends with {0} */
     /* Makes a preset's config.json and the files beside it. */

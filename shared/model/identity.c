@@ -55,10 +55,36 @@ static void describe_decoder(const vl_decoder_config *decoder, vl_fingerprint *o
     set_flag(out, "tie_word_embeddings", decoder->tied_head);
     set_number(out, "rms_norm_eps", decoder->norm_epsilon);
     set_number(out, "rope_theta", decoder->rotary_base);
+    set_number(out, "partial_rotary_factor", (double)vl_rotary_width(decoder) / decoder->head_size);
     set_list(out, "mrope_section", decoder->rotary_sections, 3);
     const vl_rotary_scaling *scaling = &decoder->rotary_scaling;
     vl_fingerprint_set(out, "rope_scaling", "by %.15g, between %.15g and %.15g waves in %.15g positions",
                        scaling->factor ? scaling->factor : 1, scaling->low, scaling->high, scaling->context);
+}
+
+/* The layers that are of the second kind, counted from 0. */
+static void set_layers(vl_fingerprint *out, const char *name, const uint8_t *kinds, int32_t layers)
+{
+    int32_t chosen[VL_MAX_LAYERS], count = 0;
+    for (int32_t i = 0; i < layers; i++)
+        if (kinds[i])
+            chosen[count++] = i;
+    set_list(out, name, chosen, count);
+}
+
+static void describe_layers(const vl_decoder_config *decoder, vl_fingerprint *out)
+{
+    set_layers(out, "the list of linear_attention layers", decoder->mixers, decoder->layers);
+    set_number(out, "linear_num_key_heads", decoder->delta_net.key_heads);
+    set_number(out, "linear_num_value_heads", decoder->delta_net.value_heads);
+    set_number(out, "linear_key_head_dim", decoder->delta_net.key_size);
+    set_number(out, "linear_value_head_dim", decoder->delta_net.value_size);
+    set_number(out, "linear_conv_kernel_dim", decoder->delta_net.taps);
+    set_layers(out, "the list of layers with experts", decoder->feed_forwards, decoder->layers);
+    set_number(out, "num_experts", decoder->experts.count);
+    set_number(out, "num_experts_per_tok", decoder->experts.chosen);
+    set_number(out, "moe_intermediate_size", decoder->experts.width);
+    set_number(out, "shared_expert_intermediate_size", decoder->experts.shared_width);
 }
 
 static void describe_tower(const vl_tower_config *tower, vl_fingerprint *out)
@@ -101,6 +127,7 @@ static void describe_processor(const vl_processor_config *processor, vl_fingerpr
 void vl_model_describe_computation(const vl_model_config *config, vl_fingerprint *fingerprint)
 {
     describe_decoder(&config->decoder, fingerprint);
+    describe_layers(&config->decoder, fingerprint);
     describe_tower(&config->tower, fingerprint);
     describe_abstractor(&config->abstractor, fingerprint);
     describe_processor(&config->processor, fingerprint);

@@ -75,6 +75,16 @@ static void read_rotary_scaling(vl_fields text, const char *key, vl_rotary_scali
                        "and original_max_position_embeddings");
 }
 
+static void read_rotary_share(vl_fields text, vl_fields rope, vl_decoder_config *decoder)
+{
+    static const char key[] = "partial_rotary_factor";
+    double share = vl_field_number(rope, key, vl_field_number(text, key, decoder->rotary_share));
+    decoder->rotary_share = VL_MIN(share, 1);
+    if (share > 1 || share * decoder->head_size < 2 || vl_rotary_width(decoder) % 2 != 0)
+        vl_field_fault(text, key, "is %g, but must give an even number of a head's %d columns", share,
+                       decoder->head_size);
+}
+
 static void read_rotary(vl_fields text, vl_decoder_config *decoder)
 {
     const char *key = vl_field(text, "rope_scaling") ? "rope_scaling" : "rope_parameters";
@@ -88,7 +98,9 @@ static void read_rotary(vl_fields text, vl_decoder_config *decoder)
         vl_field_fault(text, key, "has the type %s; only default, mrope and llama3 are supported", type);
     if (decoder->rotary_base < 1)
         vl_field_fault(text, "rope_theta", "must be 1 or more");
-    if (decoder->head_size % 2 != 0)
+    if (decoder->rotary_share > 0)
+        read_rotary_share(text, rope, decoder);
+    else if (decoder->head_size % 2 != 0)
         vl_field_fault(text, "num_attention_heads", "gives heads of %d, which is odd", decoder->head_size);
 
     int32_t *sections = decoder->rotary_sections;
@@ -99,23 +111,32 @@ static void read_rotary(vl_fields text, vl_decoder_config *decoder)
     vl_layer_list list =
         vl_field_list(rope, "mrope_section", (vl_layer_list){3, {sections[0], sections[1], sections[2]}});
     memcpy(sections, list.items, sizeof decoder->rotary_sections);
-    if (list.count != 3 || (int64_t)sections[0] + sections[1] + sections[2] != decoder->head_size / 2)
+    /* Interleaved sections are only upper bounds: time takes the frequencies that they leave. */
+    int64_t pairs = vl_rotary_width(decoder) / 2, listed = (int64_t)sections[0] + sections[1] + sections[2];
+    if (list.count != 3 || (decoder->rotary_interleaved ? listed > VL_MAX_WIDTH : listed != pairs))
         vl_field_fault(text, key, "needs an mrope_section of three numbers that add up to %d, half a head",
-                       decoder->head_size / 2);
+                       (int)pairs);
 }
 
-static void refuse_windows(vl_fields text, int32_t layers)
+static void read_layer_types(vl_fields text, vl_decoder_config *decoder)
 {
     const json_t *types = vl_field(text, "layer_types");
+    bool hybrid = decoder->delta_net.taps > 0;
+    if (types && hybrid && json_array_size(types) != (size_t)decoder->layers)
+        vl_field_fault(text, "layer_types", "must have an entry for each of the %d layers", decoder->layers);
     bool sliding = !types && vl_field_flag(text, "use_sliding_window", false) &&
-                   vl_field_integer(text, "max_window_layers", 80, 0, INT32_MAX) < layers;
+                   vl_field_integer(text, "max_window_layers", 80, 0, INT32_MAX) < decoder->layers;
     for (size_t i = 0; i < json_array_size(types); i++) {
         const char *type = json_string_value(json_array_get(types, i));
-        sliding |= !type || strcmp(type, "full_attention") != 0;
+        if (type && hybrid && strcmp(type, "linear_attention") == 0 && i < VL_MAX_LAYERS)
+            decoder->mixers[i] = VL_DELTA_NET;
+        else
+            sliding |= !type || strcmp(type, "full_attention") != 0;
     }
     if (sliding)
         vl_field_fault(text, types ? "layer_types" : "use_sliding_window",
-                       "asks for sliding windows in the decoder; only full attention is supported");
+                       "asks for sliding windows in the decoder; only full %sattention is supported",
+                       hybrid ? "or linear " : "");
 }
 
 static void read_size(vl_fields text, const char *key, int32_t max, int32_t *size)
@@ -151,7 +172,19 @@ void vl_read_decoder(vl_fields root, vl_fields text, vl_decoder_config *decoder)
     read_rotary(text, decoder);
     vl_require_silu(text);
     refuse_dropout(text);
-    refuse_windows(text, decoder->layers);
+    read_layer_types(text, decoder);
+}
+
+void vl_read_experts(vl_fields text, vl_experts_config *experts)
+{
+    enum { MOST_EXPERTS = 1024, MOST_CHOSEN = 32 }; /* as in kernels/operations/routing.h */
+    read_size(text, "num_local_experts", MOST_EXPERTS, &experts->count);
+    read_size(text, "num_experts", MOST_EXPERTS, &experts->count);
+    read_size(text, "num_experts_per_tok", MOST_CHOSEN, &experts->chosen);
+    read_size(text, "moe_intermediate_size", VL_MAX_WIDTH, &experts->width);
+    if (experts->chosen > experts->count)
+        vl_field_fault(text, "num_experts_per_tok", "is %d, but there are only %d experts", experts->chosen,
+                       experts->count);
 }
 
 int32_t vl_read_token(vl_fields fields, const char *key, int32_t fallback, const vl_model_config *config)

@@ -5,7 +5,6 @@
 
 /* Far above any published model, and low enough that no product of sizes overflows. */
 enum {
-    VL_MAX_LAYERS = 1024,
     VL_MAX_HEADS = 1024,
     VL_MAX_WIDTH = 1 << 18,
     VL_MAX_ROWS = 1 << 22,
@@ -14,8 +13,11 @@ enum {
 
 vl_fields vl_vision_section(vl_fields root);
 
-/* `decoder` comes with what config.json need not say. Of its sizes, those that are 0 are required. */
+/* `decoder` comes with what config.json need not say. Of its sizes, those that are 0 are required. It
+ * may have layers of DeltaNet if it comes with their sizes. */
 void vl_read_decoder(vl_fields root, vl_fields text, vl_decoder_config *decoder);
+/* `experts` comes with the defaults. */
+void vl_read_experts(vl_fields text, vl_experts_config *experts);
 
 /* A tower whose keys are those of CLIP and SigLIP. `tower` comes with the defaults. */
 void vl_read_encoder(vl_fields vision, vl_tower_config *tower);

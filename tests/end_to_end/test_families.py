@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from support.hosts import Processes
 from support.inspecting import tiny_model
 from support.programs import prep, train
 from support.runs import Job, assert_close, assert_identical, read_weights, shared_data
 
-pytestmark = pytest.mark.parametrize("family", ["qwen3-vl", "mplug-owl"])
+pytestmark = pytest.mark.parametrize("family", ["qwen3-vl", "mplug-owl", "qwen3.5-moe"])
 
 # As in test_sharding.py, a raised epsilon keeps AdamW from turning rounding noise into whole steps.
 COMMON = {"max_steps": 3, "adam_epsilon": 1e-4, "lr_scheduler_type": "constant", "save_strategy": "no"}
@@ -17,6 +18,8 @@ ADAPTERS = {"lora_enable": True, "vision_lora": True, "lora_rank": 3, "lora_drop
 
 def job_of(folder, family, **flags):
     data = shared_data("sft", 7)
+    if family.endswith("moe"):  # whose adapters take no dropout
+        flags |= {"router_aux_loss_coef": 0.1, "lora_dropout": None}
     return Job(folder, **{"model_name_or_path": tiny_model(family), "data_path": data, **COMMON, **flags})
 
 
@@ -30,15 +33,17 @@ def test_sharded_ranks_with_small_packs_agree_with_one_process(family, flags, tm
     assert_close(ranks.weights(), alone.weights(), 1e-6)
 
 
-def test_the_cache_trains_as_the_files_do_and_only_frozen_tensors_stay(family, tmp_path):
+def test_a_host_with_a_cache_trains_as_the_files_do_and_only_frozen_tensors_stay(family, tmp_path):
     files = job_of(tmp_path / "files", family, freeze_vision_tower=True, max_steps=2).run()
     prep(
         "cache",
         lmdb=tmp_path / "cache",
         **{key: files.flags[key] for key in ("model_name_or_path", "data_path")},
     )
-    flags = {**files.flags, "output_dir": tmp_path / "cached", "data_path": None, "lmdb": tmp_path / "cache"}
-    after = Job(tmp_path / "cached", **flags).run().weights()
+    with Processes() as processes:
+        host = processes.host(model_name_or_path=tiny_model(family), lmdb=tmp_path / "cache")
+        flags = {**files.flags, "output_dir": tmp_path / "cached", "data_path": None, "prep": host.address}
+        after = Job(tmp_path / "cached", **flags).run().weights()
     assert_identical(after, files.weights())
 
     before = read_weights(tiny_model(family))

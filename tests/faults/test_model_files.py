@@ -80,7 +80,7 @@ CASES = {
     "no config": (remove("config.json"), "there is no config.json"),
     "cut config": (rewrite("config.json", lambda data: data[:200]), "config.json:", "malformed JSON"),
     "unknown type": (config(model_type="llava"), "config.json: model_type is llava", "qwen2_5_vl, qwen3_vl"),
-    "experts": (config(model_type="qwen3_vl_moe"), "a mixture of experts; supported are"),
+    "another type": (config(model_type="gemma3"), "model_type is gemma3; supported are"),
     "yarn": (config(rope_scaling={"type": "yarn"}), "rope_scaling has the type yarn"),
     "sections": (config(rope_scaling={"mrope_section": [1, 2, 3]}), "add up to 32"),
     "windows": (config(use_sliding_window=True, max_window_layers=1), "sliding windows"),

@@ -3,9 +3,10 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from support.data import chat, picture, write_records
-from support.gpu import DEPTH, PRESETS, REHEARSING
+from support.gpu import PRESETS, REHEARSING, depth_of
 from support.programs import TRAIN, run
 
 
@@ -31,11 +32,26 @@ def data(tmp_path_factory):
     return write_records(folder / "train.jsonl", records)
 
 
+def spread_decays(folder):
+    """Gives DeltaNet's heads decays from hardly any to nearly all of the state at each token."""
+    for path in folder.glob("*.safetensors"):
+        with path.open("r+b") as file:
+            size = int.from_bytes(file.read(8), "little")
+            for name, entry in json.loads(file.read(size)).items():
+                if name.endswith("A_log"):
+                    values = np.linspace(-7, 4, entry["shape"][0], dtype=np.float32)
+                    file.seek(8 + size + entry["data_offsets"][0])
+                    file.write(
+                        (values if entry["dtype"] == "F32" else values.view(np.uint16)[1::2]).tobytes()
+                    )
+
+
 @pytest.fixture(scope="module", params=PRESETS)
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    preset = request.param.rsplit("-", 1)[0] + "-tiny" if REHEARSING else request.param
-    run(TRAIN, "init", preset=preset, output_dir=folder, **DEPTH)
+    preset = f"{PRESETS[request.param]}-tiny" if REHEARSING else request.param
+    run(TRAIN, "init", preset=preset, output_dir=folder, **depth_of(request.param))
+    spread_decays(folder)
     config = json.loads((folder / "config.json").read_text())
     if "visual_abstractor_config" in config:
         config["visual_abstractor_config"]["attention_probs_dropout_prob"] = 0

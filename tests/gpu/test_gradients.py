@@ -24,6 +24,13 @@ def yardstick_of(model, samples):
     torch.cuda.empty_cache()
 
 
+def targets_in(model, start=".*"):
+    """peft's settings for every projection, and for the experts."""
+    names = "|".join([*reference.PROJECTIONS, r"linear_attn\.(in_proj_\w+|out_proj)"])
+    experts = [name for name, _ in model.named_parameters() if ".experts." in name]
+    return dict(target_modules=rf"{start}\.({names})", target_parameters=experts or None)
+
+
 @pytest.fixture(scope="module")
 def base(folder, data, tmp_path_factory):
     """The model in float32, to be copied, and its samples."""
@@ -38,7 +45,7 @@ def whole(base):
 @pytest.fixture(scope="module")
 def adapted(base, folder):
     model = copy.deepcopy(base[0])
-    model = reference.with_adapter(model, folder / "adapter", r=16, target_modules=reference.PROJECTIONS)
+    model = reference.with_adapter(model, folder / "adapter", r=16, **targets_in(model))
     yield from yardstick_of(model, base[1])
 
 
@@ -65,7 +72,7 @@ def check(yardstick, folder, data, scratch, repeats=1, **flags):
         shutil.rmtree(scratch)
 
 
-TOWERS = ("model.visual.", "vision_model.")
+TOWERS = ("model.visual.", "vision_model.", "model.vision_model.")
 # Over 18 packs, gradients add up, and the matmuls' algorithms are chosen by timing.
 PATHS = {
     "default": {},
@@ -109,11 +116,12 @@ def test_quantised_weights_and_dropout(case, base, folder, data, tmp_path_factor
     model, samples = copy.deepcopy(base[0]).to(DEVICE), base[1]
     if "bits" in flags:
         adapters.quantise_decoder(model, flags["bits"])
-    targets = rf".*(language|text)_model.*\.({'|'.join(reference.PROJECTIONS)})"
-    dropout = flags.get("lora_dropout", 0)
-    model = reference.with_adapter(
-        model, scratch / "adapter", r=16, target_modules=targets, lora_dropout=dropout
-    )
+    targets, dropout = targets_in(model, ".*(language|text)_model.*"), flags.get("lora_dropout", 0)
+    if dropout and (
+        targets["target_parameters"] or any("linear_attn" in name for name in model.state_dict())
+    ):
+        pytest.skip("the masks are drawn for seven projections in a layer")
+    model = reference.with_adapter(model, scratch / "adapter", r=16, lora_dropout=dropout, **targets)
     if dropout:
         adapters.use_our_masks(model, samples, dropout)
     for yardstick in yardstick_of(model, samples):

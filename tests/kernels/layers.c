@@ -39,31 +39,17 @@ static vl_tensor make_angles(trial *t, const vl_kernels *k, int64_t rows, int64_
     return angles;
 }
 
-/* rows, heads, head size */
+/* rows, heads, head size, and the rotated columns if they are fewer */
 static void rotary(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
-    vl_tensor angles = make_angles(t, k, sizes[0], sizes[2]);
+    vl_tensor angles = make_angles(t, k, sizes[0], sizes[3] ? sizes[3] : sizes[2]);
     vl_tensor x = trial_input(t, k->dtype, sizes[0], sizes[1] * sizes[2], 1);
     vl_tensor gradient = trial_input(t, k->dtype, sizes[0], sizes[1] * sizes[2], 1);
     trial_changes(t, "x", x, BF16_ERROR);
     trial_changes(t, "x's gradient", gradient, BF16_ERROR);
     while (trial_repeat(t, "", 0, 2 * vl_bytes_of(x) + vl_bytes_of(angles)))
-        vl_op_rotary(k, x, angles, false);
-    vl_op_rotary(k, gradient, angles, true);
-    trial_objective(t, x, gradient);
-    trial_gradient(t, x, gradient);
-}
-
-/* rows, heads, head size, the rotated columns */
-static void partial_rotary(trial *t, const vl_kernels *k, const int64_t *sizes)
-{
-    vl_tensor angles = make_angles(t, k, sizes[0], sizes[3]);
-    vl_tensor x = trial_input(t, k->dtype, sizes[0], sizes[1] * sizes[2], 1);
-    vl_tensor gradient = trial_input(t, k->dtype, sizes[0], sizes[1] * sizes[2], 1);
-    trial_changes(t, "x", x, BF16_ERROR);
-    trial_changes(t, "x's gradient", gradient, BF16_ERROR);
-    vl_op_partial_rotary(k, x, (int)sizes[2], angles, false);
-    vl_op_partial_rotary(k, gradient, (int)sizes[2], angles, true);
+        vl_op_rotary(k, x, (int)sizes[2], angles, false);
+    vl_op_rotary(k, gradient, (int)sizes[2], angles, true);
     trial_objective(t, x, gradient);
     trial_gradient(t, x, gradient);
 }
@@ -159,8 +145,8 @@ const kernel_case layer_cases[] = {
     {"rotary/128", QUICK, rotary, {300, 3, 128}},
     {"rotary/72", FULL, rotary, {17, 2, 72}},
     {"rotary/6", QUICK, rotary, {13, 5, 6}},
-    {"rotary/64 of 256", QUICK, partial_rotary, {21, 3, 256, 64}},
-    {"rotary/16 of 20", QUICK, partial_rotary, {9, 2, 20, 16}},
+    {"rotary/64 of 256", QUICK, rotary, {21, 3, 256, 64}},
+    {"rotary/16 of 20", QUICK, rotary, {9, 2, 20, 16}},
     {"rotary/no rows", QUICK, rotary, {0, 2, 16}},
     {"activate/GELU", QUICK, activate, {33, 72, VL_GELU, 2, true}},
     {"activate/tanh GELU", QUICK, activate, {19, 45, VL_GELU_TANH, 2, true}},

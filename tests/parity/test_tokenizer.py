@@ -188,7 +188,7 @@ def test_a_word_that_is_a_token_ignores_the_merges(tmp_path):
 
 
 @pytest.mark.reference
-@pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer"])
+@pytest.mark.parametrize("name", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer"])
 @pytest.mark.parametrize("listed", [False, True])
 def test_vocabulary_and_merges_in_files_of_their_own(tmp_path, name, listed):
     from transformers import AutoTokenizer

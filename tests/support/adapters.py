@@ -1,6 +1,7 @@
 """What PyTorch needs to follow QLoRA and adapters' dropout on a machine without bitsandbytes."""
 
 import itertools
+import re
 
 import torch
 
@@ -53,8 +54,10 @@ def dequantised(weight, bits):
 
 
 def quantise_decoder(model, bits):
-    for module in decoder_modules(model):
-        module.weight.data = dequantised(module.weight.data, bits)
+    """All matrices of the decoder's layers but the routers' and the shared experts' gates."""
+    for name, tensor in model.named_parameters():
+        if re.search(r"(language|text)_model.*layers.*_proj", name) and tensor.ndim > 1:
+            tensor.data = dequantised(tensor.data.flatten(0, -2), bits).view_as(tensor)
     return model
 
 

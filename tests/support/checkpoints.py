@@ -1,4 +1,4 @@
-"""Small checkpoints of each Qwen family, written by transformers, with a tokenizer and processor files.
+"""Small checkpoints that transformers writes, with a tokenizer and processor files.
 
 No size is round and no norm or bias is trivial, so that a swapped axis or a forgotten term shows.
 """
@@ -12,7 +12,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from support import tiled
+
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
+HYBRIDS = ["qwen3.5", "qwen3.5-moe", "qwen3-vl-moe"]
 SPARE_ROWS = 5  # the tables are longer than the tokenizer, as the published ones are
 
 SPECIAL_TOKENS = [
@@ -40,7 +43,7 @@ def chat_template(family):
         "{% if messages[0].role != 'system' %}"
         "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
     )
-    return ("" if family == "qwen3-vl" else system) + (
+    return ("" if family.startswith("qwen3") else system) + (
         "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
         "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
         "{% if part.type == 'text' %}{{ part.text }}"
@@ -121,9 +124,23 @@ def make_config(family, tokenizer, tied, text, vision):
         bos_token_id=token("<|endoftext|>"),
         eos_token_id=token("<|im_end|>"),
     )
-    if family == "qwen3-vl":
+    if family.startswith("qwen3"):
         decoder.update(head_dim=20, num_hidden_layers=3)
         decoder["rope_parameters"].update(mrope_section=[4, 3, 3], mrope_interleaved=True)
+    if family.startswith("qwen3.5"):
+        decoder["rope_parameters"].update(mrope_section=[2, 2, 2], partial_rotary_factor=0.6)
+        decoder.update(linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=10)
+        decoder.update(
+            linear_value_head_dim=7, layer_types=["linear_attention", "full_attention", "linear_attention"]
+        )
+    if family.endswith("moe"):
+        decoder.update(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=19)
+    if family == "qwen3.5-moe":
+        decoder.update(
+            shared_expert_intermediate_size=23, num_hidden_layers=2, layer_types=decoder["layer_types"][:2]
+        )
+    if family == "qwen3-vl-moe":
+        decoder.update(mlp_only_layers=[1])
     decoder.update(text)
     width = decoder["hidden_size"]
     later = dict(hidden_size=60, intermediate_size=83, out_hidden_size=width, num_heads=3, depth=3)
@@ -134,6 +151,12 @@ def make_config(family, tokenizer, tied, text, vision):
             dict(later, window_size=56, fullatt_block_indexes=[1], tokens_per_second=2),
         ),
         "qwen3-vl": ("Qwen3VL", dict(later, num_position_embeddings=25, deepstack_visual_indexes=[0, 1])),
+        "qwen3-vl-moe": (
+            "Qwen3VLMoe",
+            dict(later, num_position_embeddings=25, deepstack_visual_indexes=[0, 1]),
+        ),
+        "qwen3.5": ("Qwen3_5", dict(later, num_position_embeddings=25, depth=1)),
+        "qwen3.5-moe": ("Qwen3_5Moe", dict(later, num_position_embeddings=25, depth=1)),
     }[family]
     return kind, getattr(transformers, f"{kind}Config")(
         text_config=decoder,
@@ -149,11 +172,11 @@ def make_config(family, tokenizer, tied, text, vision):
 def make_processor(family, kind, tokenizer):
     import transformers
 
-    later = family == "qwen3-vl"
+    later = family.startswith("qwen3")
     unit = 32 * 32 if later else 28 * 28
     shared = dict(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3) if later else {}
     video_kind = transformers.Qwen3VLVideoProcessor if later else transformers.Qwen2VLVideoProcessor
-    return getattr(transformers, f"{kind}Processor")(
+    return getattr(transformers, "Qwen3VLProcessor" if later else f"{kind}Processor")(
         image_processor=transformers.Qwen2VLImageProcessor(
             size={"shortest_edge": 4 * unit, "longest_edge": 30 * unit}, **shared
         ),
@@ -171,7 +194,11 @@ def randomise(model):
     generator = torch.Generator().manual_seed(7)
     for name, tensor in model.named_parameters():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:
+        if name.endswith("A_log"):  # from heads that forget at once to heads that hardly do
+            tensor.data = torch.linspace(-6, 3, len(tensor))
+        elif ".experts." in name:
+            tensor.data = noise * tensor.shape[-1] ** -0.5
+        elif tensor.ndim > 1:
             tensor.data = noise * tensor[0].numel() ** -0.5
         else:
             tensor.data = noise * 0.1 if name.endswith("bias") else 1 + noise * 0.2
@@ -216,14 +243,17 @@ def write_checkpoint(
     import transformers
 
     folder = Path(folder)
-    tokenizer = make_tokenizer()
-    kind, config = make_config(family, tokenizer, tied, text or {}, vision or {})
-    model = getattr(transformers, f"{kind}ForConditionalGeneration")(config)
+    if family in tiled.FAMILIES:
+        model = tiled.make_model(folder, family, tied, text or {}, vision or {})
+    else:
+        tokenizer = make_tokenizer()
+        kind, config = make_config(family, tokenizer, tied, text or {}, vision or {})
+        model = getattr(transformers, f"{kind}ForConditionalGeneration")(config)
+        make_processor(family, kind, tokenizer).save_pretrained(folder)
     randomise(model)
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size="300KB" if sharded else "50GB", save_original_format=published
     )
-    make_processor(family, kind, tokenizer).save_pretrained(folder)
     if published:
         rewrite_as_published(folder, family)
     return folder

@@ -1,6 +1,7 @@
 """PyTorch as the reference: one checkpoint and its samples through transformers, and through our step."""
 
 import json
+import re
 from pathlib import Path
 
 from support.programs import prep, train
@@ -28,7 +29,7 @@ def load(folder):
     if json.loads((Path(folder) / "config.json").read_text())["model_type"] == "mplug-owl":
         return mplug_owl.load(folder)
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     return model
@@ -39,6 +40,10 @@ def inputs(model, sample):
     device = next(model.parameters()).device
     batch = {name: value.to(device) for name, value in sample.items() if name != "labels"}
     batch["input_ids"] = batch["input_ids"][None]
+    if getattr(getattr(model, "config", None), "model_type", None) in ("idefics3", "smolvlm"):
+        return {name: batch[name][None] for name in batch.keys() & {"pixel_values"}} | {
+            "input_ids": batch["input_ids"]
+        }
     batch["position_ids"] = batch["position_ids"][:, None]
     return batch
 
@@ -66,9 +71,7 @@ def backward(model, samples, **options):
 
 def plain_name(name):
     """A tensor's name without what peft adds in memory or in its files."""
-    for part in ("base_model.model.", ".modules_to_save", ".base_layer", ".default"):
-        name = name.replace(part, "")
-    return name
+    return re.sub(r"base_model\.model\.|\.modules_to_save|\.base_layer(?!\.lora_)|\.default", "", name)
 
 
 def gradients(model):
@@ -129,20 +132,24 @@ def our_step(model, data, folder, **flags):
     return log(folder)[0], load_file(file)
 
 
-def assert_close(ours, theirs, tolerance=GRADIENT_TOLERANCE):
-    """The same names, and each tensor within `tolerance` in relative norm.
+def errors(ours, theirs):
+    """Each tensor's distance in relative norm. Both sides must have the same names and shapes.
 
     A gradient that is zero by its formula, as a key bias's without rotary positions, is rounding noise on
     both sides. So a norm counts as at least a hundred-thousandth of the largest.
     """
     assert sorted(ours) == sorted(theirs), set(ours) ^ set(theirs)
+    assert [name for name in ours if ours[name].shape != theirs[name].shape] == []
     floor = 1e-5 * max(tensor.norm().item() for tensor in theirs.values())
     assert floor > 0
-    errors = {}
-    for name, tensor in theirs.items():
-        assert ours[name].shape == tensor.shape, name
-        errors[name] = (ours[name] - tensor).norm().item() / max(tensor.norm().item(), floor)
-    far = {name: error for name, error in errors.items() if not error <= tolerance}
+    return {
+        name: (ours[name] - tensor).norm().item() / max(tensor.norm().item(), floor)
+        for name, tensor in theirs.items()
+    }
+
+
+def assert_close(ours, theirs, tolerance=GRADIENT_TOLERANCE):
+    far = {name: error for name, error in errors(ours, theirs).items() if not error <= tolerance}
     assert not far, far
 
 

@@ -20,6 +20,7 @@ struct vl_base_weights {
     size_t origin_count;
     size_t *first_block; /* of each origin, and then the number of all */
     vl_stored_blocks blocks;
+    json_t *copied; /* the first block of each tensor that an export may copy, by its name */
 
     atomic_bool failed;
     bool secured;
@@ -47,17 +48,30 @@ static vl_status hash_blocks(vl_base_weights *base, vl_error *err)
     return VL_OK;
 }
 
+static void add_copied(vl_base_weights *base, const vl_stored_tensor *const *tensors, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        json_object_set_new(base->copied, tensors[i]->name, json_integer((json_int_t)base->blocks.count));
+        vl_stored_blocks_add(&base->blocks, tensors[i]);
+    }
+}
+
 vl_status vl_base_weights_open(const vl_loader *loader, vl_ranks *ranks, vl_base_weights **out, vl_error *err)
 {
     vl_base_weights *base = vl_allocate(1, sizeof *base);
-    *base = (vl_base_weights){loader, ranks};
+    *base = (vl_base_weights){loader, ranks, .copied = json_object()};
     base->origins = vl_loader_origins(loader, &base->origin_count);
     base->first_block = vl_allocate(base->origin_count + 1, sizeof *base->first_block);
     for (size_t i = 0; i < base->origin_count; i++) {
-        if (base->origins[i].stored)
+        if (vl_is_rearranged(&base->origins[i]))
+            add_copied(base, base->origins[i].parts, (size_t)base->origins[i].part_count);
+        else if (base->origins[i].stored)
             vl_stored_blocks_add(&base->blocks, base->origins[i].stored);
         base->first_block[i + 1] = base->blocks.count;
     }
+    size_t unused_count;
+    const vl_stored_tensor *const *unused = vl_loader_unused(loader, &unused_count);
+    add_copied(base, unused, unused_count);
     vl_status status = hash_blocks(base, err);
     if (status == VL_OK)
         *out = base;
@@ -76,6 +90,7 @@ void vl_base_weights_close(vl_base_weights *base)
     free(base->spare_folder);
     free(base->blocks.items);
     free(base->first_block);
+    json_decref(base->copied);
     free(base);
 }
 
@@ -103,7 +118,9 @@ vl_status vl_base_weights_describe(const vl_base_weights *base, vl_fingerprint *
         const vl_origin *origin = &base->origins[i];
         uint64_t *sum = origin->stored == origin->in_model ? &parts[origin->parameter->part] : &adapter;
         for (size_t block = base->first_block[i]; block < base->first_block[i + 1]; block++)
-            *sum += vl_stored_block_term(&base->blocks.items[block], origin->name);
+            *sum +=
+                vl_stored_block_term(&base->blocks.items[block],
+                                     origin->parts ? base->blocks.items[block].tensor->name : origin->name);
     }
     for (vl_model_part part = 0; part < VL_PARTS; part++) {
         char *name = vl_format("the checksum of the base model's weights in the %s", vl_part_name(part));
@@ -119,7 +136,8 @@ static vl_chunks list_frozen(const vl_base_weights *base, const vl_export *expor
 {
     vl_chunks chunks = {0};
     for (const vl_origin *origin = base->origins; origin < base->origins + base->origin_count; origin++)
-        if (!origin->piece->trained && !origin->parameter->quantised && vl_export_holds(export, origin))
+        if (!origin->piece->trained && !origin->parameter->quantised && !vl_is_rearranged(origin) &&
+            vl_export_holds(export, origin))
             vl_chunks_add(&chunks, origin->parameter, origin->piece, VL_WEIGHTS,
                           origin->parameter->placement->flat->shard);
     return chunks;
@@ -197,6 +215,22 @@ vl_status vl_base_weights_read(void *context, const vl_origin *origin, int64_t f
         return VL_OK;
     base->failed = true;
     return vl_fail(err, VL_FAILED, "%s; put the base model's files back", failure.message);
+}
+
+vl_status vl_base_weights_copy(void *context, const vl_stored_tensor *tensor, int64_t first, int64_t count,
+                               void *values, vl_error *err)
+{
+    vl_base_weights *base = context;
+    const vl_stored_block *block =
+        &base->blocks.items[json_integer_value(json_object_get(base->copied, tensor->name)) +
+                            first / VL_BLOCK_ELEMENTS];
+    if (vl_stored_read(tensor, first, count, values, tensor->dtype, err) == VL_OK &&
+        XXH3_64bits(values, (size_t)vl_stored_block_bytes(block)) == block->hash)
+        return VL_OK;
+    base->failed = true;
+    return vl_fail(err, VL_FAILED,
+                   "%s: tensor %s has changed since the run began; put the base model's files back",
+                   tensor->path, tensor->name);
 }
 
 bool vl_base_weights_failed(const vl_base_weights *base)

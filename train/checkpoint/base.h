@@ -26,5 +26,8 @@ bool vl_base_weights_secure(vl_base_weights *base, const vl_export *export, cons
 /* A vl_frozen_source, with the base weights as its context. */
 vl_status vl_base_weights_read(void *context, const vl_origin *origin, int64_t first, int64_t count,
                                void *values, vl_dtype dtype, vl_error *err);
-/* Whether that has failed since the last call of vl_base_weights_secure(). */
+/* A vl_copy_source, likewise. What it copies has no spare. */
+vl_status vl_base_weights_copy(void *context, const vl_stored_tensor *tensor, int64_t first, int64_t count,
+                               void *values, vl_error *err);
+/* Whether either has failed since the last call of vl_base_weights_secure(). */
 bool vl_base_weights_failed(const vl_base_weights *base);

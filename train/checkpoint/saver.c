@@ -42,6 +42,7 @@ vl_saver *vl_saver_create(const vl_saver_setup *setup, const vl_export *export)
     vl_saver *saver = vl_allocate(1, sizeof *saver);
     *saver = (vl_saver){*setup, *export};
     saver->export.frozen_source = vl_base_weights_read;
+    saver->export.copy_source = vl_base_weights_copy;
     saver->export.frozen_context = setup->base;
     saver->checksums = vl_allocate((size_t)store->plan.ranks, sizeof *saver->checksums);
     vl_shard_add_chunks(store, VL_MASTER, &saver->chunks);

@@ -1,14 +1,16 @@
 #include "train/model/decoder.h"
 
 #include "kernels/operations/gather.h"
+#include "train/model/feed_forward/experts.h"
 #include "train/model/feed_forward/mlp.h"
 #include "train/model/mixers/attention.h"
+#include "train/model/mixers/delta_net.h"
 
 #include <stdlib.h>
 
 static vl_norm_design norm_of(const vl_decoder_config *config)
 {
-    return (vl_norm_design){VL_RMS_NORM, config->norm_epsilon};
+    return (vl_norm_design){VL_RMS_NORM, config->norm_epsilon, config->norm_offset};
 }
 
 static vl_mixer *declare_attention(vl_inventory *inventory, const vl_decoder_config *config)
@@ -25,6 +27,7 @@ static vl_mixer *declare_attention(vl_inventory *inventory, const vl_decoder_con
         .norm = norm_of(config),
         .bias = config->qkv_bias,
         .out_bias = config->output_bias,
+        .gated = config->gated_attention,
     };
     return vl_attention_declare(inventory, &design);
 }
@@ -56,8 +59,15 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
     for (int i = 0; i < config->layers; i++) {
         vl_block *block = &decoder->blocks[i];
         vl_block_declare(block, inventory, VL_DECODER, layers, i, config->layers, &batch->tokens.keys);
-        block->mixer = declare_attention(inventory, config);
-        block->feed_forward = declare_mlp(inventory, config);
+        block->mixer =
+            config->mixers[i] == VL_DELTA_NET
+                ? vl_delta_net_declare(inventory, config->width, config->delta_net, norm_of(config))
+                : declare_attention(inventory, config);
+        block->feed_forward = config->feed_forwards[i] == VL_EXPERTS
+                                  ? vl_experts_declare(inventory, config->width, config->experts,
+                                                       norm_of(config), &decoder->balance)
+                                  : declare_mlp(inventory, config);
+        decoder->balance.layers += config->feed_forwards[i] == VL_EXPERTS;
     }
     free(layers);
 
@@ -67,7 +77,8 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
 
 void vl_decoder_reserve(vl_decoder *decoder, vl_staging *stage)
 {
-    vl_rotary_reserve(&decoder->rotary, stage, decoder->config->head_size);
+    vl_rotary_reserve(&decoder->rotary, stage, vl_rotary_width(decoder->config));
+    decoder->balance.tallies = VL_NONE;
 }
 
 /* Time, row and column take the frequencies in sections, or in turns while their sections last. */
@@ -105,6 +116,21 @@ void vl_decoder_copy_state(const vl_kernels *k, const vl_decoder *decoder, int32
     }
 }
 
+void vl_decoder_start_balance(vl_runner *run, vl_decoder *decoder, const vl_batch *batch)
+{
+    vl_tensor tallies =
+        vl_take_as(run, VL_F32, batch->spans.count, 2 * (int64_t)decoder->config->experts.count, VL_KEPT);
+    vl_op_zero(run->k, tallies);
+    decoder->balance = (vl_balance){batch->spans.count, decoder->balance.layers, batch->spans.items.device,
+                                    tallies, batch->span_weights.device};
+}
+
+void vl_decoder_balance_losses(const vl_runner *run, const vl_decoder *decoder, float *losses)
+{
+    if (decoder->balance.tallies.data)
+        vl_op_balance_loss(run->k, &decoder->balance, losses);
+}
+
 static vl_lookup token_lookup(vl_staged ids)
 {
     return (vl_lookup){1, ids.device, NULL};
@@ -117,7 +143,8 @@ static void add_features(const vl_runner *run, const vl_features *features, int 
         vl_op_gather_rows(run->k, vl_onto(x), features->sets[set], rows->features.device, NULL);
 }
 
-/* Only the outputs pass through the second part of the last block. In decoding, all rows are outputs. */
+/* Only the outputs pass through the second part of the last block, unless a balance loss needs every row's
+ * choices. In decoding, all rows are outputs. */
 vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,
                              const vl_features *features, const vl_cache_access *cache)
 {
@@ -125,7 +152,8 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
     decoder->outputs =
         (vl_row_selection){batch->size.outputs, batch->output_tokens.device, batch->token_outputs.device,
                            batch->outputs.keys.device, batch->prefixes.count > 0};
-    vl_block_context context = {batch->spans, batch->prefixes, .causal = true, .cache = cache};
+    vl_block_context context = {batch->spans, batch->prefixes, batch->sequences, .causal = true,
+                                .cache = cache};
     context.angles = vl_rotary_angles(run, &decoder->rotary, batch->positions, 3, batch->size.tokens);
 
     vl_tensor x = vl_take(run, batch->size.tokens, decoder->config->width, VL_KEPT);
@@ -135,8 +163,15 @@ vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch
 
     for (int i = 0; i < layers; i++) {
         add_features(run, features, i, x, &batch->tokens);
-        context.selection = i == layers - 1 && !(cache && cache->sequences) ? &decoder->outputs : NULL;
+        context.selection = i == layers - 1 && !(cache && cache->sequences) && !decoder->balance.tallies.data
+                                ? &decoder->outputs
+                                : NULL;
         x = vl_block_forward(run, &decoder->blocks[i], &context, x);
+    }
+    if (decoder->balance.tallies.data) {
+        vl_tensor all = x;
+        x = vl_take(run, decoder->outputs.count, x.columns, VL_KEPT);
+        vl_op_gather_rows(run->k, vl_into(x), all, decoder->outputs.rows, NULL);
     }
     add_features(run, features, layers, x, &batch->outputs);
     return vl_final_norm_forward(run, &decoder->end, x);
@@ -156,8 +191,13 @@ void vl_decoder_backward(vl_runner *run, vl_decoder *decoder, const vl_batch *ba
     if (layers < sets)
         vl_op_scatter_rows(run->k, vl_into(gradients->sets[layers]), d_outputs,
                            batch->outputs.features.device, NULL);
+    vl_tensor dy = d_outputs;
+    if (decoder->balance.tallies.data) {
+        dy = vl_piecemeal(dx);
+        vl_op_gather_rows(run->k, vl_into(dy), d_outputs, decoder->outputs.places, NULL);
+    }
     for (int i = layers - 1; i >= 0; i--) {
-        vl_block_backward(run, &decoder->blocks[i], dx, i == layers - 1 ? d_outputs : dx);
+        vl_block_backward(run, &decoder->blocks[i], dx, i == layers - 1 ? dy : dx);
         if (i < sets)
             vl_op_gather_rows(run->k, vl_into(gradients->sets[i]), dx, batch->feature_tokens.device, NULL);
     }

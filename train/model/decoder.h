@@ -1,6 +1,7 @@
 /* The decoder of every family: embeddings with the tower's features among them, causal blocks, and a norm. */
 #pragma once
 
+#include "kernels/operations/routing.h"
 #include "train/model/layers/block.h"
 #include "train/model/layers/norm.h"
 #include "train/model/layers/rotary.h"
@@ -15,6 +16,7 @@ typedef struct {
     vl_final_norm end;
     vl_rotary rotary;
     vl_row_selection outputs;
+    vl_balance balance; /* has tallies only in a pass that takes the experts' balance loss */
 } vl_decoder;
 
 /* `prefix` starts its tensors' names. `config` must outlive it, and so must the batch that it is trained on.
@@ -28,6 +30,11 @@ void vl_decoder_arrange(vl_decoder *decoder);
 void vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, const vl_cache_plan *plan);
 /* Queues a copy of all that the mixers keep for a slot. */
 void vl_decoder_copy_state(const vl_kernels *k, const vl_decoder *decoder, int32_t to, int32_t from);
+
+/* Makes the next forward and backward pass take the experts' balance loss, with the batch's span weights. The
+ * second, between the two, writes each span's if it is taken. */
+void vl_decoder_start_balance(vl_runner *run, vl_decoder *decoder, const vl_batch *batch);
+void vl_decoder_balance_losses(const vl_runner *run, const vl_decoder *decoder, float *losses);
 
 /* Returns the batch's output rows, kept. `cache` is optional. */
 vl_tensor vl_decoder_forward(vl_runner *run, vl_decoder *decoder, const vl_batch *batch,

@@ -179,6 +179,8 @@ static void fill_step(vl_decoding *self, vl_batch *batch, const vl_decoding_row 
             ((float *)batch->positions.host)[axis * all + i] = row.position;
         ((vl_cached_sequence *)self->sequences.host)[i] =
             (vl_cached_sequence){row.place.slot, row.prompt, row.answer + 1};
+        ((vl_recurrent_span *)batch->sequences.waves[VL_FIRST_WAVE].items.host)[i] =
+            (vl_recurrent_span){(int32_t)i, 1, row.place.slot, row.place.slot};
         ((uint64_t *)self->keys.host)[i] = row.key;
         ((int32_t *)self->slots.host)[i] = row.place.slot;
         self->tokens += row.prompt + row.answer + 1;

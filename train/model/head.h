@@ -16,8 +16,9 @@ typedef struct {
 
 /* Float32. */
 typedef struct {
-    float *losses; /* for each output */
-    float *scores; /* outputs x classes, if the outputs are the last rows */
+    float *losses;         /* for each output */
+    float *scores;         /* outputs x classes, if the outputs are the last rows */
+    float *balance_losses; /* for each span, if the pass takes them; no head does */
 } vl_head_results;
 
 struct vl_head_kind {

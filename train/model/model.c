@@ -67,6 +67,8 @@ static void reserve(vl_network *network, vl_queued_pass *into, vl_batch_size siz
     into->reference = vl_stage_take(&into->stage, size.outputs, sizeof(float));
     into->scores =
         vl_stage_take(&into->stage, scored ? size.outputs * network->head->classes : 0, sizeof(float));
+    into->balance_losses =
+        vl_stage_take(&into->stage, network->balance_factor > 0 ? size.samples : 0, sizeof(float));
     into->result_bytes = into->stage.used;
     vl_network_reserve(network, &into->stage, size);
 }
@@ -116,7 +118,9 @@ static void compute(vl_network *network, vl_runner *run, const vl_queued_pass *f
         weigh_labels(run->k, &network->batch, from, pack, pass);
     }
     if (run->training || !pass->weigh)
-        vl_network_loss(network, run, &state, (vl_head_results){from->losses.device, from->scores.device});
+        vl_network_loss(
+            network, run, &state,
+            (vl_head_results){from->losses.device, from->scores.device, from->balance_losses.device});
 }
 
 /* Rehearses the largest pack, for each purpose that the plan allows. */
@@ -150,6 +154,8 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
     if (plan->answers && model->network->head->label_smoothing > 0)
         return vl_fail(err, VL_USAGE,
                        "--label_smoothing_factor cannot be used to learn from several answers to a prompt");
+    if (plan->answers > 0 && model->network->balance_factor > 0)
+        return vl_fail(err, VL_USAGE, "--router_aux_loss_coef is not supported where answers share a prompt");
     vl_footprint bytes = measure(model->network, plan, k->dtype);
     release_memory(model);
     *model = (vl_model){model->network, k, *plan, .stage_bytes = bytes.stage, .arena_bytes = bytes.arena};
@@ -174,12 +180,16 @@ const vl_model_plan *vl_model_planned(const vl_model *model)
 
 static void fill_outcomes(const vl_network *network, const vl_queued_pass *from)
 {
-    vl_head_results results = {from->losses.host, from->scores.host};
+    vl_head_results results = {from->losses.host, from->scores.host, from->balance_losses.host};
     for (int32_t i = 0; i < from->count; i++) {
         vl_queued_sample sample = from->samples[i];
         if (sample.outputs)
             from->outcomes[i] =
                 network->head_kind->outcome(network->head, results, sample.outputs, sample.target);
+        if (sample.balanced_spans)
+            from->outcomes[i].loss +=
+                network->balance_factor * (double)sample.outputs * *results.balance_losses;
+        results.balance_losses += sample.balanced_spans;
         results.losses += sample.outputs;
         results.scores +=
             network->head_kind->outputs == VL_LAST_ROWS ? sample.outputs * network->head->classes : 0;
@@ -246,7 +256,9 @@ vl_status vl_model_run(vl_model *model, const vl_pack *pack, vl_pass pass, vl_ou
     queued->count = pack->count;
     for (int32_t i = 0; i < pack->count; i++) {
         const vl_sample *sample = &pack->entries[i].sample;
-        queued->samples[i] = (vl_queued_sample){vl_sample_outputs(sample, source.outputs), sample->target};
+        queued->samples[i] =
+            (vl_queued_sample){vl_sample_outputs(sample, source.outputs), sample->target,
+                               pass.training && model->network->balance_factor > 0 && sample->tokens > 0};
         outcomes[i] = (vl_outcome){0};
     }
     return VL_OK;

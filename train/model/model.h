@@ -43,7 +43,7 @@ typedef struct {
 
 /* What a pass found for one sample of its pack. */
 typedef struct {
-    double loss;       /* summed over its labels, unweighted */
+    double loss; /* summed over its labels, unweighted; in training, each label bears any balance loss */
     double prediction; /* the class or the value, if the task has one */
 } vl_outcome;
 

@@ -16,6 +16,10 @@ vl_status vl_network_declare(vl_network *network, const vl_model_design *design,
     vl_decoder_declare(&network->decoder, inventory, &config->decoder, config->family->decoder_prefix,
                        &network->batch);
     network->head = design->head->declare(inventory, config, &network->decoder, design->tuning);
+    network->balance_factor = design->tuning->router_aux_loss_coef;
+    if (network->balance_factor > 0 && !network->decoder.balance.layers)
+        return vl_fail(err, VL_USAGE, "--router_aux_loss_coef: this %s model has no experts",
+                       config->family->name);
     VL_TRY(design->frozen ? vl_choose_frozen(inventory, design->tuning, err)
                           : vl_choose_trained(inventory, design->tuning, config->added_tokens > 0, err));
     for (int64_t i = 0; i < vl_parameters_count(parameters); i++) {
@@ -62,6 +66,8 @@ void vl_network_arrange(vl_network *network, const vl_batch_source *source)
         if (source->pack->entries[i].sample.tokens)
             network->head_kind->stage_target(network->head, source->pack->entries[i].sample.target, batch,
                                              output++);
+    for (int i = 0; i < batch->spans.count; i++)
+        ((float *)batch->span_weights.host)[i] *= (float)network->balance_factor;
     vl_decoder_arrange(&network->decoder);
     free(feature_rows);
 }
@@ -120,6 +126,8 @@ vl_network_state vl_network_forward(vl_network *network, vl_runner *run, float t
     state.after_tower = vl_mark_arena(run);
     if (reference && !network->adapts_tower)
         run_reference(network, run, &state.features, temperature, reference);
+    if (run->training && network->balance_factor > 0)
+        vl_decoder_start_balance(run, &network->decoder, &network->batch);
     vl_tensor x = vl_decoder_forward(run, &network->decoder, &network->batch, &state.features, NULL);
     state.outputs = temper(run, x, temperature);
     return state;
@@ -129,6 +137,7 @@ void vl_network_loss(vl_network *network, vl_runner *run, const vl_network_state
                      vl_head_results results)
 {
     vl_tensor x = state->outputs;
+    vl_decoder_balance_losses(run, &network->decoder, results.balance_losses);
     vl_tensor dx = vl_has_backward(run, network->decoder.end.layer)
                        ? vl_take(run, x.rows, x.columns, VL_SCRATCH)
                        : VL_NONE;

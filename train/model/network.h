@@ -15,6 +15,7 @@ typedef struct {
     vl_batch batch;
     bool adapts_tower;
     int64_t weights_version; /* rises whenever the weights may have changed */
+    double balance_factor;   /* of the experts' balance loss in training */
 } vl_network;
 
 /* Free it after a failure too. */

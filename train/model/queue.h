@@ -8,6 +8,7 @@ enum { VL_QUEUED_PASSES = 2 };
 typedef struct {
     int64_t outputs;
     double target;
+    int32_t balanced_spans; /* those of its spans that have a balance loss */
 } vl_queued_sample;
 
 /* The stage of one queued pass. The host fills one while the device works from the other. Results come first
@@ -15,7 +16,7 @@ typedef struct {
 typedef struct {
     vl_staging stage;
     vl_event *uploaded, *done;
-    vl_staged losses, reference, scores;
+    vl_staged losses, reference, scores, balance_losses;
     int64_t result_bytes;
     /* What to make of the results. */
     vl_outcome *outcomes;

@@ -14,7 +14,14 @@ typedef enum {
     VL_HEAD,
     VL_PARTS
 } vl_model_part; /* each has its learning rate */
-typedef enum { VL_MATRIX, VL_EMBEDDING, VL_NORM_WEIGHT, VL_BIAS, VL_ADAPTER } vl_parameter_kind;
+typedef enum {
+    VL_MATRIX,
+    VL_EMBEDDING,
+    VL_NORM_WEIGHT,
+    VL_BIAS,   /* or another vector that is 0 in an untrained model */
+    VL_FILTER, /* a depthwise convolution's */
+    VL_ADAPTER,
+} vl_parameter_kind;
 
 /* How a tensor starts when no file holds it. */
 typedef struct {
@@ -22,7 +29,7 @@ typedef struct {
     float value; /* the constant, the standard deviation or the bound */
 } vl_initial;
 
-enum { VL_MAX_PIECES = 3, VL_MAX_AXES = 5 };
+enum { VL_MAX_PIECES = 4, VL_MAX_AXES = 5 };
 
 /* A linear layer gains B * A from its adapter, and an embedding the transpose of that. */
 typedef enum { VL_BASE_TENSOR, VL_LORA_A, VL_LORA_B, VL_LORA_EMBEDDING_A, VL_LORA_EMBEDDING_B } vl_piece_role;
@@ -37,6 +44,8 @@ typedef struct vl_piece {
     vl_initial initial;
     vl_piece_role role;
     const struct vl_piece *adapts; /* NULL for a base tensor */
+    /* Of experts' matrices: the names of the one or two layers that each holds. The second may be NULL. */
+    const char *const *expert_parts;
 } vl_piece;
 
 /* One matrix on the device. Its pieces, such as Q, K and V, share a matmul. What no piece covers is

@@ -15,10 +15,17 @@
 /* Variants that change what the adapter computes. */
 static void refuse_variants(vl_fields file)
 {
-    static const char *const keys[] = {"use_dora",          "use_qalora",        "use_bdlora",
-                                       "lora_bias",         "fan_in_fan_out",    "rank_pattern",
-                                       "alpha_pattern",     "layer_replication", "trainable_token_indices",
-                                       "target_parameters", "arrow_config",      "alora_invocation_tokens"};
+    static const char *const keys[] = {"use_dora",
+                                       "use_qalora",
+                                       "use_bdlora",
+                                       "lora_bias",
+                                       "fan_in_fan_out",
+                                       "rank_pattern",
+                                       "alpha_pattern",
+                                       "layer_replication",
+                                       "trainable_token_indices",
+                                       "arrow_config",
+                                       "alora_invocation_tokens"};
     const char *type = vl_field_text(file, "peft_type", "missing");
     if (strcmp(type, "LORA") != 0)
         vl_field_fault(file, "peft_type", "is %s; only LORA is supported", type);
@@ -26,6 +33,13 @@ static void refuse_variants(vl_fields file)
         const json_t *value = vl_field(file, keys[i]);
         if (json_is_true(value) || json_object_size(value) || json_array_size(value))
             vl_field_fault(file, keys[i], "is set, which is not supported");
+    }
+    const json_t *tensors = vl_field(file, "target_parameters");
+    for (size_t i = 0; i < json_array_size(tensors); i++) {
+        const char *name = json_string_value(json_array_get(tensors, i));
+        if (!name || !vl_ends_with(name, "_proj"))
+            vl_field_fault(file, "target_parameters",
+                           "may name only the experts' gate_up_proj and down_proj");
     }
     static const char *const rebasing[] = {"pissa", "olora", "corda", "loftq", "lora_ga"};
     const char *start = json_string_value(vl_field(file, "init_lora_weights"));
@@ -94,6 +108,26 @@ static vl_status read_model(const vl_settings *settings, vl_model_config *model,
     return status;
 }
 
+/* Where peft adapts bare tensors, as it does experts, its names end at their module, and only
+ * target_parameters says which they are. Returns whether it has any of that module. */
+static bool adopt_tensors(const json_t *config, const char *adapted, vl_strings *targets)
+{
+    size_t length = strlen(adapted) - (vl_ends_with(adapted, ".base_layer") ? strlen(".base_layer") : 0);
+    const json_t *entries = json_object_get(config, "target_parameters");
+    bool any = false;
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const char *entry = json_string_value(json_array_get(entries, i)),
+                   *dot = entry ? strrchr(entry, '.') : NULL;
+        char *name = entry ? vl_format("%.*s.%s", (int)length, adapted, dot ? dot + 1 : entry) : NULL;
+        bool fits = name && strstr(name, ".experts.") && vl_ends_with(name, entry);
+        if (fits && vl_strings_find(targets, name) < 0)
+            vl_strings_add(targets, name);
+        any |= fits;
+        free(name);
+    }
+    return any;
+}
+
 /* The tensors say which modules are meant, whatever patterns chose them and whatever they were called then.
  */
 static vl_status adopt_modules(vl_settings *settings, const json_t *config, const vl_safetensors *file,
@@ -109,9 +143,10 @@ static vl_status adopt_modules(vl_settings *settings, const json_t *config, cons
     for (size_t i = 0; i < vl_safetensors_count(file); i++) {
         char *name = vl_memory_name(model.family, vl_safetensors_at(file, i)->name);
         char *adapted = vl_adapted_module(name), *module = vl_module_of(name);
-        if (adapted && vl_strings_find(&tuning->lora_target_modules, adapted) < 0)
+        if (adapted && !adopt_tensors(config, adapted, &tuning->lora_target_modules) &&
+            vl_strings_find(&tuning->lora_target_modules, adapted) < 0)
             vl_strings_add(&tuning->lora_target_modules, adapted);
-        bool saved = (frozen && vl_ends_with(name, ".weight")) ||
+        bool saved = (frozen && (vl_ends_with(name, ".weight") || vl_ends_with(module, ".experts"))) ||
                      is_listed(json_object_get(config, "modules_to_save"), module);
         if (!adapted && !saved_are_given && saved && vl_strings_find(&tuning->modules_to_save, module) < 0)
             vl_strings_add(&tuning->modules_to_save, module);

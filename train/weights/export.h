@@ -20,6 +20,10 @@ enum { VL_EXPORT_CHUNK = 1 << 24 };
  * shared/model/checksum.h at a time. */
 typedef vl_status vl_frozen_source(void *context, const vl_origin *origin, int64_t first, int64_t count,
                                    void *values, vl_dtype dtype, vl_error *err);
+/* Likewise for vl_stored_read(), where a tensor is copied as it is: one that is unused, or frozen experts in
+ * another layout than memory's. */
+typedef vl_status vl_copy_source(void *context, const vl_stored_tensor *tensor, int64_t first, int64_t count,
+                                 void *values, vl_error *err);
 
 /* What training settled, for the files beside the weights. Zero keeps what the source says. */
 typedef struct {
@@ -50,7 +54,8 @@ typedef struct {
     vl_adapter_settings adapter;
     bool merged;  /* the source has folded the adapters in: write a whole model without them */
     bool float32; /* write trained pieces unrounded, in place of the source's type */
-    vl_frozen_source *frozen_source; /* may be NULL */
+    vl_frozen_source *frozen_source; /* both may be NULL */
+    vl_copy_source *copy_source;
     void *frozen_context;
     uint64_t *checksum; /* gets that of the written tensors; may be NULL */
 } vl_export;

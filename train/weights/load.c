@@ -2,6 +2,7 @@
 
 #include "shared/base/random.h"
 #include "shared/model/family.h"
+#include "train/weights/experts.h"
 #include "train/weights/files.h"
 #include "train/weights/names.h"
 #include "train/weights/tie.h"
@@ -22,6 +23,10 @@ struct vl_loader {
         vl_origin *items;
         size_t count, capacity;
     } origins;
+    struct {
+        const vl_stored_tensor **items;
+        size_t count, capacity;
+    } unused;
     json_t *places; /* each origin's index, by its name and by its piece's */
 };
 
@@ -75,27 +80,107 @@ static vl_origin *find_table(const vl_loader *self, bool (*is_table)(const char 
     return NULL;
 }
 
-static vl_status check_tensor(const vl_loader *self, const vl_origin *origin, vl_error *err)
+static vl_status check_tensor(const vl_stored_tensor *stored, int axes, const int64_t *expected,
+                              vl_error *err)
 {
-    const vl_stored_tensor *stored = origin->stored;
-    const vl_piece *piece = origin->piece;
     if (stored->dtype > VL_F16)
         return vl_fail(err, VL_BAD_DATA, "%s: tensor %s: its type is %s; F32, BF16 and F16 can be trained",
                        stored->path, stored->name, vl_dtype_name(stored->dtype));
-    int64_t expected[VL_MAX_AXES];
-    memcpy(expected, piece->shape, sizeof expected);
-    if (vl_is_embedding_name(origin->name) || vl_is_head_name(origin->name))
-        expected[0] = self->config.stored_vocabulary;
-    if (stored->axes == piece->axes &&
-        memcmp(stored->shape, expected, (size_t)piece->axes * sizeof(int64_t)) == 0)
+    if (stored->axes == axes && memcmp(stored->shape, expected, (size_t)axes * sizeof(int64_t)) == 0)
         return VL_OK;
     vl_buffer shapes = {0};
     vl_append_shape(&shapes, stored->axes, stored->shape);
     vl_buffer_append_text(&shapes, ", but the configuration needs ");
-    vl_append_shape(&shapes, piece->axes, expected);
+    vl_append_shape(&shapes, axes, expected);
     vl_error_set(err, VL_BAD_DATA, "%s: tensor %s: its shape is %s", stored->path, stored->name, shapes.data);
     vl_buffer_free(&shapes);
     return VL_BAD_DATA;
+}
+
+static vl_status check_shape(const vl_loader *self, const vl_origin *origin, vl_error *err)
+{
+    const vl_piece *piece = origin->piece;
+    int64_t expected[VL_MAX_AXES];
+    memcpy(expected, piece->shape, sizeof expected);
+    if (vl_is_embedding_name(origin->name) || vl_is_head_name(origin->name))
+        expected[0] = self->config.stored_vocabulary;
+    return check_tensor(origin->stored, piece->axes, expected, err);
+}
+
+static vl_status check_parts(const vl_loader *self, const vl_origin *origin, vl_error *err)
+{
+    const vl_piece *piece = origin->piece;
+    if (origin->part_count == 1)
+        return check_tensor(origin->in_model, 3, origin->in_model->shape, err);
+    for (int64_t part = 0; part < origin->part_count; part++) {
+        if (!origin->parts[part]) {
+            char *name = vl_expert_part_name(piece, part);
+            vl_error_set(err, VL_BAD_DATA, "%s: tensor %s is missing", self->folder, name);
+            free(name);
+            return VL_BAD_DATA;
+        }
+        int64_t shape[] = {piece->rows / origin->part_count, piece->columns};
+        VL_TRY(check_tensor(origin->parts[part], 2, shape, err));
+    }
+    return VL_OK;
+}
+
+/* For each tensor that could hold one expert's layer: its origin's index and its part, by its name. */
+static json_t *list_expert_parts(const vl_loader *self)
+{
+    json_t *parts = json_object();
+    for (size_t i = 0; i < self->origins.count; i++)
+        for (int64_t part = 0; part < vl_expert_part_count(self->origins.items[i].piece); part++) {
+            char *name = vl_expert_part_name(self->origins.items[i].piece, part);
+            json_object_set_new(parts, name, json_pack("[II]", (json_int_t)i, (json_int_t)part));
+            free(name);
+        }
+    return parts;
+}
+
+static vl_status refuse_repetition(const vl_stored_tensor *tensor, const vl_stored_tensor *earlier,
+                                   vl_error *err)
+{
+    return vl_fail(err, VL_BAD_DATA, "%s: tensor %s: it repeats %s", tensor->path, tensor->name,
+                   earlier->name);
+}
+
+static vl_status add_part(vl_origin *origin, int64_t part, int64_t count, const vl_stored_tensor *tensor,
+                          vl_error *err)
+{
+    if (origin->in_model && origin->part_count != count)
+        return refuse_repetition(tensor, origin->in_model, err);
+    if (!origin->parts) {
+        origin->parts = vl_allocate((size_t)count, sizeof *origin->parts);
+        origin->part_count = count;
+    }
+    if (origin->parts[part])
+        return refuse_repetition(tensor, origin->parts[part], err);
+    origin->parts[part] = tensor;
+    if (!origin->in_model || part == 0)
+        origin->stored = origin->in_model = tensor;
+    return VL_OK;
+}
+
+/* Takes the tensor if it is unused, or holds experts in another layout than memory's. */
+static vl_status match_special(vl_loader *self, const json_t *expert_parts, const char *name,
+                               const vl_stored_tensor *tensor, bool *taken, vl_error *err)
+{
+    const char *unused = self->config.family->unused_prefix;
+    const json_t *place = json_object_get(expert_parts, name);
+    vl_origin *origin = find_origin(self, name);
+    *taken = true;
+    if (place) {
+        origin = &self->origins.items[json_integer_value(json_array_get(place, 0))];
+        return add_part(origin, json_integer_value(json_array_get(place, 1)),
+                        vl_expert_part_count(origin->piece), tensor, err);
+    }
+    if (origin && vl_is_stored_transposed(origin->piece, tensor))
+        return add_part(origin, 0, 1, tensor, err);
+    *taken = unused && vl_starts_with(tensor->name, unused);
+    if (*taken)
+        VL_PUSH(&self->unused, tensor);
+    return VL_OK;
 }
 
 /* A tied model's files may repeat the table as the head, but must not hold another. */
@@ -111,7 +196,7 @@ static vl_status check_tied_copy(const vl_stored_tensor *head, const vl_stored_t
                    head->path, head->name);
 }
 
-static vl_status match_files(vl_loader *self, int set, vl_error *err)
+static vl_status match_files(vl_loader *self, int set, const json_t *expert_parts, vl_error *err)
 {
     const vl_stored_tensor *spare_head = NULL;
     for (size_t i = 0; i < vl_safetensors_count(self->files[set]); i++) {
@@ -120,8 +205,13 @@ static vl_status match_files(vl_loader *self, int set, vl_error *err)
             continue;
         char *name = vl_memory_name(self->config.family, tensor->name);
         vl_origin *origin = find_origin(self, name);
-        bool is_head = vl_is_head_name(name);
+        bool is_head = vl_is_head_name(name), taken = false;
+        vl_status status =
+            set == MODEL ? match_special(self, expert_parts, name, tensor, &taken, err) : VL_OK;
         free(name);
+        VL_TRY(status);
+        if (taken)
+            continue;
         if (!origin && !is_head)
             return vl_fail(err, VL_BAD_DATA, "%s: tensor %s: this %s model has no place for it", tensor->path,
                            tensor->name, self->config.family->name);
@@ -130,8 +220,7 @@ static vl_status match_files(vl_loader *self, int set, vl_error *err)
             continue;
         }
         if (set == MODEL && origin->in_model)
-            return vl_fail(err, VL_BAD_DATA, "%s: tensor %s: it repeats %s", tensor->path, tensor->name,
-                           origin->in_model->name);
+            return refuse_repetition(tensor, origin->in_model, err);
         origin->stored = tensor;
         if (set == MODEL)
             origin->in_model = tensor;
@@ -169,7 +258,10 @@ static vl_status check_origin(const vl_loader *self, vl_origin *origin, vl_error
         return vl_fail(err, VL_BAD_DATA, "%s: tensor %s is missing", self->folder, origin->name);
     if (!origin->stored)
         return VL_OK;
-    VL_TRY(check_tensor(self, origin, err));
+    if (origin->parts)
+        VL_TRY(check_parts(self, origin, err));
+    if (!vl_is_rearranged(origin))
+        VL_TRY(check_shape(self, origin, err));
     bool is_table = vl_is_embedding_name(origin->name) || vl_is_head_name(origin->name);
     if (is_table && (self->config.added_tokens || origin->piece->rows > self->config.stored_vocabulary))
         return find_mean_row(self, origin, err);
@@ -184,9 +276,13 @@ static vl_status open_files(vl_loader *self, vl_error *err)
         VL_TRY(vl_weight_files_open(self->adapter, "non_lora_state_dict", false, &self->files[ADAPTER_EXTRAS],
                                     err));
     }
-    for (int set = 0; set < FILE_SETS; set++)
+    json_t *expert_parts = list_expert_parts(self);
+    vl_status status = VL_OK;
+    for (int set = 0; set < FILE_SETS && status == VL_OK; set++)
         if (self->files[set])
-            VL_TRY(match_files(self, set, err));
+            status = match_files(self, set, expert_parts, err);
+    json_decref(expert_parts);
+    VL_TRY(status);
     vl_origin *head = find_table(self, vl_is_head_name), *table = find_table(self, vl_is_embedding_name);
     if (self->config.untied_from != VL_NOT_UNTIED && head && table && head->stored == head->in_model)
         head->stored = self->config.untied_from == VL_STORED_EMBEDDING ? table->in_model : table->stored;
@@ -222,11 +318,13 @@ void vl_loader_close(vl_loader *loader)
     for (size_t i = 0; i < loader->origins.count; i++) {
         free(loader->origins.items[i].name);
         free(loader->origins.items[i].mean_row);
+        free(loader->origins.items[i].parts);
     }
     for (int set = 0; set < FILE_SETS; set++)
         vl_safetensors_close(loader->files[set]);
     json_decref(loader->places);
     free(loader->origins.items);
+    free(loader->unused.items);
     free(loader->folder);
     free(loader->adapter);
     free(loader);
@@ -288,6 +386,29 @@ static void fill_new_rows(const vl_loader *self, const vl_origin *origin, int64_
     }
 }
 
+static vl_status read_tensor(const void *tensor, int64_t first, int64_t count, void *values, vl_dtype dtype,
+                             vl_error *err)
+{
+    return vl_stored_read(tensor, first, count, values, dtype, err);
+}
+
+static vl_status read_parts(const vl_origin *origin, int64_t first, int64_t count, char *values,
+                            vl_dtype dtype, vl_error *err)
+{
+    const vl_stored_tensor *tensor = origin->in_model;
+    if (origin->part_count == 1)
+        return vl_read_transposed(
+            &(vl_matrix_source){tensor->shape[1], tensor->shape[2], dtype, read_tensor, tensor}, first, count,
+            values, err);
+    for (int64_t done = 0, each = vl_stored_elements(tensor); done < count;) {
+        int64_t at = first + done, run = VL_MIN(count - done, each - at % each);
+        VL_TRY(vl_stored_read(origin->parts[at / each], at % each, run,
+                              values + (size_t)done * vl_dtype_size(dtype), dtype, err));
+        done += run;
+    }
+    return VL_OK;
+}
+
 vl_status vl_loader_read(const vl_loader *loader, const vl_piece *piece, int64_t first, int64_t count,
                          void *values, vl_dtype dtype, vl_error *err)
 {
@@ -297,6 +418,8 @@ vl_status vl_loader_read(const vl_loader *loader, const vl_piece *piece, int64_t
         draw(loader, origin, first, count, values, dtype);
         return VL_OK;
     }
+    if (vl_is_rearranged(origin))
+        return read_parts(origin, first, count, values, dtype, err);
     int64_t stored = VL_MIN(count, vl_stored_elements(origin->stored) - first);
     if (stored > 0)
         VL_TRY(vl_stored_read(origin->stored, first, stored, values, dtype, err));
@@ -335,4 +458,10 @@ const vl_origin *vl_loader_find_in(const vl_loader *loader, const char *module, 
     const vl_origin *origin = vl_loader_find(loader, name);
     free(name);
     return origin;
+}
+
+const vl_stored_tensor *const *vl_loader_unused(const vl_loader *loader, size_t *count)
+{
+    *count = loader->unused.count;
+    return loader->unused.items;
 }

@@ -42,9 +42,21 @@ typedef struct vl_origin {
     float *mean_row;                  /* of a table with added tokens */
     /* The factors of the adapter on this weight's own module, or NULL. */
     const struct vl_origin *lora_a, *lora_b;
+    /* If the model's files hold experts in another layout than memory's: the tensors, of which `in_model` is
+     * the first. One tensor is transposed, and several are not; see experts.h. */
+    const vl_stored_tensor **parts;
+    int64_t part_count;
 } vl_origin;
+
+/* Whether what is read lies in those parts. */
+static inline bool vl_is_rearranged(const vl_origin *origin)
+{
+    return origin->parts && origin->stored == origin->in_model;
+}
 
 const vl_load_request *vl_loader_request(const vl_loader *loader);
 const vl_origin *vl_loader_origins(const vl_loader *loader, size_t *count); /* in the order of declaration */
 const vl_origin *vl_loader_find(const vl_loader *loader, const char *name); /* or NULL */
 const vl_origin *vl_loader_find_in(const vl_loader *loader, const char *module, const char *tensor);
+/* The model's tensors that training does not use, and only copies to its output. */
+const vl_stored_tensor *const *vl_loader_unused(const vl_loader *loader, size_t *count);

@@ -50,6 +50,27 @@ static void add_product(const merging *self, const vl_origin *weight, float *a_v
     vl_op_matmul(self->k, &matmul);
 }
 
+/* The same for experts, whose A is experts x rank x inputs, and B outputs x rank x experts. */
+static void add_expert_products(const merging *self, const vl_origin *weight, float *a_values,
+                                float *b_values, int64_t first_row, vl_tensor sum)
+{
+    int64_t experts = weight->piece->shape[0], outputs = weight->piece->shape[1];
+    int64_t rank = weight->lora_a->piece->rows / experts;
+    vl_tensor a = vl_matrix(a_values, VL_F32, experts * rank, sum.columns);
+    float *b = vl_allocate_raw((size_t)(outputs * rank), sizeof(float));
+    for (int64_t done = 0, count; done < sum.rows; done += count) {
+        int64_t expert = (first_row + done) / outputs, row = (first_row + done) % outputs;
+        count = VL_MIN(sum.rows - done, outputs - row);
+        for (int64_t i = 0; i < count * rank; i++)
+            b[i] = b_values[(row * rank + i) * experts + expert];
+        vl_tensor rows = vl_rows(sum, done, count);
+        vl_op_matmul(self->k,
+                     &(vl_matmul){rows, vl_matrix(b, VL_F32, count, rank), vl_rows(a, expert * rank, rank),
+                                  .scale = self->scale, .addend = rows});
+    }
+    free(b);
+}
+
 static vl_status fold(void *context, const vl_parameter *parameter, const vl_piece *piece, int64_t first,
                       int64_t count, float *values, vl_error *err)
 {
@@ -66,7 +87,8 @@ static vl_status fold(void *context, const vl_parameter *parameter, const vl_pie
     if (status == VL_OK)
         status = read_whole(self, weight->lora_b, &b, err);
     if (status == VL_OK) {
-        add_product(self, weight, a, b, first_row, vl_matrix(sum, VL_F32, rows, columns));
+        (piece->expert_parts ? add_expert_products : add_product)(self, weight, a, b, first_row,
+                                                                  vl_matrix(sum, VL_F32, rows, columns));
         memcpy(values, sum + first % columns, (size_t)count * sizeof(float));
     }
     free(a);

@@ -15,8 +15,10 @@ static char *without_peft_parts(const char *stored_name)
     vl_strings_split(&parts, unwrapped ? unwrapped : stored_name, ".");
     for (size_t i = 0; i < parts.count; i++) {
         const char *part = parts.items[i];
-        if (strcmp(part, "base_layer") != 0 && strcmp(part, "default") != 0 &&
-            strcmp(part, "modules_to_save") != 0)
+        /* An adapter in a base layer is the inner of two, and the word tells them apart. */
+        bool wraps = strcmp(part, "base_layer") == 0 &&
+                     !(i + 1 < parts.count && vl_starts_with(parts.items[i + 1], "lora_"));
+        if (!wraps && strcmp(part, "default") != 0 && strcmp(part, "modules_to_save") != 0)
             vl_strings_add(&kept, part);
     }
     char *name = vl_strings_join(&kept, ".");

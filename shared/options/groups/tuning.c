@@ -46,6 +46,8 @@ static const vl_option rows[] = {
 
     {"label_smoothing_factor", VL_FLOAT, FIELD(label_smoothing_factor), "0", .max = 1, .changes_results = true,
      .help = "Spread this share of each target over all tokens or classes"},
+    {"router_aux_loss_coef", VL_FLOAT, FIELD(router_aux_loss_coef), "0", .changes_results = true,
+     .help = "The weight of the loss that spreads each sample's tokens evenly over a mixture's experts"},
     {"loss_type", VL_CHOICE, FIELD(loss_type), "cross_entropy", .changes_results = true,
      .choices = "cross_entropy|focal_loss|class_balanced_cross_entropy|class_balanced_focal_loss",
      .help = "The loss of --task classify"},

@@ -29,7 +29,7 @@ typedef struct {
     vl_quant_type quant_type;
     bool double_quant;
 
-    double label_smoothing_factor;
+    double label_smoothing_factor, router_aux_loss_coef;
     vl_loss_type loss_type;
     vl_strings focal_alpha;
     double focal_gamma, class_balanced_beta;

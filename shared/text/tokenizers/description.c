@@ -24,14 +24,25 @@ static json_t *byte_level_step(bool cuts)
                      false, "use_regex", cuts);
 }
 
-json_t *vl_qwen_pre_tokenizer(void)
+static json_t *split_then_bytes(const char *pattern)
 {
-    static const char pattern[] =
-        "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|"
-        "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
     return json_pack("{s:s, s:[{s:s, s:{s:s}, s:s, s:b}, o]}", "type", "Sequence", "pretokenizers", "type",
                      "Split", "pattern", "Regex", pattern, "behavior", "Isolated", "invert", false,
                      byte_level_step(false));
+}
+
+json_t *vl_qwen_pre_tokenizer(void)
+{
+    return split_then_bytes(
+        "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|"
+        "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+");
+}
+
+/* Qwen3.5's, which keeps combining marks with their letters. */
+static json_t *marks_pre_tokenizer(void)
+{
+    return split_then_bytes("(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"
+                            " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+");
 }
 
 /* With or without "Fast" after it. */
@@ -51,12 +62,14 @@ static vl_status describe_class(const json_t *settings, json_t *description, vl_
         json_object_set_new(description, "pre_tokenizer", byte_level_step(true));
         return VL_OK;
     }
-    if (class && !has_class(settings, "Qwen2Tokenizer"))
+    bool keeps_marks = has_class(settings, "Qwen3_5Tokenizer");
+    if (class && !keeps_marks && !has_class(settings, "Qwen2Tokenizer"))
         return vl_fail(err, VL_BAD_DATA,
                        "the class %s needs a tokenizer.json, which transformers' save_pretrained() writes",
                        class);
     json_object_set_new(description, "normalizer", json_pack("{s:s}", "type", "NFC"));
-    json_object_set_new(description, "pre_tokenizer", vl_qwen_pre_tokenizer());
+    json_object_set_new(description, "pre_tokenizer",
+                        keeps_marks ? marks_pre_tokenizer() : vl_qwen_pre_tokenizer());
     return VL_OK;
 }
 

@@ -14,8 +14,9 @@
 
 enum { TEXT_TOKENS = 9, LABELS = 4 };
 
-static const char *const presets[] = {"qwen2-vl-tiny",  "qwen2.5-vl-tiny", "qwen3-vl-tiny",
-                                      "mplug-owl-tiny", "smolvlm-tiny",    "smolvlm2-tiny"};
+static const char *const presets[] = {"qwen2-vl-tiny",  "qwen2.5-vl-tiny",  "qwen3-vl-tiny",
+                                      "mplug-owl-tiny", "smolvlm-tiny",     "smolvlm2-tiny",
+                                      "qwen3.5-tiny",   "qwen3.5-moe-tiny", "qwen3-vl-moe-tiny"};
 
 /* Starts with the table, so that the table's functions find the rest. */
 typedef struct {
@@ -210,9 +211,27 @@ static void a_sample_does_not_see_its_neighbour(void **state)
         first->ids[first->tokens - 2] = 500;
         memset(first->media->pixels, 200, (size_t)vl_medium_bytes(first->media));
         step(self, &self->pack);
-        assert_true(self->outcomes[0].loss != before[0].loss && self->outcomes[1].loss == before[1].loss);
+        /* A row's place among its expert's rows decides the order of BLAS's sums, and so the last bit. */
+        double rounding = self->config.decoder.experts.count ? 2e-7 * before[1].loss : 0;
+        assert_true(fabs(self->outcomes[0].loss - before[0].loss) > 1000 * rounding);
+        assert_true(fabs(self->outcomes[1].loss - before[1].loss) <= rounding);
         close_bench(self);
     }
+}
+
+/* Such a sample has no label, and only a recurrent state could carry anything from it. */
+static void a_sample_of_one_token_changes_nothing(void **state)
+{
+    (void)state;
+    bench *self = open_bench("qwen3.5-moe-tiny", 0);
+    vl_pack_entry entries[] = {make_entry(&self->config, 0, 50), make_entry(&self->config, 0, 3)};
+    entries[0].sample.tokens = 1;
+    double alone = step(self, &(vl_pack){1, 1, entries + 1}), loss = self->outcomes[0].loss;
+    assert_true(fabs(step(self, &(vl_pack){1, 2, entries}) / alone - 1) < 1e-5);
+    assert_true(self->outcomes[0].loss == 0 && fabs(self->outcomes[1].loss - loss) < 1e-5);
+    vl_sample_free(&entries[0].sample);
+    vl_sample_free(&entries[1].sample);
+    close_bench(self);
 }
 
 static void assert_refused(bench *self, const char *message)
@@ -391,8 +410,10 @@ static void a_group_gives_the_gradients_of_separate_samples(void **state)
     (void)state;
     const vl_tuning_options tunings[] = {{0}, adapters(true, 0.2)};
     for (size_t i = 0; i < 2 * VL_COUNT(presets); i++) {
-        bench *shared = open_group_bench(presets[i / 2], &tunings[i % 2], (int)(i % 5));
-        bench *apart = open_group_bench(presets[i / 2], &tunings[i % 2], 0);
+        vl_tuning_options tuning = tunings[i % 2];
+        tuning.lora_dropout = strstr(presets[i / 2], "moe") ? 0 : tuning.lora_dropout;
+        bench *shared = open_group_bench(presets[i / 2], &tuning, (int)(i % 5));
+        bench *apart = open_group_bench(presets[i / 2], &tuning, 0);
         label_log together = {0}, alone = {0};
         run_pass(shared, &shared->pack, (vl_pass){true, 5, .weigh = weigh, &together, i % 2}, true);
         vl_pack_entry entry;
@@ -519,6 +540,7 @@ int main(void)
         cmocka_unit_test(a_full_pack_fits_and_reads_nothing_unwritten),
         cmocka_unit_test(every_pack_enters_the_same_layers),
         cmocka_unit_test(a_sample_does_not_see_its_neighbour),
+        cmocka_unit_test(a_sample_of_one_token_changes_nothing),
         cmocka_unit_test(a_pack_that_does_not_fit_the_model_is_refused),
         cmocka_unit_test(flops_follow_the_formula),
         cmocka_unit_test(a_group_gives_the_gradients_of_separate_samples),

@@ -24,6 +24,7 @@ typedef struct {
     vl_spans spans;
     vl_spans
         prefixes; /* the spans in a prefix's queries each go on from its keys, as answers from a prompt */
+    vl_sequences sequences; /* only in the decoder */
     bool causal;
     vl_tensor angles;                  /* optional: for rotary positions */
     const vl_cache_access *cache;      /* only in generation */

@@ -5,7 +5,8 @@ void vl_norm_declare(vl_norm_layer *norm, vl_inventory *inventory, const char *n
 {
     vl_module *module = vl_inventory_add_module(inventory, name);
     norm->design = design;
-    norm->weight = module->weight = vl_layer_add_parameter(module->layer, VL_NORM_WEIGHT, 1, width);
+    norm->weight = module->weight =
+        vl_layer_add_parameter(module->layer, design.weight_offset ? VL_BIAS : VL_NORM_WEIGHT, 1, width);
     vl_parameter_add_vector(norm->weight, module->name, ".weight", width);
     if (design.kind == VL_LAYER_NORM) {
         norm->weight->in_layer_norm = true;
@@ -16,8 +17,12 @@ void vl_norm_declare(vl_norm_layer *norm, vl_inventory *inventory, const char *n
 
 static vl_norm describe(const vl_runner *run, const vl_norm_layer *norm)
 {
-    return (vl_norm){norm->design.kind, (float)norm->design.epsilon, vl_weights_in(run, norm->weight),
-                     vl_weights_in(run, norm->bias), norm->saved.statistics};
+    return (vl_norm){norm->design.kind,
+                     (float)norm->design.epsilon,
+                     vl_weights_in(run, norm->weight),
+                     vl_weights_in(run, norm->bias),
+                     norm->saved.statistics,
+                     norm->design.weight_offset};
 }
 
 void vl_norm_forward(vl_runner *run, vl_norm_layer *norm, vl_tensor out, vl_tensor x)

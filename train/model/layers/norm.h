@@ -7,6 +7,7 @@
 typedef struct {
     vl_norm_kind kind;
     double epsilon;
+    float weight_offset; /* the norm multiplies by this plus its weight */
 } vl_norm_design;
 
 typedef struct {

@@ -74,7 +74,7 @@ static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_directi
     } else {
         joined = vl_take(run, outputs + more_rows, vl_round_up(inputs + more_columns, VL_PADDED_WIDTH),
                          VL_SCRATCH);
-        vl_linear_dequantise(run, linear, vl_columns(vl_rows(joined, 0, outputs), 0, inputs));
+        vl_dequantise(run, linear->weight, vl_columns(vl_rows(joined, 0, outputs), 0, inputs));
         vl_op_zero(run->k, vl_columns(joined, inputs, more_columns));
     }
     joined = vl_columns(joined, 0, inputs + more_columns);

@@ -11,6 +11,7 @@ typedef struct {
     bool bias;
     bool pad_inputs, pad_outputs; /* with zeros, to VL_PADDED_WIDTH; each module's outputs alone */
     bool unadaptable;             /* peft has no linear adapter for it */
+    bool small;                   /* too small to gain from FP8 or quantisation, even in a block */
     const vl_staged *row_keys;    /* only if it runs on other rows than its layer */
 } vl_linear_design;
 

@@ -13,7 +13,7 @@ void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_line
     int64_t rows = 0;
     for (; count < VL_MAX_PIECES && design->names[count]; count++)
         rows += padded(design->outputs[count], design->pad_outputs);
-    linear->in_block = layer->from_top > 0;
+    linear->in_block = layer->from_top > 0 && !design->small;
     linear->inputs = padded(design->inputs, design->pad_inputs);
     linear->outputs = rows;
     linear->adapter.row_keys = design->row_keys;
@@ -47,9 +47,8 @@ void vl_linear_declare_tied(vl_linear *linear, vl_inventory *inventory, const ch
     module->linear = linear;
 }
 
-void vl_linear_dequantise(const vl_runner *run, const vl_linear *linear, vl_tensor out)
+void vl_dequantise(const vl_runner *run, const vl_parameter *weight, vl_tensor out)
 {
-    const vl_parameter *weight = linear->weight;
     int64_t elements = 0;
     for (int i = 0; i < weight->piece_count; i++)
         elements += weight->pieces[i].rows * weight->pieces[i].columns;
@@ -68,6 +67,6 @@ vl_tensor vl_linear_matrix(vl_runner *run, const vl_linear *linear)
     if (!linear->weight->quantised)
         return vl_columns(vl_rows(vl_weights_in(run, linear->weight), 0, linear->outputs), 0, linear->inputs);
     vl_tensor weights = vl_take(run, linear->weight->rows, linear->weight->columns, VL_SCRATCH);
-    vl_linear_dequantise(run, linear, weights);
+    vl_dequantise(run, linear->weight, weights);
     return weights;
 }

@@ -5,7 +5,7 @@
 
 /* matrix.c: W in the kernels' dtype. A quantised W is written out, to scratch or to `out`. */
 vl_tensor vl_linear_matrix(vl_runner *run, const vl_linear *linear);
-void vl_linear_dequantise(const vl_runner *run, const vl_linear *linear, vl_tensor out);
+void vl_dequantise(const vl_runner *run, const vl_parameter *weight, vl_tensor out);
 
 /* folding.c. `thin` is the adapter's `low` of x, or going backward its gradient of dy. */
 vl_tensor vl_take_with_margin(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,

@@ -1,5 +1,6 @@
 #include "train/model/mixers/attention.h"
 
+#include "kernels/operations/gate.h"
 #include "kernels/operations/prefix_attention.h"
 #include "kernels/operations/rotary.h"
 
@@ -13,6 +14,7 @@ typedef struct {
     struct {
         vl_tensor attended; /* each is none unless it was kept */
         vl_heads heads;
+        vl_tensor gates; /* as long as the heads */
         float *log_sums;
     } saved;
 } self_attention;
@@ -47,13 +49,19 @@ void vl_attention_backward(vl_runner *run, const vl_attention *attention, const 
 {
     vl_mark mark = vl_mark_arena(run);
     void *scratch = vl_take_bytes(run, vl_attention_scratch_bytes(attention), VL_SCRATCH);
-    vl_attention_gradients all = {d_out,   gradients.queries, gradients.keys, gradients.values,
-                                  scratch, context->angles};
+    bool partial = context->angles.data && context->angles.columns < attention->head_size;
+    vl_attention_gradients all = {d_out,          gradients.queries,
+                                  gradients.keys, gradients.values,
+                                  scratch,        partial ? VL_NONE : context->angles};
     if (context->prefixes.count > 0) {
         vl_prefixes prefixes = take_prefixes(run, attention, context->prefixes, VL_BACKWARD);
         vl_op_prefix_attention_backward(run->k, attention, &prefixes, &all);
     } else {
         vl_op_attention_backward(run->k, attention, &all);
+    }
+    if (partial) {
+        vl_op_rotary(run->k, gradients.queries, attention->head_size, context->angles, true);
+        vl_op_rotary(run->k, gradients.keys, attention->head_size, context->angles, true);
     }
     vl_drop_scratch(run, mark);
 }
@@ -64,6 +72,25 @@ static vl_heads split(const vl_attention_design *design, vl_tensor qkv)
             keys = (int64_t)design->key_heads * design->head_size;
     return (vl_heads){vl_columns(qkv, 0, queries), vl_columns(qkv, queries, keys),
                       vl_columns(qkv, queries + keys, keys)};
+}
+
+static int64_t gate_columns(const vl_attention_design *design)
+{
+    return design->gated ? (int64_t)design->heads * design->head_size : 0;
+}
+
+/* The heads of a fused matmul, in which any gates have been moved to the front. */
+static vl_heads split_after_gates(const vl_attention_design *design, vl_tensor qkv)
+{
+    return split(design, vl_columns(qkv, gate_columns(design), qkv.columns - gate_columns(design)));
+}
+
+static void part_gates(const vl_runner *run, const vl_attention_design *design, vl_tensor qkv,
+                       vl_direction direction)
+{
+    if (design->gated)
+        vl_op_part_gates(run->k, vl_columns(qkv, 0, 2 * gate_columns(design)), design->head_size,
+                         direction == VL_BACKWARD);
 }
 
 /* Memory for the heads of an interleaved matmul. */
@@ -94,12 +121,14 @@ static vl_heads project(vl_runner *run, self_attention *self, vl_tensor normed, 
     const vl_attention_design *design = &self->design;
     vl_life life = vl_kept_until(run, VL_KEEP_ATTENTION);
     vl_tensor qkv = vl_take(run, normed.rows, self->qkv.outputs, design->interleaved ? VL_SCRATCH : life);
-    vl_heads heads = split(design, qkv);
+    vl_heads heads = split_after_gates(design, qkv);
     int64_t rotated = heads.queries.columns + heads.keys.columns;
     if (angles.data && !self->query_norm.weight)
         vl_linear_rotate(run, &self->qkv, qkv, normed, angles, rotated);
     else
         vl_linear_forward(run, &self->qkv, qkv, normed, VL_NONE);
+    part_gates(run, design, qkv, VL_FORWARD);
+    self->saved.gates = vl_columns(qkv, 0, gate_columns(design));
 
     if (design->interleaved) {
         heads = take_sorted(run, qkv, life);
@@ -109,7 +138,7 @@ static vl_heads project(vl_runner *run, self_attention *self, vl_tensor normed, 
         vl_heads out = split(design, both);
         vl_norm_forward(run, &self->query_norm, out.queries, heads.queries);
         vl_norm_forward(run, &self->key_norm, out.keys, heads.keys);
-        vl_op_rotary(run->k, both, angles, false);
+        vl_op_rotary(run->k, both, design->head_size, angles, false);
         heads = (vl_heads){out.queries, out.keys, heads.values};
     }
     return heads;
@@ -145,6 +174,22 @@ static vl_attention describe(const self_attention *self, const vl_block_context 
     return attention;
 }
 
+/* Memory for the mixer's result, if that is not the attention's. */
+static vl_tensor take_gated(vl_runner *run, const self_attention *self, int64_t rows)
+{
+    return self->design.gated ? vl_piecemeal(vl_linear_take_input(run, &self->base.out, rows, VL_SCRATCH))
+                              : VL_NONE;
+}
+
+static vl_tensor apply_gates(const vl_runner *run, const self_attention *self, vl_tensor gated,
+                             vl_tensor attended)
+{
+    if (!self->design.gated)
+        return attended;
+    vl_op_gate(run->k, vl_into(gated), &(vl_gated){attended, self->saved.gates});
+    return gated;
+}
+
 static vl_tensor forward(vl_runner *run, vl_mixer *mixer, const vl_block_context *context, vl_tensor x)
 {
     self_attention *self = (self_attention *)mixer;
@@ -154,16 +199,19 @@ static vl_tensor forward(vl_runner *run, vl_mixer *mixer, const vl_block_context
     vl_tensor attended = vl_linear_take_input(run, &mixer->out, x.rows, life);
     if (context->prefixes.count > 0)
         attended = vl_piecemeal(attended);
+    vl_tensor gated = take_gated(run, self, x.rows);
 
     vl_mark mark = vl_mark_arena(run);
     vl_heads heads = project(run, self, vl_prenorm_forward(run, &self->norm, &self->qkv, x), context->angles);
     vl_attention attention = describe(self, context, heads, attended);
     attend(run, mixer, context, &attention);
 
+    vl_tensor mixed = apply_gates(run, self, gated, attended);
+
     self->saved.heads = heads.queries.kept ? heads : (vl_heads){0};
     self->saved.attended = vl_if_kept(attended);
     vl_drop_scratch(run, mark);
-    return attended;
+    return mixed;
 }
 
 static vl_tensor restore(vl_runner *run, vl_mixer *mixer, const vl_block_context *context, vl_tensor x)
@@ -175,7 +223,7 @@ static vl_tensor restore(vl_runner *run, vl_mixer *mixer, const vl_block_context
     vl_tensor normed = vl_prenorm_restore(run, &self->norm, &self->qkv, x, lacks_heads);
     if (lacks_heads)
         self->saved.heads = project(run, self, normed, context->angles);
-    return self->saved.attended;
+    return apply_gates(run, self, take_gated(run, self, x.rows), self->saved.attended);
 }
 
 static void backward(vl_runner *run, vl_mixer *mixer, const vl_block_context *context, vl_tensor dx,
@@ -188,7 +236,12 @@ static void backward(vl_runner *run, vl_mixer *mixer, const vl_block_context *co
                                           : vl_linear_take_gradient(run, &self->qkv, d_attended.rows);
     if (self->query_norm.weight || context->prefixes.count > 0)
         d_qkv = vl_piecemeal(d_qkv);
-    vl_heads gradients = design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split(design, d_qkv);
+    vl_heads gradients =
+        design->interleaved ? take_sorted(run, d_qkv, VL_SCRATCH) : split_after_gates(design, d_qkv);
+    if (design->gated)
+        vl_op_gate_backward(
+            run->k, &(vl_gated){self->saved.attended, self->saved.gates},
+            &(vl_gate_gradients){d_attended, d_attended, vl_columns(d_qkv, 0, gate_columns(design))});
     vl_attention attention = describe(self, context, self->saved.heads, self->saved.attended);
     vl_attention_backward(run, &attention, context, gradients, d_attended);
 
@@ -198,6 +251,7 @@ static void backward(vl_runner *run, vl_mixer *mixer, const vl_block_context *co
         vl_norm_backward(run, &self->query_norm, gradients.queries, gradients.queries, VL_NONE);
         vl_norm_backward(run, &self->key_norm, gradients.keys, gradients.keys, VL_NONE);
     }
+    part_gates(run, design, d_qkv, VL_BACKWARD);
     vl_prenorm_backward(run, &self->norm, &self->qkv, dx, d_qkv, dx);
     vl_drop_scratch(run, mark);
 }
@@ -211,11 +265,12 @@ vl_mixer *vl_attention_declare(vl_inventory *inventory, const vl_attention_desig
     self->base = (vl_mixer){.token_state = 2 * keys, .forward = forward, restore, backward};
     self->design = *design;
     vl_norm_declare(&self->norm, inventory, design->norm_name, design->width, design->norm);
-    vl_linear_declare(&self->qkv, inventory,
-                      &(vl_linear_design){{names[0], names[1], names[2]},
-                                          {names[1] ? queries : queries + 2 * keys, keys, keys},
-                                          design->width,
-                                          design->bias});
+    vl_linear_declare(
+        &self->qkv, inventory,
+        &(vl_linear_design){{names[0], names[1], names[2]},
+                            {names[1] ? gate_columns(design) + queries : queries + 2 * keys, keys, keys},
+                            design->width,
+                            design->bias});
     vl_linear_declare(&self->base.out, inventory,
                       &(vl_linear_design){{design->out_name}, {design->width}, queries, design->out_bias});
     if (norm_names[0]) {

@@ -13,9 +13,11 @@ typedef struct {
     vl_norm_design norm;
     bool bias, out_bias;
     bool interleaved; /* the fused outputs go head by head: its query, its key, its value */
+    bool gated;       /* each head's query is followed by a gate, whose sigmoid multiplies its result */
 } vl_attention_design;
 
-/* The inventory owns the result. Head norms need rotary positions, and interleaved heads take none. */
+/* The inventory owns the result. Head norms need rotary positions, and interleaved heads take none. A gate
+ * needs head norms, and so do angles that are narrower than a head, which rotate only its start. */
 vl_mixer *vl_attention_declare(vl_inventory *inventory, const vl_attention_design *design);
 
 /* What cross-attention shares with it. */

@@ -143,6 +143,8 @@ void vl_batch_reserve(vl_batch *batch, vl_staging *stage, vl_batch_size size)
     batch->outputs = reserve_rows(stage, size.outputs);
     batch->spans = vl_stage_spans(stage, size.samples + size.answers);
     batch->prefixes = vl_stage_spans(stage, VL_MIN(size.samples, size.answers));
+    batch->sequences = vl_stage_sequences(stage, size.samples, size.answers);
+    batch->span_weights = vl_stage_take(stage, size.samples + size.answers, sizeof(float));
     batch->ids = vl_stage_take(stage, size.tokens, sizeof(int32_t));
     batch->learning_ids = vl_stage_take(stage, size.tokens, sizeof(int32_t));
     batch->positions = vl_stage_take(stage, 3 * size.tokens, sizeof(float));
@@ -204,6 +206,24 @@ static void add_output(cursor *at, int32_t row, int32_t target)
     integers(batch->targets)[output] = target;
     ((uint64_t *)batch->outputs.keys.host)[output] = ((uint64_t *)batch->tokens.keys.host)[row];
     ((float *)batch->weights.host)[output] = (float)at->entry->loss_weight;
+    ((float *)batch->span_weights.host)[batch->spans.count - 1] += (float)at->entry->loss_weight;
+}
+
+/* A group's slot is the number of its prefix, which is added after its spans. */
+static void add_span(const cursor *at, int32_t tokens, bool is_answer)
+{
+    vl_batch *batch = at->batch;
+    int32_t slot = tokens < at->entry->sample.tokens ? batch->prefixes.count
+                   : at->place                       ? at->place->slot
+                                                     : VL_NO_SLOT;
+    ((float *)batch->span_weights.host)[batch->spans.count] = 0;
+    vl_spans_add_rows(&batch->spans, at->row, tokens);
+    if (is_answer)
+        vl_sequences_add(&batch->sequences, VL_ANSWER_WAVE,
+                         (vl_recurrent_span){at->row, tokens, slot, VL_NO_SLOT});
+    else
+        vl_sequences_add(&batch->sequences, VL_FIRST_WAVE,
+                         (vl_recurrent_span){at->row, tokens, VL_NO_SLOT, slot});
 }
 
 /* Adds the entry's next tokens as a span. They follow the `earlier` rows that start at `first_row`. */
@@ -213,7 +233,7 @@ static void fill_span(cursor *at, int32_t tokens, int32_t first_row, int32_t ear
     const vl_sample *sample = &at->entry->sample;
     uint64_t key = sample_key(at->source, at->entry, 0);
     if (tokens > 0)
-        vl_spans_add_rows(&batch->spans, at->row, tokens);
+        add_span(at, tokens, earlier > 0);
     for (int32_t i = 0; i < tokens; i++) {
         int32_t row = at->row++, token = at->token++;
         int32_t feature = sample->roles[token] == VL_TOKEN_MEDIA ? *at->feature_rows++ : -1;
@@ -253,6 +273,7 @@ void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t
 {
     cursor at = {batch, source, .feature_rows = feature_rows};
     batch->spans.count = batch->prefixes.count = 0;
+    batch->sequences.waves[VL_FIRST_WAVE].count = batch->sequences.waves[VL_ANSWER_WAVE].count = 0;
     for (int32_t i = 0; i < source->pack->count; i++) {
         at.entry = &source->pack->entries[i];
         at.place = source->cache ? &source->cache[i] : NULL;

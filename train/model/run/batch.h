@@ -31,8 +31,10 @@ typedef struct {
 typedef struct {
     vl_batch_size size;
     vl_batch_rows tokens, outputs;
-    vl_spans spans;           /* each sample, or each prompt and answer of a group */
-    vl_spans prefixes;        /* for each group: its answers as queries, and its prompt as keys */
+    vl_spans spans;    /* each sample, or each prompt and answer of a group */
+    vl_spans prefixes; /* for each group: its answers as queries, and its prompt as keys */
+    vl_sequences sequences;
+    vl_staged span_weights;   /* float for each span: the weights of its outputs together */
     vl_staged ids;            /* int32 for each token; -1 for a medium's */
     vl_staged learning_ids;   /* the same, and -1 for the padding row */
     vl_staged positions;      /* float, 3 x tokens */

@@ -10,8 +10,9 @@ typedef struct {
     vl_layer *layer;
     vl_parameter *weight, *bias; /* `bias` may be NULL */
     int piece;
-    struct vl_linear *linear; /* one of these two, if the module can take an adapter */
+    struct vl_linear *linear; /* one of these three, if the module can take an adapter */
     struct vl_embedding *embedding;
+    struct vl_stack *stack;
 } vl_module;
 
 /* Start from the parameters alone. */

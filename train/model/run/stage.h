@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/operations/attention.h"
+#include "kernels/operations/recurrence.h"
 #include "shared/base/memory.h"
 
 typedef struct {
@@ -40,4 +41,32 @@ static inline void vl_spans_add(vl_spans *spans, vl_attention_span span)
 static inline void vl_spans_add_rows(vl_spans *spans, int32_t first, int32_t rows)
 {
     vl_spans_add(spans, (vl_attention_span){first, rows, first, rows});
+}
+
+/* The same rows as a recurrent layer takes them, in two waves. Each group's prompt ends in a slot of its own,
+ * from which its answers go on. In generation there is only the first wave, and the slots are the cache's. */
+enum { VL_FIRST_WAVE, VL_ANSWER_WAVE, VL_WAVES };
+
+typedef struct {
+    vl_spans waves[VL_WAVES]; /* of vl_recurrent_span */
+    vl_staged answer_slots;   /* int32 for each answer: its `initial` */
+} vl_sequences;
+
+static inline vl_sequences vl_stage_sequences(vl_staging *stage, int64_t samples, int64_t answers)
+{
+    vl_sequences sequences;
+    sequences.waves[VL_FIRST_WAVE] =
+        (vl_spans){vl_stage_take(stage, samples, sizeof(vl_recurrent_span)), (int)samples};
+    sequences.waves[VL_ANSWER_WAVE] =
+        (vl_spans){vl_stage_take(stage, answers, sizeof(vl_recurrent_span)), (int)answers};
+    sequences.answer_slots = vl_stage_take(stage, answers, sizeof(int32_t));
+    return sequences;
+}
+
+static inline void vl_sequences_add(vl_sequences *sequences, int wave, vl_recurrent_span span)
+{
+    vl_spans *spans = &sequences->waves[wave];
+    if (wave == VL_ANSWER_WAVE)
+        ((int32_t *)sequences->answer_slots.host)[spans->count] = span.initial;
+    ((vl_recurrent_span *)spans->items.host)[spans->count++] = span;
 }

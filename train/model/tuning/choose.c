@@ -3,6 +3,7 @@
 #include "shared/base/log.h"
 #include "train/model/matrices/embedding.h"
 #include "train/model/matrices/linear.h"
+#include "train/model/matrices/stack.h"
 #include "train/model/tuning/targets.h"
 
 #include <inttypes.h>
@@ -96,12 +97,15 @@ static vl_status train_token_rows(const vl_inventory *inventory, const vl_tuning
     return VL_OK;
 }
 
-static void adapt(const vl_module *module, const vl_tuning_options *tuning, uint64_t key)
+/* `next_too` says that the following module gets an adapter as well. */
+static void adapt(const vl_module *module, bool next_too, const vl_tuning_options *tuning, uint64_t key)
 {
     vl_adapter_design design = {tuning->lora_rank, (float)(vl_lora_alpha(tuning) / (double)tuning->lora_rank),
                                 (float)tuning->lora_dropout};
     if (module->embedding)
         vl_embedding_adapt(module->embedding, module, design);
+    else if (module->stack)
+        vl_stack_adapt(module->stack, module, design, next_too && module[1].stack);
     else
         vl_adapter_add(&module->linear->adapter, module, design, key);
     module->layer->trained = true;
@@ -114,8 +118,13 @@ static vl_status add_adapters(const vl_inventory *inventory, const vl_tuning_opt
     uint64_t count = 0;
     for (size_t i = 0; status == VL_OK && i < inventory->modules.count; i++) {
         const vl_module *module = &inventory->modules.items[i];
-        if (targets[i])
-            adapt(module, tuning, vl_random(0, count++));
+        if (targets[i] && module->stack && tuning->lora_dropout > 0)
+            status = vl_fail(
+                err, VL_USAGE,
+                "adapters on experts take no dropout, as in peft; pass --lora_dropout 0, or leave the "
+                "experts out with --lora_exclude_modules experts");
+        else if (targets[i])
+            adapt(module, i + 1 < inventory->modules.count && targets[i + 1], tuning, vl_random(0, count++));
         if (tuning->lora_bias == VL_ALL_BIASES || (tuning->lora_bias == VL_ADAPTED_BIASES && targets[i]))
             train_bias(module);
     }
@@ -127,8 +136,10 @@ static vl_status quantise(const vl_inventory *inventory, const vl_tuning_options
 {
     bool any = false;
     for (size_t i = 0; i < inventory->modules.count; i++) {
-        vl_parameter *weight = inventory->modules.items[i].weight;
-        if (!vl_is_projection(&inventory->modules.items[i]) || vl_parameter_trained(weight))
+        const vl_module *module = &inventory->modules.items[i];
+        vl_parameter *weight = module->weight;
+        if (!vl_is_projection(module) || (module->linear && !module->linear->in_block) ||
+            vl_parameter_trained(weight))
             continue;
         any = weight->quantised = true;
         weight->quantisation = tuning->bits == 8                    ? VL_INT8

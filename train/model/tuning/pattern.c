@@ -2,6 +2,7 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
+#include <stdlib.h>
 #include <string.h>
 
 static bool ends_with_words(const char *name, const char *end)
@@ -20,16 +21,42 @@ static bool fits(const pcre2_code *code, pcre2_match_data *data, const char *nam
     return false;
 }
 
-static bool match_all(const vl_inventory *inventory, const pcre2_code *code, bool from_any_word,
-                      bool *matches)
+/* Experts also answer to the names of the layers that they stand for, as in EXPERTS.up_proj. NULL if there is
+ * no such name; else it is the caller's. */
+static char *other_name(const vl_module *module, int which)
 {
-    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
+    const char *const *parts = module->weight->pieces[module->piece].expert_parts;
+    if (!parts || !parts[which])
+        return NULL;
+    return vl_format("%.*s.%s", (int)(strrchr(module->name, '.') - module->name), module->name, parts[which]);
+}
+
+/* By words if there is no `code`. */
+typedef struct {
+    const char *words;
+    const pcre2_code *code;
+    pcre2_match_data *data;
+    bool from_any_word;
+} matcher;
+
+static bool matches_name(const matcher *m, const char *name)
+{
+    return name &&
+           (m->code ? fits(m->code, m->data, name, m->from_any_word) : ends_with_words(name, m->words));
+}
+
+static bool match_all(const vl_inventory *inventory, matcher m, bool *matches)
+{
     bool any = false;
     for (size_t i = 0; i < inventory->modules.count; i++) {
-        matches[i] = fits(code, data, inventory->modules.items[i].name, from_any_word);
+        matches[i] = matches_name(&m, inventory->modules.items[i].name);
+        for (int which = 0; which < 2; which++) {
+            char *name = other_name(&inventory->modules.items[i], which);
+            matches[i] |= matches_name(&m, name);
+            free(name);
+        }
         any |= matches[i];
     }
-    pcre2_match_data_free(data);
     return any;
 }
 
@@ -37,8 +64,7 @@ vl_status vl_match_modules(const vl_inventory *inventory, const char *flag, cons
                            bool *matches, vl_error *err)
 {
     if (!strpbrk(pattern, "*+?|()[]{}^$\\")) {
-        for (size_t i = 0; i < inventory->modules.count; i++)
-            matches[i] = ends_with_words(inventory->modules.items[i].name, pattern);
+        match_all(inventory, (matcher){pattern}, matches);
         return VL_OK;
     }
     int cause;
@@ -51,8 +77,10 @@ vl_status vl_match_modules(const vl_inventory *inventory, const char *flag, cons
         return vl_fail(err, VL_USAGE, "--%s: '%s' is not a regular expression: %s", flag, pattern,
                        (const char *)message);
     }
-    if (!match_all(inventory, code, false, matches))
-        match_all(inventory, code, true, matches);
+    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
+    if (!match_all(inventory, (matcher){pattern, code, data}, matches))
+        match_all(inventory, (matcher){pattern, code, data, .from_any_word = true}, matches);
+    pcre2_match_data_free(data);
     pcre2_code_free(code);
     return VL_OK;
 }

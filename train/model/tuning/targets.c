@@ -12,7 +12,7 @@ static bool is_convolution(const vl_module *module)
 
 static bool is_adaptable(const vl_module *module)
 {
-    return (module->linear || module->embedding) && !is_convolution(module);
+    return (module->linear || module->embedding || module->stack) && !is_convolution(module);
 }
 
 static vl_status match_adaptable(const vl_inventory *inventory, const char *target, bool *matches,

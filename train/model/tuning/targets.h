@@ -19,8 +19,9 @@ static inline bool vl_is_visual(const vl_module *module)
     return module->layer->part == VL_TOWER || module->layer->part == VL_MERGER;
 }
 
-/* A linear layer of a decoder block. */
+/* A linear layer of a decoder block, or its experts. */
 static inline bool vl_is_projection(const vl_module *module)
 {
-    return module->linear && module->layer->part == VL_DECODER && module->layer->from_top > 0;
+    return (module->linear || module->stack) && module->layer->part == VL_DECODER &&
+           module->layer->from_top > 0;
 }

@@ -28,12 +28,21 @@ static bool is_adapted(const vl_loader *loader, const char *module)
     return weight && weight->lora_a;
 }
 
+/* peft puts a base layer around a module for its adapter, and around experts for each of theirs. */
+static int count_wrappers(const vl_loader *loader, const char *module)
+{
+    if (vl_loader_find_in(loader, module, "weight"))
+        return is_adapted(loader, module);
+    return (vl_loader_find_in(loader, module, "lora_A.weight") != NULL) +
+           (vl_loader_find_in(loader, module, "base_layer.lora_A.weight") != NULL);
+}
+
 char *vl_adapter_key(const vl_loader *loader, const vl_origin *origin)
 {
+    static const char *const wrappers[] = {"", ".base_layer", ".base_layer.base_layer"};
     char *module = vl_module_of(origin->name);
-    bool wrapped = origin->piece->role == VL_BASE_TENSOR && is_adapted(loader, module);
-    char *key = vl_format(VL_PEFT_PREFIX "%s%s%s", module, wrapped ? ".base_layer" : "",
-                          origin->name + strlen(module));
+    int depth = origin->piece->role == VL_BASE_TENSOR ? count_wrappers(loader, module) : 0;
+    char *key = vl_format(VL_PEFT_PREFIX "%s%s%s", module, wrappers[depth], origin->name + strlen(module));
     free(module);
     return key;
 }
@@ -49,7 +58,7 @@ static bool is_saved_whole(const vl_loader *loader, const vl_origin *weight, con
 }
 
 /* Returns the rank. */
-static int64_t list_modules(const vl_loader *loader, json_t *targets, json_t *saved)
+static int64_t list_modules(const vl_loader *loader, json_t *targets, json_t *tensors, json_t *saved)
 {
     int64_t rank = 0;
     size_t count;
@@ -58,7 +67,11 @@ static int64_t list_modules(const vl_loader *loader, json_t *targets, json_t *sa
         vl_piece_role role = origin->piece->role;
         bool is_adapter = role != VL_BASE_TENSOR;
         char *module = is_adapter ? vl_adapted_module(origin->name) : vl_module_of(origin->name);
-        if (role == VL_LORA_A || role == VL_LORA_EMBEDDING_A) {
+        const vl_piece *base = origin->piece->adapts;
+        if (role == VL_LORA_A && base->expert_parts) {
+            json_array_append_new(tensors, json_string(base->name));
+            rank = origin->piece->shape[0] / base->shape[0];
+        } else if (role == VL_LORA_A || role == VL_LORA_EMBEDDING_A) {
             json_array_append_new(targets, json_string(module));
             rank = origin->piece->shape[0];
         } else if (!is_adapter && is_saved_whole(loader, origin, module)) {
@@ -73,8 +86,8 @@ vl_status vl_export_adapter_config(const vl_export *export, const char *folder, 
 {
     const vl_adapter_settings *settings = &export->adapter;
     const vl_model_config *config = vl_loader_request(export->loader)->config;
-    json_t *targets = json_array(), *saved = json_array();
-    json_int_t rank = list_modules(export->loader, targets, saved);
+    json_t *targets = json_array(), *tensors = json_array(), *saved = json_array();
+    json_int_t rank = list_modules(export->loader, targets, tensors, saved);
     json_int_t whole_alpha = (json_int_t)settings->alpha;
     json_t *file = json_pack(
         "{s:s, s:s?, s:o?, s:I, s:o, s:f, s:s, s:o, s:O?, s:b}", "peft_type", "LORA", "task_type",
@@ -83,6 +96,9 @@ vl_status vl_export_adapter_config(const vl_export *export, const char *folder, 
         (double)whole_alpha == settings->alpha ? json_integer(whole_alpha) : json_real(settings->alpha),
         "lora_dropout", settings->dropout, "bias", settings->bias ? settings->bias : "none", "target_modules",
         targets, "modules_to_save", json_array_size(saved) ? saved : NULL, "inference_mode", true);
+    if (json_array_size(tensors))
+        json_object_set(file, "target_parameters", tensors);
+    json_decref(tensors);
     if (settings->base_revision)
         json_object_set_new(file, "revision", json_string(settings->base_revision));
     vl_status status = vl_json_write_in(folder, VL_ADAPTER_CONFIG, file, err);

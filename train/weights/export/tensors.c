@@ -2,6 +2,7 @@
 #include "shared/files/files.h"
 #include "shared/model/checksum.h"
 #include "shared/model/documents.h"
+#include "train/weights/experts.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/names.h"
 
@@ -14,9 +15,12 @@ enum { TASK_ELEMENTS = VL_BLOCK_ELEMENTS, MAX_THREADS = 32 };
 static const int64_t new_shard_bytes = 4000000000;
 
 typedef struct {
-    const vl_origin *origin;
-    vl_stored_tensor tensor; /* owns its name */
-    size_t shard, place;     /* which writer, and which of its tensors */
+    const vl_origin *origin;        /* NULL for a plain copy of `source` */
+    vl_stored_tensor tensor;        /* owns its name */
+    const vl_stored_tensor *source; /* in the model's files, or NULL */
+    int64_t first;                  /* of the origin's elements */
+    bool transposed;
+    size_t shard, place; /* which writer, and which of its tensors */
 } output;
 
 typedef struct {
@@ -67,14 +71,40 @@ bool vl_export_holds(const vl_export *export, const vl_origin *origin)
     return vl_export_is_adapter(export) ? vl_adapter_holds(origin) : origin->parameter->kind != VL_ADAPTER;
 }
 
+static void add_like(job *self, const vl_stored_tensor *source, output entry)
+{
+    entry.source = source;
+    entry.tensor = *source;
+    entry.tensor.name = vl_copy_text(source->name);
+    if (entry.origin && self->export->float32 && entry.origin->piece->trained)
+        entry.tensor.dtype = VL_F32;
+    VL_PUSH(&self->outputs, entry);
+}
+
+/* Experts keep the layout of the model's files. */
+static void add_parts(job *self, const vl_origin *origin)
+{
+    bool unchanged = vl_is_rearranged(origin) && !origin->piece->trained;
+    for (int64_t part = 0; part < origin->part_count; part++)
+        add_like(self, origin->parts[part],
+                 (output){unchanged ? NULL : origin, .first = part * vl_stored_elements(origin->in_model),
+                          .transposed = origin->part_count == 1});
+}
+
 static void list_outputs(job *self)
 {
     bool adapter = vl_export_is_adapter(self->export);
     size_t count;
     const vl_origin *origins = vl_loader_origins(self->export->loader, &count);
     for (const vl_origin *origin = origins; origin < origins + count; origin++)
-        if (vl_export_holds(self->export, origin))
-            VL_PUSH(&self->outputs, (output){origin, describe(self->export, origin, adapter)});
+        if (origin->parts && !adapter)
+            add_parts(self, origin);
+        else if (vl_export_holds(self->export, origin))
+            VL_PUSH(&self->outputs,
+                    (output){origin, describe(self->export, origin, adapter), origin->in_model});
+    const vl_stored_tensor *const *unused = vl_loader_unused(self->export->loader, &count);
+    for (size_t i = 0; i < count && !adapter; i++)
+        add_like(self, unused[i], (output){0});
 }
 
 /* A tensor stays in its source's shard, and a new one joins the last. Returns how many there are. */
@@ -82,7 +112,7 @@ static size_t assign_shards(job *self)
 {
     vl_strings sources = {0};
     for (size_t i = 0; i < self->outputs.count; i++) {
-        const vl_stored_tensor *source = self->outputs.items[i].origin->in_model;
+        const vl_stored_tensor *source = self->outputs.items[i].source;
         if (source && vl_strings_find(&sources, source->path) < 0)
             vl_strings_add(&sources, source->path);
     }
@@ -91,7 +121,7 @@ static size_t assign_shards(job *self)
     int64_t last_bytes = 0;
     for (size_t i = 0; i < self->outputs.count; i++) {
         output *entry = &self->outputs.items[i];
-        const vl_stored_tensor *source = entry->origin->in_model;
+        const vl_stored_tensor *source = entry->source;
         if (!sources.count && last_bytes && last_bytes + vl_stored_bytes(&entry->tensor) > new_shard_bytes) {
             shards++;
             last_bytes = 0;
@@ -139,6 +169,11 @@ static vl_status create_shard(job *self, size_t shard, const char *folder, vl_er
 static vl_status read_frozen(const vl_export *export, const task *work, void *values, vl_error *err)
 {
     const output *target = work->target;
+    if (!target->origin && export->copy_source)
+        return export->copy_source(export->frozen_context, target->source, work->first, work->count, values,
+                                   err);
+    if (!target->origin)
+        return vl_stored_read(target->source, work->first, work->count, values, target->tensor.dtype, err);
     if (export->frozen_source)
         return export->frozen_source(export->frozen_context, target->origin, work->first, work->count, values,
                                      target->tensor.dtype, err);
@@ -155,7 +190,7 @@ static void run_task(void *context, int64_t item, int worker)
     if (state->err.status != VL_OK)
         return;
     if (!state->values)
-        state->values = vl_allocate_raw(TASK_ELEMENTS, sizeof(float));
+        state->values = vl_allocate_raw(TASK_ELEMENTS, sizeof(int64_t));
     if (work->values)
         vl_convert(state->values, target->tensor.dtype, work->values, VL_F32, (size_t)work->count);
     else if (read_frozen(self->export, work, state->values, &state->err) != VL_OK)
@@ -188,18 +223,59 @@ static vl_status run_tasks(job *self, vl_error *err)
     return VL_OK;
 }
 
+static bool is_trained(const vl_export *export, const output *entry)
+{
+    return export->source && entry->origin && entry->origin->piece->trained;
+}
+
+/* All but what the workers read for themselves. Experts that an adapter holds whole may need another layout.
+ */
+static bool is_read_in_turn(const vl_export *export, const output *entry)
+{
+    return is_trained(export, entry) ||
+           (entry->origin && entry->origin->parts && !vl_export_is_adapter(export));
+}
+
+typedef struct {
+    const vl_export *export;
+    const output *entry;
+} reading;
+
+static vl_status read_piece(const void *context, int64_t first, int64_t count, void *values, vl_dtype dtype,
+                            vl_error *err)
+{
+    const vl_export *export = ((const reading *)context)->export;
+    const output *entry = ((const reading *)context)->entry;
+    const vl_origin *origin = entry->origin;
+    if (!is_trained(export, entry))
+        return vl_loader_read(export->loader, origin->piece, first, count, values, dtype, err);
+    for (int64_t done = 0; done < count; done += VL_EXPORT_CHUNK)
+        VL_TRY(export->source(export->context, origin->parameter, origin->piece, first + done,
+                              VL_MIN(VL_EXPORT_CHUNK, count - done), (float *)values + done, err));
+    return VL_OK;
+}
+
+/* `first` counts the written tensor's elements. */
+static vl_status read_output(const vl_export *export, const output *entry, int64_t first, int64_t count,
+                             float *values, vl_error *err)
+{
+    reading context = {export, entry};
+    if (!entry->transposed)
+        return read_piece(&context, entry->first + first, count, values, VL_F32, err);
+    vl_matrix_source source = {entry->tensor.shape[2], entry->tensor.shape[1], VL_F32, read_piece, &context};
+    return vl_read_transposed(&source, first, count, values, err);
+}
+
 /* Other ranks gather in step with the source's calls, so a failed write does not end those. */
 static vl_status write_trained(job *self, vl_status status, vl_error *err)
 {
-    const vl_export *export = self->export;
     float *values = vl_allocate_raw(VL_EXPORT_CHUNK, sizeof(float));
     for (const output *entry = self->outputs.items; entry < self->outputs.items + self->outputs.count;
          entry++) {
-        const vl_piece *piece = entry->origin->piece;
-        int64_t elements = export->source && piece->trained ? vl_piece_elements(piece) : 0;
+        int64_t elements = is_read_in_turn(self->export, entry) ? vl_stored_elements(&entry->tensor) : 0;
         for (int64_t first = 0; first < elements; first += VL_EXPORT_CHUNK) {
             int64_t count = VL_MIN(VL_EXPORT_CHUNK, elements - first);
-            if (export->source(export->context, entry->origin->parameter, piece, first, count, values, err)) {
+            if (read_output(self->export, entry, first, count, values, err) != VL_OK) {
                 free(values);
                 return err->status;
             }
@@ -217,8 +293,8 @@ static vl_status write_frozen(job *self, vl_error *err)
 {
     for (const output *entry = self->outputs.items; entry < self->outputs.items + self->outputs.count;
          entry++)
-        if (!self->export->source || !entry->origin->piece->trained)
-            add_tasks(self, entry, 0, vl_piece_elements(entry->origin->piece), NULL);
+        if (!is_read_in_turn(self->export, entry))
+            add_tasks(self, entry, 0, vl_stored_elements(&entry->tensor), NULL);
     return run_tasks(self, err);
 }
 

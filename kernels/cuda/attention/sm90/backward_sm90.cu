@@ -267,7 +267,7 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
                              {keys, scratch.values, g.values, {}, 1}}};
     launch(k, round_sums<WIDTH>, queries.items + (keys_summed ? 2 * keys.items : 0), 2 * WIDTH, 0, a, all);
     if (g.angles.data && !keys_summed)
-        k->rotary->rotate(k, g.keys, g.angles, true);
+        k->rotary->rotate(k, g.keys, int(g.angles.columns), g.angles, true);
 }
 
 } // namespace

@@ -1,0 +1,125 @@
+"""Qwen3.5 and the mixtures of experts, against transformers. Its DeltaNet knows no boundaries between
+samples, so it always gets one at a time."""
+
+import functools
+import json
+
+import pytest
+from support import reference
+from support.checkpoints import HYBRIDS, checkpoint
+from support.data import chat, chat_data, write_records
+from support.inspecting import tiny_model
+from support.programs import train
+from support.reference import assert_close, assert_same_step, our_step
+
+pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Pictures, two turns, text alone, and a video."""
+    path = chat_data(tmp_path_factory.mktemp("data"), count=5)
+    video = chat("<video>What happens?", "Nothing.", videos=[["train-pictures/0.jpg"] * 4])
+    return write_records(path, [*path.read_text().splitlines()[2:], video])
+
+
+@pytest.fixture(scope="module")
+def samples(data, tmp_path_factory):
+    return functools.cache(
+        lambda family: reference.dump(checkpoint(family), data, tmp_path_factory.mktemp("dump"))
+    )
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_every_gradient_at_every_degree_of_recomputation(family, data, samples, tmp_path):
+    ours = our_step(checkpoint(family), data, tmp_path / "0", recomputation=0)
+    assert_same_step(ours, reference.load(checkpoint(family)), samples(family))
+    for degree in range(1, 5):
+        loss, gradients = our_step(checkpoint(family), data, tmp_path / str(degree), recomputation=degree)
+        assert loss == ours[0]
+        assert_close(gradients, ours[1], tolerance=0)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_lengths_around_a_chunk_and_far_beyond_in_one_pack(family, tmp_path):
+    """tests/unit/train/model.c has a sample of one token, which no chat can be."""
+
+    def digits(count):
+        return chat("Hi", ("0123456789" * 300)[:count])
+
+    folder, lengths = checkpoint(family), [63, 64, 65, 2100 if family == "qwen3.5" else 130]
+    shortest = reference.dump(folder, write_records(tmp_path / "one.jsonl", [digits(1)]), tmp_path / "one")[0]
+    records = [digits(length - len(shortest["input_ids"]) + 1) for length in lengths]
+    data = write_records(tmp_path / "digits.jsonl", records)
+    samples = reference.dump(folder, data, tmp_path / "dump")
+    assert [len(sample["input_ids"]) for sample in samples] == lengths
+    ours = our_step(folder, data, tmp_path / "out", pack_tokens=sum(lengths))
+    assert_same_step(ours, reference.load(folder), samples)
+
+
+def test_parts_of_a_layer_train_alone(data, samples, tmp_path):
+    parts = ["A_log", "conv1d", "in_proj_b", "mlp.gate", "experts.down_proj", "shared_expert_gate"]
+    folder, frozen = (
+        checkpoint("qwen3.5-moe"),
+        dict(freeze_llm=True, freeze_vision_tower=True, freeze_merger=True),
+    )
+    model = reference.train_only(
+        reference.load(folder), lambda name: name.removesuffix(".weight").endswith(tuple(parts))
+    )
+    ours = our_step(folder, data, tmp_path / "out", modules_to_save=",".join(parts), **frozen)
+    assert_same_step(ours, model, samples("qwen3.5-moe"))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-vl-moe"])
+def test_the_balance_loss_is_each_samples_own(family, data, samples, tmp_path):
+    """A sample's balance loss weighs as much as its labels do."""
+    model, factor = reference.load(checkpoint(family)), 0.7
+    counts = [int((sample["labels"] != -100).sum()) for sample in samples(family)]
+    total = reference.backward(model, samples(family))
+    for sample, count in zip(samples(family), counts, strict=True):
+        loss = model(**reference.inputs(model, sample), output_router_logits=True, use_cache=False).aux_loss
+        (factor * loss * count / sum(counts)).backward()
+        total += factor * loss.item() * count / sum(counts)
+
+    longest = max(len(sample["input_ids"]) for sample in samples(family))
+    for name, flags in {"packed": {}, "apart": dict(pack_tokens=longest, recomputation=4)}.items():
+        loss, gradients = our_step(
+            checkpoint(family), data, tmp_path / name, router_aux_loss_coef=factor, **flags
+        )
+        assert loss == pytest.approx(total, abs=reference.LOSS_TOLERANCE)
+        assert_close(gradients, reference.gradients(model))
+
+
+def test_a_balance_loss_without_experts_is_refused(data, tmp_path):
+    flags = dict(model_name_or_path=tiny_model("qwen3.5"), data_path=data, output_dir=tmp_path, status=2)
+    assert "has no experts" in train(router_aux_loss_coef=0.01, **flags).stderr
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_greedy_answers(family, data, samples):
+    """All prompts are answered together, and then in a batch that they join in turn."""
+    import transformers
+
+    folder = checkpoint(family)
+    model, tokenizer = reference.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    expected = []
+    for sample in samples(family):
+        ids = sample["input_ids"][None, : int((sample["labels"] == -100).nonzero()[-1]) + 1]
+        media = {name: x for name, x in sample.items() if name.startswith("pixel") or name.endswith("thw")}
+        kinds = (ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id)
+        answer = model.generate(input_ids=ids, mm_token_type_ids=kinds.int(), **media, max_new_tokens=7)
+        expected.append(tokenizer.decode(answer[0, ids.shape[1] :]).removesuffix("<|im_end|>"))
+    for most in (None, 2):
+        done = train(
+            "predict", model_name_or_path=folder, data_path=data, max_new_tokens=7, max_num_seqs=most
+        )
+        assert [json.loads(line)["prediction"] for line in done.stdout.splitlines()] == expected
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_init_writes_what_transformers_loads(family, data, tmp_path):
+    folder = tiny_model(family)
+    model, samples = reference.load(folder), reference.dump(folder, data, tmp_path)
+    loss = json.loads(train("eval", model_name_or_path=folder, data_path=data).stdout)["eval_loss"]
+    assert loss == pytest.approx(reference.backward(model.requires_grad_(False), samples), abs=1e-4)
+    assert model.model.language_model.norm.weight.unique().tolist() == [0 if "3.5" in family else 1]
