@@ -63,8 +63,8 @@ static bool has_data_files(const vl_data_options *options)
 {
     vl_strings paths = {0};
     vl_error ignored;
-    bool has_them =
-        options->data_path.count && vl_pattern_expand(options->data_path.items[0], &paths, &ignored) == VL_OK;
+    bool has_them = options->data_path.count && vl_pattern_expand(options->data_path.items[0], VL_TRAIN_SPLIT,
+                                                                  &paths, &(size_t){0}, &ignored) == VL_OK;
     vl_strings_free(&paths);
     return has_them;
 }

@@ -1,6 +1,7 @@
-/* `bench`: how fast this host makes samples from the data's files. */
+/* `bench`: how fast this host makes samples from the data's files, in the order of training. */
 #include "prep/commands/commands.h"
 #include "prep/commands/sweep.h"
+#include "prep/index/order.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 
@@ -12,6 +13,7 @@ typedef struct {
     vl_dataset *dataset;
     const vl_index *index;
     vl_draw draw;
+    vl_ordering ordering;
     double deadline;
     atomic_int_fast64_t next, samples, tokens, pixel_bytes;
     atomic_bool has_failed;
@@ -22,9 +24,12 @@ static vl_status prepare_next(timing *run, vl_error *err)
 {
     int64_t place = run->next++, count = run->index->summary.splits[run->draw.split].samples;
     vl_draw draw = {run->draw.split, run->draw.seed, place / count};
+    uint32_t record;
+    vl_order_records(run->index,
+                     &(vl_address){draw.split, run->ordering, draw.seed, draw.epoch, place % count}, 1,
+                     &record);
     vl_sample sample;
-    VL_TRY(
-        vl_dataset_prepare(run->dataset, run->index->members[draw.split][place % count], draw, &sample, err));
+    VL_TRY(vl_dataset_prepare(run->dataset, record, draw, &sample, err));
     vl_status status = VL_OK;
     if (sample.fault && !run->index->summary.skip_bad_records)
         status = vl_fail(err, VL_BAD_DATA, "%s: %s", sample.place, sample.fault);
@@ -54,7 +59,9 @@ static double cpu_seconds(void)
 
 vl_status vl_bench_command(vl_settings *settings, vl_error *err)
 {
-    timing run = {.draw = vl_first_draw(settings), .failure = err};
+    timing run = {.draw = vl_first_draw(settings),
+                  .ordering = settings->training.shuffle ? VL_SHUFFLED : VL_IN_ORDER,
+                  .failure = err};
     VL_TRY(vl_dataset_open(settings, &run.dataset, err));
     run.index = vl_dataset_index(run.dataset);
     if (!run.index->summary.splits[VL_TRAIN_SPLIT].samples)

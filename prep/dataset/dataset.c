@@ -52,9 +52,13 @@ static vl_status describe_files(const vl_records *records, vl_summary *summary, 
     for (int split = 0; split < VL_SPLITS; split++) {
         const char *name = records->reader->list_files ? "listed files" : flags[split];
         if (status == VL_OK)
-            status = vl_fingerprint_add_files(&summary->fingerprint, name, &paths[split], err);
+            status = vl_fingerprint_add_files(&summary->fingerprint, name, &paths[split], (vl_split)split,
+                                              records->options->index_dir, err);
         vl_strings_free(&paths[split]);
     }
+
+    vl_summary_add_folders(summary, &records->options->data_path);
+    vl_summary_add_folders(summary, &records->options->eval_path);
 
     const char *train = vl_fingerprint_get(&summary->fingerprint, flags[VL_TRAIN_SPLIT]);
     const char *eval = vl_fingerprint_get(&summary->fingerprint, flags[VL_EVAL_SPLIT]);

@@ -13,12 +13,25 @@ typedef struct {
     float cost; /* FLOPs of a forward pass */
 } vl_record_size;
 
+/* Consecutive training members that are decoded together, such as those of one Parquet row group. */
+typedef struct {
+    int64_t count;
+    int64_t bytes; /* once decoded; 0 for members that can each be read alone */
+} vl_member_block;
+
 /* Owns everything it points to. */
 typedef struct {
     vl_summary summary;
     vl_record_size *sizes;        /* summary.records of them */
     uint32_t *members[VL_SPLITS]; /* summary.splits[split].samples record numbers, in the files' order */
     int64_t longest[VL_SPLITS];   /* the place in `members` of the greatest `length` */
+    /* They cover the training members in their order, and are shuffled in windows of about `window_bytes`.
+     * There are none if all members are shuffled at once. */
+    struct {
+        vl_member_block *items;
+        size_t count, capacity;
+    } blocks;
+    int64_t window_bytes;
 } vl_index;
 
 uint64_t vl_index_plan_hash(const vl_index *index); /* for the summary */

@@ -1,5 +1,8 @@
 #include "prep/records/columns.h"
 
+#include "shared/data/media_names.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 static const char *const our_names[] = {
@@ -68,4 +71,30 @@ uint64_t vl_columns_apply(json_t *columns, json_t *fields)
     json_object_update(fields, renamed);
     json_decref(renamed);
     return found;
+}
+
+static char *name_for_files(const char *name, const json_t *value)
+{
+    static const char *const kinds[][2] = {{"image", "images"}, {"video", "videos"}};
+    bool is_list = vl_ends_with(name, "file_names");
+    const char *suffix = is_list ? "_file_names" : "_file_name";
+    const char *first = json_string_value(json_is_array(value) ? json_array_get(value, 0) : value);
+    if (strcmp(name, suffix + 1) == 0)
+        return vl_copy_text(kinds[first && vl_names_a_clip(first)][is_list]);
+    return vl_ends_with(name, suffix) ? vl_duplicate(name, strlen(name) - strlen(suffix)) : NULL;
+}
+
+void vl_columns_of_metadata(const json_t *columns, json_t *fields)
+{
+    json_t *before = json_copy(fields), *value;
+    const char *name;
+    json_object_foreach (before, name, value) {
+        char *ours = json_object_get(columns, name) ? NULL : name_for_files(name, value);
+        if (ours && !vl_member(fields, ours)) {
+            json_object_set(fields, ours, value);
+            json_object_del(fields, name);
+        }
+        free(ours);
+    }
+    json_decref(before);
 }

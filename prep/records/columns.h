@@ -11,3 +11,7 @@ vl_status vl_columns_parse(const char *text, json_t **columns, vl_error *err);
 /* Renames all at once, so that two fields can swap. Several that get the name "images" or "videos" become one
  * list. Bit i of the result says that the record has the i-th of their names. */
 uint64_t vl_columns_apply(json_t *columns, json_t *fields);
+
+/* Before that, in an imagefolder's table: "file_name" becomes "image" or "video", "file_names" their plural,
+ * and "X_file_name" or "X_file_names" becomes "X". A field that `columns` names is left to it. */
+void vl_columns_of_metadata(const json_t *columns, json_t *fields);

@@ -24,7 +24,7 @@ static vl_status add_matches(const vl_data_options *options, const char *pattern
                              vl_split split, double weight, vl_data_files *files, vl_error *err)
 {
     vl_strings paths = {0};
-    vl_status status = vl_data_paths(options, pattern, &paths, err);
+    vl_status status = vl_data_paths(options, pattern, split, &paths, err);
     for (size_t i = 0; i < paths.count; i++)
         vl_data_files_add(files, paths.items[i], media_folder, split)->selection.weight = weight;
     vl_strings_free(&paths);

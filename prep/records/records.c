@@ -1,13 +1,20 @@
 #include "prep/records/records.h"
 
 #include "prep/records/columns.h"
+#include "shared/data/listing.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+int64_t vl_shuffle_window_bytes(const vl_data_options *options)
+{
+    return options->shuffle_window_mib > 0 ? (int64_t)(options->shuffle_window_mib * VL_MIB) + 1 : VL_GIB;
+}
+
 static vl_status open_files(vl_records *records, vl_error *err)
 {
     enum { HELD_FILES = 128 }; /* well under the usual limit on open files */
+    records->blocks = vl_block_cache_create(2 * vl_shuffle_window_bytes(records->options));
     for (size_t i = 0; i < records->files.count; i++) {
         vl_data_file *file = &records->files.items[i];
         bool shares_folder = i && strcmp(file->media_folder, file[-1].media_folder) == 0;
@@ -15,7 +22,8 @@ static vl_status open_files(vl_records *records, vl_error *err)
         if (file->is_companion)
             continue;
         file->container = records->reader->container;
-        VL_TRY(vl_data_file_open(file, i < HELD_FILES, err));
+        file->blocks = records->blocks;
+        VL_TRY(vl_data_file_open(file, records->options, i < HELD_FILES, err));
     }
     return VL_OK;
 }
@@ -42,6 +50,7 @@ void vl_records_close(vl_records *records)
 {
     if (records->state)
         records->reader->close(records->state);
+    vl_block_cache_destroy(records->blocks);
     vl_data_files_free(&records->files);
     json_decref(records->columns);
     free(records->locations.items);
@@ -114,34 +123,39 @@ static vl_status check_mended(const vl_conversation *conversation, vl_error *err
 
 /* `first` is `records` again on a first reading, and otherwise NULL. */
 static vl_status read_record(const vl_records *records, int64_t record, vl_records *first,
-                             vl_conversation *conversation, vl_error *err)
+                             vl_block_place *block, vl_conversation *conversation, vl_error *err)
 {
     const vl_record_location *location = &records->locations.items[record];
     vl_reading reading = {records->options, vl_records_file(records, record), records->state};
     vl_record stored = {0};
     vl_status status = reading.file->container->read(reading.file, location->span, &stored, err);
     *conversation = (vl_conversation){.record = stored.fields};
+    *block = stored.block;
     if (first)
         first->locations.items[record].hash = (uint32_t)stored.hash;
     else if ((status == VL_OK || status == VL_BAD_DATA) && (uint32_t)stored.hash != location->hash)
         return vl_fail(err, VL_FAILED, "the file has changed since this program started");
     VL_TRY(status);
 
+    if (vl_names_metadata(reading.file->path))
+        vl_columns_of_metadata(records->columns, stored.fields);
     uint64_t met = vl_columns_apply(records->columns, stored.fields);
     if (first)
         first->columns_met |= met;
+    if (reading.file->container->arrange)
+        reading.file->container->arrange(stored.fields);
     VL_TRY(records->reader->read(&reading, conversation, err));
     return stored.is_mended ? check_mended(conversation, err) : VL_OK;
 }
 
 vl_status vl_records_read_first(vl_records *records, int64_t record, vl_conversation *conversation,
-                                vl_error *err)
+                                vl_block_place *block, vl_error *err)
 {
-    return read_record(records, record, records, conversation, err);
+    return read_record(records, record, records, block, conversation, err);
 }
 
 vl_status vl_records_read(const vl_records *records, int64_t record, vl_conversation *conversation,
                           vl_error *err)
 {
-    return read_record(records, record, NULL, conversation, err);
+    return read_record(records, record, NULL, &(vl_block_place){0}, conversation, err);
 }

@@ -18,6 +18,7 @@ typedef struct {
     json_t *columns;                  /* or NULL */
     atomic_uint_fast64_t columns_met; /* by first readings, as vl_columns_apply() gives them */
     vl_data_files files;
+    vl_block_cache *blocks;
     struct {
         vl_record_location *items;
         size_t count, capacity;
@@ -34,11 +35,15 @@ void vl_records_close(vl_records *records);
 vl_status vl_records_find(vl_records *records, vl_error *err);
 
 /* Both fill a conversation that the caller frees even on failure, and are safe from any thread. The first
- * is for a record's first reading, and notes its hash. */
+ * is for a record's first reading, and notes its hash. It also says where its block is. */
 vl_status vl_records_read_first(vl_records *records, int64_t record, vl_conversation *conversation,
-                                vl_error *err);
+                                vl_block_place *block, vl_error *err);
 vl_status vl_records_read(const vl_records *records, int64_t record, vl_conversation *conversation,
                           vl_error *err);
+
+/* How much of the files' blocks is shuffled together. Twice as much stays decoded, as windows overlap in
+ * time. */
+int64_t vl_shuffle_window_bytes(const vl_data_options *options);
 
 const vl_data_file *vl_records_file(const vl_records *records, int64_t record);
 char *vl_records_place(const vl_records *records, int64_t record);

@@ -1,7 +1,8 @@
 # Each top-level folder becomes an archive, which the programs and the C tests link.
 
 # The modules are libraries of their own; see targets/modules.mk.
-PREP_SOURCES := $(filter-out prep/main.c prep/video/ffmpeg/% prep/image/modules/%,$(call sources,prep,c))
+PREP_SOURCES := $(filter-out prep/main.c prep/video/ffmpeg/% prep/image/modules/% prep/records/containers/parquet/%,\
+	$(call sources,prep,c))
 TRAIN_SOURCES := $(filter-out train/main.c,$(call sources,train,c))
 KERNEL_SOURCES := $(filter-out kernels/cuda/%,$(call sources,kernels,c))
 
@@ -16,7 +17,11 @@ $(call objects,shared/base/version.c): $(call remember,version,$(VERSION) $(COMM
 
 archives = $(patsubst %,$(BUILD)/archives/%.a,$(1))
 SHARED_LIBRARIES = $(call package_libraries,$(SHARED_PACKAGES)) -ldl -lm
-PREP_LIBRARIES = $(call package_libraries,$(PREP_PACKAGES))
+# Of libarchive only the tar reader is needed. Its shared form would bring libxml2 and ICU, 35 MB, into every bundle.
+TAR_LIBRARY := $(or $(wildcard $(filter /%,$(shell $(CC) -print-file-name=libarchive.a))),-larchive)
+# A sanitizer must find C++'s runtime at the start, or it aborts when Arrow throws.
+CXX_RUNTIME := -Wl,--push-state,--no-as-needed -lstdc++ -Wl,--pop-state
+PREP_LIBRARIES = $(TAR_LIBRARY) -lcsv $(call package_libraries,$(PREP_PACKAGES)) $(if $(SANITIZE),$(CXX_RUNTIME))
 TRAIN_LIBRARIES = $(call package_libraries,$(TRAIN_PACKAGES)) $(CUDA_LIBRARIES)
 
 # A bundle keeps its libraries in lib/ beside bin/. The newer kind of path yields to LD_LIBRARY_PATH, by which

@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 mkdir "$work/debian"
 touch "$work/debian/control"
 mapfile -t programs < <(find "$tree" -type f \( -name 'vltune-prep' -perm -u+x -o -name 'vltune-train' -perm -u+x -o -name '*.so' \))
-depends=$(cd "$work" && dpkg-shlibdeps -O --ignore-missing-info --warnings=0 "${programs[@]}" | sed 's/^shlibs:Depends=//')
+depends=$(cd "$work" && dpkg-shlibdeps -l"$tree/usr/lib/vltune" -O --ignore-missing-info --warnings=0 "${programs[@]}" | sed 's/^shlibs:Depends=//')
 
 mkdir -p "$tree/DEBIAN"
 cat > "$tree/DEBIAN/control" <<CONTROL
@@ -24,4 +24,4 @@ Depends: $depends${recommends:+
 Recommends: $recommends}
 Description: $summary
 CONTROL
-dpkg-deb --root-owner-group --build "$tree" "$output"
+dpkg-deb -Zzstd --root-owner-group --build "$tree" "$output"

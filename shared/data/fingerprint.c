@@ -1,6 +1,9 @@
 #include "shared/data/fingerprint.h"
 
 #include "shared/base/log.h"
+#include "shared/base/progress.h"
+#include "shared/data/file_hash.h"
+#include "shared/data/listing.h"
 #include "shared/files/files.h"
 #include "shared/text/json_text.h"
 
@@ -93,34 +96,34 @@ void vl_fingerprint_add_training_options(vl_fingerprint *fingerprint, const vl_s
     json_decref(values);
 }
 
-static vl_status hash_file(const char *path, uint64_t *hash, vl_error *err)
+/* A folder's records are the names of its media. */
+static vl_status hash_folder(const char *path, vl_split split, uint64_t *hash, vl_error *err)
 {
-    enum { PIECE_BYTES = 256 * VL_KIB };
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return vl_fail_errno(err, "open", path);
-    char *piece = vl_allocate_raw(PIECE_BYTES, 1);
-    size_t size;
-    do {
-        size = fread(piece, 1, PIECE_BYTES, file);
-        *hash = XXH3_64bits_withSeed(piece, size, *hash);
-    } while (size == PIECE_BYTES);
-    vl_status status = ferror(file) ? vl_fail_errno(err, "read", path) : VL_OK;
-    free(piece);
-    fclose(file);
+    vl_listing media = {0};
+    vl_status status = vl_listing_in_folder(path, split, &media, err);
+    for (size_t i = 0; i < media.names.count; i++)
+        *hash = XXH3_64bits_withSeed(media.names.items[i], strlen(media.names.items[i]), *hash);
+    vl_strings_free(&media.names);
     return status;
 }
 
 vl_status vl_fingerprint_add_files(vl_fingerprint *fingerprint, const char *name, const vl_strings *paths,
-                                   vl_error *err)
+                                   vl_split split, const char *index_dir, vl_error *err)
 {
     uint64_t hash = 0;
-    for (size_t i = 0; i < paths->count; i++)
-        VL_TRY(hash_file(paths->items[i], &hash, err));
-    if (paths->count)
+    vl_status status = VL_OK;
+    vl_progress *progress = vl_progress_start("Hashing", "files", (int64_t)paths->count);
+    for (size_t i = 0; i < paths->count && status == VL_OK; i++) {
+        const char *path = paths->items[i];
+        status = vl_is_folder(path) ? hash_folder(path, split, &hash, err)
+                                    : vl_data_file_hash(path, index_dir, &hash, err);
+        vl_progress_add(progress, 1);
+    }
+    vl_progress_finish(progress);
+    if (status == VL_OK && paths->count)
         vl_fingerprint_set(fingerprint, name, "%zu file%s with hash %016" PRIx64, paths->count,
                            vl_plural(paths->count), hash);
-    return VL_OK;
+    return status;
 }
 
 static void append_difference(vl_buffer *out, const char *name, const char *first, const char *first_where,

@@ -2,6 +2,7 @@
  * It holds no mount path, modification time or program version. */
 #pragma once
 
+#include "shared/data/pack.h"
 #include "shared/options/settings.h"
 
 typedef struct {
@@ -25,7 +26,7 @@ void vl_fingerprint_add_training_options(vl_fingerprint *fingerprint, const vl_s
                                          vl_option_filter filter);
 /* Adds a field for the content of these files. */
 vl_status vl_fingerprint_add_files(vl_fingerprint *fingerprint, const char *name, const vl_strings *paths,
-                                   vl_error *err);
+                                   vl_split split, const char *index_dir, vl_error *err);
 
 /* Fails with every difference, as "max_pixels is 200000 in the checkpoint but 50176 here". The two
  * `where` phrases are the "in the checkpoint" and "here" of that sentence. */

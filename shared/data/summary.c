@@ -7,6 +7,7 @@
 #include "shared/text/chat_files.h"
 
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -110,15 +111,37 @@ void vl_summary_log_split(const vl_summary *summary, vl_split split)
     log_limits_and_warnings(summary);
 }
 
+/* Of a folder too, whose path may end in a slash. */
+static char *last_name(const char *path)
+{
+    char *copy = vl_copy_text(path), *name = vl_copy_text(basename(copy));
+    free(copy);
+    return name;
+}
+
+void vl_summary_add_folders(vl_summary *summary, const vl_strings *patterns)
+{
+    for (size_t i = 0; i < patterns->count; i++) {
+        const char *pattern = patterns->items[i];
+        if (vl_is_folder(pattern) ||
+            (strstr(pattern, "://") && !vl_names_data(pattern) && !strchr(pattern, '*')))
+            vl_strings_take(&summary->folders, last_name(pattern));
+    }
+}
+
 static vl_status check_file_names(const vl_summary *summary, const char *flag, const vl_strings *patterns,
                                   vl_error *err)
 {
     for (size_t i = 0; i < patterns->count; i++) {
-        const char *name = vl_path_name(patterns->items[i]);
-        if (strpbrk(name, "*?[{") || vl_strings_find(&summary->files, name) >= 0)
+        char *name = last_name(patterns->items[i]);
+        bool fits = strpbrk(name, "*?[{") || vl_strings_find(&summary->files, name) >= 0 ||
+                    vl_strings_find(&summary->folders, name) >= 0;
+        free(name);
+        if (fits)
             continue;
         char *files = vl_strings_join(&summary->files, ", ");
-        vl_error_set(err, VL_FAILED, "%s is %s in the prepared data but %s here", flag, files, name);
+        vl_error_set(err, VL_FAILED, "%s is %s in the prepared data but %s here", flag, files,
+                     vl_path_name(patterns->items[i]));
         free(files);
         return VL_FAILED;
     }
@@ -126,16 +149,18 @@ static vl_status check_file_names(const vl_summary *summary, const char *flag, c
 }
 
 /* Adds the files' field to `own` if this host has them all. */
-static vl_status describe_files(const vl_summary *summary, const char *flag, const vl_strings *patterns,
+static vl_status describe_files(const vl_summary *summary, const vl_data_options *options, vl_split split,
                                 vl_fingerprint *own, vl_error *err)
 {
+    const char *flag = split == VL_TRAIN_SPLIT ? "data_path" : "eval_path";
+    const vl_strings *patterns = split == VL_TRAIN_SPLIT ? &options->data_path : &options->eval_path;
     if (vl_fingerprint_get(&summary->fingerprint, "listed files"))
         return VL_OK; /* only the format's reader can tell which files the flag leads to */
     vl_strings paths = {0};
     vl_status status = VL_OK;
     for (size_t i = 0; i < patterns->count && status == VL_OK; i++)
-        status = vl_pattern_expand(patterns->items[i], &paths, err);
-    status = status == VL_OK ? vl_fingerprint_add_files(own, flag, &paths, err)
+        status = vl_pattern_expand(patterns->items[i], split, &paths, &(size_t){0}, err);
+    status = status == VL_OK ? vl_fingerprint_add_files(own, flag, &paths, split, options->index_dir, err)
                              : check_file_names(summary, flag, patterns, err);
     vl_strings_free(&paths);
     return status;
@@ -163,9 +188,9 @@ vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *s
         if (strcmp(field->value, "true") == 0 && !vl_fingerprint_get(&own, field->name))
             vl_fingerprint_set(&own, field->name, "false");
     }
-    vl_status status = describe_files(summary, "data_path", &settings->data.data_path, &own, err);
+    vl_status status = describe_files(summary, &settings->data, VL_TRAIN_SPLIT, &own, err);
     if (status == VL_OK)
-        status = describe_files(summary, "eval_path", &settings->data.eval_path, &own, err);
+        status = describe_files(summary, &settings->data, VL_EVAL_SPLIT, &own, err);
 
     for (size_t i = 0; i < own.count; i++) {
         const vl_fingerprint_field *field = &own.items[i];
@@ -249,6 +274,7 @@ void vl_summary_free(vl_summary *summary)
     vl_strings_free(&summary->files);
     vl_strings_free(&summary->classes);
     vl_strings_free(&summary->added_tokens);
+    vl_strings_free(&summary->folders);
     vl_strings_free(&summary->notes);
     vl_strings_free(&summary->warnings);
     free(summary->class_counts);

@@ -40,6 +40,7 @@ typedef struct {
     uint64_t plan_hash;
     char *media_digest; /* see media_digest.h; hosts must agree on it too */
     vl_strings files;   /* names without folders, to say whose data this is */
+    vl_strings folders; /* likewise, of the folders and hub data sets that the flags name */
     int64_t records;    /* in those files, skipped ones too; they are numbered from 0 */
     vl_split_summary splits[VL_SPLITS];
     bool has_images, has_videos;
@@ -79,6 +80,9 @@ void vl_summary_log_split(const vl_summary *summary, vl_split split); /* for a u
 /* Fails, with both values, if a data flag that the user gave differs from what the data was prepared
  * with. Data files are compared by content where this host has them, and else by name. */
 vl_status vl_summary_check_flags(const vl_summary *summary, const vl_settings *settings, vl_error *err);
+
+/* Notes the folders and hub data sets among the values of --data_path or --eval_path. */
+void vl_summary_add_folders(vl_summary *summary, const vl_strings *patterns);
 
 /* Sets `skip_bad_records` and `max_bad_records` as the options ask. */
 void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options);

@@ -78,6 +78,13 @@ static void texts(form in, const char *key, vl_strings *values)
     }
 }
 
+/* An empty list is left out, so that the summary stays as the first release wrote it. */
+static void optional_texts(form in, const char *key, vl_strings *values)
+{
+    if (in.reading ? json_object_get(in.object, key) != NULL : values->count > 0)
+        texts(in, key, values);
+}
+
 static form member(form in, const char *key)
 {
     if (!in.reading)
@@ -193,8 +200,8 @@ static void summary_form(form in, vl_summary *summary)
     text(in, "pixel_source", &summary->pixel_source);
     if (in.reading ? json_object_get(in.object, "tiling") != NULL : summary->tiling.longest_edge != 0)
         tiling_form(member(in, "tiling"), &summary->tiling);
-    if (in.reading ? json_object_get(in.object, "notes") != NULL : summary->notes.count > 0)
-        texts(in, "notes", &summary->notes);
+    optional_texts(in, "notes", &summary->notes);
+    optional_texts(in, "folders", &summary->folders);
     texts(in, "warnings", &summary->warnings);
 }
 

@@ -1,7 +1,7 @@
 """Bad data gets one clear error, with the file, the record and the cause, before step 1 wherever it can."""
 
-import gzip
 import json
+import lzma
 import os
 
 import pytest
@@ -106,7 +106,7 @@ def test_the_error_names_file_record_cause_and_remedy(folder):
         (b'{\n  "data": []\n}', "a.json:1: an object spreads over several lines"),
         (b'{"messages": "\xe9"}', "a.json:1: malformed JSON"),
         ('{"a": 1}'.encode("utf-16")[:-1], "a.json: a broken character at byte 16"),
-        (gzip.compress(b"[]", mtime=0), "a.json is a gzip file"),
+        (lzma.compress(b"[]"), "a.json is an xz file"),
     ],
 )
 def test_bad_files(tmp_path, content, message):

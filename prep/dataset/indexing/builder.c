@@ -1,5 +1,6 @@
 #include "prep/dataset/indexing/builder.h"
 
+#include "prep/dataset/indexing/blocks.h"
 #include "prep/dataset/indexing/classes.h"
 #include "prep/dataset/indexing/splits.h"
 #include "prep/dataset/indexing/stamps.h"
@@ -37,6 +38,7 @@ typedef struct {
     vl_skip_kind kind;
     vl_record_size size;
     uint32_t media_hash;
+    vl_block_place block;
     json_t *label;
     vl_strings unused;
     uint32_t notices;
@@ -58,6 +60,7 @@ typedef struct {
 
     vl_classes classes;
     vl_groups groups;
+    vl_record_runs runs;
     json_t *unused;
     vl_map stamped;
     vl_buffer stamps; /* of the batch */
@@ -118,7 +121,8 @@ static void examine(vl_workshop *workshop, int64_t record, finding *found)
 {
     vl_draft draft = {0};
     vl_error err;
-    found->status = vl_records_read_first(&workshop->records, record, &draft.conversation, &err);
+    found->status =
+        vl_records_read_first(&workshop->records, record, &draft.conversation, &found->block, &err);
     if (found->status == VL_OK) {
         stamp_media(&workshop->records, record, &draft.conversation, found);
         found->status = vl_draft_write(workshop, record, &draft, &err);
@@ -230,6 +234,7 @@ static vl_status enter(builder *build, int64_t record, finding *found, vl_error 
         for (int i = 0; found->notices >> i; i++)
             if ((found->notices >> i & 1) && !build->noticed[i].records++)
                 build->noticed[i].first = record;
+        vl_record_runs_add(&build->runs, record, records->locations.items[record].file, found->block);
         vl_unused_add(build->unused, &found->unused);
     } else {
         enter_skipped(build, record, found);
@@ -320,6 +325,7 @@ static vl_status index_records(builder *build, vl_pool *pool, vl_index_file *sto
     }
     sum_up(build, &index->summary);
     VL_TRY(vl_splits_make(&build->workshop->records, &build->groups, index, err));
+    vl_blocks_make(&build->runs, vl_shuffle_window_bytes(processor->options), index);
     index->summary.plan_hash = vl_index_plan_hash(index);
     index->summary.media_digest = vl_media_digest(build->media->hashes, index->summary.records);
     return VL_OK;
@@ -348,6 +354,7 @@ vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_index_file *st
     vl_map_free(&build->stamped);
     vl_buffer_free(&build->stamps);
     json_decref(build->unused);
+    free(build->runs.items);
     free(build);
     return status;
 }

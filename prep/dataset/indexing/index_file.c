@@ -1,6 +1,7 @@
 #include "prep/dataset/indexing/index_file.h"
 
 #include "shared/base/log.h"
+#include "shared/data/file_hash.h"
 #include "shared/files/files.h"
 
 #include <errno.h>
@@ -20,10 +21,9 @@ typedef struct {
 
 void vl_index_file_open(vl_index_file *store, const char *folder, uint64_t key)
 {
-    char *usual = vl_user_cache_folder("vltune/index"), *name = vl_format("%016" PRIx64 ".index", key);
-    *store = (vl_index_file){.path = vl_path_join(folder ? folder : usual, name), .lock = -1};
-    free(name);
-    free(usual);
+    char *chosen = vl_index_folder(folder);
+    *store = (vl_index_file){.path = vl_format("%s/%016" PRIx64 ".index", chosen, key), .lock = -1};
+    free(chosen);
 }
 
 static void close_file(vl_index_file *store)

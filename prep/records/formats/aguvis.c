@@ -49,7 +49,7 @@ static vl_status add_entry(const vl_data_options *options, const vl_data_file *m
 
     char *folder = images ? vl_path_join(mix->media_folder, images) : vl_copy_text(mix->media_folder);
     vl_strings paths = {0};
-    vl_status status = vl_data_paths(options, path, &paths, err);
+    vl_status status = vl_data_paths(options, path, mix->split, &paths, err);
     for (size_t i = 0; i < paths.count; i++)
         vl_data_files_add(files, paths.items[i], folder, mix->split)->selection = selection;
     vl_strings_free(&paths);

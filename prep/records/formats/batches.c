@@ -42,7 +42,7 @@ static vl_status add_files(const vl_data_options *options, const char *pattern, 
                            bool has_results, vl_data_files *files, vl_error *err)
 {
     vl_strings paths = {0};
-    vl_status status = vl_data_paths(options, pattern, &paths, err);
+    vl_status status = vl_data_paths(options, pattern, split, &paths, err);
     for (size_t i = 0; i < paths.count; i++)
         vl_data_files_add(files, paths.items[i], NULL, split)->is_companion = has_results;
     vl_strings_free(&paths);
@@ -205,7 +205,7 @@ static vl_status join(const vl_data_options *options, vl_data_files *files, sour
         vl_data_file *file = &files->items[i];
         if (file->is_companion) {
             file->container = &vl_json_lines_container;
-            VL_TRY(vl_data_file_open(file, false, err));
+            VL_TRY(vl_data_file_open(file, options, false, err));
         }
         scan at = {options, joined, file};
         VL_TRY(file->container->scan(file, file->is_companion ? add_result : meet_request, &at, err));

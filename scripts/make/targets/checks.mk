@@ -22,7 +22,7 @@ test-sanitized: test-packages
 	VLTUNE_BUILD=$(BUILD)/asan $(PYTEST) -m 'not reference and not gpu' $(TESTS)
 
 C_FILES = $(call sources,shared prep train kernels tests,c)
-FORMATTED = $(C_FILES) $(foreach suffix,h cu cuh,$(call sources,shared prep train kernels tests,$(suffix)))
+FORMATTED = $(C_FILES) $(foreach suffix,h cc cu cuh,$(call sources,shared prep train kernels tests,$(suffix)))
 
 lint: test-packages
 	@scripts/setup.sh lint

@@ -19,6 +19,8 @@ endef
 install-prep: prep
 	$(call install_program,vltune-prep)
 	$(if $(MODULES),install -D -s -m 644 -t '$(ROOT)/lib/vltune' $(MODULES))
+	$(if $(ARROW_COPIES),install -m 644 -t '$(ROOT)/lib/vltune' $(ARROW_LIBRARIES))
+	$(if $(ARROW_NOTICES),install -D -m 644 -t '$(ROOT)/share/doc/vltune-prep/arrow' $(ARROW_NOTICES))
 
 install-train: train
 	$(call install_program,vltune-train)

@@ -6,13 +6,14 @@
  * content, wherever the data is prepared. */
 // clang-format off
 static const vl_option rows[] = {
-    {"data_path", VL_PATHS, FIELD(data_path), .help = "Training data: JSON or JSON lines files, patterns such as 'part-*.jsonl', or s3:// addresses"},
+    {"data_path", VL_PATHS, FIELD(data_path), .help = "Training data: JSON, Parquet, tar or CSV files, folders, patterns such as 'part-*.jsonl', hf://datasets/OWNER/NAME, or s3:// addresses"},
     {"data_weights", VL_LIST, FIELD(data_weights), .help = "For each --data_path, how often its records appear in an epoch; 0.25 takes a seeded quarter"},
     {"eval_path", VL_PATHS, FIELD(eval_path), .help = "Evaluation data, in the same forms"},
     {"max_samples", VL_INT, FIELD(max_samples), .minus_one_is_zero = true, .help = "Use only the first this many records of --data_path, and of --eval_path"},
     {"columns", VL_JSON, FIELD(columns), .help = "Other names for the records' fields, as {\"caption\": \"answer\"}; null drops a field"},
     {"val_size", VL_FLOAT, FIELD(val_size), "0", .help = "Hold out this share of the training records, or this many from 1 up; a media file stays on one side"},
     {"split_seed", VL_INT, FIELD(split_seed), "42", .help = "The seed of --val_size and --data_weights"},
+    {"shuffle_window_mib", VL_FLOAT, FIELD(shuffle_window_mib), .max = 1 << 24, .help = "How much of Parquet's row groups is shuffled together, by default 1024; a host keeps twice that in memory"},
     {"image_folder", VL_PATH, FIELD(image_folder), .help = "Where relative media paths start; by default, the data file's folder"},
     {"eval_image_folder", VL_PATH, FIELD(eval_image_folder), .help = "The same for --eval_path, if it differs"},
     {"allow_http", VL_SWITCH, FIELD(allow_http), "false", .help = "Download media that records name by http or https address"},

@@ -11,6 +11,7 @@ typedef struct {
     vl_strings data_path, data_weights, eval_path;
     int64_t max_samples;
     char *columns;
+    double shuffle_window_mib;
     double val_size;
     int64_t split_seed;
     char *image_folder, *eval_image_folder;

@@ -1,0 +1,194 @@
+#include "shared/data/listing.h"
+
+#include "shared/data/media_names.h"
+#include "shared/files/files.h"
+
+#include <errno.h>
+#include <fts.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+/* Names */
+
+bool vl_has_data_extension(const char *name, const char *extension)
+{
+    static const char *const compressions[] = {"", ".gz", ".zst", ".zstd", ".bz2", ".xz"};
+    size_t size = strlen(name), own = strlen(extension);
+    for (size_t i = 0; i < VL_COUNT(compressions); i++) {
+        size_t tail = own + strlen(compressions[i]);
+        if (size >= tail && strncasecmp(name + size - tail, extension, own) == 0 &&
+            strcasecmp(name + size - tail + own, compressions[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+bool vl_names_data(const char *name)
+{
+    static const char *const extensions[] = {".parquet", ".tar", ".tgz", ".jsonl", ".ndjson",
+                                             ".json",    ".csv", ".tsv", ".arrow"};
+    /* What `datasets` and `webdataset` write about the data. */
+    static const char *const others[] = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json",
+                                         "state.json",        "config.json",        "sizes.json",
+                                         "_info.json"};
+    for (size_t i = 0; i < VL_COUNT(others); i++)
+        if (strcmp(vl_path_name(name), others[i]) == 0)
+            return false;
+    for (size_t i = 0; i < VL_COUNT(extensions); i++)
+        if (vl_has_data_extension(name, extensions[i]))
+            return true;
+    return false;
+}
+
+bool vl_names_metadata(const char *name)
+{
+    return vl_starts_with(vl_path_name(name), "metadata.") && vl_names_data(name);
+}
+
+bool vl_names_media(const char *name)
+{
+    return strchr(vl_path_name(name), '.') && (vl_names_a_picture(name) || vl_names_a_clip(name));
+}
+
+static bool is_hidden(const char *name)
+{
+    return *name == '.' || strstr(name, "/.") || vl_starts_with(name, "__") || strstr(name, "/__");
+}
+
+static int by_name(const void *first, const void *second)
+{
+    return strcmp(*(char *const *)first, *(char *const *)second);
+}
+
+/* img2dataset writes 00000.parquet and 00000_stats.json about 00000.tar. */
+static bool describes_a_tar(const vl_strings *names, const char *name)
+{
+    const char *suffix = vl_ends_with(name, ".parquet") ? ".parquet" : "_stats.json";
+    if (!vl_ends_with(name, suffix))
+        return false;
+    char *tar = vl_format("%.*s.tar", (int)(strlen(name) - strlen(suffix)), name);
+    bool found = bsearch(&tar, names->items, names->count, sizeof tar, by_name);
+    free(tar);
+    return found;
+}
+
+/* Splits, by the words that `datasets` knows */
+
+typedef enum { TRAINING, VALIDATION, TEST, UNSAID, SIDES } side;
+
+static side side_of_word(const char *word, size_t size)
+{
+    static const char *const words[UNSAID][4] = {{"train", "training"},
+                                                 {"validation", "valid", "val", "dev"},
+                                                 {"test", "testing", "eval", "evaluation"}};
+    for (side named = TRAINING; named < UNSAID; named++)
+        for (size_t i = 0; i < VL_COUNT(words[0]) && words[named][i]; i++)
+            if (strlen(words[named][i]) == size && strncmp(word, words[named][i], size) == 0)
+                return named;
+    return UNSAID;
+}
+
+bool vl_is_split_name(const char *name, size_t size)
+{
+    return side_of_word(name, size) != UNSAID;
+}
+
+/* Of a medium only the first folder counts, since the others name classes. */
+static side side_of(const char *name, bool is_medium)
+{
+    static const char separators[] = "/-._ 0123456789";
+    if (is_medium)
+        return side_of_word(name, strcspn(name, "/"));
+    side found = UNSAID;
+    for (const char *word = name; *(word += strspn(word, separators)); word += strcspn(word, separators))
+        found = VL_MIN(found, side_of_word(word, strcspn(word, separators)));
+    return found;
+}
+
+/* Training takes what no name gives to evaluation. Evaluation takes the validation files, or else the test
+ * files. Either takes all if that leaves none. */
+static void keep_split(const vl_strings *names, vl_split split, vl_listing *listing)
+{
+    size_t counts[SIDES] = {0};
+    for (size_t i = 0; i < names->count; i++)
+        counts[side_of(names->items[i], listing->are_media)]++;
+    bool kept[SIDES] = {split == VL_TRAIN_SPLIT, split == VL_EVAL_SPLIT,
+                        split == VL_EVAL_SPLIT && !counts[VALIDATION], split == VL_TRAIN_SPLIT};
+    bool keeps_all =
+        split == VL_TRAIN_SPLIT ? !counts[TRAINING] && !counts[UNSAID] : !counts[VALIDATION] && !counts[TEST];
+    for (size_t i = 0; i < names->count; i++)
+        if (keeps_all || kept[side_of(names->items[i], listing->are_media)])
+            vl_strings_add(&listing->names, names->items[i]);
+    listing->left_out = names->count - listing->names.count;
+}
+
+/* Choosing */
+
+/* An imagefolder's table has the format of its own name. Beside shards, "metadata.json" describes them. */
+static bool is_table(const char *name)
+{
+    return vl_names_metadata(name) && !vl_has_data_extension(name, ".json");
+}
+
+static bool is_shard(const char *name)
+{
+    return vl_names_data(name) && !vl_names_metadata(name);
+}
+
+static void keep(const vl_strings *names, bool (*wanted)(const char *), vl_strings *kept)
+{
+    for (size_t i = 0; i < names->count; i++)
+        if (!is_hidden(names->items[i]) && wanted(names->items[i]) &&
+            !describes_a_tar(names, names->items[i]))
+            vl_strings_add(kept, names->items[i]);
+}
+
+void vl_listing_choose(const vl_strings *names, vl_split split, vl_listing *listing)
+{
+    vl_strings media = {0}, data = {0};
+    keep(names, vl_names_media, &media);
+    if (media.count)
+        keep(names, is_table, &data);
+    if (!data.count)
+        keep(names, is_shard, &data);
+    if (!data.count)
+        keep(names, vl_names_metadata, &data);
+    listing->are_media = !data.count;
+    keep_split(data.count ? &data : &media, split, listing);
+    vl_strings_free(&data);
+    vl_strings_free(&media);
+}
+
+/* Links are followed, as the hub's cache consists of them. */
+static vl_status list_below(const char *folder, vl_strings *names, vl_error *err)
+{
+    char *root = vl_format("%s%s.", folder, vl_ends_with(folder, "/") ? "" : "/");
+    FTS *walk = fts_open((char *[]){root, NULL}, FTS_LOGICAL, NULL);
+    vl_status status = walk ? VL_OK : vl_fail_errno(err, "list", folder);
+    for (FTSENT *entry; status == VL_OK && (entry = fts_read(walk));) {
+        if (entry->fts_level > 0 && entry->fts_name[0] == '.') {
+            fts_set(walk, entry, FTS_SKIP);
+        } else if (entry->fts_info == FTS_F || entry->fts_info == FTS_SLNONE) {
+            vl_strings_add(names, entry->fts_path + strlen(root) + 1);
+        } else if (entry->fts_errno) {
+            errno = entry->fts_errno;
+            status = vl_fail_errno(err, "list", entry->fts_path);
+        }
+    }
+    if (walk)
+        fts_close(walk);
+    free(root);
+    vl_strings_sort(names);
+    return status;
+}
+
+vl_status vl_listing_in_folder(const char *folder, vl_split split, vl_listing *listing, vl_error *err)
+{
+    vl_strings names = {0};
+    vl_status status = list_below(folder, &names, err);
+    if (status == VL_OK)
+        vl_listing_choose(&names, split, listing);
+    vl_strings_free(&names);
+    return status;
+}
