@@ -1,51 +1,194 @@
-/* Two taps per multiply, in 16-bit digits. Along a row, each half of a vector holds one pixel of one row. */
+/* Two taps per multiply. A weight's low 16 bits are summed in 32-bit lanes, and the few bits above them in
+ * 16-bit lanes, which hold twice as many. */
 #include "prep/image/resample/passes.h"
 
 #ifdef __x86_64__
 
 #include <immintrin.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define AVX2 __attribute__((target("avx2")))
+/* For loops over pairs of taps. Their callers name the usual counts, so that those become straight code. */
+#define UNROLLED __attribute__((always_inline))
 
 enum { STEP = 32 }; /* bytes of a row per turn, downwards */
 
+/* Sixteen outputs' inputs, weights or sums. Each half of `left` has the first four of that half of `all`, and
+ * each half of `right` the other four. */
 typedef struct {
-    __m256i low, high;
-} sums;
+    __m256i left, right, all;
+} sixteen;
 
-AVX2 static inline sums start_sums(void)
+AVX2 static inline sixteen multiply(sixteen inputs, sixteen weights)
 {
-    return (sums){_mm256_set1_epi32(VL_WEIGHT_HALF), _mm256_setzero_si256()};
+    return (sixteen){_mm256_madd_epi16(inputs.left, weights.left), _mm256_madd_epi16(inputs.right, weights.right),
+                     _mm256_maddubs_epi16(inputs.all, weights.all)};
 }
 
-AVX2 static inline __m256i spread(const int16_t *digits)
+AVX2 static inline sixteen add(sixteen a, sixteen b)
 {
-    int32_t both;
-    memcpy(&both, digits, sizeof both);
-    return _mm256_set1_epi32(both);
+    return (sixteen){_mm256_add_epi32(a.left, b.left), _mm256_add_epi32(a.right, b.right),
+                     _mm256_add_epi16(a.all, b.all)};
 }
 
-AVX2 static inline sums add_pair(sums sum, __m256i inputs, const vl_tap_pair *pair)
+/* Gives 16-bit results. Dropping the sums' low 16 bits first does not change how the rest is rounded. */
+AVX2 static inline __m256i finish(sixteen sums)
 {
-    return (sums){_mm256_add_epi32(sum.low, _mm256_madd_epi16(inputs, spread(pair->low))),
-                  _mm256_add_epi32(sum.high, _mm256_madd_epi16(inputs, spread(pair->high)))};
+    __m256i carried = _mm256_packs_epi32(_mm256_srai_epi32(sums.left, 16), _mm256_srai_epi32(sums.right, 16));
+    return _mm256_mulhrs_epi16(_mm256_add_epi16(sums.all, carried),
+                               _mm256_set1_epi16(1 << (15 + 16 - VL_WEIGHT_BITS)));
 }
 
-AVX2 static inline __m256i finish(sums sum)
+AVX2 static inline sixteen from_words(__m256i left, __m256i right)
 {
-    return _mm256_srai_epi32(_mm256_add_epi32(sum.low, _mm256_slli_epi32(sum.high, 16)), VL_WEIGHT_BITS);
+    return (sixteen){left, right, _mm256_packus_epi16(left, right)};
 }
+
+AVX2 static inline sixteen from_bytes(__m256i all)
+{
+    const __m256i zero = _mm256_setzero_si256();
+    return (sixteen){_mm256_unpacklo_epi8(all, zero), _mm256_unpackhi_epi8(all, zero), all};
+}
+
+AVX2 static inline sixteen spread(const vl_tap_pair *pair)
+{
+    int32_t low, high;
+    memcpy(&low, pair->low, sizeof low);
+    memcpy(&high, pair->high_twice, sizeof high);
+    return (sixteen){_mm256_set1_epi32(low), _mm256_set1_epi32(low), _mm256_set1_epi32(high)};
+}
+
+AVX2 static inline __m256i load_halves(const uint8_t *first, const uint8_t *second)
+{
+    return _mm256_loadu2_m128i((const __m128i *)second, (const __m128i *)first);
+}
+
+/* Across with a plan, in which every lane makes a byte of the output. */
+
+enum { LANES = 16, QUARTER = 4, HALF_BYTES = 16 };
+
+typedef struct {
+    int16_t low[2][2][QUARTER][2]; /* left and right, each in halves */
+    int8_t high[LANES][2];
+} plan_weights;
+
+/* LANES output bytes. The inputs of each quarter of them come from one load. */
+typedef struct {
+    int8_t places[2][2][QUARTER][4]; /* in that load, as two words; ordered as `low` */
+    int32_t offsets[LANES / QUARTER];
+    int32_t pair_count; /* no lane has more */
+    _Alignas(STEP) plan_weights pairs[];
+} plan_step;
+
+static size_t step_bytes(const vl_taps *taps)
+{
+    return sizeof(plan_step) + (size_t)taps->stride / 2 * sizeof(plan_weights);
+}
+
+static int32_t first_input(const vl_taps *taps, size_t byte)
+{
+    byte = VL_MIN(byte, (size_t)taps->outputs * 3 - 1);
+    return taps->first[byte / 3] * 3 + (int32_t)(byte % 3);
+}
+
+static bool plan_lane(const vl_taps *taps, size_t byte, plan_step *step)
+{
+    size_t lane = byte % LANES, quarter = lane / QUARTER, side = quarter % 2, half = quarter / 2;
+    if (lane % QUARTER == 0) {
+        step->offsets[quarter] = first_input(taps, byte);
+        for (size_t next = 1; next < QUARTER; next++)
+            step->offsets[quarter] = VL_MIN(step->offsets[quarter], first_input(taps, byte + next));
+    }
+    int32_t place = first_input(taps, byte) - step->offsets[quarter];
+    memcpy(step->places[side][half][lane % QUARTER], (int8_t[]){(int8_t)place, -1, (int8_t)(place + 3), -1}, 4);
+    step->pair_count = VL_MAX(step->pair_count, (taps->counts[byte / 3] + 1) / 2);
+    const vl_tap_pair *pairs = taps->pairs + byte / 3 * (size_t)taps->stride / 2;
+    for (int32_t i = 0; i < taps->stride / 2; i++) {
+        memcpy(step->pairs[i].low[side][half][lane % QUARTER], pairs[i].low, sizeof pairs[i].low);
+        memcpy(step->pairs[i].high[lane], pairs[i].high_twice, 2);
+    }
+    return place + 3 < HALF_BYTES;
+}
+
+/* Gives NULL beyond a reduction of 4 times, where a quarter's inputs no longer fit one load. */
+static void *plan_across(const vl_taps *taps)
+{
+    size_t size = (size_t)taps->outputs * 3;
+    char *plan = vl_allocate_aligned((size / LANES + 1) * step_bytes(taps));
+    for (size_t byte = 0; byte < size; byte++)
+        if (!plan_lane(taps, byte, (plan_step *)(plan + byte / LANES * step_bytes(taps)))) {
+            free(plan);
+            return NULL;
+        }
+    return plan;
+}
+
+AVX2 static inline __m256i load(const void *bytes)
+{
+    return _mm256_loadu_si256(bytes);
+}
+
+AVX2 UNROLLED static inline sixteen weigh_step(const plan_step *step, int32_t pair,
+                                                                     const uint8_t *row)
+{
+    const int32_t *at = step->offsets;
+    const plan_weights *weights = &step->pairs[pair];
+    row += pair * 6;
+    sixteen inputs = from_words(_mm256_shuffle_epi8(load_halves(row + at[0], row + at[2]), load(step->places[0])),
+                                _mm256_shuffle_epi8(load_halves(row + at[1], row + at[3]), load(step->places[1])));
+    return multiply(inputs, (sixteen){load(weights->low[0]), load(weights->low[1]), load(weights->high)});
+}
+
+AVX2 UNROLLED static inline __m256i sum_step(const plan_step *step, int32_t pairs, const uint8_t *row)
+{
+    sixteen sums = weigh_step(step, 0, row);
+#pragma GCC unroll 4
+    for (int32_t pair = 1; pair < pairs; pair++)
+        sums = add(sums, weigh_step(step, pair, row));
+    return finish(sums);
+}
+
+AVX2 UNROLLED static inline void take_step(const plan_step *step, int32_t pairs, vl_band from, vl_band to)
+{
+    __m256i words[VL_BAND_ROWS];
+#pragma GCC unroll 4
+    for (size_t y = 0; y < VL_BAND_ROWS; y++)
+        words[y] = sum_step(step, pairs, from.rows + y * from.stride);
+#pragma GCC unroll 2
+    for (size_t y = 0; y < VL_BAND_ROWS; y += 2) {
+        __m256i bytes = _mm256_packus_epi16(words[y], words[y + 1]);
+        _mm256_storeu2_m128i((__m128i *)(to.rows + (y + 1) * to.stride), (__m128i *)(to.rows + y * to.stride),
+                             _mm256_permute4x64_epi64(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
+    }
+}
+
+AVX2 static void across_by_plan(const vl_taps *taps, const char *plan, vl_band from, vl_band to)
+{
+    size_t plan_stride = step_bytes(taps);
+    for (const uint8_t *end = to.rows + (size_t)taps->outputs * 3; to.rows < end; to.rows += LANES) {
+        const plan_step *step = (const plan_step *)plan;
+        if (step->pair_count == 2)
+            take_step(step, 2, from, to);
+        else if (step->pair_count == 3)
+            take_step(step, 3, from, to);
+        else
+            take_step(step, step->pair_count, from, to);
+        plan += plan_stride;
+    }
+}
+
+/* Across without one, where each half of a vector holds one pixel of one row. */
 
 AVX2 static inline __m256i load_two_rows(const uint8_t *bytes, size_t stride)
 {
-    return _mm256_loadu2_m128i((const __m128i *)(bytes + stride), (const __m128i *)bytes);
+    return load_halves(bytes, bytes + stride);
 }
 
-/* `upper` holds a pixel of rows 0 and 1, and `lower` of rows 2 and 3. A fourth byte is written after each. */
-AVX2 static inline void store_column(vl_band to, size_t x, __m256i upper, __m256i lower)
+/* `words` holds a pixel of rows 0 and 2, and then of rows 1 and 3. A fourth byte is written after each. */
+AVX2 static inline void store_column(vl_band to, size_t x, __m256i words)
 {
-    __m256i words = _mm256_packs_epi32(upper, lower), bytes = _mm256_packus_epi16(words, words);
+    __m256i bytes = _mm256_packus_epi16(words, words);
     uint64_t even = (uint64_t)_mm256_extract_epi64(bytes, 0), odd = (uint64_t)_mm256_extract_epi64(bytes, 2);
     uint8_t *pixel = to.rows + x * 3;
     memcpy(pixel, &(uint32_t){(uint32_t)even}, 4);
@@ -54,60 +197,73 @@ AVX2 static inline void store_column(vl_band to, size_t x, __m256i upper, __m256
     memcpy(pixel + 3 * to.stride, &(uint32_t){(uint32_t)(odd >> 32)}, 4);
 }
 
-AVX2 static void across(const vl_taps *taps, const void *plan, vl_band from, vl_band to)
+AVX2 static void across_by_pixel(const vl_taps *taps, vl_band from, vl_band to)
 {
-    (void)plan;
     const vl_taps own = *taps; /* stores of bytes could alias the caller's */
     const __m256i by_channel =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
     for (size_t x = 0; x < (size_t)own.outputs; x++) {
         const vl_tap_pair *pair = own.pairs + x * (size_t)own.stride / 2;
         const uint8_t *inputs = from.rows + (size_t)own.first[x] * 3;
-        sums upper = start_sums(), lower = start_sums();
+        sixteen sums = {0};
         for (int32_t tap = 0; tap < own.counts[x]; tap += 2, pair++, inputs += 6) {
-            upper =
-                add_pair(upper, _mm256_shuffle_epi8(load_two_rows(inputs, from.stride), by_channel), pair);
-            lower = add_pair(
-                lower, _mm256_shuffle_epi8(load_two_rows(inputs + 2 * from.stride, from.stride), by_channel),
-                pair);
+            __m256i upper = _mm256_shuffle_epi8(load_two_rows(inputs, from.stride), by_channel);
+            __m256i lower = _mm256_shuffle_epi8(load_two_rows(inputs + 2 * from.stride, from.stride), by_channel);
+            sums = add(sums, multiply(from_words(upper, lower), spread(pair)));
         }
-        store_column(to, x, finish(upper), finish(lower));
+        store_column(to, x, finish(sums));
     }
 }
 
-AVX2 static inline __m256i down_step(const vl_tap_pair *pair, int32_t count, const uint8_t *const *rows,
-                                     size_t at)
+static void across(const vl_taps *taps, const void *plan, vl_band from, vl_band to)
 {
-    const __m256i zero = _mm256_setzero_si256();
-    sums a = start_sums(), b = a, c = a, d = a;
-    for (int32_t tap = 0; tap < count; tap += 2, pair++) {
-        __m256i upper = _mm256_loadu_si256((const __m256i *)(rows[tap] + at));
-        __m256i lower = _mm256_loadu_si256((const __m256i *)(rows[tap + 1] + at));
-        __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
-        a = add_pair(a, _mm256_unpacklo_epi8(left, zero), pair);
-        b = add_pair(b, _mm256_unpackhi_epi8(left, zero), pair);
-        c = add_pair(c, _mm256_unpacklo_epi8(right, zero), pair);
-        d = add_pair(d, _mm256_unpackhi_epi8(right, zero), pair);
+    if (plan)
+        across_by_plan(taps, plan, from, to);
+    else
+        across_by_pixel(taps, from, to);
+}
+
+/* Down */
+
+AVX2 UNROLLED static inline __m256i down_step(const vl_tap_pair *weights, int32_t pairs,
+                                              const uint8_t *const *rows, size_t at)
+{
+    sixteen a = {0}, b = {0};
+#pragma GCC unroll 4
+    for (int32_t pair = 0; pair < pairs; pair++, rows += 2) {
+        __m256i upper = load(rows[0] + at), lower = load(rows[1] + at);
+        a = add(a, multiply(from_bytes(_mm256_unpacklo_epi8(upper, lower)), spread(&weights[pair])));
+        b = add(b, multiply(from_bytes(_mm256_unpackhi_epi8(upper, lower)), spread(&weights[pair])));
     }
-    return _mm256_packus_epi16(_mm256_packs_epi32(finish(a), finish(b)),
-                               _mm256_packs_epi32(finish(c), finish(d)));
+    return _mm256_packus_epi16(finish(a), finish(b));
 }
 
 /* The last step overlaps the one before it, so that nothing past a row is touched. */
+AVX2 UNROLLED static inline void down_row(const vl_tap_pair *restrict weights, int32_t pairs,
+                                          const uint8_t *const *restrict rows, size_t size, uint8_t *restrict to)
+{
+    for (size_t i = 0; i < size; i += STEP) {
+        size_t at = VL_MIN(i, size - STEP);
+        _mm256_storeu_si256((__m256i *)(to + at), down_step(weights, pairs, rows, at));
+    }
+}
+
 AVX2 static void down(const vl_taps *taps, int32_t output, const uint8_t *const *rows, size_t size,
                       uint8_t *to)
 {
-    if (size < STEP) {
+    const vl_tap_pair *weights = taps->pairs + (size_t)output * (size_t)taps->stride / 2;
+    int32_t pairs = (taps->counts[output] + 1) / 2;
+    if (size < STEP)
         vl_plain_passes.down(taps, output, rows, size, to);
-        return;
-    }
-    const vl_tap_pair *pairs = taps->pairs + (size_t)output * (size_t)taps->stride / 2;
-    int32_t count = taps->counts[output];
-    for (size_t i = 0; i < size; i += STEP) {
-        size_t at = VL_MIN(i, size - STEP);
-        _mm256_storeu_si256((__m256i *)(to + at), down_step(pairs, count, rows, at));
-    }
+    else if (pairs == 2)
+        down_row(weights, 2, rows, size, to);
+    else if (pairs == 3)
+        down_row(weights, 3, rows, size, to);
+    else
+        down_row(weights, pairs, rows, size, to);
 }
+
+/* Float32 */
 
 /* Not fused, since the plain passes round the product. */
 AVX2 static inline __m256 add_product(__m256 sum, __m256 inputs, float weight)
@@ -129,7 +285,7 @@ AVX2 static void across_float(const vl_taps *taps, const void *plan, vl_band fro
                 add_product(lower, _mm256_castsi256_ps(load_two_rows(inputs + 2 * from.stride, from.stride)),
                             weights[tap]);
         }
-        store_column(to, x, _mm256_cvtps_epi32(upper), _mm256_cvtps_epi32(lower));
+        store_column(to, x, _mm256_packs_epi32(_mm256_cvtps_epi32(upper), _mm256_cvtps_epi32(lower)));
     }
 }
 
@@ -163,6 +319,6 @@ AVX2 static void down_float(const vl_taps *taps, int32_t output, const uint8_t *
     }
 }
 
-const vl_passes vl_avx2_passes = {NULL, across, down, across_float, down_float};
+const vl_passes vl_avx2_passes = {plan_across, across, down, across_float, down_float};
 
 #endif

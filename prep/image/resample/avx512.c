@@ -160,6 +160,6 @@ AVX512 static void down(const vl_taps *taps, int32_t output, const uint8_t *cons
     }
 }
 
-const vl_passes vl_avx512_passes = {plan_across, across, down};
+const vl_passes vl_avx512_passes = {plan_across, across, down, .needs_plan = true};
 
 #endif

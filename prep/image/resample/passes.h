@@ -13,7 +13,7 @@ typedef struct {
 } vl_band;
 
 typedef struct {
-    /* Optional: the table that `across` takes, to be freed; NULL where `across` cannot serve these taps. */
+    /* Optional: the table that `across` takes, to be freed; NULL where these taps allow none. */
     void *(*plan_across)(const vl_taps *taps);
     void (*across)(const vl_taps *taps, const void *plan, vl_band from, vl_band to);
     /* Makes the `size` bytes of one output row from the `stride` rows that its taps cover. */
@@ -22,6 +22,7 @@ typedef struct {
     void (*across_float)(const vl_taps *taps, const void *plan, vl_band from, vl_band to);
     void (*down_float)(const vl_taps *taps, int32_t output, const uint8_t *const *rows, size_t size,
                        uint8_t *to);
+    bool needs_plan; /* without one, a lesser instruction set goes across */
 } vl_passes;
 
 extern const vl_passes vl_plain_passes;

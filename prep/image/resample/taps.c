@@ -65,7 +65,8 @@ static void store_fixed(vl_taps *taps, size_t at, double real)
     int32_t weight = (int32_t)(real * (1 << VL_WEIGHT_BITS) + (real < 0 ? -0.5 : 0.5));
     taps->weights[at] = weight;
     taps->pairs[at / 2].low[at % 2] = (int16_t)weight;
-    taps->pairs[at / 2].high[at % 2] = (int16_t)((weight - (int16_t)weight) / 65536);
+    int8_t *high = taps->pairs[at / 2].high_twice + at % 2;
+    high[0] = high[2] = (int8_t)((weight - (int16_t)weight) / 65536);
     for (int digit = 0; digit < 3; digit++) {
         taps->quads[at / 4].digits[digit][at % 4] = (int8_t)weight;
         weight = (weight - (int8_t)weight) / 256;
@@ -91,6 +92,8 @@ vl_taps vl_taps_create(int32_t inputs, int32_t outputs, vl_filter filter)
     axis along = {filter, inputs, .scale = as_held(filter, (double)inputs / outputs)};
     along.stretch = fmax(along.scale, 1);
     along.reach = (filter == VL_FILTER_LANCZOS ? 3 : 2) * along.stretch;
+    if (inputs == outputs)
+        along.reach = 0.5; /* the other taps have no weight */
 
     vl_taps taps = {.outputs = outputs, .count = 1};
     for (int32_t output = 0; output < outputs; output++)

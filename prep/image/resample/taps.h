@@ -9,7 +9,8 @@ enum { VL_WEIGHT_BITS = 22, VL_WEIGHT_HALF = 1 << (VL_WEIGHT_BITS - 1) }; /* Pil
 /* No vector instruction multiplies by so many bits, so two of the forms below split each weight into signed
  * digits. The digits' sums are shifted and added, which gives the same integer. */
 typedef struct {
-    int16_t low[2], high[2];
+    int16_t low[2];
+    int8_t high_twice[4]; /* both, and both again */
 } vl_tap_pair;
 
 typedef struct {
