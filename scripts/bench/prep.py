@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import random
+import statistics
 import string
 import subprocess
 import tempfile
@@ -28,7 +29,7 @@ from transformers import Qwen2VLImageProcessor, Qwen2VLImageProcessorPil, Qwen2V
 from workloads import Shape
 
 MIN_PIXELS, MAX_PIXELS = 200_704, 937_664
-ROUNDS = 3
+ROUNDS, ALTERNATIONS = 3, 5
 FLOAT_FILTER = 2
 
 
@@ -133,6 +134,13 @@ def time_photos(build: Path, model: Path, data: Path, photos: list[Path]) -> Non
     report("Photo, file to sample", run_bench(build, model, data, 1)[1], theirs, "Pillow and the processor")
 
 
+def compare_builds(build: Path, other: Path, model: Path, data: Path) -> None:
+    """Runs alternate, so that both builds meet the same load."""
+    pairs = [[run_bench(each, model, data, 1)[1] for each in (build, other)] for _ in range(ALTERNATIONS)]
+    ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
+    report(f"Photo, median of {ALTERNATIONS} alternating runs", ours, theirs, str(other))
+
+
 def time_screenshot(build: Path, path: Path) -> None:
     image = decode_image(path)
     limits = {"factor": 28, "min_pixels": MIN_PIXELS, "max_pixels": MAX_PIXELS}
@@ -201,6 +209,7 @@ def main() -> None:
     parser.add_argument(
         "--model", type=Path, help="a checkpoint, for its tokenizer; by default a tiny new one"
     )
+    parser.add_argument("--against", type=Path, help="another build folder, to time on the photos too")
     parser.add_argument("--photos", type=Path, help="a folder of .jpg files; by default generated ones")
     parser.add_argument("--video", type=Path, help="by default a generated 720p H.264 file")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -221,9 +230,12 @@ def main() -> None:
                 f"--output_dir={model}",
             ]
             subprocess.run(init, check=True)
+        print(next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line))
         print("| Work | vltune, ms | Peer, ms | Speed-up | Peer |\n|---|---|---|---|---|")
         if "photos" in args.only:
             time_photos(args.build, model, data, photos)
+        if "photos" in args.only and args.against:
+            compare_builds(args.build, args.against, model, data)
         if "screenshot" in args.only:
             time_screenshot(args.build, write_screenshot(folder / "screenshot.png"))
         if "video" in args.only:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.data import chat, chat_data, clip, write_records
+from support.data import chat, chat_data, clip, picture, write_records
 from support.programs import BUILD, PREP, ROOT, TRAIN, run
 
 
@@ -25,9 +25,12 @@ def train_on_pictures_and_video(programs, folder):
     """The main job, from a folder that has nothing to do with the checkout."""
     folder.mkdir()
     clip(folder / "clip.mp4")
+    pictures = [picture(folder / name).name for name in ["a.avif", "a.pdf"]]
     data = [
         chat_data(folder, 3),
-        write_records(folder / "clips.jsonl", [chat("<video>", "a", videos=["clip.mp4"])]),
+        write_records(
+            folder / "clips.jsonl", [chat("<video><image><image>", "a", videos=["clip.mp4"], images=pictures)]
+        ),
     ]
     env = {"PATH": f"{programs}:/usr/bin:/bin", "LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(folder / "loaded")}
     run("vltune-train", "init", preset="qwen2-vl-tiny", output_dir="model", cwd=folder, env=env)
@@ -57,6 +60,7 @@ def test_the_bundle_brings_its_libraries(tmp_path):
     loaded = train_on_pictures_and_video(tree / "bin", tmp_path / "work")
     for library in ["libzmq", "liblmdb", "libavcodec", "libjpeg", "libopenblas", "libsodium", "libavutil"]:
         assert loaded[library].is_relative_to(tree)
+    assert loaded["libheif"].is_relative_to(tree) and loaded["libpoppler"].is_relative_to(tree)
 
 
 @pytest.mark.reference

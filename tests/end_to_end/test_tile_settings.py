@@ -1,4 +1,4 @@
-"""The settings of a model that sees tiles: in `show`, with augmentation, on hosts, in a cache, and misused."""
+"""The settings of a model that sees tiles: in `show`, with augmentation, on hosts, and misused."""
 
 import json
 
@@ -31,7 +31,9 @@ def lanczos(pixels, height, width):
 
 
 def test_show_and_check_say_how_a_picture_is_cut(model, path):
-    assert "100x50, seen at 128x64 as 2 tiles and then whole, each at 64x64" in on("show", path, **model).stdout
+    assert (
+        "100x50, seen at 128x64 as 2 tiles and then whole, each at 64x64" in on("show", path, **model).stdout
+    )
     left, right, whole = seen(path, **model)
     assert_array_equal(np.hstack([left, right]), lanczos(PIXELS, 64, 128))
     assert_array_equal(whole, lanczos(lanczos(PIXELS, 64, 128), 64, 64))

@@ -1,7 +1,9 @@
 """AVIF against Pillow, HEIC against the picture that it was made from, and PDF pages against pdftocairo."""
 
 import base64
+import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -108,6 +110,15 @@ def test_naming_a_page(media, tmp_path):
     assert "only a PDF" in media.refusal("probe", f"{saved(tmp_path / 'a.png', second)}#page=2")
     huge = write_pdf(tmp_path / "huge.pdf", ("", "/MediaBox[0 0 14000 14000]"))
     assert "over the limit" in media.refusal("probe", huge)
+
+
+@needs_pdf
+def test_a_page_is_refused_if_its_text_would_be_missing(tmp_path):
+    (tmp_path / "fonts.conf").write_text("<fontconfig/>")
+    environment = {**os.environ, "FONTCONFIG_FILE": str(tmp_path / "fonts.conf")}
+    with Media(env=environment, stderr=subprocess.DEVNULL) as media:
+        assert "'Helvetica'" in media.refusal("image", write_pdf(tmp_path / "a.pdf", PAGES[0]))
+        assert media.image(saved(tmp_path / "scan.pdf", scene(20, 30))).shape == (40, 60, 3)
 
 
 @needs_pdf

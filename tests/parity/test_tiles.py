@@ -102,7 +102,9 @@ def assert_clip_matches(sample, frames, metadata):
     those of the Pillow processor exactly."""
     processor = processor_of(tiny_model("smolvlm2"))
     text = chat_text(processor, "Look ", "video", "\nIs it?")
-    batch = processor(text=[text], videos=[[np.stack(frames)]], video_metadata=[metadata], return_tensors="pt")
+    batch = processor(
+        text=[text], videos=[[np.stack(frames)]], video_metadata=[metadata], return_tensors="pt"
+    )
     assert_tokens(processor, sample, batch)
     assert abs(sample["pixel_values"] - batch["pixel_values"][0].numpy()).mean() < 0.01
     tiles = processor.image_processor([[Image.fromarray(f) for f in frames]], do_image_splitting=False)
@@ -119,7 +121,9 @@ def test_video(count, rate, fps, most, tmp_path):
     from transformers.video_utils import VideoMetadata
 
     file = write_video(tmp_path / "a.mp4", count, rate=rate, options={"preset": "ultrafast"})
-    path = data.write_records(tmp_path / "a.jsonl", [data.chat("Look <video>\nIs it?", "Yes.", video="a.mp4")])
+    path = data.write_records(
+        tmp_path / "a.jsonl", [data.chat("Look <video>\nIs it?", "Yes.", video="a.mp4")]
+    )
     sample = dumped(path, model_name_or_path=tiny_model("smolvlm2"), fps=fps, max_frames=most)[0]
 
     metadata = VideoMetadata(count, rate, duration=count / rate)
@@ -136,6 +140,8 @@ def test_a_list_of_frames(fps, tmp_path):
 
     frames = [scene(40, 70, seed=i) for i in range(23)]
     names = [saved(tmp_path / f"{i}.png", frame).name for i, frame in enumerate(frames)]
-    path = data.write_records(tmp_path / "a.jsonl", [data.chat("Look <video>\nIs it?", "Yes.", videos=[names])])
+    path = data.write_records(
+        tmp_path / "a.jsonl", [data.chat("Look <video>\nIs it?", "Yes.", videos=[names])]
+    )
     sample = dumped(path, model_name_or_path=tiny_model("smolvlm2"), fps=fps)[0]
     assert_clip_matches(sample, frames, VideoMetadata(23, fps, frames_indices=list(range(23))))

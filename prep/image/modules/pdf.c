@@ -6,6 +6,18 @@
 
 enum { POINTS_PER_INCH = 72 };
 
+/* Poppler leaves out text that it has no font for, and says so only in GLib's log. */
+static _Thread_local char missing_font[256];
+
+static void on_log(const char *domain, GLogLevelFlags level, const char *message, void *context)
+{
+    (void)domain, (void)level, (void)context;
+    const char *found = strstr(message, "Couldn't find a font");
+    found = found ? found : strstr(message, "Missing language pack");
+    if (found)
+        g_strlcpy(missing_font, found, sizeof missing_font);
+}
+
 static vl_status choose_page(PopplerDocument *document, int32_t wanted, PopplerPage **page, vl_error *err)
 {
     int pages = poppler_document_get_n_pages(document);
@@ -76,11 +88,17 @@ static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster 
     VL_TRY(open_page(file, header->page, &page, err));
     size_t count = vl_extent_bytes(header->size) / 3;
     uint8_t *pixels = raster->pixels = memset(vl_pixels_allocate(count * 4), 255, count * 4);
+    missing_font[0] = 0;
     cairo_status_t status = draw(page, header, pixels);
     g_object_unref(page);
     if (status != CAIRO_STATUS_SUCCESS)
         return vl_fail(err, VL_BAD_DATA, "the PDF's page cannot be drawn (%s)",
                        cairo_status_to_string(status));
+    if (missing_font[0])
+        return vl_fail(err, VL_BAD_DATA,
+                       "the page's text cannot be drawn on this host (%s); install fonts "
+                       "such as fonts-urw-base35 and fonts-noto-cjk, and poppler-data",
+                       missing_font);
     for (size_t i = 0; i < count; i++) {
         uint32_t word;
         memcpy(&word, pixels + i * 4, sizeof word);
@@ -92,5 +110,6 @@ static vl_status decode(vl_bytes file, const vl_image_header *header, vl_raster 
 const vl_picture_module *vl_picture_module_start(void)
 {
     static const vl_picture_module module = {VL_PICTURE_MODULE_VERSION, read_header, decode};
+    g_log_set_handler("Poppler", G_LOG_LEVEL_MASK, on_log, NULL);
     return &module;
 }

@@ -22,7 +22,8 @@ typedef struct {
 
 AVX2 static inline sixteen multiply(sixteen inputs, sixteen weights)
 {
-    return (sixteen){_mm256_madd_epi16(inputs.left, weights.left), _mm256_madd_epi16(inputs.right, weights.right),
+    return (sixteen){_mm256_madd_epi16(inputs.left, weights.left),
+                     _mm256_madd_epi16(inputs.right, weights.right),
                      _mm256_maddubs_epi16(inputs.all, weights.all)};
 }
 
@@ -101,7 +102,8 @@ static bool plan_lane(const vl_taps *taps, size_t byte, plan_step *step)
             step->offsets[quarter] = VL_MIN(step->offsets[quarter], first_input(taps, byte + next));
     }
     int32_t place = first_input(taps, byte) - step->offsets[quarter];
-    memcpy(step->places[side][half][lane % QUARTER], (int8_t[]){(int8_t)place, -1, (int8_t)(place + 3), -1}, 4);
+    memcpy(step->places[side][half][lane % QUARTER], (int8_t[]){(int8_t)place, -1, (int8_t)(place + 3), -1},
+           4);
     step->pair_count = VL_MAX(step->pair_count, (taps->counts[byte / 3] + 1) / 2);
     const vl_tap_pair *pairs = taps->pairs + byte / 3 * (size_t)taps->stride / 2;
     for (int32_t i = 0; i < taps->stride / 2; i++) {
@@ -129,14 +131,14 @@ AVX2 static inline __m256i load(const void *bytes)
     return _mm256_loadu_si256(bytes);
 }
 
-AVX2 UNROLLED static inline sixteen weigh_step(const plan_step *step, int32_t pair,
-                                                                     const uint8_t *row)
+AVX2 UNROLLED static inline sixteen weigh_step(const plan_step *step, int32_t pair, const uint8_t *row)
 {
     const int32_t *at = step->offsets;
     const plan_weights *weights = &step->pairs[pair];
     row += pair * 6;
-    sixteen inputs = from_words(_mm256_shuffle_epi8(load_halves(row + at[0], row + at[2]), load(step->places[0])),
-                                _mm256_shuffle_epi8(load_halves(row + at[1], row + at[3]), load(step->places[1])));
+    sixteen inputs =
+        from_words(_mm256_shuffle_epi8(load_halves(row + at[0], row + at[2]), load(step->places[0])),
+                   _mm256_shuffle_epi8(load_halves(row + at[1], row + at[3]), load(step->places[1])));
     return multiply(inputs, (sixteen){load(weights->low[0]), load(weights->low[1]), load(weights->high)});
 }
 
@@ -208,7 +210,8 @@ AVX2 static void across_by_pixel(const vl_taps *taps, vl_band from, vl_band to)
         sixteen sums = {0};
         for (int32_t tap = 0; tap < own.counts[x]; tap += 2, pair++, inputs += 6) {
             __m256i upper = _mm256_shuffle_epi8(load_two_rows(inputs, from.stride), by_channel);
-            __m256i lower = _mm256_shuffle_epi8(load_two_rows(inputs + 2 * from.stride, from.stride), by_channel);
+            __m256i lower =
+                _mm256_shuffle_epi8(load_two_rows(inputs + 2 * from.stride, from.stride), by_channel);
             sums = add(sums, multiply(from_words(upper, lower), spread(pair)));
         }
         store_column(to, x, finish(sums));
@@ -240,7 +243,8 @@ AVX2 UNROLLED static inline __m256i down_step(const vl_tap_pair *weights, int32_
 
 /* The last step overlaps the one before it, so that nothing past a row is touched. */
 AVX2 UNROLLED static inline void down_row(const vl_tap_pair *restrict weights, int32_t pairs,
-                                          const uint8_t *const *restrict rows, size_t size, uint8_t *restrict to)
+                                          const uint8_t *const *restrict rows, size_t size,
+                                          uint8_t *restrict to)
 {
     for (size_t i = 0; i < size; i += STEP) {
         size_t at = VL_MIN(i, size - STEP);
