@@ -161,7 +161,8 @@ static vl_status predict_rest(predictor *self, vl_error *err)
     bool generates = !session->objective->show;
     vl_plan_request request = vl_session_request(session);
     request.new_tokens = generates ? (int32_t)options->max_new_tokens : 0;
-    request.step_samples = VL_MIN(request.step_samples, session->summary->splits[vl_inference_split(session)].samples);
+    request.step_samples =
+        VL_MIN(request.step_samples, session->summary->splits[vl_inference_split(session)].samples);
     request.copies = (int32_t)options->num_return_sequences;
     VL_TRY(vl_session_load(session, &request, err));
 
