@@ -7,6 +7,7 @@ import re
 import pytest
 from support.data import chat
 from support.programs import BUILD, ROOT, run, train
+from support.random_templates import random_template
 
 pytestmark = pytest.mark.reference  # the targets have a sanitized build of their own
 
@@ -57,8 +58,13 @@ def messages(folder):
     return [path.read_bytes() for path in ROOT.glob("tests/fixtures/wire-*/*")]
 
 
+def templates(folder):
+    return [random_template(seed).encode() for seed in range(100)]
+
+
 SEEDS = {
     "exif": pictures,
+    "jinja": templates,
     "model_config": model_configs,
     "records": data_files,
     "safetensors": tensor_files,

@@ -135,6 +135,11 @@ static size_t find_end(finder *find, const vl_answer_span *answer)
     const char *tail = tail_of_part(find, answer->turn + 1, false), *text = find->chat->text.data;
     if (stands_at(find, find->between.first, tail))
         return VL_MIN(find->between.first + strlen(tail), find->between.end);
+    /* A tool's result may repeat the name from its call, which then seems to go on. */
+    if (find->context->conversation->turns.items[answer->turn].calls &&
+        vl_chat_render(find->context, answer->turn + 1, false, &find->part, &(vl_error){0}) == VL_OK &&
+        stands_at(find, 0, find->part.text.data))
+        return find->part.text.size;
     size_t from = VL_MIN(VL_MAX(find->between.first, answer->first), find->between.end);
     vl_framing_match token = vl_framing_search(find->framing, text + from, find->between.end - from);
     if (!token.size)

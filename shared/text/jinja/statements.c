@@ -134,12 +134,23 @@ static void parse_parameters(jinja_parser *in, jinja_node *macro)
     }
 }
 
+static void parse_macro_body(jinja_parser *in, jinja_node *macro, const char *end)
+{
+    jinja_parser again = *in;
+    macro->body = parse_inner_body(in, false);
+    jinja_spend_bytes(in->run, (size_t)(in->token - again.token));
+    for (; again.token < in->token; again.token++) {
+        macro->takes_varargs |= jinja_at(&again, "varargs");
+        macro->takes_kwargs |= jinja_at(&again, "kwargs");
+    }
+    jinja_expect(in, end);
+}
+
 static jinja_node *parse_macro(jinja_parser *in)
 {
     jinja_node *node = jinja_named_node(in, JINJA_DEFINE, NULL);
     parse_parameters(in, node);
-    node->body = parse_inner_body(in, false);
-    jinja_expect(in, "endmacro");
+    parse_macro_body(in, node, "endmacro");
     return node;
 }
 
@@ -153,8 +164,7 @@ static jinja_node *parse_call_block(jinja_parser *in)
     if (call->kind != JINJA_CALL)
         jinja_fail(in->run, "a call block needs a call");
     call->body = caller;
-    caller->body = parse_inner_body(in, false);
-    jinja_expect(in, "endcall");
+    parse_macro_body(in, caller, "endcall");
     return jinja_new_node(in, JINJA_PRINT, call);
 }
 

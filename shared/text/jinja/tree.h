@@ -43,6 +43,7 @@ struct jinja_node {
     jinja_value value; /* or the name */
     uint64_t key;      /* of the name */
     const struct jinja_builtin *builtin;
+    bool takes_varargs, takes_kwargs; /* a macro does if its body names them */
     jinja_node *subject, *operand, *items, *target, *condition, *body, *otherwise, *next;
 };
 
