@@ -76,6 +76,5 @@ vl_status vl_check_losses(const vl_chat_context *context, const vl_rendering *ch
         status = check_turn(&context->conversation->turns.items[i], i + 1 == turns,
                             &shown[vl_origin(i, VL_FROM_CONTENT)], sequence, err);
     free(shown);
-    return status == VL_OK ? VL_OK
-                           : vl_error_advise(err, "change the record, or pass another --chat_template");
+    return status;
 }

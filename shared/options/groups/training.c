@@ -86,7 +86,7 @@ static const vl_option rows[] = {
     {"save_final_model", VL_SWITCH, FIELD(save_final_model), "true", .paces_ranks = true, .help = "With false and --save_strategy no, a run writes only its logs"},
     {"final_model_folder", VL_TEXT, FIELD(final_model_folder), .help = "The folder in --output_dir that gets the final model, if not --output_dir itself"},
     {"save_config", VL_SWITCH, FIELD(save_config), "false", .help = "Write the file of options and the flags to config.yaml in --output_dir, without secrets"},
-    {"save_chat_template", VL_SWITCH, FIELD(save_chat_template), "false", .help = "Save a Qwen base model, which has no chat template, with its family's"},
+    {"save_chat_template", VL_SWITCH, FIELD(save_chat_template), "false", .help = "After training with a built-in --template, save a Qwen base model with its family's chat template"},
     {"end_token", VL_TEXT, FIELD(end_token), .help = "Save the model with this as the one token that ends generation"},
     {"trim_embeddings", VL_SWITCH, FIELD(trim_embeddings), "false", .help = "When tokens are added, drop the spare rows after them from the embedding and the output layer"},
     {"resume_by_run_name", VL_SWITCH, FIELD(resume_by_run_name), "false", .help = "Also resume from the newest folder beside --output_dir that is named RUN_NAME_YYYYmmdd_HHMMSS"},
