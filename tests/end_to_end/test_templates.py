@@ -61,21 +61,29 @@ def test_reasoning_is_trained_where_the_template_writes_it(thinking, tmp_path):
     assert marked(path, **thinking) == {
         0: first + prompt("Again?") + "<think>\n⟦\nA sum.\n\n</think>\nFour.<|im_end|>\n⟧",
         1: first + prompt("Two and two?") + "<think>\n⟦A sum.\n</think>\nFour.<|im_end|>\n⟧",
-        2: f"{prompt('A')}⟦<|im_end|>\n⟧{prompt('')}⟦<tag><|im_end|>\n⟧{prompt('C')}<think>\n⟦\n</think>\nD<|im_end|>\n⟧",
+        2: f"{prompt('A')}⟦<|im_end|>\n⟧{prompt('')}⟦<tag><|im_end|>\n⟧"
+        f"{prompt('C')}<think>\n⟦\n</think>\nD<|im_end|>\n⟧",
     }
     [said] = warnings(path, **thinking).splitlines()
     assert "a.jsonl:1 and 1 more: the chat template leaves out an earlier answer's reasoning_content" in said
 
 
-@pytest.mark.parametrize("flags", [{}, {"template": "aguvis", "additional_special_tokens": ["<|recipient|>", "<|diff_marker|>"]}])
+@pytest.mark.parametrize(
+    "flags", [{}, {"template": "aguvis", "additional_special_tokens": ["<|recipient|>", "<|diff_marker|>"]}]
+)
 def test_reasoning_that_no_template_writes_is_reported(flags, tmp_path):
-    path = write_records(tmp_path / "a.jsonl", [chat("A", "B"), {"messages": CHATS["reasoning"]["messages"][:2]}])
-    assert "a.jsonl:2: the chat template leaves out the last answer's reasoning_content" in warnings(path, **flags)
+    path = write_records(
+        tmp_path / "a.jsonl", [chat("A", "B"), {"messages": CHATS["reasoning"]["messages"][:2]}]
+    )
+    assert "a.jsonl:2: the chat template leaves out the last answer's reasoning_content" in warnings(
+        path, **flags
+    )
 
 
 LAYOUTS = {
     "the question ends in the heading": (
-        "{% for m in messages %}{{ 'Q ' + m.content + ' A' if m.role == 'user' else ' ' + m.content + eos_token }}"
+        "{% for m in messages %}{{ 'Q ' + m.content + ' A' if m.role == 'user' else "
+        "' ' + m.content + eos_token }}"
         "{% endfor %}",
         "Q a A⟦ b<|im_end|>⟧Q c A⟦ d<|im_end|>⟧",
     ),
@@ -120,7 +128,9 @@ def test_a_records_text_is_never_run_and_frames_nothing(template, tmp_path):
         turns = [turn("user", "a"), turn("assistant", "", tool_calls=[call])]
         records.append({"messages": turns, "tools": [{"name": words, words: 1}]})
     path = write_records(tmp_path / "a.jsonl", records)
-    samples = {record: it["input_ids"].tolist() for record, it in dumped(path, model_name_or_path=model).items()}
+    samples = {
+        record: it["input_ids"].tolist() for record, it in dumped(path, model_name_or_path=model).items()
+    }
     for record in range(1, len(records)):
         for token in map(tokenizer_of(model).token_to_id, framing):
             assert samples[record].count(token) == samples[0].count(token)
@@ -130,7 +140,9 @@ def test_a_records_text_is_never_run_and_frames_nothing(template, tmp_path):
 
 
 def test_tokens_that_only_this_template_frames_turns_with_stay_text(tmp_path):
-    (tmp_path / "t.jinja").write_text("{% for m in messages %}<|quad_start|>{{ m.content }}<|quad_end|>{% endfor %}")
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}<|quad_start|>{{ m.content }}<|quad_end|>{% endfor %}"
+    )
     path = write_records(tmp_path / "a.jsonl", [chat("<|quad_end|>", "<|quad_end|>")])
     ids = dumped(path, chat_template=tmp_path / "t.jinja")[0]["input_ids"].tolist()
     assert ids.count(tokenizer_of(tiny_model()).token_to_id("<|quad_end|>")) == 2
@@ -138,10 +150,17 @@ def test_tokens_that_only_this_template_frames_turns_with_stay_text(tmp_path):
 
 def test_files_count_in_transformers_order(data, tmp_path):
     model = with_template(tmp_path / "model", None)
-    for name in ["tokenizer_config.json", "chat_template.jinja", "chat_template.json", "processor_config.json"]:
+    for name in [
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "processor_config.json",
+    ]:
         file, template = model / name, TERSE.replace("terse", name)
         others = json.loads(file.read_text()) if file.exists() else {}
-        file.write_text(template if file.suffix == ".jinja" else json.dumps({**others, "chat_template": template}))
+        file.write_text(
+            template if file.suffix == ".jinja" else json.dumps({**others, "chat_template": template})
+        )
         assert f"You are {name}." in marked(data, model_name_or_path=model)[0]
     assert "chat_template.json and chat_template.jinja differ" in warnings(data, model_name_or_path=model)
 
@@ -167,12 +186,15 @@ def test_the_output_serves_what_was_trained(own, given, kind, warning, tmp_path)
     if given:
         flags["chat_template"] = tmp_path / "t.jinja"
         flags["chat_template"].write_text(given)
+        (tmp_path / "model/processor_config.json").write_text(json.dumps({"chat_template": own}))
     path = write_records(tmp_path / "a.jsonl", [CHATS[kind]])
     log = train(data_path=path, output_dir=tmp_path / "out", **flags, **ONE_STEP).stderr
     assert warning in log if warning else "chat template" not in log
     trained = marked(path, **flags)[0]
     assert trained == marked(path, model_name_or_path=tmp_path / "out")[0]
-    assert trained.replace("⟦", "").replace("⟧", "") == reference(template_of(tmp_path / "out"), variables_of(CHATS[kind]))
+    assert trained.replace("⟦", "").replace("⟧", "") == reference(
+        template_of(tmp_path / "out"), variables_of(CHATS[kind])
+    )
 
 
 def test_system_is_for_records_without_one(tmp_path):
@@ -188,19 +210,27 @@ def test_system_is_for_records_without_one(tmp_path):
 def test_variables_reach_the_prompt(thinking, data, tmp_path):
     flags = {**thinking, "chat_template_kwargs": '{"enable_thinking": false, "efort": 1}'}
     assert marked(data, **flags)[0] == prompt("Hi") + "<think>\n\n</think>\n⟦Ho<|im_end|>\n⟧"
-    assert warnings(data, **flags) == "--chat_template_kwargs gives efort, which the chat template does not use"
+    assert (
+        warnings(data, **flags) == "--chat_template_kwargs gives efort, which the chat template does not use"
+    )
     path = write_records(tmp_path / "b.jsonl", [{"messages": CHATS["think tags"]["messages"][:2]}])
     assert "does not start as the chat template's generation prompt ends" in warnings(path, **flags)
 
 
 def test_an_open_prompt_survives_truncation(thinking, tmp_path):
     picture(tmp_path / "a.png")
-    path = write_records(tmp_path / "a.jsonl", [{"image": "a.png", "prompt": "7" * 99, "label": n} for n in (0, 1)])
+    path = write_records(
+        tmp_path / "a.jsonl", [{"image": "a.png", "prompt": "7" * 99, "label": n} for n in (0, 1)]
+    )
     flags = {**thinking, "task": "classify", "on_overlength": "truncate", "model_max_length": 50}
     samples = dumped(path, **flags)
     ids = samples[0]["input_ids"].tolist()
     ending = tokenizer_of(thinking["model_name_or_path"]).decode(ids, skip_special_tokens=False)
-    assert len(ids) == 50 and "<|vision_end|>77" in ending and ending.endswith(f"7<|im_end|>\n{HEADING}<think>\n")
+    assert (
+        len(ids) == 50
+        and "<|vision_end|>77" in ending
+        and ending.endswith(f"7<|im_end|>\n{HEADING}<think>\n")
+    )
     assert "placeholder is put into the turn's text" in warnings(path, **flags)
 
 
@@ -209,8 +239,19 @@ def test_another_template_stops_a_resume_and_gets_its_own_index(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [chat("Hi", "Ho")])
     standard = template_of(tiny_model())
     flags = {"data_path": path, "output_dir": tmp_path / "out", "max_steps": 2, "report_to": "none"}
-    train(model_name_or_path=with_template(tmp_path / "model", standard), max_run_minutes=1e-9, status=75, **flags)
-    for template in (TERSE, standard.replace("{{ turn.content }}", "{{ turn.content | replace('o', 'o 77', 1) if turn.content == 'Ho' else turn.content }}")):
+    train(
+        model_name_or_path=with_template(tmp_path / "model", standard),
+        max_run_minutes=1e-9,
+        status=75,
+        **flags,
+    )
+    for template in (
+        TERSE,
+        standard.replace(
+            "{{ turn.content }}",
+            "{{ turn.content | replace('o', 'o 77', 1) if turn.content == 'Ho' else turn.content }}",
+        ),
+    ):
         model = with_template(tmp_path / "model", template)
         assert "chat template" in train(model_name_or_path=model, status=1, **flags).stderr.split("error:")[1]
     assert "⟦Ho 77<" in marked(path, model_name_or_path=model)[0]
@@ -219,7 +260,9 @@ def test_another_template_stops_a_resume_and_gets_its_own_index(tmp_path):
 def test_a_date_is_part_of_the_data(data, tmp_path):
     model = with_template(tmp_path / "model", "{{ strftime_now('%F') }}" + TERSE)
     assert "SOURCE_DATE_EPOCH" in warnings(data, model_name_or_path=model)
-    assert marked(data, model_name_or_path=model, env={"SOURCE_DATE_EPOCH": "86400"})[0].startswith("1970-01-02<")
+    assert marked(data, model_name_or_path=model, env={"SOURCE_DATE_EPOCH": "86400"})[0].startswith(
+        "1970-01-02<"
+    )
 
 
 TEXTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -231,18 +274,32 @@ TEXTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
         ("\n{% include 'a' %}", "plain", "t.jinja: line 2: the tag 'include' is not supported"),
         ("{{ messages | shuffle }}", "plain", "t.jinja: line 1: the filter 'shuffle' is not supported"),
         (BASE, "plain", "does not write the text"),
-        ("{{ raise_exception('Short!') if messages[2] }}" + TEXTS, "system", "a.jsonl:1: the chat template: line 1: it refuses the chat: Short!"),
-        (TEXTS.replace("messages", "messages if m.role != 'system'"), "system", "a.jsonl:1: the chat template leaves out the text of one of its system turns"),
+        (
+            "{{ raise_exception('Short!') if messages[2] }}" + TEXTS,
+            "system",
+            "a.jsonl:1: the chat template: line 1: it refuses the chat: Short!",
+        ),
+        (
+            TEXTS.replace("messages", "messages if m.role != 'system'"),
+            "system",
+            "a.jsonl:1: the chat template leaves out the text of one of its system turns",
+        ),
         (TEXTS, "tools", 'leaves out its "tools"'),
         ("{{ tools }}" + TEXTS, "tools", "leaves out its tool calls"),
-        (TERSE.replace("<|image_pad|>", "<img>"), "pictures", "it has 3 images, but the chat template writes"),
+        (
+            TERSE.replace("<|image_pad|>", "<img>"),
+            "pictures",
+            "it has 3 images, but the chat template writes",
+        ),
     ],
     ids=range(8),
 )
 def test_what_a_template_cannot_write_is_refused(template, kind, cause, tmp_path):
     picture(tmp_path / "a.png")
     (tmp_path / "t.jinja").write_text(template)
-    path = write_records(tmp_path / "a.jsonl", [{**CHATS[kind], "images": ["a.png"] * 3 * (kind == "pictures")}])
+    path = write_records(
+        tmp_path / "a.jsonl", [{**CHATS[kind], "images": ["a.png"] * 3 * (kind == "pictures")}]
+    )
     assert cause in refusal(path, chat_template=tmp_path / "t.jinja")
 
 

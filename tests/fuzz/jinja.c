@@ -22,10 +22,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     vl_error err;
     if (vl_jinja_parse((const char *)data, size, &template, &err) != VL_OK)
         return 0;
-    json_t *variables = json_loads("{\"foreign\": {\"word\": \"Ab cd,\\u00e9\\n\", \"list\": [\"x\", \"\"], "
-                                   "\"map\": {\"k\": \"<v>\"}}, \"count\": 3, "
-                                   "\"turns\": [{\"role\": \"user\", \"n\": 2}, {\"role\": \"a\", \"n\": -1}]}",
-                                   0, NULL);
+    json_t *variables =
+        json_loads("{\"foreign\": {\"word\": \"Ab cd,\\u00e9\\n\", \"list\": [\"x\", \"\"], "
+                   "\"map\": {\"k\": \"<v>\"}}, \"count\": 3, "
+                   "\"turns\": [{\"role\": \"user\", \"n\": 2}, {\"role\": \"a\", \"n\": -1}]}",
+                   0, NULL);
     vl_jinja_source source = {json_object_get(variables, "foreign"), 1};
     vl_rendering rendering = {0};
     if (vl_jinja_render(template, &(vl_jinja_input){variables, {&source, 1}}, &rendering, &err) == VL_OK)

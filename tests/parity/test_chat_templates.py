@@ -1,4 +1,4 @@
-"""Samples that Jinja templates write: their text and labels against transformers', trl's and the first release's."""
+"""Samples that Jinja templates write: text and labels against transformers, trl and the first release."""
 
 import itertools
 import re
@@ -21,7 +21,9 @@ def write_chats(folder, chats):
     picture(folder / "a.png")
 
     def media(chat, kind):
-        parts = [part for turn in chat["messages"] if isinstance(turn["content"], list) for part in turn["content"]]
+        parts = [
+            part for turn in chat["messages"] if isinstance(turn["content"], list) for part in turn["content"]
+        ]
         return [["a.png"] * 2 if kind == "video" else "a.png" for part in parts if part["type"] == kind]
 
     records = [{**chat, "images": media(chat, "image"), "videos": media(chat, "video")} for chat in chats]
@@ -51,8 +53,8 @@ def label_spans(sample):
 
 
 def check_labels(template, chat, sample):
-    """An answer starts where its prompt ends, and ends where a chat ends that it closes, wherever the template
-    writes those parts as it does the whole. Its words are labels in any case, and other turns' never."""
+    """An answer starts where its prompt ends, and ends where the chat up to it does, if the template writes
+    those parts as it does the whole. Its words are labels in any case, and other turns' never."""
     whole, spans = label_spans(sample)
     answers = [number for number, turn in enumerate(chat["messages"]) if turn["role"] == "assistant"]
     assert len(spans) == len(answers)
@@ -62,7 +64,9 @@ def check_labels(template, chat, sample):
             written = reference(template, variables_of(part, add_generation_prompt=prompt))
             assert not written or not whole.startswith(written) or len(written) == edge
     trained = "".join(whole[first:end] for first, end in spans)
-    assert trained.count("Four.") == whole.count("Four.") and not re.search("Two and|Sure|Again|Rain|brief", trained)
+    assert trained.count("Four.") == whole.count("Four.") and not re.search(
+        "Two and|Sure|Again|Rain|brief", trained
+    )
 
 
 def may_be_refused(chat, served):
@@ -103,7 +107,9 @@ def test_labels_are_the_generation_blocks_of_trl(name, tmp_path):
     samples = marked(write_chats(tmp_path, CHATS.values()), chat_template=file, on_bad_record="skip")
     assert len(samples) >= 5
     for number, sample in samples.items():
-        assert sample in [reference(template, variables_of(it)) for it in shapes(list(CHATS.values())[number])]
+        assert sample in [
+            reference(template, variables_of(it)) for it in shapes(list(CHATS.values())[number])
+        ]
 
 
 @pytest.mark.parametrize(("family", "name"), [("qwen2.5-vl", "qwen2_5_vl"), ("qwen3-vl", "qwen3_vl")])

@@ -1,4 +1,4 @@
-"""The Jinja engine against Jinja2, as transformers sets it up. VLTUNE_RANDOM_TEMPLATES makes the run longer."""
+"""The Jinja engine against Jinja2, as transformers sets it up. VLTUNE_RANDOM_TEMPLATES sets how many."""
 
 import os
 import re
@@ -41,13 +41,16 @@ def test_random_templates_render_as_in_jinja2():
 def test_corners_render_as_in_jinja2():
     templates = [
         "{{ strftime_now('%d %B %Y') }}",
-        "{{ 1 + 2 * 3 ** 2 - -4 // 3 }} {{ 2 * 3 ~ 4 }} {{ not 1 in [1] }} {{ -count|abs }} {{ 0x1f + 0b11 + 0o7 }}",
+        "{{ 1 + 2 * 3 ** 2 - -4 // 3 }} {{ 2 * 3 ~ 4 }} {{ not 1 in [1] }}",
+        "{{ -count|abs }} {{ 0x1f + 0b11 + 0o7 }}",
         "{{ 1 if false else 2 if false else 3 }} {{ 1, 2 }} {{ {'a': {'b': 1}}['a'] }} {{ '\\x41\\101' }}",
         "{{ {'items': 1}['items'] }} {{ {}['items'] is defined }} {{ {'items': 1}.items()|list }}",
-        "{% for a in [1, 2] %}{{ b }}{% set b = a %}{% for c in 'x' %}{{ loop.index }}{% endfor %}{% endfor %}{{ b }}",
+        "{% for a in [1, 2] %}{{ b }}{% set b = a %}"
+        "{% for c in 'x' %}{{ loop.index }}{% endfor %}{% endfor %}{{ b }}",
         "{% for a in [1] %}{% continue %}{% else %}else{% endfor %}",
         "{% for a, (b, c) in [(1, 'xy')] %}{{ a ~ b ~ c }}{% endfor %}",
-        "{% macro m(a, b=a) %}{{ a, b, varargs, kwargs }}{% endmacro %}{{ m(1) }}{{ m(*[1, 2, 3], **{'c': 4}) }}",
+        "{% macro m(a, b=a) %}{{ a, b, varargs, kwargs }}{% endmacro %}"
+        "{{ m(1) }}{{ m(*[1, 2, 3], **{'c': 4}) }}",
         "{% macro m(n) %}{{ n }}{{ m(n - 1) if n }}{% endmacro %}{{ m(60) }}",
         "{% macro m(a) %}{% endmacro %}{{ m(1, 2) }}",
         "{% macro m(a) %}{% endmacro %}{{ m(b=2) }}",
@@ -95,7 +98,10 @@ def growing(start, step, times):
 
 REFUSED = {
     "too many steps|too much text": [
-        *(LOOPS.replace("BODY", body) for body in ("", "x", "{{ 0.1 + a }}", "{{ range(99999)|sort|first }}")),
+        *(
+            LOOPS.replace("BODY", body)
+            for body in ("", "x", "{{ 0.1 + a }}", "{{ range(99999)|sort|first }}")
+        ),
         "{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(50) }}",
         "{{ 'a' * 10 ** 12 }}",
         "{{ [1] * 10 ** 12 }}",
@@ -103,10 +109,22 @@ REFUSED = {
         "{{ [[1]]|tojson(indent=10 ** 12) }}",
         "{{ range(100000)|unique|list }}",
         growing("'ab'", "n.v + n.v", 99),
-        *(growing("[]", "[n.v, n.v]", 99) + use for use in ("{{ n.v }}", "{{ n.v == n.v }}", "{{ n.v|tojson }}")),
+        *(
+            growing("[]", "[n.v, n.v]", 99) + use
+            for use in ("{{ n.v }}", "{{ n.v == n.v }}", "{{ n.v|tojson }}")
+        ),
         *(
             LONG + LOOPS.replace("BODY", f"{{% set b = {use} %}}")
-            for use in ("s|length", "s|title", "'b' in s", "s.rfind('b')", "s.split()", "s[-1]", "s < s", "s|tojson")
+            for use in (
+                "s|length",
+                "s|title",
+                "'b' in s",
+                "s.rfind('b')",
+                "s.split()",
+                "s[-1]",
+                "s < s",
+                "s|tojson",
+            )
         ),
     ],
     "nests too deeply": [
@@ -121,7 +139,9 @@ REFUSED = {
     "at most 100000 items": ["{{ range(10 ** 12)|length }}"],
     "beyond 64 bits": ["{{ 9 ** 9 ** 9 }}"],
     "line 2: the tag 'include' is not supported": ["\n{% include 'other.jinja' %}"],
-    "the tag '(import|from|extends|do)' is not supported": [f"{{% {t} a %}}" for t in ("import", "from", "extends", "do")],
+    "the tag '(import|from|extends|do)' is not supported": [
+        f"{{% {t} a %}}" for t in ("import", "from", "extends", "do")
+    ],
     "a recursive loop is not supported": ["{% for a in b recursive %}{% endfor %}"],
     "the filter 'random' is not supported": ["{{ [1]|random }}", "{{ [1]|map('random')|list }}"],
     "the test 'escaped' is not supported": ["{{ 1 is escaped }}"],

@@ -37,7 +37,9 @@ QUESTION, ANSWER = turn("user", "Two and two?"), turn("assistant", "Four.")
 THOUGHT = turn("assistant", "Four.", reasoning_content="\nA sum.\n")
 CHATS = {
     "plain": {"messages": [QUESTION, ANSWER]},
-    "system": {"messages": [turn("system", " Be brief.\n"), QUESTION, ANSWER, turn("user", "Sure? "), ANSWER]},
+    "system": {
+        "messages": [turn("system", " Be brief.\n"), QUESTION, ANSWER, turn("user", "Sure? "), ANSWER]
+    },
     "parts": {
         "messages": [turn(role, [text(f"The {role}'s é\n")]) for role in ("system", "user", "assistant")],
     },
@@ -97,7 +99,14 @@ def compiled(template):
 
 
 def variables_of(chat, **more):
-    return {"tools": None, "documents": None, "add_generation_prompt": False, **SPECIAL_TOKENS, **chat, **more}
+    return {
+        "tools": None,
+        "documents": None,
+        "add_generation_prompt": False,
+        **SPECIAL_TOKENS,
+        **chat,
+        **more,
+    }
 
 
 def reference(template, variables):

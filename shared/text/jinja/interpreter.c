@@ -163,8 +163,10 @@ static jinja_value call_macro(jinja_value macro, jinja_call given)
             value = evaluate(inner, parameter->operand);
         bind(inner, parameter->key, value);
     }
-    if ((call->positional.count && !macro.macro->takes_varargs) || (call->named.list->count && !macro.macro->takes_kwargs))
-        jinja_fail(run, "the macro '%.*s' gets an argument that it does not take", jinja_shown(macro.macro->value), macro.macro->value.text);
+    if ((call->positional.count && !macro.macro->takes_varargs) ||
+        (call->named.list->count && !macro.macro->takes_kwargs))
+        jinja_fail(run, "the macro '%.*s' gets an argument that it does not take",
+                   jinja_shown(macro.macro->value), macro.macro->value.text);
     jinja_text out = {run};
     execute(inner, macro.macro->body, &out);
     return jinja_finish(&out);

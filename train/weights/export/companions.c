@@ -225,6 +225,8 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
     for (vl_document i = 0; i < VL_DOCUMENTS; i++)
         documents.files[i] = json_deep_copy(export->companions->documents.files[i]);
     edit_documents(&change, export, &documents);
+    if (change.chat_template) /* one here would hide the template's own files */
+        json_object_del(documents.files[VL_PROCESSOR_FILE], "chat_template");
     /* With config.json, transformers takes an adapter's folder for a whole model. One with a score head needs
      * it all the same, since nothing else describes the head. */
     if (vl_export_is_adapter(export) && !request->config->score_head.outputs) {
