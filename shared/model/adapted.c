@@ -152,6 +152,15 @@ bool vl_has_template_file(const char *folder)
     return vl_folder_has(folder, "chat_template.jinja") || vl_folder_has(folder, "chat_template.json");
 }
 
+static bool has_processor_template(const char *folder)
+{
+    json_t *file = NULL;
+    vl_json_read_in(folder, vl_document_name(VL_PROCESSOR_FILE), &file, &(vl_error){0});
+    bool is_inside = json_is_string(json_object_get(file, "chat_template"));
+    json_decref(file);
+    return is_inside || vl_has_template_file(folder);
+}
+
 static bool has_template(const char *folder)
 {
     char *text = NULL;
@@ -162,7 +171,7 @@ static bool has_template(const char *folder)
 
 const char *vl_template_folder(const char *folder, const char *adapter)
 {
-    if (!adapter || vl_has_template_file(adapter))
+    if (!adapter || has_processor_template(adapter))
         return adapter ? adapter : folder;
-    return vl_has_template_file(folder) || !has_template(adapter) ? folder : adapter;
+    return has_processor_template(folder) || !has_template(adapter) ? folder : adapter;
 }

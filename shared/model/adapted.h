@@ -16,4 +16,4 @@ const char *vl_text_folder(const char *folder, const char *adapter);
 /* Whose chat template counts. A processor's goes before a tokenizer's, which may know nothing of pictures,
  * and among equals the adapter's goes first. */
 const char *vl_template_folder(const char *folder, const char *adapter);
-bool vl_has_template_file(const char *folder); /* a processor's */
+bool vl_has_template_file(const char *folder); /* a file of its own */

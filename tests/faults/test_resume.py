@@ -18,7 +18,7 @@ from support.launchers import LAUNCHERS
 from support.programs import train
 from support.runs import Job, assert_close, assert_identical, edit_weights, shared_data, tiny_model
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 # Four steps make an epoch.
 PLAIN = {
     "max_steps": 10,
@@ -242,7 +242,8 @@ def test_failed_write_leaves_the_last_checkpoint_whole(tmp_path, unbroken):
     assert_same_end(job.run(), unbroken)
 
 
-def test_version_1_checkpoint_still_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_still_resumes(tmp_path, version):
     """The fixture holds step 2 of this run. Two ranks wrote it."""
     model = tmp_path / "model"
     train("init", device=None, preset="qwen2-vl-tiny", decoder_layers=1, tower_layers=1, output_dir=model)
@@ -250,7 +251,7 @@ def test_version_1_checkpoint_still_resumes(tmp_path):
     flags = {"lora_enable": True, "lora_rank": 1, "lora_target_modules": "k_proj", "max_steps": 4}
     flags.update(model_name_or_path=model, data_path=data, learning_rate=0.01, save_steps=2)
     expected = Job(tmp_path / "unbroken", **flags).run()
-    job = Job(tmp_path / "resumed", **flags, resume_from_checkpoint=FIXTURE, allow_changes=True).run()
+    job = Job(tmp_path / "resumed", **flags, resume_from_checkpoint=FIXTURES / f"checkpoint-{version}", allow_changes=True).run()
     assert "step 2" in job.log
     assert job.column("loss") == pytest.approx(expected.column("loss"), rel=1e-5)
     assert_close(job.weights(), expected.weights(), 1e-5)
