@@ -14,9 +14,11 @@
 typedef struct {
     bool for_video;
     vl_option_id options[6]; /* ends with 0, which is no data option */
+    vl_option_id unless[3];  /* options that also have them passed over */
 } flag_set;
 
 static const flag_set carried[] = {
+    {false, {VL_OPTION(data.chat_template_kwargs)}, {VL_OPTION(data.template), VL_OPTION(data.chat_template)}},
     {false, {VL_OPTION(data.image_resized_width), VL_OPTION(data.image_resized_height)}},
     {true, {VL_OPTION(data.fps), VL_OPTION(data.nframes)}},
     {true, {VL_OPTION(data.min_frames)}},
@@ -66,7 +68,9 @@ static void write_flag(const vl_summary *summary, vl_option_id option, json_t *f
     const vl_option *row = vl_catalog_of(option).row;
     const char *text = text_in_force(summary, option);
     json_object_del(flags, row->name);
-    if (text && (!row->fallback || strtod(text, NULL) != strtod(row->fallback, NULL)))
+    /* A family with tiles reads these two back from transformers' own keys. */
+    bool has_key = summary->tiling.longest_edge && (option == VL_OPTION(data.fps) || option == VL_OPTION(data.max_frames));
+    if (text && !has_key && (!row->fallback || strtod(text, NULL) != strtod(row->fallback, NULL)))
         json_object_set_new(flags, row->name, json_loads(text, JSON_DECODE_ANY, NULL));
 }
 
@@ -74,10 +78,8 @@ void vl_carried_flags_write(const vl_summary *summary, vl_model_documents *docum
 {
     json_t *settings = vl_documents_processor(documents, false, NULL), *flags = json_object();
     json_object_update(flags, json_object_get(settings, CARRIED_KEY));
-    /* A family with tiles has keys of its own for all of its video. */
-    bool with_video = summary->has_videos && !summary->tiling.longest_edge;
     for (const flag_set *set = carried; set < carried + VL_COUNT(carried); set++)
-        for (const vl_option_id *option = set->options; *option && (with_video || !set->for_video); option++)
+        for (const vl_option_id *option = set->options; *option && (summary->has_videos || !set->for_video); option++)
             write_flag(summary, *option, flags);
     json_object_del(settings, CARRIED_KEY);
     if (json_object_size(flags))
@@ -85,12 +87,18 @@ void vl_carried_flags_write(const vl_summary *summary, vl_model_documents *docum
     json_decref(flags);
 }
 
+static bool any_is_set(const vl_settings *settings, const vl_option_id *options)
+{
+    while (*options && vl_settings_origin(settings, *options) == VL_UNSET)
+        options++;
+    return *options;
+}
+
 static vl_status presume_set(vl_settings *settings, const flag_set *set, const json_t *flags,
                              vl_buffer *taken, vl_error *err)
 {
-    for (const vl_option_id *option = set->options; *option; option++)
-        if (vl_settings_origin(settings, *option) != VL_UNSET)
-            return VL_OK;
+    if (any_is_set(settings, set->options) || any_is_set(settings, set->unless))
+        return VL_OK;
     vl_status status = VL_OK;
     for (const vl_option_id *option = set->options; *option && status == VL_OK; option++) {
         const char *name = vl_option_name(*option);

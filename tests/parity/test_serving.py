@@ -221,3 +221,52 @@ def test_a_merge_takes_from_the_base_what_the_adapter_lacks(base, media, tmp_pat
     assert after.video_processor.size == before.video_processor.size
     limit = 12345 if "preprocessor_config.json" in kept else before.image_processor.size["longest_edge"]
     assert after.image_processor.size["longest_edge"] == limit
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("lora", [False, True], ids=["model", "adapter"])
+@pytest.mark.parametrize("flags", [{"longest_edge": 192}, {"do_image_splitting": False}], ids=str)
+def test_smolvlm_is_served_with_the_trained_tiles(base, media, tmp_path, flags, lora):
+    model, data = base("smolvlm"), media / "picture.jsonl"
+    tiles = len(sample(model, data, tmp_path / "trained", **flags)["pixel_values"])
+    assert tiles != len(sample(model, data, tmp_path / "plain")["pixel_values"])
+    log = tune(model, data, tmp_path / "out", lora_enable=lora, **flags)
+    assert len(as_vllm(*served(log, tmp_path), media, text="<image>")["pixel_values"][0]) == tiles
+
+
+def test_smolvlm2_keeps_its_frames_and_says_that_vllm_takes_none(base, media, tmp_path):
+    model, data, flags = base("smolvlm2"), media / "both.jsonl", {"fps": 3, "max_frames": 5}
+    assert "vLLM takes no video" in tune(model, data, tmp_path / "out", **flags)
+    trained = sample(model, data, tmp_path / "trained", **flags)["input_ids"].tolist()
+    assert sample(tmp_path / "out", data, tmp_path / "again")["input_ids"].tolist() == trained
+    assert sample(model, data, tmp_path / "plain")["input_ids"].tolist() != trained
+
+
+TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }} {{ mood }}\n"
+    "{{ turn.content if turn.content is string else turn.content[0].text }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant {{ mood }}\n{% endif %}"
+)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("lora", [False, True], ids=["model", "adapter"])
+def test_the_template_and_its_variables_go_with_the_output(base, media, tmp_path, lora):
+    from transformers import AutoProcessor
+
+    model, data, out = shutil.copytree(base("qwen2-vl"), tmp_path / "base"), media / "text.jsonl", tmp_path / "out"
+    edit_json(model / "processor_config.json", chat_template=AutoProcessor.from_pretrained(model).chat_template)
+    (tmp_path / "own.jinja").write_text(TEMPLATE)
+    flags = {"chat_template": tmp_path / "own.jinja", "chat_template_kwargs": '{"mood": "it\'s fine"}'}
+    trained = sample(model, data, tmp_path / "trained", **flags)["input_ids"].tolist()
+    _, vllm_flags = served(tune(model, data, out, lora_enable=lora, **flags), tmp_path)
+    assert vllm_flags.get("--chat-template") == (str(out / "chat_template.jinja") if lora else None)
+
+    if lora:
+        train("merge", adapter=out, output_dir=(out := tmp_path / "merged"))
+    processor, variables = AutoProcessor.from_pretrained(out), json.loads(vllm_flags["--default-chat-template-kwargs"])
+    for writer in (processor, processor.tokenizer):
+        text = writer.apply_chat_template(chat("One?", "Two.")["messages"], tokenize=False, **variables)
+        assert processor.tokenizer(text)["input_ids"] == trained
+    assert sample(out, data, tmp_path / "again")["input_ids"].tolist() == trained
+    sample(out, data, tmp_path / "built-in", template="qwen2-vl")

@@ -124,8 +124,7 @@ static void append_for_vllm(vl_buffer *out, const vl_settings *settings, const v
         append_word(out, obstacle ? "merged" : settings->training.final_model_folder);
     json_t *loading = media.frames ? json_pack("{s:o}", "video", media.frames) : NULL;
     append_json_flag(out, "--media-io-kwargs", loading);
-    append_flag(out, "--default-chat-template-kwargs",
-                vl_fingerprint_get(&data->fingerprint, "chat_template_kwargs"));
+    append_flag(out, "--default-chat-template-kwargs", data->chat_template_kwargs);
     if (media.remark)
         vl_buffer_printf(out, "\n%s", media.remark);
     append_remarks(out, data, &trained);
