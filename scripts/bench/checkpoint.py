@@ -16,20 +16,26 @@ from samples import write_samples
 from workloads import SAMPLES_PER_STEP, WORKLOADS
 
 WORKLOAD = WORKLOADS["2b-llm"]
-SAVED = re.compile(r"Saved .* \(training waited ([\d.]+) s\) in ([\d.]+) s")
+STEP = re.compile(r"step (\d+)/")
+SAVED = re.compile(r"Saved .*checkpoint-(\d+) \(training waited ([\d.]+) s\)")
 
 
 def time_run(programs: Path, flags: list[str]) -> dict[str, float]:
-    """Follows a run up to its first checkpoint, and then kills it."""
-    figures, start = {}, time.monotonic()
+    """Follows a run up to its first checkpoint, and then kills it. A save begins when its step is logged."""
+    logged_at, start = {}, time.monotonic()
     with subprocess.Popen([programs / "vltune-train", *flags], stderr=subprocess.PIPE, text=True) as trainer:
         for line in trainer.stderr or ():
+            seconds = time.monotonic() - start
             sys.stderr.write(line)
-            if line.startswith("step 1/"):
-                figures["first_step_done_seconds"] = round(time.monotonic() - start, 2)
+            if step := STEP.match(line):
+                logged_at[int(step[1])] = seconds
             if saved := SAVED.search(line):
                 trainer.kill()
-                return figures | {"stall_seconds": float(saved[1]), "write_seconds": float(saved[2])}
+                return {
+                    "first_step_done_seconds": round(logged_at[1], 2),
+                    "stall_seconds": float(saved[2]),
+                    "write_seconds": round(seconds - logged_at[int(saved[1])], 2),
+                }
     raise SystemExit(f"vltune-train ended with status {trainer.returncode} before its first checkpoint")
 
 
@@ -62,7 +68,7 @@ def main() -> None:
             f"--data_path={data}",
             f"--per_device_train_batch_size={len(shapes)}",
             f"--save_every_minutes={options.seconds / 60}",
-            "--max_steps=400",
+            "--max_steps=200",
             "--logging_steps=1",
             "--learning_rate=1e-5",
             "--freeze_vision_tower",

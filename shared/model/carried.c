@@ -18,7 +18,9 @@ typedef struct {
 } flag_set;
 
 static const flag_set carried[] = {
-    {false, {VL_OPTION(data.chat_template_kwargs)}, {VL_OPTION(data.template), VL_OPTION(data.chat_template)}},
+    {false,
+     {VL_OPTION(data.chat_template_kwargs)},
+     {VL_OPTION(data.template), VL_OPTION(data.chat_template)}},
     {false, {VL_OPTION(data.image_resized_width), VL_OPTION(data.image_resized_height)}},
     {true, {VL_OPTION(data.fps), VL_OPTION(data.nframes)}},
     {true, {VL_OPTION(data.min_frames)}},
@@ -69,7 +71,8 @@ static void write_flag(const vl_summary *summary, vl_option_id option, json_t *f
     const char *text = text_in_force(summary, option);
     json_object_del(flags, row->name);
     /* A family with tiles reads these two back from transformers' own keys. */
-    bool has_key = summary->tiling.longest_edge && (option == VL_OPTION(data.fps) || option == VL_OPTION(data.max_frames));
+    bool has_key = summary->tiling.longest_edge &&
+                   (option == VL_OPTION(data.fps) || option == VL_OPTION(data.max_frames));
     if (text && !has_key && (!row->fallback || strtod(text, NULL) != strtod(row->fallback, NULL)))
         json_object_set_new(flags, row->name, json_loads(text, JSON_DECODE_ANY, NULL));
 }
@@ -79,7 +82,8 @@ void vl_carried_flags_write(const vl_summary *summary, vl_model_documents *docum
     json_t *settings = vl_documents_processor(documents, false, NULL), *flags = json_object();
     json_object_update(flags, json_object_get(settings, CARRIED_KEY));
     for (const flag_set *set = carried; set < carried + VL_COUNT(carried); set++)
-        for (const vl_option_id *option = set->options; *option && (summary->has_videos || !set->for_video); option++)
+        for (const vl_option_id *option = set->options; *option && (summary->has_videos || !set->for_video);
+             option++)
             write_flag(summary, *option, flags);
     json_object_del(settings, CARRIED_KEY);
     if (json_object_size(flags))

@@ -251,7 +251,12 @@ def test_a_stored_checkpoint_still_resumes(tmp_path, version):
     flags = {"lora_enable": True, "lora_rank": 1, "lora_target_modules": "k_proj", "max_steps": 4}
     flags.update(model_name_or_path=model, data_path=data, learning_rate=0.01, save_steps=2)
     expected = Job(tmp_path / "unbroken", **flags).run()
-    job = Job(tmp_path / "resumed", **flags, resume_from_checkpoint=FIXTURES / f"checkpoint-{version}", allow_changes=True).run()
+    job = Job(
+        tmp_path / "resumed",
+        **flags,
+        resume_from_checkpoint=FIXTURES / f"checkpoint-{version}",
+        allow_changes=True,
+    ).run()
     assert "step 2" in job.log
     assert job.column("loss") == pytest.approx(expected.column("loss"), rel=1e-5)
     assert_close(job.weights(), expected.weights(), 1e-5)

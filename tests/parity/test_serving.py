@@ -254,8 +254,14 @@ TEMPLATE = (
 def test_the_template_and_its_variables_go_with_the_output(base, media, tmp_path, lora):
     from transformers import AutoProcessor
 
-    model, data, out = shutil.copytree(base("qwen2-vl"), tmp_path / "base"), media / "text.jsonl", tmp_path / "out"
-    edit_json(model / "processor_config.json", chat_template=AutoProcessor.from_pretrained(model).chat_template)
+    model, data, out = (
+        shutil.copytree(base("qwen2-vl"), tmp_path / "base"),
+        media / "text.jsonl",
+        tmp_path / "out",
+    )
+    edit_json(
+        model / "processor_config.json", chat_template=AutoProcessor.from_pretrained(model).chat_template
+    )
     (tmp_path / "own.jinja").write_text(TEMPLATE)
     flags = {"chat_template": tmp_path / "own.jinja", "chat_template_kwargs": '{"mood": "it\'s fine"}'}
     trained = sample(model, data, tmp_path / "trained", **flags)["input_ids"].tolist()
@@ -264,7 +270,10 @@ def test_the_template_and_its_variables_go_with_the_output(base, media, tmp_path
 
     if lora:
         train("merge", adapter=out, output_dir=(out := tmp_path / "merged"))
-    processor, variables = AutoProcessor.from_pretrained(out), json.loads(vllm_flags["--default-chat-template-kwargs"])
+    processor, variables = (
+        AutoProcessor.from_pretrained(out),
+        json.loads(vllm_flags["--default-chat-template-kwargs"]),
+    )
     for writer in (processor, processor.tokenizer):
         text = writer.apply_chat_template(chat("One?", "Two.")["messages"], tokenize=False, **variables)
         assert processor.tokenizer(text)["input_ids"] == trained
