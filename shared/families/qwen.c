@@ -288,8 +288,8 @@ static void tell_frames(const vl_model_config *config, const vl_video_flags *fla
     frame_limits limits = limits_of(config, flags);
     int64_t most = flags->max_frames ? flags->max_frames : DEFAULT_MAX_FRAMES;
     if (limits.apply && !flags->max_frames && !flags->total_pixels) /* a long clip gave up frames */
-        most = VL_MIN(
-            most, VL_MAX(limits.total / limits.min * config->tower.temporal_patch_size, flags->min_frames));
+        most = VL_MIN(most, VL_MAX(limits.total / VL_MAX(limits.min, 1) * config->tower.temporal_patch_size,
+                                   flags->min_frames));
     json_int_t fewest = flags->nframes ? flags->nframes : flags->min_frames;
     most = flags->nframes ? flags->nframes : most;
     media->frames = json_pack("{s:o, s:I, s:I}", "fps", rate_entry(flags->fps), "min_frames", fewest,
