@@ -1,6 +1,6 @@
 # The demo and the benchmarks. docs/performance.md explains BENCH.
 
-.PHONY: demo bench bench-prep bench-train bench-attention
+.PHONY: demo bench bench-prep bench-train bench-generate bench-attention
 
 demo:
 	@scripts/setup.sh build
@@ -9,6 +9,7 @@ demo:
 
 bench: bench-prep
 	@$(MAKE) --no-print-directory bench-train
+	@$(MAKE) --no-print-directory bench-generate
 	@$(MAKE) --no-print-directory bench-attention
 
 bench-prep: test-packages
@@ -19,6 +20,10 @@ bench-prep: test-packages
 bench-train: test-packages
 	@$(SUBMAKE) all
 	$(VENV)/bin/python scripts/bench/train.py --programs $(BUILD)/bin $(BENCH)
+
+bench-generate: test-packages
+	@$(SUBMAKE) all
+	$(VENV)/bin/python scripts/bench/generate.py --programs $(BUILD)/bin $(BENCH)
 
 bench-attention: test-packages
 	@$(SUBMAKE) kernel-harness
