@@ -60,7 +60,7 @@ def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, da
             "model_name_or_path": model,
             "data_path": data,
             "output_dir": output,
-            "per_device_train_batch_size": SAMPLES_PER_STEP,
+            "per_device_train_batch_size": len(workload.shapes),
             "max_steps": WARM_UP_STEPS + options.steps,
             "learning_rate": 1e-5,
             "shuffle": False,

@@ -55,6 +55,8 @@ TILED = (Shape(1288, 728, labelled=128, tokens=1024),) * SAMPLES_PER_STEP  # 13 
 CHATS = (Shape(644, 476, labelled=512, tokens=1024),) * SAMPLES_PER_STEP
 CLIPS = tuple(Shape(644, 364, labelled=128, frames=4 + 4 * (i % 4)) for i in range(SAMPLES_PER_STEP))
 
+NOTES = (Shape(448, 224, labelled=64, tokens=288),) * 8
+
 WORKLOADS = {
     "2b-llm": Workload("qwen2-vl-2b", "llm", SCREENSHOTS, 8),
     "2b-all": Workload("qwen2-vl-2b", "all", SCREENSHOTS, 4),
@@ -70,6 +72,8 @@ WORKLOADS = {
     "30b-a3b-lora": Workload("qwen3-vl-30b-a3b", "attention-lora", SCREENSHOTS, 1, peers=()),
     "smolvlm-all": Workload("smolvlm-256m", "all", TILED, 8),
     "smolvlm-lora": Workload("smolvlm-256m", "lora", TILED, 16),
+    "2b-small": Workload("qwen2-vl-2b", "lora", NOTES, 8, more_flags=("--vision_lora",), peers=()),
+    "7b-small": Workload("qwen2-vl-7b", "lora", NOTES, 8, more_flags=("--vision_lora", "--bits=4", "--memory_limit_gib=8"), peers=()),
     "mplug-7b-lora": Workload("mplug-owl-7b", "mplug-lora", CHATS, 0, peers=()),
 }
 # A variant has the samples and the peers' figures of the workload before its "+".
@@ -82,6 +86,7 @@ WORKLOADS |= {
     "2b-llm+neighbour": replace(WORKLOADS["2b-llm"], held_multiprocessors=16, peers=()),
     "30b-a3b-lora+4bit": replace(WORKLOADS["30b-a3b-lora"], more_flags=("--bits=4", "--memory_limit_gib=24")),
     "30b-a3b-lora+experts": replace(WORKLOADS["30b-a3b-lora"], trains="lora"),
+    "2b-lora+dropout": replace(WORKLOADS["2b-lora"], more_flags=("--lora_rank=64", "--lora_dropout=0.05"), peers=()),
     "2b-llm+exact": replace(WORKLOADS["2b-llm"], more_flags=("--full_determinism",)),
     "2b-all+exact": replace(WORKLOADS["2b-all"], more_flags=("--full_determinism",)),
 }
