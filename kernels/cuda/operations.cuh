@@ -14,6 +14,8 @@ void vl_cuda_add_fp8(vl_kernels *k);
 void vl_cuda_add_quantisation(vl_kernels *k);
 void vl_cuda_add_kv_cache(vl_kernels *k);
 void vl_cuda_add_sampling(vl_kernels *k);
+void vl_cuda_add_routing(vl_kernels *k);
+void vl_cuda_add_grouped_matmuls(vl_kernels *k);
 
 /* What the code that this card runs was compiled for, which may be older than the card: 80, 86, 90, ... */
 int vl_cuda_code_capability(const vl_kernels *k);

@@ -357,6 +357,8 @@ static void fill_table(vl_kernels *k)
     vl_cuda_add_quantisation(k);
     vl_cuda_add_kv_cache(k);
     vl_cuda_add_sampling(k);
+    vl_cuda_add_routing(k);
+    vl_cuda_add_grouped_matmuls(k);
 }
 
 vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, vl_error *err)
