@@ -26,7 +26,7 @@ static const vl_command commands[] = {
      .required = "model_name_or_path", .find_model = vl_find_tuned_model},
     {"predict", "Print a model's answers or classes for the data, as JSON lines", vl_predict_command,
      (vl_option_groups)MODEL_AND_DATA,
-     .options = "device|pack_tokens|memory_limit_gib|fp8|seed|output_dir|" GENERATING "|" PREDICTING,
+     .options = "device|pack_tokens|memory_limit_gib|fp8|profile|seed|output_dir|" GENERATING "|" PREDICTING,
      .required = "model_name_or_path", .find_model = vl_find_tuned_model, .implies = "answers_optional"},
     {"init", "Write a model with random weights and a working tokenizer", vl_init_command,
      .options = "preset|decoder_layers|tower_layers|output_dir|seed", .required = "preset|output_dir"},

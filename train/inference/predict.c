@@ -154,6 +154,16 @@ static vl_status run_packs(predictor *self, const vl_route *route, vl_error *err
 
 /* The command */
 
+static vl_status report_profile(const vl_kernels *k, vl_error *err)
+{
+    vl_buffer text = {0};
+    vl_status status = vl_profile_report(k, &text, err);
+    if (text.size)
+        vl_log("Profile:\n%s", text.data);
+    vl_buffer_free(&text);
+    return status;
+}
+
 static vl_status predict_rest(predictor *self, vl_error *err)
 {
     vl_session *session = self->session;
@@ -181,7 +191,7 @@ static vl_status predict_rest(predictor *self, vl_error *err)
                (double)self->tokens / seconds);
     if (status == VL_OK && self->cut)
         vl_log("note: --max_new_tokens cut %" PRId64 " answer%s short", self->cut, vl_plural(self->cut));
-    return status;
+    return status == VL_OK && session->k->profile ? report_profile(session->k, err) : status;
 }
 
 static vl_status check_session(vl_session *session, vl_error *err)
