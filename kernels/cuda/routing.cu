@@ -16,8 +16,8 @@ __device__ int lane()
     return threadIdx.x % WARP;
 }
 
-template <typename Operation> __global__ void __launch_bounds__(THREADS)
-    row_kernel(const __grid_constant__ Operation operation, int rows)
+template <typename Operation>
+__global__ void __launch_bounds__(THREADS) row_kernel(const __grid_constant__ Operation operation, int rows)
 {
     int row = blockIdx.x * WARPS + threadIdx.x / WARP;
     await_earlier_kernels();
@@ -26,9 +26,11 @@ template <typename Operation> __global__ void __launch_bounds__(THREADS)
 }
 
 /* Calls `operation.run(row)` with a whole warp. */
-template <typename Operation> void each_row(const vl_kernels *k, const char *name, int64_t rows, const Operation &operation)
+template <typename Operation>
+void each_row(const vl_kernels *k, const char *name, int64_t rows, const Operation &operation)
 {
-    launch_early(k, name, row_kernel<Operation>, {unsigned(vl_divide_up(rows, WARPS)), THREADS}, operation, int(rows));
+    launch_early(k, name, row_kernel<Operation>, {unsigned(vl_divide_up(rows, WARPS)), THREADS}, operation,
+                 int(rows));
 }
 
 /* Lane i ends with choice i. The weights stay in the order of the choices. */
@@ -57,17 +59,20 @@ struct choose {
                 r.choices[token * r.chosen + choice] = winner;
             }
         }
-        float share = expf(own_logit - __shfl_sync(ALL_LANES, own_logit, 0)), total = warp_reduce(share, add_up());
+        float share = expf(own_logit - __shfl_sync(ALL_LANES, own_logit, 0)),
+              total = warp_reduce(share, add_up());
         if (lane() < r.chosen)
             weights[token * r.chosen + lane()] = share / total;
     }
 };
 
 /* A block reads all choices twice: to find where its expert's rows start, and to fill them in order. */
-__global__ void __launch_bounds__(WIDE_THREADS) sort_kernel(const vl_routing r, const float *weights, int routed)
+__global__ void __launch_bounds__(WIDE_THREADS)
+    sort_kernel(const vl_routing r, const float *weights, int routed)
 {
     __shared__ int of_warp[WARP];
-    int expert = blockIdx.x, warp = threadIdx.x / WARP, share = (routed + WIDE_THREADS - 1) / WIDE_THREADS * WARP;
+    int expert = blockIdx.x, warp = threadIdx.x / WARP,
+        share = (routed + WIDE_THREADS - 1) / WIDE_THREADS * WARP;
     int first = warp * share, end = min(first + share, routed), earlier = 0, own = 0;
     await_earlier_kernels();
 #pragma unroll 8
@@ -112,7 +117,8 @@ void route(const vl_kernels *k, const vl_routing *r, vl_tensor logits)
     VL_ASSERT(logits.columns == r->experts && r->experts <= VL_MAX_EXPERTS && r->chosen <= VL_MAX_CHOSEN);
     float *weights = scratch_floats(k, logits.rows * r->chosen);
     each_row(k, "route", logits.rows, choose{*r, logits, weights});
-    launch_early(k, "route", sort_kernel, {unsigned(r->experts), WIDE_THREADS}, *r, weights, int(logits.rows * r->chosen));
+    launch_early(k, "route", sort_kernel, {unsigned(r->experts), WIDE_THREADS}, *r, weights,
+                 int(logits.rows * r->chosen));
 }
 
 /* The logarithm of the softmax's denominator over all experts. */
@@ -192,8 +198,9 @@ void route_backward(const vl_kernels *k, const vl_routing *routing, vl_tensor lo
                     const float *weight_gradients, const vl_balance *balance, vl_tensor gradient)
 {
     VL_ASSERT(vl_same_shape(gradient, logits) && gradient.dtype == VL_BF16);
-    each_row(k, "route_backward", logits.rows,
-             choose_backward{*routing, logits, gradient, weight_gradients, balance ? *balance : vl_balance{}});
+    each_row(
+        k, "route_backward", logits.rows,
+        choose_backward{*routing, logits, gradient, weight_gradients, balance ? *balance : vl_balance{}});
 }
 
 struct note_log_sum {
@@ -215,7 +222,8 @@ __global__ void __launch_bounds__(WIDE_THREADS)
     await_earlier_kernels();
     vl_attention_span span = balance.spans[blockIdx.x];
     float2 own = {};
-    for (int token = span.first_query + warp; expert < r.experts && token < span.first_query + span.queries; token += WARP) {
+    for (int token = span.first_query + warp; expert < r.experts && token < span.first_query + span.queries;
+         token += WARP) {
         for (int i = 0; i < r.chosen; i++)
             own.x += r.choices[token * r.chosen + i] == expert;
         own.y += expf(element(logits, token, expert) - log_sums[token]);
@@ -276,7 +284,8 @@ struct weighted_swiglu {
 void swiglu(const vl_kernels *k, vl_tensor out, vl_tensor gate_up, const float *weights)
 {
     VL_ASSERT(out.rows == gate_up.rows && 2 * out.columns == gate_up.columns);
-    each_chunk(k, "weighted_swiglu", all_fast(out, gate_up), {out.rows, out.columns}, weighted_swiglu{out, gate_up, weights});
+    each_chunk(k, "weighted_swiglu", all_fast(out, gate_up), {out.rows, out.columns},
+               weighted_swiglu{out, gate_up, weights});
 }
 
 template <bool FAST> struct weighted_swiglu_backward {
@@ -312,9 +321,11 @@ void swiglu_backward(const vl_kernels *k, vl_tensor gate_up, const float *weight
     VL_ASSERT(out_gradient.rows == gate_up.rows && 2 * out_gradient.columns == gate_up.columns);
     const char *name = "weighted_swiglu_backward";
     if (all_fast(gate_up, out_gradient))
-        each_row(k, name, gate_up.rows, weighted_swiglu_backward<true>{gate_up, out_gradient, weights, weight_gradients});
+        each_row(k, name, gate_up.rows,
+                 weighted_swiglu_backward<true>{gate_up, out_gradient, weights, weight_gradients});
     else
-        each_row(k, name, gate_up.rows, weighted_swiglu_backward<false>{gate_up, out_gradient, weights, weight_gradients});
+        each_row(k, name, gate_up.rows,
+                 weighted_swiglu_backward<false>{gate_up, out_gradient, weights, weight_gradients});
 }
 
 struct add_routed {
@@ -328,7 +339,8 @@ struct add_routed {
         float sums[CHUNK] = {};
 #pragma unroll 4
         for (int choice = 0; choice < r.chosen; choice++) {
-            chunk<FAST> values = load<FAST>(routed, {r.places[at.row * r.chosen + choice], at.column, at.count});
+            chunk<FAST> values =
+                load<FAST>(routed, {r.places[at.row * r.chosen + choice], at.column, at.count});
 #pragma unroll
             for (int i = 0; i < CHUNK; i++)
                 sums[i] += values[i];

@@ -32,6 +32,7 @@ typedef struct {
     /* Optional, if spans cover every row and have their keys in their queries' rows: the gradients of both
      * are then rotated back, as by rotary(). */
     vl_tensor angles;
+    bool partial; /* the output and the log sums also cover keys that the spans do not have */
 } vl_attention_gradients;
 
 /* The size that tensor-core kernels pad a head to. */

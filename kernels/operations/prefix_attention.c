@@ -73,6 +73,7 @@ void vl_op_prefix_attention_backward(const vl_kernels *k, const vl_attention *at
     vl_attention_gradients sums = *gradients,
                            shares = {sums.out, parts.queries, parts.keys, parts.values, sums.scratch};
     sums.angles = (vl_tensor){0};
+    sums.partial = shares.partial = true;
     vl_op_attention_backward(k, attention, &sums);
     vl_op_attention_backward(k, &shared, &shares);
     if (vl_begin(k, 0, 0, "merge_prefixes_backward %d x %d", shared.heads, shared.head_size)) {

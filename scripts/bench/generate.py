@@ -1,4 +1,4 @@
-"""Times `vltune-train predict` from image files, and transformers beside it. Prints a line of JSON for each row.
+"""Times `vltune-train predict` from image files, and transformers beside it. Prints JSON for each row.
 
 Flags after `--` go to vltune-train, as in `generate.py 2b -- --profile`.
 """
@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from samples import write_samples
-from train import run
 from workloads import Shape
+
+from train import run
 
 PROMPT_TOKENS, ANSWER_TOKENS = 288, 8
 SAMPLE = Shape(448, 224, labelled=ANSWER_TOKENS, tokens=PROMPT_TOKENS + ANSWER_TOKENS)
@@ -46,7 +47,7 @@ ROWS = {
 
 
 def least_seconds(model: Path, row: Row) -> float:
-    """The time to read the weights at each step and each sequence's keys and values, with no prompts' time."""
+    """The time to read the weights at each step, and each sequence's keys and values."""
     config = json.loads((model / "config.json").read_text())
     text = config.get("text_config", config)
     width, layers = text["hidden_size"], text["num_hidden_layers"]
@@ -81,7 +82,11 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
         "max_num_seqs": row.sequences,
         "bits": row.bits,
     }
-    words = [options.programs / "vltune-train", "predict", *(f"--{key}={value}" for key, value in flags.items())]
+    words = [
+        options.programs / "vltune-train",
+        "predict",
+        *(f"--{key}={value}" for key, value in flags.items()),
+    ]
     done = subprocess.run([*words, *options.predict_flags], capture_output=True, text=True)
     sys.stderr.write(done.stderr)
     found = re.search(r"Generated (\d+) tokens? in ([\d.]+) s", done.stderr)
@@ -95,19 +100,29 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
         "share_of_memory_limit": round(least_seconds(model, row) / seconds * tokens / sum(row.lengths), 2),
     }
     if row.has_peer and options.peer:
-        shape = [f"--prompts={len(row.lengths)}", f"--prompt_tokens={PROMPT_TOKENS}", f"--new_tokens={row.lengths[0]}"]
+        shape = [
+            f"--prompts={len(row.lengths)}",
+            f"--prompt_tokens={PROMPT_TOKENS}",
+            f"--new_tokens={row.lengths[0]}",
+        ]
         script = Path(__file__).with_name("peer_generate.py")
-        peer = json.loads(run(sys.executable, script, model, data.with_name("dumps") / "0.safetensors", *shape))
+        peer = json.loads(
+            run(sys.executable, script, model, data.with_name("dumps") / "0.safetensors", *shape)
+        )
         figures["transformers"] = peer | {"ratio": round(tokens / seconds / peer["new_tokens_per_second"], 2)}
     return figures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; by default all")
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
-    parser.add_argument("--folder", type=Path, help="keeps the random models and pictures there for the next run")
+    parser.add_argument(
+        "--folder", type=Path, help="keeps the random models and pictures there for the next run"
+    )
     words = sys.argv[1:]
     own = words.index("--") if "--" in words else len(words)
     options = parser.parse_args(words[:own])

@@ -1,4 +1,4 @@
-"""Times transformers' generate() on copies of a dumped sample's prompt, which wait on the GPU. Prints JSON."""
+"""Times transformers' generate() on copies of a dumped sample's prompt. Prints JSON."""
 
 import argparse
 import json
@@ -31,7 +31,11 @@ def main() -> None:
     for _ in ("to warm up", "timed"):
         start = time.perf_counter()
         model.generate(
-            **inputs, min_new_tokens=options.new_tokens, max_new_tokens=options.new_tokens, do_sample=False, use_cache=True
+            **inputs,
+            min_new_tokens=options.new_tokens,
+            max_new_tokens=options.new_tokens,
+            do_sample=False,
+            use_cache=True,
         ).cpu()
         seconds = time.perf_counter() - start
     print(json.dumps({"new_tokens_per_second": round(options.prompts * options.new_tokens / seconds)}))

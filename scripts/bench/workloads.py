@@ -73,7 +73,14 @@ WORKLOADS = {
     "smolvlm-all": Workload("smolvlm-256m", "all", TILED, 8),
     "smolvlm-lora": Workload("smolvlm-256m", "lora", TILED, 16),
     "2b-small": Workload("qwen2-vl-2b", "lora", NOTES, 8, more_flags=("--vision_lora",), peers=()),
-    "7b-small": Workload("qwen2-vl-7b", "lora", NOTES, 8, more_flags=("--vision_lora", "--bits=4", "--memory_limit_gib=8"), peers=()),
+    "7b-small": Workload(
+        "qwen2-vl-7b",
+        "lora",
+        NOTES,
+        8,
+        more_flags=("--vision_lora", "--bits=4", "--memory_limit_gib=8"),
+        peers=(),
+    ),
     "mplug-7b-lora": Workload("mplug-owl-7b", "mplug-lora", CHATS, 0, peers=()),
 }
 # A variant has the samples and the peers' figures of the workload before its "+".
@@ -86,7 +93,9 @@ WORKLOADS |= {
     "2b-llm+neighbour": replace(WORKLOADS["2b-llm"], held_multiprocessors=16, peers=()),
     "30b-a3b-lora+4bit": replace(WORKLOADS["30b-a3b-lora"], more_flags=("--bits=4", "--memory_limit_gib=24")),
     "30b-a3b-lora+experts": replace(WORKLOADS["30b-a3b-lora"], trains="lora"),
-    "2b-lora+dropout": replace(WORKLOADS["2b-lora"], more_flags=("--lora_rank=64", "--lora_dropout=0.05"), peers=()),
+    "2b-lora+dropout": replace(
+        WORKLOADS["2b-lora"], more_flags=("--lora_rank=64", "--lora_dropout=0.05"), peers=()
+    ),
     "2b-llm+exact": replace(WORKLOADS["2b-llm"], more_flags=("--full_determinism",)),
     "2b-all+exact": replace(WORKLOADS["2b-all"], more_flags=("--full_determinism",)),
 }

@@ -60,7 +60,9 @@ def test_each_steps_logits(case, base, folder, data, tmp_path):
         targets = rf".*(language|text)_model.*\.({'|'.join(reference.PROJECTIONS)})"
         model = reference.with_adapter(model, flags["adapter"], r=16, target_modules=targets)
     flags |= dict(do_sample=True, top_k=0, max_new_tokens=NEW_TOKENS, dump_logits=tmp_path / "logits")
-    lines = train("predict", model_name_or_path=folder, data_path=data, device=DEVICE, **flags).stdout.splitlines()
+    lines = train(
+        "predict", model_name_or_path=folder, data_path=data, device=DEVICE, **flags
+    ).stdout.splitlines()
     assert not [line for line in lines if "error" in json.loads(line)]
 
     last = flags.get("num_return_sequences", 1) - 1
@@ -73,11 +75,15 @@ def test_each_steps_logits(case, base, folder, data, tmp_path):
         found["exact"] = logits_of(model, sample, found["ids"])
     for tensor in model.parameters():
         tensor.data = tensor.data.to(torch.bfloat16)
-    ratios = torch.cat([
-        (found["logits"] - found["exact"]).norm(dim=1)
-        / (logits_of(model, sample, found["ids"]) - found["exact"]).norm(dim=1)
-        for found, sample in zip(ours, samples, strict=True)
-    ])
-    print(f"\n  {case}: median ratio {ratios.median():.2f} over {len(ratios)} steps, worst {ratios.max():.2f}")
+    ratios = torch.cat(
+        [
+            (found["logits"] - found["exact"]).norm(dim=1)
+            / (logits_of(model, sample, found["ids"]) - found["exact"]).norm(dim=1)
+            for found, sample in zip(ours, samples, strict=True)
+        ]
+    )
+    print(
+        f"\n  {case}: median ratio {ratios.median():.2f} over {len(ratios)} steps, worst {ratios.max():.2f}"
+    )
     assert len(ratios) > NEW_TOKENS
     assert ratios.max() <= BOUND

@@ -40,7 +40,8 @@ def test_a_step_follows_the_cpu(case, tmp_path):
     family, flags = CASES[case]
     data = (class_data if "task" in flags else chat_data)(tmp_path, count=8)
     model = shutil.copytree(tiny_model(family), tmp_path / "model")
-    edit_weights(model, round_to_bf16)
+    if "bits" in flags:
+        edit_weights(model, round_to_bf16)
     flags = dict(flags, model_name_or_path=model, data_path=data, max_steps=2, logging_steps=1)
     if "lora_enable" in flags:
         train(**flags, learning_rate=0.01, output_dir=tmp_path / "adapter")

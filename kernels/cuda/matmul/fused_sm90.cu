@@ -196,7 +196,8 @@ bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_
 bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_matmul *matmul, vl_tensor angles, int64_t columns)
 {
     vl_tensor out = matmul->out,
-              bits = vl_columns(vl_matrix(angles.data, VL_BF16, angles.rows, 2 * angles.stride), 0, 2 * angles.columns);
+              bits = vl_columns(vl_matrix(angles.data, VL_BF16, angles.rows, 2 * angles.stride), 0,
+                                2 * angles.columns);
     int64_t head_size = angles.columns;
     VL_ASSERT(angles.rows >= out.rows && columns % head_size == 0 && columns <= out.columns);
     rotation epilogue = {{},

@@ -5,7 +5,8 @@ namespace grouped
 {
 
 /* 16 x 16 of an operand, as the four 8 x 8 blocks of a left operand, whichever way it is stored. */
-template <int WIDTH, bool TRANSPOSED> __device__ operand<16> blocks(const lines<WIDTH, TRANSPOSED> &x, int first, int depth)
+template <int WIDTH, bool TRANSPOSED>
+__device__ operand<16> blocks(const lines<WIDTH, TRANSPOSED> &x, int first, int depth)
 {
     int line = (TRANSPOSED ? first / PANEL * PANEL + depth : first) + lane() % 16;
     int piece = (TRANSPOSED ? first % PANEL : depth) / CHUNK + lane() / 16;
@@ -93,7 +94,8 @@ struct plainly {
 #pragma unroll
             for (int i = 0; i < CHUNK; i++)
                 if (i < at.count)
-                    sums[i] += a * (work.transposed_b ? element(views.b, d, at.column + i) : element(views.b, at.column + i, d));
+                    sums[i] += a * (work.transposed_b ? element(views.b, d, at.column + i)
+                                                      : element(views.b, at.column + i, d));
         }
         accumulate(work.out, at, load_sum<FAST>(work.out, at), sums);
     }
@@ -105,7 +107,8 @@ void dispatch(const vl_kernels *k, job work)
     VL_ASSERT(work.a.dtype == VL_BF16 && work.b.dtype == VL_BF16);
     work.scale = work.scale == 0 ? 1 : work.scale;
     if (!all_fast(work.a, work.b)) {
-        vl_cuda_warn_if_slow(k, VL_SLOW_MATMUL, 2.0 * double(work.a.rows * work.a.columns) * double(out.columns),
+        vl_cuda_warn_if_slow(k, VL_SLOW_MATMUL,
+                             2.0 * double(work.a.rows * work.a.columns) * double(out.columns),
                              "the experts' widths are not multiples of 8");
         each_chunk<false>(k, "grouped_matmul", {out.rows, out.columns}, plainly{work});
     } else if (vl_cuda_state(k)->capability == 90) {
@@ -120,9 +123,11 @@ void multiply(const vl_kernels *k, const vl_grouped_matmul *m)
     dispatch(k, {m->groups, m->out, m->a, m->b, false, !m->transpose_b, m->scale});
 }
 
-void add_gradient(const vl_kernels *k, vl_row_groups groups, vl_accumulator sum, vl_tensor a, vl_tensor b, float scale)
+void add_gradient(const vl_kernels *k, vl_row_groups groups, vl_accumulator sum, vl_tensor a, vl_tensor b,
+                  float scale)
 {
-    VL_ASSERT(a.rows == b.rows && sum.tensor.rows == groups.count * a.columns && sum.tensor.columns == b.columns);
+    VL_ASSERT(a.rows == b.rows && sum.tensor.rows == groups.count * a.columns &&
+              sum.tensor.columns == b.columns);
     dispatch(k, {groups, sum, a, b, true, true, scale});
 }
 
@@ -132,6 +137,7 @@ void add_gradient(const vl_kernels *k, vl_row_groups groups, vl_accumulator sum,
 
 void vl_cuda_add_grouped_matmuls(vl_kernels *k)
 {
-    static const vl_grouped_matmul_kernels kernels = {.plain = grouped::multiply, .accumulate = grouped::add_gradient};
+    static const vl_grouped_matmul_kernels kernels = {.plain = grouped::multiply,
+                                                      .accumulate = grouped::add_gradient};
     k->grouped_matmul = &kernels;
 }

@@ -1,6 +1,7 @@
-/* Grouped matmuls on tensor cores. A block makes a tile of 128 x 256 for one group, which it finds from the offsets
- * on the device; the grid is as large as the worst case needs. cp.async brings the operands, and clears what lies
- * outside the group. An engine multiplies them: mma.sync in grouped.cu, and wgmma in grouped_sm90.cu. */
+/* Grouped matmuls on tensor cores. A block makes a tile of 128 x 256 for one group, which it finds from the
+ * offsets on the device; the grid is as large as the worst case needs. cp.async brings the operands, and
+ * clears what lies outside the group. An engine multiplies them: mma.sync in grouped.cu, and wgmma in
+ * grouped_sm90.cu. */
 #pragma once
 
 #include "kernels/cuda/tensor_cores/fragments.cuh"
@@ -14,10 +15,11 @@ namespace grouped
 
 using namespace tensor_cores;
 
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, PANEL = 64, LINE_BYTES = 2 * PANEL, WARPS = 8, THREADS = WARPS * WARP;
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, PANEL = 64, LINE_BYTES = 2 * PANEL, WARPS = 8,
+              THREADS = WARPS * WARP;
 
-/* An operand is transposed if its sum runs down its rows. If `a` is, the job is the matrices' gradient: the groups
- * then share out the sum, and their results lie below each other. */
+/* An operand is transposed if its sum runs down its rows. If `a` is, the job is the matrices' gradient: the
+ * groups then share out the sum, and their results lie below each other. */
 struct job {
     vl_row_groups groups;
     vl_accumulator out;
@@ -43,15 +45,16 @@ struct group_views {
     }
 };
 
-/* One step's part of an operand, as WIDTH lines of 128 bytes: its rows, or if it is transposed, the rows of each
- * panel of 64 columns in turn. A line's 16-byte pieces are permuted as in hopper::tile. */
+/* One step's part of an operand, as WIDTH lines of 128 bytes: its rows, or if it is transposed, the rows of
+ * each panel of 64 columns in turn. A line's 16-byte pieces are permuted as in hopper::tile. */
 template <int WIDTH, bool TRANSPOSED> struct alignas(1024) lines {
     char bytes[WIDTH * LINE_BYTES];
 
     __device__ void load(const vl_tensor &x, int first, int depth)
     {
         int own_line = threadIdx.x / 8, piece = threadIdx.x % 8;
-        int own_row = (TRANSPOSED ? depth : first) + own_line, own_column = (TRANSPOSED ? first : depth) + piece * CHUNK;
+        int own_row = (TRANSPOSED ? depth : first) + own_line,
+            own_column = (TRANSPOSED ? first : depth) + piece * CHUNK;
         uint32_t to = shared_address(bytes) + own_line * LINE_BYTES + (piece ^ own_line % 8) * 16;
 #pragma unroll
         for (int line = 0; line < WIDTH; line += THREADS / 8) {
@@ -70,11 +73,13 @@ template <bool TRANSPOSED_A, bool TRANSPOSED_B> struct stage {
     lines<TILE_COLUMNS, TRANSPOSED_B> b;
 };
 
-/* Each group's rows are cut into tiles of their own. Returns the group, or -1, and makes `tile` count within it. */
+/* Each group's rows are cut into tiles of their own. Returns the group, or -1, and makes `tile` count within
+ * it. */
 __device__ inline int group_of_tile(const vl_row_groups &groups, int &tile)
 {
     for (int first = 0; first < groups.count; first += WARP) {
-        int group = min(first + lane(), groups.count), rows = groups.offsets[min(group + 1, groups.count)] - groups.offsets[group];
+        int group = min(first + lane(), groups.count),
+            rows = groups.offsets[min(group + 1, groups.count)] - groups.offsets[group];
         int own = (rows + TILE_ROWS - 1) / TILE_ROWS, end = own;
 #pragma unroll
         for (int distance = 1; distance < WARP; distance *= 2) {
@@ -98,13 +103,16 @@ struct outlet {
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < PANEL / 2; i += 2)
-            *reinterpret_cast<float2 *>(&values[lane_row(half_of(i))][element_column(i) + lane_column()]) = {sums[i], sums[i + 1]};
+            *reinterpret_cast<float2 *>(&values[lane_row(half_of(i))][element_column(i) + lane_column()]) = {
+                sums[i], sums[i + 1]};
         __syncwarp();
     }
 
-    template <bool FAST> __device__ void drain(const job &work, int first_row, int rows, int first_column) const
+    template <bool FAST>
+    __device__ void drain(const job &work, int first_row, int rows, int first_column) const
     {
-        int piece = lane() % 8 * CHUNK, count = min(int(work.out.tensor.columns) - first_column - piece, CHUNK);
+        int piece = lane() % 8 * CHUNK,
+            count = min(int(work.out.tensor.columns) - first_column - piece, CHUNK);
 #pragma unroll(FAST ? 4 : 1)
         for (int row = lane() / 8; row < 16; row += WARP / 8) {
             if (row >= rows || count <= 0)
@@ -120,10 +128,11 @@ struct outlet {
     }
 };
 
-/* An engine has STAGES buffers, of which AHEAD are being filled. It may start() on a stage before the next load,
- * and must have left the one that this load fills. After its last finish() and end(), sums(i) is one of four
- * blocks of 16 x 64, at row(i) and column(i) of the tile. */
-template <typename Engine> __global__ void __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ job work)
+/* An engine has STAGES buffers, of which AHEAD are being filled. It may start() on a stage before the next
+ * load, and must have left the one that this load fills. After its last finish() and end(), sums(i) is one of
+ * four blocks of 16 x 64, at row(i) and column(i) of the tile. */
+template <typename Engine>
+__global__ void __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ job work)
 {
     auto &stages = shared_storage<typename Engine::stage_type[Engine::STAGES]>();
     int tile = blockIdx.y, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
@@ -174,8 +183,10 @@ template <typename Engine> __global__ void __launch_bounds__(THREADS, 1) kernel(
 template <template <bool, bool> typename Engine> void run(const vl_kernels *k, const job &work)
 {
     int64_t rows = work.a.rows, count = work.groups.count;
-    int64_t down = work.transposed_a ? vl_divide_up(work.a.columns, TILE_ROWS) : VL_MIN(rows / TILE_ROWS + count, rows);
-    dim3 grid(unsigned(vl_divide_up(work.out.tensor.columns, TILE_COLUMNS)), unsigned(down), work.transposed_a ? unsigned(count) : 1);
+    int64_t down =
+        work.transposed_a ? vl_divide_up(work.a.columns, TILE_ROWS) : VL_MIN(rows / TILE_ROWS + count, rows);
+    dim3 grid(unsigned(vl_divide_up(work.out.tensor.columns, TILE_COLUMNS)), unsigned(down),
+              work.transposed_a ? unsigned(count) : 1);
     launch_early(k, "grouped_matmul",
                  work.transposed_a   ? kernel<Engine<true, true>>
                  : work.transposed_b ? kernel<Engine<false, true>>

@@ -1,4 +1,5 @@
-/* The grouped matmuls' engine on Hopper: each four warps make 64 x 256, and a step runs while the next is started. */
+/* The grouped matmuls' engine on Hopper: each four warps make 64 x 256, and a step runs while the next is
+ * started. */
 #include "kernels/cuda/matmul/grouped.cuh"
 #include "kernels/cuda/matmul/pipeline.cuh"
 
@@ -14,7 +15,8 @@ template <bool TRANSPOSED_A, bool TRANSPOSED_B> struct wgmma_engine {
     template <int WIDTH, bool TRANSPOSED>
     static __device__ uint64_t descriptor(const lines<WIDTH, TRANSPOSED> &x, int first, int depth)
     {
-        return pipeline::descriptor<TRANSPOSED>(reinterpret_cast<const pipeline::operand_tile<WIDTH, TRANSPOSED> &>(x), first, depth);
+        return pipeline::descriptor<TRANSPOSED>(
+            reinterpret_cast<const pipeline::operand_tile<WIDTH, TRANSPOSED> &>(x), first, depth);
     }
 
     __device__ void start(const stage_type &from)

@@ -100,7 +100,7 @@ static bool chosen(const harness *h, const kernel_case *test)
 static bool has_kernels_for(const vl_kernels *k, const kernel_case *suite)
 {
     return suite == recurrent_cases ? k->convolution && k->delta_rule
-           
+
                                     : suite != gate_cases || k->gate;
 }
 
