@@ -10,9 +10,11 @@ import importlib.util
 import json
 import os
 import random
+import shutil
 import statistics
 import string
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -139,6 +141,36 @@ def compare_builds(build: Path, other: Path, model: Path, data: Path) -> None:
     pairs = [[run_bench(each, model, data, 1)[1] for each in (build, other)] for _ in range(ALTERNATIONS)]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     report(f"Photo, median of {ALTERNATIONS} alternating runs", ours, theirs, str(other))
+def time_loader(build: Path, model: Path, data: Path, photos: list[Path]) -> None:
+    """Whole batches of four, as `model(**batch)` takes them. The time includes the child's, and its start."""
+    vltune = import_package(build, data.parent)
+    flags = dict(model_name_or_path=model, data_path=data, index_dir=data.parent, threads=1)
+
+    def ours() -> float:
+        before = sum(os.times()[:4])
+        with vltune.Batches(
+            **flags, per_device_train_batch_size=4, min_pixels=MIN_PIXELS, max_pixels=MAX_PIXELS
+        ) as batches:
+            samples = sum(len(batch["input_ids"]) for _ in range(10) for batch in batches)
+        return (sum(os.times()[:4]) - before) / samples
+
+    def theirs(processor: Any) -> None:
+        for first in range(0, len(photos), 4):
+            processor([decode_image(path) for path in photos[first : first + 4]], return_tensors="pt")
+
+    seconds, size = min(ours(), ours()), {"shortest_edge": MIN_PIXELS, "longest_edge": MAX_PIXELS}
+    for name, kind in {"Pillow's": Qwen2VLImageProcessorPil, "torchvision's": Qwen2VLImageProcessor}.items():
+        peer = best_seconds(partial(theirs, kind(size=size))) / len(photos)
+        report("Photo, file to float32 batch", seconds, peer, f"Pillow and {name} processor")
+
+
+def import_package(build: Path, folder: Path) -> Any:
+    """The Python package over this build's programs, laid out as in the wheel."""
+    package = shutil.copytree(Path(__file__).parents[1] / "python/vltune", folder / "package/vltune")
+    for name in ("bin", "lib"):
+        (package / name).symlink_to((build / name).resolve())
+    sys.path.insert(0, str(package.parent))
+    return importlib.import_module("vltune")
 
 
 def time_screenshot(build: Path, path: Path) -> None:
@@ -213,7 +245,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of .jpg files; by default generated ones")
     parser.add_argument("--video", type=Path, help="by default a generated 720p H.264 file")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parts = ["photos", "screenshot", "video", "threads"]
+    parts = ["photos", "loader", "screenshot", "video", "threads"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -222,7 +254,7 @@ def main() -> None:
         folder = Path(name)
         photos = sorted(args.photos.resolve().glob("*.jpg")) if args.photos else write_photos(folder)
         data, model = write_chats(photos, folder / "chats.jsonl"), args.model or folder / "model"
-        if not args.model and {"photos", "threads"} & set(args.only):
+        if not args.model and {"photos", "loader", "threads"} & set(args.only):
             init = [
                 args.build / "bin/vltune-train",
                 "init",
@@ -236,6 +268,8 @@ def main() -> None:
             time_photos(args.build, model, data, photos)
         if "photos" in args.only and args.against:
             compare_builds(args.build, args.against, model, data)
+        if "loader" in args.only:
+            time_loader(args.build, model, data, photos)
         if "screenshot" in args.only:
             time_screenshot(args.build, write_screenshot(folder / "screenshot.png"))
         if "video" in args.only:

@@ -37,7 +37,7 @@ VL_NEVER_NULL char *vl_format(const char *format, ...) VL_PRINTF(1);
 VL_NEVER_NULL void *vl_allocate_aligned(size_t size);
 enum { VL_CACHE_LINE_BYTES = 64 };
 
-/* Call once, at the start of main. Makes malloc reuse freed pixel buffers: returning each to the kernel costs
+/* Call at the start. Makes malloc reuse freed pixel buffers: returning each to the kernel costs
  * a page fault per 4 KiB of the next picture, under a lock that all threads share. */
 void vl_tune_allocator(void);
 enum { VL_REUSED_MAX_BYTES = 32 * VL_MIB }; /* glibc reuses no larger block */

@@ -124,6 +124,7 @@ static vl_status open_parts(vl_client *client, int count, char *const *flags, vl
 vl_status vl_client_open(int count, char *const *flags, const vl_client_setup *setup, vl_client **out,
                          vl_error *err)
 {
+    vl_tune_allocator();
     vl_client *client = vl_allocate(1, sizeof *client);
     client->setup = *setup;
     client->skipped = json_object();
@@ -161,8 +162,11 @@ const char *vl_client_describe(const vl_client *client)
     return client->description;
 }
 
-void vl_client_seek(vl_client *client, int64_t epoch, int64_t sample)
+vl_status vl_client_seek(vl_client *client, int64_t epoch, int64_t sample, vl_error *err)
 {
+    if (epoch < 0 || sample < 0 || sample >= client->route.epoch_samples)
+        return vl_fail(err, VL_USAGE, "there is no sample %" PRId64 " of epoch %" PRId64 "; an epoch has %" PRId64,
+                       sample, epoch, client->route.epoch_samples);
     vl_route route = client->route;
     route.first.epoch = epoch;
     route.first.first_sample = sample + (int64_t)client->setup.rank * route.first.micro_batch;
@@ -170,6 +174,7 @@ void vl_client_seek(vl_client *client, int64_t epoch, int64_t sample)
     vl_packs_close(client->packs);
     client->packs = vl_feed_start(client->feed, &route);
     client->batches_left = route.steps;
+    return VL_OK;
 }
 
 static vl_status admit_fault(vl_client *client, const vl_sample *sample, vl_error *err)

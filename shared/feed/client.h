@@ -33,7 +33,8 @@ typedef struct {
     size_t count, capacity;
 } vl_named_arrays;
 
-/* Takes the trainer's flags, and waits until the data is indexed. What `setup` points to must outlive it. */
+/* Takes the trainer's flags, and waits until the data is indexed. What `setup` points to must outlive it.
+ * It calls vl_tune_allocator(), which holds for the whole process. */
 vl_status vl_client_open(int count, char *const *flags, const vl_client_setup *setup, vl_client **out,
                          vl_error *err);
 void vl_client_close(vl_client *client);
@@ -42,7 +43,7 @@ void vl_client_close(vl_client *client);
 const char *vl_client_describe(const vl_client *client);
 
 /* From `sample` on, the ranks take a batch each in turn. Call it before an epoch's first batch too. */
-void vl_client_seek(vl_client *client, int64_t epoch, int64_t sample);
+vl_status vl_client_seek(vl_client *client, int64_t epoch, int64_t sample, vl_error *err);
 
 /* The arrays last until the next call. There are none if the batch's records were skipped, or if the epoch
  * has no sample left for this rank. */

@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { UNTRAINED = -100, CHANNELS = 3 };
 
@@ -51,18 +52,23 @@ typedef struct {
 
 static uint8_t *write_cut(const vl_medium *medium, cut part, uint8_t *out)
 {
-    for (int channel = 0; channel < CHANNELS; channel++)
-        for (int32_t k = 0; k < part.frames; k++) {
-            int64_t frame = VL_MIN(part.frame + k, medium->frames - 1);
-            for (int32_t y = 0; y < part.height; y++) {
-                const uint8_t *row =
-                    medium->pixels +
-                    ((frame * medium->height + part.top + y) * medium->width + part.left) * CHANNELS;
-                for (int32_t x = 0; x < part.width; x++)
-                    *out++ = row[x * CHANNELS + channel];
+    size_t area = (size_t)part.height * (size_t)part.width, plane = area * (size_t)part.frames;
+    for (int32_t k = 0; k < part.frames; k++) {
+        int64_t frame = part.frame + k;
+        uint8_t *red = out + (size_t)k * area;
+        for (size_t channel = 0; frame >= medium->frames && channel < CHANNELS; channel++)
+            memcpy(red + channel * plane, red + channel * plane - area, area); /* the last frame again */
+        for (int32_t y = 0; frame < medium->frames && y < part.height; y++) {
+            const uint8_t *pixel =
+                medium->pixels + ((frame * medium->height + part.top + y) * medium->width + part.left) * CHANNELS;
+            for (int32_t x = 0; x < part.width; x++, red++, pixel += CHANNELS) {
+                red[0] = pixel[0];
+                red[plane] = pixel[1];
+                red[2 * plane] = pixel[2];
             }
         }
-    return out;
+    }
+    return out + CHANNELS * plane;
 }
 
 /* The patches that merge into one token follow each other. */

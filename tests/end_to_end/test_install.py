@@ -1,7 +1,10 @@
 """The programs as a stranger gets them: installed, bundled or packaged, and with their own help."""
 
+import os
 import re
 import shutil
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -21,7 +24,7 @@ def make(*words):
     )
 
 
-def train_on_pictures_and_video(programs, folder):
+def train_on_pictures_and_video(programs, folder, video=True):
     """The main job, from a folder that has nothing to do with the checkout."""
     folder.mkdir()
     clip(folder / "clip.mp4")
@@ -32,6 +35,7 @@ def train_on_pictures_and_video(programs, folder):
             folder / "clips.jsonl", [chat("<video><image><image>", "a", videos=["clip.mp4"], images=pictures)]
         ),
     ]
+    data = data if video else data[0]
     env = {"PATH": f"{programs}:/usr/bin:/bin", "LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(folder / "loaded")}
     run("vltune-train", "init", preset="qwen2-vl-tiny", output_dir="model", cwd=folder, env=env)
     run("vltune-train", model_name_or_path="model", data_path=data, output_dir="out", cwd=folder, env=env)
@@ -70,9 +74,66 @@ def test_the_packages_run_and_prep_needs_no_cuda(tmp_path):
     prep, trainer = sorted(tmp_path.glob("*.deb"))
     needs = run("dpkg-deb", "--field", prep, "Depends").stdout
     assert "libzmq" in needs and "libavcodec" in needs and not re.search("cuda|cublas|nvidia", needs)
-    for package in (prep, trainer):
-        run("dpkg-deb", "--extract", package, tmp_path / "root")
+    # A root of its own, whose database says what this machine has installed, so dpkg checks the dependencies.
+    database = tmp_path / "root/var/lib/dpkg"
+    for folder in ("info", "updates", "triggers"):
+        (database / folder).mkdir(parents=True)
+    shutil.copy("/var/lib/dpkg/status", database)
+    dpkg = ["dpkg", f"--root={tmp_path}/root", "--force-not-root", "--force-bad-path", "--no-triggers"]
+    run(*dpkg, f"--log={tmp_path}/dpkg.log", "--install", prep, trainer)
     train_on_pictures_and_video(tmp_path / "root/usr/bin", tmp_path / "work")
+
+
+WITHOUT_PYTORCH = """
+import ssl, vltune, vltune._client  # ssl loads the system's libcrypto, beside the wheel's
+flags = dict(model_name_or_path="out", data_path="train.jsonl")
+assert vltune.evaluate(**flags)["eval_loss"] > 0
+assert vltune._client.Client(flags, 0, 1, 1, False).facts["samples"] == 3
+"""
+
+
+def clean_python(folder):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    return folder / "bin/python"
+
+
+def pip_install(python, *words, env=None):
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", *words, env=env)
+
+
+@pytest.mark.reference
+def test_the_wheel_brings_its_libraries_but_for_nvidias(tmp_path):
+    """The modules' libraries would take another minute; VLTUNE_LONG=1 packs them too."""
+    cuda, video = "CUDA" in run(TRAIN, "--version").stdout, bool(os.environ.get("VLTUNE_LONG"))
+    left_out = [] if video else ["VIDEO=0", "HEIF=0", "PDF=0", "PARQUET=0"]
+    make(
+        "wheel", f"PACKAGES={tmp_path}", f"WHEEL_TOOLS={sys.prefix}/wheel-tools", f"CUDA={cuda:d}", *left_out
+    )
+    (wheel,) = tmp_path.glob("vltune-*-py3-none-manylinux*.whl")
+    python = clean_python(tmp_path / "venv")
+    pip_install(python, "--no-deps", wheel)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "nvidia").symlink_to(
+        Path(sysconfig.get_path("platlib")) / "nvidia"
+    )  # PyTorch has brought them
+    (metadata,) = packages.glob("vltune-*/METADATA")
+    assert len(re.findall(r"Requires-Dist: nvidia-(cublas|nccl)", metadata.read_text())) == 2 * cuda
+
+    loaded = train_on_pictures_and_video(python.parent, tmp_path / "work", video)
+    for library in ["libzmq", "liblmdb", "libjpeg", "libopenblas", *["libavcodec"] * video]:
+        (path,) = [path for name, path in loaded.items() if name.startswith(library)]
+        assert path.is_relative_to(packages)
+    assert not cuda or "site-packages/nvidia" in str(loaded["libcublasLt"])
+    run(python, "-c", WITHOUT_PYTORCH, cwd=tmp_path / "work")
+
+
+@pytest.mark.reference
+@pytest.mark.skipif(not os.environ.get("VLTUNE_LONG"), reason="builds everything again")
+def test_pip_installs_the_last_commit_from_git(tmp_path):
+    python = clean_python(tmp_path / "venv")
+    env = {"CUDA": "0", "VLTUNE_BUILD": "", "MAKEFLAGS": ""}
+    pip_install(python, f"git+file://{ROOT}#subdirectory=scripts/python", env=env)
+    train_on_pictures_and_video(python.parent, tmp_path / "work")
 
 
 @pytest.mark.parametrize("program", [PREP, TRAIN], ids=["prep", "train"])

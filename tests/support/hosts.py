@@ -37,7 +37,7 @@ def is_running(pid):
     return _state_and_parent(pid)[0] != "Z"
 
 
-def _children(parents):
+def children_of(parents):
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return [pid for pid in pids if _state_and_parent(pid)[1] in parents and is_running(pid)]
 
@@ -55,11 +55,11 @@ class Process(subprocess.Popen):
         return os.pread(self.messages.fileno(), 1 << 24, 0).decode(errors="replace")
 
     def children(self):
-        return _children([self.pid])
+        return children_of([self.pid])
 
     def descendants(self):
         found, generation = [], [self.pid]
-        while generation := _children(generation):
+        while generation := children_of(generation):
             found += generation
         return found
 
