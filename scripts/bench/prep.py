@@ -141,6 +141,8 @@ def compare_builds(build: Path, other: Path, model: Path, data: Path) -> None:
     pairs = [[run_bench(each, model, data, 1)[1] for each in (build, other)] for _ in range(ALTERNATIONS)]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     report(f"Photo, median of {ALTERNATIONS} alternating runs", ours, theirs, str(other))
+
+
 def time_loader(build: Path, model: Path, data: Path, photos: list[Path]) -> None:
     """Whole batches of four, as `model(**batch)` takes them. The time includes the child's, and its start."""
     vltune = import_package(build, data.parent)

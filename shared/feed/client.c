@@ -165,8 +165,9 @@ const char *vl_client_describe(const vl_client *client)
 vl_status vl_client_seek(vl_client *client, int64_t epoch, int64_t sample, vl_error *err)
 {
     if (epoch < 0 || sample < 0 || sample >= client->route.epoch_samples)
-        return vl_fail(err, VL_USAGE, "there is no sample %" PRId64 " of epoch %" PRId64 "; an epoch has %" PRId64,
-                       sample, epoch, client->route.epoch_samples);
+        return vl_fail(err, VL_USAGE,
+                       "there is no sample %" PRId64 " of epoch %" PRId64 "; an epoch has %" PRId64, sample,
+                       epoch, client->route.epoch_samples);
     vl_route route = client->route;
     route.first.epoch = epoch;
     route.first.first_sample = sample + (int64_t)client->setup.rank * route.first.micro_batch;

@@ -60,7 +60,8 @@ static uint8_t *write_cut(const vl_medium *medium, cut part, uint8_t *out)
             memcpy(red + channel * plane, red + channel * plane - area, area); /* the last frame again */
         for (int32_t y = 0; frame < medium->frames && y < part.height; y++) {
             const uint8_t *pixel =
-                medium->pixels + ((frame * medium->height + part.top + y) * medium->width + part.left) * CHANNELS;
+                medium->pixels +
+                ((frame * medium->height + part.top + y) * medium->width + part.left) * CHANNELS;
             for (int32_t x = 0; x < part.width; x++, red++, pixel += CHANNELS) {
                 red[0] = pixel[0];
                 red[plane] = pixel[1];
