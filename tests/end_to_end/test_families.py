@@ -9,7 +9,7 @@ from support.inspecting import tiny_model
 from support.programs import prep, train
 from support.runs import Job, assert_close, assert_identical, read_weights, shared_data
 
-pytestmark = pytest.mark.parametrize("family", ["qwen3-vl", "mplug-owl", "qwen3.5-moe"])
+pytestmark = pytest.mark.parametrize("family", ["qwen3-vl", "mplug-owl", "smolvlm", "qwen3.5-moe"])
 
 # As in test_sharding.py, a raised epsilon keeps AdamW from turning rounding noise into whole steps.
 COMMON = {"max_steps": 3, "adam_epsilon": 1e-4, "lr_scheduler_type": "constant", "save_strategy": "no"}

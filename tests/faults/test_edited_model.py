@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from support import tiled
 from support.data import chat, write_records
 from support.inspecting import tiny_model
 from support.runs import Job
@@ -26,6 +27,15 @@ EDITS = {
         ("config/vision_config/deepstack_visual_indexes", [1], "indexes is [0] there but [1] now"),
         ("config/vision_config/hidden_act", "gelu", "hidden_act is gelu_pytorch_tanh there but gelu now"),
         ("video_preprocessor_config/cap_pixels_per_frame", True, "max_video_tokens is 0 there but 768 now"),
+    ],
+    "smolvlm": [
+        (
+            "config/text_config/rope_scaling",
+            tiled.SCALING,
+            "but by 8, between 1 and 4 waves in 128 positions now",
+        ),
+        ("preprocessor_config/size/longest_edge", 64, "longest_edge is 128 there but 64 now"),
+        ("preprocessor_config/do_image_splitting", False, "do_image_splitting is"),
     ],
     "mplug-owl": [
         ("config/visual_abstractor_config/attention_probs_dropout_prob", 0.5, "is 0.1 there but 0.5 now"),

@@ -3,12 +3,14 @@ samples, so it always gets one at a time."""
 
 import functools
 import json
+import shutil
 
 import pytest
 from support import reference
 from support.checkpoints import HYBRIDS, checkpoint
-from support.data import chat, chat_data, write_records
+from support.data import chat, chat_data, picture, write_records
 from support.inspecting import tiny_model
+from support.jinja import CHATS, trl_templates
 from support.programs import train
 from support.reference import assert_close, assert_same_step, our_step
 
@@ -123,3 +125,38 @@ def test_init_writes_what_transformers_loads(family, data, tmp_path):
     loss = json.loads(train("eval", model_name_or_path=folder, data_path=data).stdout)["eval_loss"]
     assert loss == pytest.approx(reference.backward(model.requires_grad_(False), samples), abs=1e-4)
     assert model.model.language_model.norm.weight.unique().tolist() == [0 if "3.5" in family else 1]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"])
+def test_the_published_templates_give_transformers_tokens(name, tmp_path):
+    """With thinking, tools and pictures, and with the tags as added tokens, as they are published."""
+    import transformers
+    from PIL import Image
+
+    processor = transformers.AutoProcessor.from_pretrained(checkpoint("qwen3.5"))
+    processor.tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    processor.chat_template = trl_templates()[name]
+    processor.save_pretrained(tmp_path)
+    shutil.copy(checkpoint("qwen3.5") / "config.json", tmp_path)
+    # As published, two line ends are one token, which straddles a prompt's end where the thinking is empty.
+    content = json.loads((tmp_path / "tokenizer.json").read_text())
+    model = content["model"]
+    model["vocab"]["ĊĊ"] = model["vocab"].pop("".join(model["merges"].pop()))
+    model["merges"].append(["Ċ", "Ċ"])
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path)
+    assert len(processor.tokenizer.encode("\n\n")) == 1
+    file, chats = picture(tmp_path / "a.png", (96, 64)), [it for kind, it in CHATS.items() if kind != "video"]
+    records = [it | {"images": [file.name] * str(it).count("{'type': 'image'}")} for it in chats]
+    samples = reference.dump(tmp_path, write_records(tmp_path / "chats.jsonl", records), tmp_path / "dump")
+    for record, sample in zip(records, samples, strict=True):
+        text = processor.apply_chat_template(record["messages"], tools=record.get("tools"))
+        expected = processor(text=[text], images=[Image.open(file) for _ in record["images"]] or None)
+        ours, theirs = (
+            processor.tokenizer.convert_ids_to_tokens(ids)
+            for ids in (sample["input_ids"], expected["input_ids"][0])
+        )
+        assert "|".join(ours) == "|".join(theirs)
+    labels = samples[0]["labels"]
+    start = "" if name.endswith("nothink") else "</think>\n\n"
+    assert processor.decode(labels[labels >= 0]) == f"{start}Four.<|im_end|>\n"

@@ -41,7 +41,7 @@ def assert_decays_as_in_trainer(model, output):
     assert ours == pytest.approx({name: 0.5 if name in decayed else 1 for name in trained}, rel=1e-4)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "mplug-owl", "qwen3.5-moe"])
+@pytest.mark.parametrize("family", [*FAMILIES, "mplug-owl", "smolvlm", "qwen3.5-moe"])
 def test_a_whole_model(family, data, tmp_path):
     folder = model_folder(family, tmp_path)
     train(model_name_or_path=folder, data_path=data, output_dir=tmp_path / "out", **DECAY_ALONE, **EVERYTHING)

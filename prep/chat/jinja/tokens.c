@@ -70,10 +70,26 @@ static void write_until(cursor *in, size_t end)
     }
 }
 
+/* Empty thinking has a line end on each side of the prompt's end. Where two line ends are one token,
+ * transformers trains on that token, and so does a server put it into a prompt without thinking. `predict`
+ * needs the prompt. */
+static bool splits_own_token(const cursor *in)
+{
+    const char *text = in->chat->text.data + in->at;
+    if (in->writing->options->answers_optional || in->at == 0 || in->at == in->chat->text.size ||
+        text[-1] != '\n' || text[0] != '\n' || in->chat->origins.items[in->span].origin != VL_OWN_TEXT)
+        return false;
+    vl_tokens ids = {0};
+    vl_tokenizer_encode(in->sequence->tokenizer, text - 1, 2, VL_NONE_ADDED, &ids, &(vl_error){0});
+    free(ids.items);
+    return ids.count == 1;
+}
+
 static void write_answer(cursor *in, const vl_answer_span *answer)
 {
     const vl_turn *turn = &in->writing->conversation->turns.items[answer->turn];
     write_until(in, answer->first);
+    write_until(in, answer->first + (answer->first < answer->end && splits_own_token(in)));
     in->sequence->prompt_tokens = vl_sequence_break(in->sequence);
     vl_sequence_train(in->sequence, !turn->untrained && vl_writes_answers(in->writing));
     write_until(in, answer->end);

@@ -17,7 +17,7 @@ vl_piece *vl_adapter_add_piece(vl_parameter *parameter, const vl_module *module,
     piece->initial = initial;
     piece->trained = true;
     /* On a convolution, peft's A has the kernel's axes, and its B a kernel of one element. */
-    piece->axes = piece->adapts->axes;
+    piece->axes = piece->adapts->expert_parts ? 2 : piece->adapts->axes;
     for (int axis = 1; piece->axes > 2 && axis < piece->axes; axis++)
         piece->shape[axis] = role == VL_LORA_A ? piece->adapts->shape[axis] : axis == 1 ? columns : 1;
     return piece;
