@@ -5,6 +5,7 @@
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 
+#include <math.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <time.h>
@@ -15,6 +16,7 @@ typedef struct {
     vl_draw draw;
     vl_ordering ordering;
     double deadline;
+    int64_t most_samples;
     atomic_int_fast64_t next, samples, tokens, pixel_bytes;
     atomic_bool has_failed;
     vl_error *failure;
@@ -49,7 +51,7 @@ static void prepare_until_deadline(void *context, int64_t item, int worker)
     do
         if (prepare_next(run, &err) != VL_OK && !atomic_exchange(&run->has_failed, true))
             *run->failure = err;
-    while (!run->has_failed && vl_seconds() < run->deadline);
+    while (!run->has_failed && vl_seconds() < run->deadline && run->next < run->most_samples);
 }
 
 static double cpu_seconds(void)
@@ -70,7 +72,8 @@ vl_status vl_bench_command(vl_settings *settings, vl_error *err)
 
     vl_pool *pool = vl_pool_create((int)settings->data.threads);
     double started = vl_seconds(), cpu_started = cpu_seconds();
-    run.deadline = started + settings->command.seconds;
+    run.deadline = settings->command.samples ? INFINITY : started + settings->command.seconds;
+    run.most_samples = settings->command.samples ? settings->command.samples : INT64_MAX;
     vl_pool_run(pool, vl_pool_size(pool), prepare_until_deadline, &run);
     double seconds = vl_seconds() - started, samples = (double)run.samples;
     if (!run.has_failed)

@@ -58,7 +58,8 @@ static char *caption(const vl_view *view, int32_t number)
 static void append_coordinates_note(vl_buffer *page, const vl_family *family)
 {
     vl_buffer note = {0};
-    vl_buffer_append_text(&note, "Numbers in the text are never rescaled.");
+    vl_buffer_append_text(&note,
+                          "Numbers in a record's text are never rescaled, and those in its objects are.");
     if (family->coordinates)
         vl_buffer_printf(&note, " This model reads coordinates %s.", family->coordinates->description);
     vl_html_append_element(page, "p", note.data);
@@ -125,6 +126,40 @@ static vl_status append_frame(const vl_medium *medium, int32_t frame, vl_buffer 
     return VL_OK;
 }
 
+/* Over the whole picture, which is the last of its tiles. */
+static void append_regions(const vl_view *view, int32_t number, vl_buffer *page)
+{
+    const vl_medium *medium = &view->sample->media[number];
+    vl_buffer_printf(page, "<svg width=\"%d\" height=\"%d\">", medium->width, medium->height);
+    for (size_t i = 0; i < view->draft->regions.count; i++) {
+        const vl_region *region = &view->draft->regions.items[i];
+        if (region->medium != view->draft->sequence.media.items[number].source)
+            continue;
+        double x = region->numbers[0] * medium->width, y = region->numbers[1] * medium->height;
+        if (region->count == 2)
+            vl_buffer_printf(page, "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"4\"/>", x, y);
+        else
+            vl_buffer_printf(page, "<rect x=\"%.1f\" y=\"%.1f\" width=\"%.1f\" height=\"%.1f\"/>", x, y,
+                             region->numbers[2] * medium->width - x, region->numbers[3] * medium->height - y);
+    }
+    vl_buffer_append_text(page, "</svg>");
+}
+
+static vl_status append_medium(const vl_view *view, int32_t number, vl_buffer *page, vl_error *err)
+{
+    const vl_medium *medium = &view->sample->media[number];
+    for (int32_t frame = 0; frame < medium->frames; frame++) {
+        bool has_regions = view->draft->regions.count && !medium->is_video && frame == medium->frames - 1;
+        vl_buffer_append_text(page, has_regions ? "<span class=\"marked\">" : "");
+        VL_TRY(append_frame(medium, frame, page, err));
+        if (has_regions) {
+            append_regions(view, number, page);
+            vl_buffer_append_text(page, "</span>\n");
+        }
+    }
+    return VL_OK;
+}
+
 static void append_element(vl_buffer *page, const char *tag, char *text)
 {
     vl_html_append_element(page, tag, text);
@@ -138,6 +173,9 @@ vl_status vl_view_page(const vl_view *view, vl_buffer *page, vl_error *err)
         "mark { background: #b7f0c1 }\n"
         "i { color: #59636e }\n"
         "figure { margin: 1rem 0; overflow-x: auto }\n"
+        ".marked { position: relative; display: inline-block }\n"
+        "svg { position: absolute; top: 0; left: 0; overflow: visible; fill: none; stroke: #ff2d9b; "
+        "stroke-width: 2 }\n"
         "figcaption { overflow-wrap: anywhere }\n";
     static const char *const marks[][2] = {{"", ""}, {"<mark>", "</mark>"}, {"<i>", "</i>"}};
     vl_html_begin(page, "What the model sees", style);
@@ -150,8 +188,7 @@ vl_status vl_view_page(const vl_view *view, vl_buffer *page, vl_error *err)
     for (int32_t i = 0; i < view->sample->media_count; i++) {
         vl_buffer_append_text(page, "<figure>\n");
         append_element(page, "figcaption", caption(view, i));
-        for (int32_t frame = 0; frame < view->sample->media[i].frames; frame++)
-            VL_TRY(append_frame(&view->sample->media[i], frame, page, err));
+        VL_TRY(append_medium(view, i, page, err));
         vl_buffer_append_text(page, "</figure>\n");
     }
     vl_html_end(page);

@@ -218,7 +218,9 @@ static vl_status compare_with_index(const vl_dataset *dataset, int64_t record, c
     if (!indexed->tokens)
         return explain_skip(&dataset->index.summary, record, err);
     vl_record_size size = vl_draft_size(&dataset->workshop.processor, draft);
-    if (size.tokens == indexed->tokens && size.labels == indexed->labels && size.patches == indexed->patches)
+    bool text_fits = draft->length_varies ? size.tokens <= indexed->tokens && size.labels <= indexed->labels
+                                          : size.tokens == indexed->tokens && size.labels == indexed->labels;
+    if (text_fits && size.patches == indexed->patches)
         return VL_OK;
     unlink(dataset->index_path); /* the stamps miss a change that keeps a file's size */
     return vl_fail(err, VL_FAILED,
@@ -278,12 +280,12 @@ static vl_status make_sample(vl_dataset *dataset, int64_t record, vl_draw draw, 
                              vl_sample *sample, vl_error *err)
 {
     const vl_workshop *workshop = &dataset->workshop;
-    VL_TRY(make_draft(dataset, draft, sample, err));
-    uint64_t key =
+    draft->key =
         vl_random(vl_random(~draw.seed, (uint64_t)draw.epoch), (uint64_t)record); /* not the shuffle's */
-    bool trains =
+    draft->is_augmented =
         draw.split == VL_TRAIN_SPLIT && vl_records_file(&workshop->records, record)->split == VL_TRAIN_SPLIT;
-    VL_TRY(vl_draft_finish(&workshop->processor, draft, trains ? &key : NULL, sample, err));
+    VL_TRY(make_draft(dataset, draft, sample, err));
+    VL_TRY(vl_draft_finish(&workshop->processor, draft, sample, err));
     sample->target = target_of(dataset, record, draft->conversation.label);
     return VL_OK;
 }

@@ -21,8 +21,9 @@ void vl_dataset_close(vl_dataset *dataset);
 const vl_index *vl_dataset_index(const vl_dataset *dataset); /* with the summary; the data set's own */
 
 /* Fills `sample`, which the caller frees. Safe from any thread. A record that turns out to be bad is no
- * failure: its sample has a `fault` and no tokens. Otherwise the sample has the size that the index gives.
- * VL_IO is worth a retry; VL_FAILED means that a file has changed, or a folder is lost, since it was indexed.
+ * failure: its sample has a `fault` and no tokens. Otherwise the sample has the size that the index gives, or
+ * fewer tokens if it has boxes that move. VL_IO is worth a retry; VL_FAILED means that a file has changed, or
+ * a folder is lost, since it was indexed.
  */
 vl_status vl_dataset_prepare(vl_dataset *dataset, int64_t record, vl_draw draw, vl_sample *sample,
                              vl_error *err);

@@ -156,7 +156,7 @@ enum {
     EQUALISE,
     BRIGHTEN,
     SHARPEN,
-    SHEAR_X,
+    SHEAR_X, /* from here on, they move what the picture shows */
     SHEAR_Y,
     SHIFT_X,
     SHIFT_Y,
@@ -164,11 +164,11 @@ enum {
     OPERATION_COUNT
 };
 
-static void apply_random_operation(vl_image *image, uint64_t key)
+static void apply_random_operation(vl_image *image, bool keeps_places, uint64_t key)
 {
     bool is_applied = vl_random_below(key, 0, 2);
     double sign = vl_random_below(key, 1, 2) ? 1 : -1;
-    switch (is_applied ? vl_random_below(key, 2, OPERATION_COUNT) : KEEP) {
+    switch (is_applied ? vl_random_below(key, 2, keeps_places ? SHEAR_X : OPERATION_COUNT) : KEEP) {
     case STRETCH:
         map_levels(image, stretch_levels);
         break;
@@ -201,16 +201,38 @@ static void apply_random_operation(vl_image *image, uint64_t key)
     }
 }
 
+static vl_box enclosing(vl_box one, vl_box other)
+{
+    if (!other.size.height)
+        return one;
+    int32_t top = VL_MIN(one.top, other.top),
+            bottom = VL_MAX(one.top + one.size.height, other.top + other.size.height);
+    int32_t left = VL_MIN(one.left, other.left),
+            right = VL_MAX(one.left + one.size.width, other.left + other.size.width);
+    return (vl_box){top, left, {bottom - top, right - left}};
+}
+
+void vl_augment_keep(vl_augment_rule *rule, vl_box box)
+{
+    rule->kept = enclosing(box, rule->kept);
+}
+
 vl_box vl_augment_crop(const vl_augment_rule *rule, vl_extent size, uint64_t key)
 {
-    return rule->min_scale > 0 ? random_box(size, rule->min_scale, vl_random(key, CROP_STREAM))
-                               : (vl_box){.size = size};
+    if (rule->min_scale <= 0)
+        return (vl_box){.size = size};
+    return enclosing(random_box(size, rule->min_scale, vl_random(key, CROP_STREAM)), rule->kept);
+}
+
+bool vl_augment_flips(const vl_augment_rule *rule, uint64_t key)
+{
+    return rule->flip && vl_random_below(key, FLIP_STREAM, 2);
 }
 
 void vl_image_augment(vl_image *image, const vl_augment_rule *rule, uint64_t key)
 {
-    if (rule->flip && vl_random_below(key, FLIP_STREAM, 2))
+    if (vl_augment_flips(rule, key))
         vl_image_orient(image, VL_ORIENT_MIRROR);
     for (uint64_t i = 0; rule->rand_augment && i < OPERATIONS_PER_IMAGE; i++)
-        apply_random_operation(image, vl_random(vl_random(key, OPERATION_STREAM), i));
+        apply_random_operation(image, rule->keeps_places, vl_random(vl_random(key, OPERATION_STREAM), i));
 }

@@ -96,6 +96,16 @@ vl_status vl_image_measure(vl_source loaded, const vl_image_options *options, vl
     return VL_OK;
 }
 
+vl_status vl_image_orientation(vl_source loaded, const vl_image_options *options, vl_orientation *orientation,
+                               vl_error *err)
+{
+    identity found;
+    VL_TRY(name_failure(identify(bytes_of(loaded), loaded.page, options, &found, err),
+                        vl_source_name(loaded.location).text, err));
+    *orientation = found.format->always_upright ? VL_ORIENT_KEEP : found.header.orientation;
+    return VL_OK;
+}
+
 /* `raster` may bring a resizer. If the format fed it, the image gets no pixels. */
 static vl_status decode_upright(vl_bytes file, const identity *found, const char *name,
                                 const vl_image_options *options, vl_raster raster, vl_image *image,

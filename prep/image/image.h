@@ -3,7 +3,7 @@
  * host is VL_IO, and a missing module is VL_FAILED. A function that fails leaves nothing to free. */
 #pragma once
 
-#include "prep/image/pixels/pixels.h"
+#include "prep/image/pixels/orient.h"
 #include "prep/image/source.h"
 
 /* All zero is plain use. */
@@ -27,3 +27,6 @@ vl_status vl_image_measure(vl_source loaded, const vl_image_options *options, vl
                            vl_error *err);
 vl_status vl_image_decode(vl_source loaded, const vl_image_options *options, const vl_extent *wanted,
                           vl_image *image, vl_error *err);
+/* How that turns the pixels which Pillow's Image.open() gives. */
+vl_status vl_image_orientation(vl_source loaded, const vl_image_options *options, vl_orientation *orientation,
+                               vl_error *err);

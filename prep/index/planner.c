@@ -91,6 +91,20 @@ static void weigh(const vl_address *address, slot *slots, int32_t count)
     free(group_shares);
 }
 
+void vl_entry_reweigh(const vl_index *index, const vl_address *address, vl_pack_entry *entry)
+{
+    if (!index->summary.varies_by_epoch || !vl_tasks[index->summary.task].learns_answers)
+        return;
+    int32_t planned = index->sizes[entry->sample.record].labels,
+            own = vl_sample_count_role(&entry->sample, VL_TOKEN_LABEL);
+    if (!own || own == planned)
+        return;
+    if (address->reduction == VL_BY_SAMPLES)
+        entry->loss_weight = entry->loss_weight * planned / own;
+    else
+        entry->loss_share = entry->loss_share * own / planned;
+}
+
 /* Dealing */
 
 static int by_place(const void *first, const void *second)

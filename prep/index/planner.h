@@ -11,3 +11,7 @@ enum { VL_MAX_STEP_SAMPLES = 1 << 15 };
  * Any address is safe. One that makes no sense, or whose limits a sample of the step exceeds, gives
  * VL_USAGE. A pass beyond the step's last gives an empty pack, so that a trainer may ask ahead. */
 vl_status vl_plan(const vl_index *index, const vl_address *address, vl_pack *pack, vl_error *err);
+
+/* For an entry whose sample has been prepared. One with boxes that move may have fewer labels than the index
+ * counts, and its weight or share then follows, so that the step's loss stays a mean. */
+void vl_entry_reweigh(const vl_index *index, const vl_address *address, vl_pack_entry *entry);

@@ -49,12 +49,11 @@ typedef struct {
     } media;
     json_t *tools; /* an array of their declarations, or NULL */
     vl_strings texts;
-    json_t *held;       /* an array of what a reader has made of the record */
-    json_t *id, *label; /* within the record, or NULL */
-    json_t
-        *references;   /* an array of every answer that counts as right, if the record has a field for them */
-    vl_strings unused; /* the names of the fields that the reader passed over */
-    bool is_verbatim;  /* the text is a whole transcript, to which a template adds no line or opening */
+    json_t *held;                 /* an array of what a reader has made of the record */
+    json_t *id, *label, *objects; /* within the record, or NULL */
+    json_t *references;           /* an array of all answers that count as right, or NULL */
+    vl_strings unused;            /* the names of the fields that the reader passed over */
+    bool is_verbatim;     /* the text is a whole transcript, to which a template adds no line or opening */
     const char *left_out; /* a constant: why the format leaves out a record that is not bad */
 } vl_conversation;
 

@@ -1,6 +1,7 @@
 #include "prep/samples/draft.h"
 
 #include "prep/image/source.h"
+#include "prep/samples/boxes.h"
 #include "prep/samples/cost.h"
 #include "prep/samples/missing_folder.h"
 
@@ -136,6 +137,7 @@ static vl_status fit_media(const vl_workshop *workshop, const vl_data_file *file
         for (size_t k = 0; k < request->references.count; k++)
             VL_PUSH(sources, vl_reader_locate(workshop->records.reader, file, request->references.items[k]));
         VL_ASSERT(sources->count > 0);
+        draft->origins[i].augmenting = workshop->processor.sizing.augmenting;
         if (request->is_video) {
             VL_TRY(fit_video(workshop, file, request, &draft->origins[i], &draft->media[i], err));
             fill_last_patch(&draft->media[i]);
@@ -156,10 +158,12 @@ static vl_status limit_length(const vl_data_options *options, vl_draft *draft, v
     size_t tokens = draft->sequence.ids.count;
     if ((int64_t)tokens <= options->model_max_length)
         return VL_OK;
-    if (options->on_overlength != VL_OVERLENGTH_TRUNCATE) {
-        draft->refusal = VL_SKIP_TOO_LONG;
-        return vl_fail(err, VL_BAD_DATA, "%zu tokens is over --model_max_length %" PRId64, tokens,
-                       options->model_max_length);
+    if (options->on_overlength != VL_OVERLENGTH_TRUNCATE || draft->length_varies) {
+        bool cannot_be_cut = options->on_overlength == VL_OVERLENGTH_TRUNCATE;
+        draft->refusal = cannot_be_cut ? VL_SKIP_BAD : VL_SKIP_TOO_LONG;
+        return vl_fail(err, VL_BAD_DATA, "%zu tokens is over --model_max_length %" PRId64 "%s", tokens,
+                       options->model_max_length,
+                       cannot_be_cut ? ", and boxes that move with their picture cannot be cut" : "");
     }
     draft->was_truncated = true;
     vl_sequence_truncate(&draft->sequence, (int32_t)options->model_max_length);
@@ -207,11 +211,14 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
     if (fitted == VL_BAD_DATA)
         vl_draft_misses_folder(draft, err);
     VL_TRY(fitted);
+    uint32_t notices = 0;
+    VL_TRY(vl_boxes_write(processor, draft, &notices, err));
     vl_status status =
         vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err);
     if (draft->sequence.is_over_limit)
         draft->refusal = VL_SKIP_TOO_LONG;
     VL_TRY(status);
+    draft->sequence.notices |= notices;
     VL_TRY(check_ids(processor, &draft->sequence.ids, err));
     VL_TRY(check_answer(processor->options, draft, err));
     return limit_length(processor->options, draft, err);
@@ -243,6 +250,7 @@ void vl_draft_free(vl_draft *draft)
     }
     free(draft->media);
     free(draft->origins);
+    free(draft->regions.items);
     vl_sequence_free(&draft->sequence);
     vl_conversation_free(&draft->conversation);
 }

@@ -4,14 +4,17 @@
 
 #include "prep/index/index.h"
 #include "prep/records/records.h"
+#include "prep/samples/objects.h"
 #include "prep/samples/processor.h"
 #include "prep/samples/timelines.h"
+#include "shared/base/random.h"
 
 /* Where a medium's pixels will come from. */
 typedef struct {
     vl_sources sources;
-    vl_timeline timeline; /* of a video file */
-    vl_buffer file;       /* of a picture, in a draft that will be finished */
+    vl_timeline timeline;       /* of a video file */
+    vl_buffer file;             /* of a picture, in a draft that will be finished */
+    vl_augment_rule augmenting; /* the flags', as far as the picture's boxes allow */
 } vl_medium_origin;
 
 /* Start from {0}, and read the record into `conversation`. */
@@ -21,9 +24,20 @@ typedef struct {
     vl_medium_origin *origins;
     vl_sequence sequence;
     bool will_be_finished; /* set it before writing, so that each picture's file is read only once */
+    bool is_augmented;     /* likewise, with the key of its random choices */
+    uint64_t key;
+    vl_regions regions; /* its boxes and points, in shares of the sides of the pictures as they are seen */
+    /* Its boxes move with the draw. Unless it will be finished, it has the most tokens that any draw gives.
+     */
+    bool length_varies;
     bool was_truncated;
     vl_skip_kind refusal; /* of which kind the error is, if writing gave VL_BAD_DATA */
 } vl_draft;
+
+static inline uint64_t vl_draft_key_of(const vl_draft *draft, int32_t medium)
+{
+    return vl_random(draft->key, (uint64_t)medium);
+}
 
 /* What drafts are made with. Shared by all threads. */
 typedef struct {
@@ -38,8 +52,7 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
 /* All but the class number. */
 vl_record_size vl_draft_size(const vl_processor *processor, const vl_draft *draft);
 
-/* Decodes the media and fills the sample's tokens, positions and media; on failure it fills nothing.
- * `key` is for random augmentation, and NULL outside training. */
-vl_status vl_draft_finish(const vl_processor *processor, const vl_draft *draft, const uint64_t *key,
-                          vl_sample *sample, vl_error *err);
+/* Decodes the media and fills the sample's tokens, positions and media; on failure it fills nothing. */
+vl_status vl_draft_finish(const vl_processor *processor, const vl_draft *draft, vl_sample *sample,
+                          vl_error *err);
 void vl_draft_free(vl_draft *draft);

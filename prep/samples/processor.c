@@ -1,5 +1,6 @@
 #include "prep/samples/processor.h"
 
+#include "prep/samples/boxes.h"
 #include "shared/model/adapted.h"
 #include "shared/model/folder.h"
 #include "shared/model/identity.h"
@@ -65,6 +66,7 @@ vl_status vl_processor_open(const vl_settings *settings, vl_processor *processor
     *processor = (vl_processor){.options = &settings->data};
     if (!settings->model.model_name_or_path)
         return vl_fail(err, VL_USAGE, "no model; pass --model_name_or_path");
+    VL_TRY(vl_boxes_check_options(processor->options, err));
     char *folder;
     VL_TRY(vl_model_folder(&settings->model, VL_WITHOUT_WEIGHTS, &folder, err));
     vl_status status = open_in(folder, settings, processor, summary, err);

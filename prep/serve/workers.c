@@ -82,6 +82,8 @@ static vl_status prepare(const vl_workers *workers, const vl_address *address, v
     entry->sample = sample;
     if (sample.fault)
         entry->loss_weight = entry->loss_share = 0;
+    else
+        vl_entry_reweigh(workers->source->index, address, entry);
     return VL_OK;
 }
 

@@ -6,8 +6,9 @@
 #include "shared/model/processor.h"
 #include "shared/model/sections.h"
 
-#define VL_QWEN_THOUSANDTHS \
-    (&(const vl_coordinates){"from 0 to 1000 across the upright image, from the top left", 1000})
+#define VL_QWEN_THOUSANDTHS_AS(format) \
+    (&(const vl_coordinates){"from 0 to 1000 across the upright image, from the top left", 1000, format})
+#define VL_QWEN_THOUSANDTHS VL_QWEN_THOUSANDTHS_AS("list")
 
 extern const vl_rename vl_qwen_renames[];
 

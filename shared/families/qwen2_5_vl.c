@@ -78,6 +78,7 @@ const vl_family vl_qwen2_5_vl_family = {
     .presets = presets,
     .describe_preset = describe_preset,
     .coordinates =
-        &(const vl_coordinates){"as pixels of the image at the size it is seen, upright, from the top left"},
+        &(const vl_coordinates){"as pixels of the image at the size it is seen, upright, from the top left",
+                                0, "list"},
     .details = &processor,
 };

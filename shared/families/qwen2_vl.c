@@ -73,6 +73,6 @@ const vl_family vl_qwen2_vl_family = {
     .publishes_stored_names = true,
     .presets = presets,
     .describe_preset = describe_preset,
-    .coordinates = VL_QWEN_THOUSANDTHS,
+    .coordinates = VL_QWEN_THOUSANDTHS_AS("tokens"),
     .details = &processor,
 };

@@ -57,6 +57,7 @@ typedef enum { VL_PIXELS_AS_PATCHES, VL_PIXELS_AS_FRAMES } vl_pixel_layout;
 typedef struct {
     const char *description; /* to follow "coordinates" */
     int32_t scale;           /* what a whole side measures; 0 means its pixels as the model sees it */
+    const char *format;      /* a row of the table in prep/samples/boxes.c */
 } vl_coordinates;
 
 struct vl_family {

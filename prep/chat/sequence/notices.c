@@ -24,6 +24,14 @@ const char *vl_notice_text(vl_notice notice)
                             "is saved with the model",
         [VL_NOTICE_LATER_SYSTEM] = "a system turn after the first turn is trained on, but the chat template "
                                    "will leave it out when serving",
+        [VL_NOTICE_BOX_MARKS] =
+            "<bbox> or <ref-object> stays text, since the record has no \"objects\" to fill it",
+        [VL_NOTICE_BOX_OUTSIDE] =
+            "a box or point in the text lies outside the model's frame, which `show --html` names and draws; "
+            "numbers in the text are never rescaled, but those in \"objects\" are",
+        [VL_NOTICE_BOX_HOLDS_PICTURE] = "the text spells out a box or point, so its pictures are not cropped "
+                                        "or flipped; those in \"objects\" "
+                                        "would follow",
     };
     return texts[notice];
 }

@@ -5,22 +5,20 @@
 
 vl_extent vl_orient_extent(vl_extent size, vl_orientation orientation)
 {
-    return orientation >= VL_ORIENT_TRANSPOSE ? (vl_extent){size.width, size.height} : size;
+    return vl_orient_transposes(orientation) ? (vl_extent){size.width, size.height} : size;
 }
 
 void vl_orient_pixels(const uint8_t *from, size_t stride, vl_extent size, vl_orientation orientation,
                       uint8_t *to)
 {
     enum { STRIP = 64 }; /* so few stored rows stay in the cache while a transposed strip is written */
-    bool transposed = orientation >= VL_ORIENT_TRANSPOSE;
+    bool transposed = vl_orient_transposes(orientation);
     ptrdiff_t right = 3, down = (ptrdiff_t)stride;
-    if (orientation == VL_ORIENT_MIRROR || orientation == VL_ORIENT_TURN_HALF ||
-        orientation == VL_ORIENT_TRANSVERSE || orientation == VL_ORIENT_TURN_LEFT) {
+    if (vl_orient_mirrors_across(orientation)) {
         from += (size.width - 1) * right;
         right = -right;
     }
-    if (orientation == VL_ORIENT_MIRROR_DOWN || orientation == VL_ORIENT_TURN_HALF ||
-        orientation == VL_ORIENT_TRANSVERSE || orientation == VL_ORIENT_TURN_RIGHT) {
+    if (vl_orient_mirrors_down(orientation)) {
         from += (size.height - 1) * down;
         down = -down;
     }

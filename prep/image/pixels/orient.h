@@ -15,6 +15,24 @@ typedef enum {
     VL_ORIENT_TURN_LEFT,
 } vl_orientation;
 
+/* Each is up to three steps, in this order. */
+static inline bool vl_orient_mirrors_across(vl_orientation orientation)
+{
+    return orientation == VL_ORIENT_MIRROR || orientation == VL_ORIENT_TURN_HALF ||
+           orientation == VL_ORIENT_TRANSVERSE || orientation == VL_ORIENT_TURN_LEFT;
+}
+
+static inline bool vl_orient_mirrors_down(vl_orientation orientation)
+{
+    return orientation == VL_ORIENT_MIRROR_DOWN || orientation == VL_ORIENT_TURN_HALF ||
+           orientation == VL_ORIENT_TRANSVERSE || orientation == VL_ORIENT_TURN_RIGHT;
+}
+
+static inline bool vl_orient_transposes(vl_orientation orientation)
+{
+    return orientation >= VL_ORIENT_TRANSPOSE;
+}
+
 vl_extent vl_orient_extent(vl_extent size, vl_orientation orientation);
 /* `size` is that of `from`. */
 void vl_orient_pixels(const uint8_t *from, size_t stride, vl_extent size, vl_orientation orientation,

@@ -36,7 +36,6 @@ static const struct {
     {"kto_tag", is_false, true, UNWANTED},
     {"audios", is_filled, false, "holds sound, which no model here hears"},
     {"audio", is_filled, false, "holds sound, which no model here hears"},
-    {"objects", is_filled, false, "holds boxes, which are not filled in"},
     {"chat_template_kwargs", is_filled, false, "would change the template for this record alone"},
 };
 
@@ -102,6 +101,9 @@ static vl_status read_fields(vl_shaping *shaping, vl_error *err)
         vl_take_field(shaping, "label");
     if (shaping->options->answers_optional)
         vl_take_field(shaping, "max_new_tokens");
+    json_t *objects = vl_member(conversation->record, "objects");
+    if (vl_either_member(objects, "ref", "bbox"))
+        conversation->objects = vl_take_field(shaping, "objects");
     json_t *system = vl_take_field(shaping, "system"), *messages;
     vl_media_queue queues[2];
     queues[0] = take_media(shaping, false);

@@ -16,6 +16,7 @@ bench-prep: test-packages
 	@$(SUBMAKE) test-programs
 	$(VENV)/bin/python scripts/bench/prep.py --build $(BUILD)
 	$(VENV)/bin/python scripts/bench/scale.py --build $(BUILD)
+	$(VENV)/bin/python scripts/bench/containers.py --build $(BUILD)
 
 bench-train: test-packages
 	@$(SUBMAKE) all

@@ -10,6 +10,7 @@ static const vl_option rows[] = {
     {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
     {"html", VL_PATH, FIELD(html), .help = "The page to write; that of show has the images as the model sees them, and that of eval the worst answers"},
     {"seconds", VL_FLOAT, FIELD(seconds), "5", .help = "How long to measure"},
+    {"samples", VL_INT, FIELD(samples), .help = "Measure this many samples instead, however long that takes"},
     {"preset", VL_TEXT, FIELD(preset), .help = "The family and size, such as qwen2-vl-2b or qwen2-vl-tiny"},
     {"decoder_layers", VL_INT, FIELD(decoder_layers), "0", .max = 1024, .help = "Give the decoder this many layers; 0 keeps the preset's"},
     {"tower_layers", VL_INT, FIELD(tower_layers), "0", .max = 1024, .help = "Give the vision tower this many layers; 0 keeps the preset's"},

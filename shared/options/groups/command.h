@@ -11,6 +11,7 @@ typedef struct {
     int64_t record;
     char *html;
     double seconds;
+    int64_t samples;
     char *preset;
     int64_t decoder_layers, tower_layers;
     int64_t max_new_tokens, top_k, max_num_seqs, kv_cache_tokens;

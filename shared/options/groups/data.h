@@ -25,7 +25,7 @@ typedef struct {
     int task; /* a row of vl_tasks */
     vl_strings labels, default_labels;
     int64_t num_labels;
-    char *default_prompt;
+    char *default_prompt, *box_format;
     bool answers_optional, keep_media_paths;
     vl_strings additional_special_tokens;
 
