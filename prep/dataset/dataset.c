@@ -86,16 +86,22 @@ static vl_status open_parts(const vl_settings *settings, vl_dataset *dataset, vl
     return VL_OK;
 }
 
-vl_status vl_dataset_open_leniently(const vl_settings *settings, vl_dataset **out, vl_error *err)
+static vl_status open_dataset(const vl_settings *settings, bool is_strict, vl_dataset **out, vl_error *err)
 {
     *out = vl_allocate(1, sizeof **out);
     (*out)->workshop.timelines = vl_timelines_create();
+    (*out)->workshop.stops_at_bad_records = is_strict && settings->data.on_bad_record == VL_BAD_RECORD_ERROR;
     vl_status status = open_parts(settings, *out, err);
     if (status != VL_OK) {
         vl_dataset_close(*out);
         *out = NULL;
     }
     return status;
+}
+
+vl_status vl_dataset_open_leniently(const vl_settings *settings, vl_dataset **out, vl_error *err)
+{
+    return open_dataset(settings, false, out, err);
 }
 
 /* Fails with the first skipped record of the kind, if one is listed. */
@@ -156,7 +162,7 @@ static vl_status check_splits(const vl_dataset *dataset, vl_error *err)
 
 vl_status vl_dataset_open(const vl_settings *settings, vl_dataset **out, vl_error *err)
 {
-    VL_TRY(vl_dataset_open_leniently(settings, out, err));
+    VL_TRY(open_dataset(settings, true, out, err));
     vl_status status = apply_policy(&(*out)->index.summary, &settings->data, err);
     if (status == VL_OK)
         status = check_splits(*out, err);

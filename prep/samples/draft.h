@@ -44,6 +44,7 @@ typedef struct {
     vl_records records;
     vl_processor processor;
     vl_timelines *timelines;
+    bool stops_at_bad_records; /* so an index of nothing else need not be finished */
 } vl_workshop;
 
 /* Sizes the media from their headers, writes the tokens, and applies the length limit. */

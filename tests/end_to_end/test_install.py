@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support.data import chat, chat_data, clip, picture, write_records
 from support.programs import BUILD, PREP, ROOT, TRAIN, run
+from support.shards import write_parquet
 
 
 def make(*words):
@@ -31,6 +32,7 @@ def train_on_pictures_and_video(programs, folder, video=True):
     pictures = [picture(folder / name).name for name in ["a.avif", "a.pdf"]]
     data = [
         chat_data(folder, 3),
+        write_parquet(folder / "a.parquet", [chat("Hi", "Ho")]),
         write_records(
             folder / "clips.jsonl", [chat("<video><image><image>", "a", videos=["clip.mp4"], images=pictures)]
         ),
@@ -62,7 +64,17 @@ def test_the_bundle_brings_its_libraries(tmp_path):
     shutil.rmtree(tmp_path / "made")
     (tree,) = tmp_path.glob("vltune-*")
     loaded = train_on_pictures_and_video(tree / "bin", tmp_path / "work")
-    for library in ["libzmq", "liblmdb", "libavcodec", "libjpeg", "libopenblas", "libsodium", "libavutil"]:
+    for library in [
+        "libarrow",
+        "libcsv",
+        "libzmq",
+        "liblmdb",
+        "libavcodec",
+        "libjpeg",
+        "libopenblas",
+        "libsodium",
+        "libavutil",
+    ]:
         assert loaded[library].is_relative_to(tree)
     assert loaded["libheif"].is_relative_to(tree) and loaded["libpoppler"].is_relative_to(tree)
 

@@ -206,3 +206,10 @@ def test_an_edit_within_a_large_shard_is_noticed(tmp_path):
         found.append(index_of(tmp_path / "a.tar", **flags))
         assert len(list((tmp_path / "index").glob("*.hash"))) == 1 + (answer != "Ho")
     assert found[0] == found[1] and found[2]["sizes"][0]["labels"] > found[0]["sizes"][0]["labels"]
+
+
+def test_data_that_fits_no_shape_is_not_read_to_its_end(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", [{"text": "Hi"}] * 5000)
+    error = refusal(path)
+    assert f"{path}, row 0: " in error and "--columns" in error and "the others were not read" in error
+    assert "0 good, 5000 bad" in on("check", path, status=1).stdout

@@ -305,6 +305,17 @@ static void sum_up(const builder *build, vl_summary *summary)
                       counts->truncated, counts->truncated == 1 ? " is" : "s are", counts->lost_labels));
 }
 
+/* A wrong shape or column type spoils every record, and reading a large data set to its end takes hours. */
+static vl_status check_hope(const builder *build, vl_error *err)
+{
+    const vl_summary *summary = &build->index->summary;
+    if (!build->workshop->stops_at_bad_records || !build->first || summary->bad_count < build->first)
+        return VL_OK;
+    return vl_fail(err, VL_BAD_DATA,
+                   "%s: %s; the first %" PRId64 " records are all bad, so the others were not read",
+                   summary->skipped.items[0].place, summary->skipped.items[0].cause, build->first);
+}
+
 static vl_status index_records(builder *build, vl_pool *pool, vl_index_file *store, vl_error *err)
 {
     const vl_processor *processor = &build->workshop->processor;
@@ -315,8 +326,10 @@ static vl_status index_records(builder *build, vl_pool *pool, vl_index_file *sto
     if (processor->options->val_size > 0)
         vl_groups_start(&build->groups, index->summary.records);
 
-    for (; build->first < index->summary.records; build->first += BATCH_RECORDS)
+    for (; build->first < index->summary.records; build->first += BATCH_RECORDS) {
+        VL_TRY(check_hope(build, err));
         VL_TRY(index_batch(build, pool, store, err));
+    }
     vl_map_free(&build->stamped);
 
     if (has_targets) {

@@ -1,5 +1,6 @@
 #include "prep/index/shuffle.h"
 #include "prep/index/order.h"
+#include "shared/files/files.h"
 
 #include <setjmp.h>
 #include <stdlib.h>
@@ -99,6 +100,13 @@ static void stored_blocks_give_the_same_order(void **state)
     vl_buffer bytes = {0};
     vl_error err;
     vl_index_write(&index, &bytes);
+    assert_int_equal(vl_index_read(bytes.data, bytes.size, &copy, &err), VL_OK);
+    assert_int_equal(vl_index_plan_hash(&copy), vl_index_plan_hash(&index));
+    vl_index_free(&copy);
+
+    char *path = vl_format("%s/tests/fixtures/index-2.bin", vl_environment("VLTUNE_ROOT", "."));
+    assert_int_equal(vl_file_read(path, VL_MIB, &bytes, &err), VL_OK);
+    free(path);
     assert_int_equal(vl_index_read(bytes.data, bytes.size, &copy, &err), VL_OK);
     uint32_t *records = epoch_of(&copy, VL_SHUFFLED, 1, 200);
     for (size_t i = 0; i < VL_COUNT(expected); i++)
