@@ -1,4 +1,5 @@
 /* Opens a chat writer: chooses its templates, and finds their framing tokens. */
+#include "prep/chat/jinja/probe.h"
 #include "prep/chat/standard.h"
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
@@ -201,6 +202,16 @@ static void describe(const vl_chat_writer *writer, vl_summary *summary)
                        "tomorrow; set SOURCE_DATE_EPOCH to resume on another day");
 }
 
+/* A chat without text holds nothing else. */
+static void learn_phrases(vl_chat_writer *writer)
+{
+    vl_conversation chat = vl_probe_chat("UA");
+    vl_sequence sequence = {.new_phrases = &writer->phrases};
+    vl_chat_write(writer, &chat, NULL, &sequence, &(vl_error){0});
+    vl_sequence_free(&sequence);
+    vl_conversation_free(&chat);
+}
+
 vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const char *adapter,
                               vl_summary *summary, vl_error *err)
 {
@@ -218,6 +229,7 @@ vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const 
                        writer->template->name, options->chat_template ? "" : "_kwargs");
     }
     describe(writer, summary);
+    learn_phrases(writer);
     return VL_OK;
 }
 
@@ -249,5 +261,6 @@ void vl_chat_writer_close(vl_chat_writer *writer)
 {
     forget_jinja(writer);
     json_decref(writer->own.variables);
+    vl_phrases_free(&writer->phrases);
     vl_framing_free(&writer->framing);
 }

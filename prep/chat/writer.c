@@ -60,6 +60,7 @@ vl_status vl_chat_write(const vl_chat_writer *writer, const vl_conversation *con
 {
     sequence->tokenizer = writer->tokenizer;
     sequence->framing = &writer->framing;
+    sequence->phrases = &writer->phrases;
     if (writer->options->on_overlength != VL_OVERLENGTH_TRUNCATE)
         sequence->limit = writer->options->model_max_length;
     VL_TRY(write_with_system(writer, vl_chat_writing(writer, conversation, media), sequence, err));

@@ -14,6 +14,7 @@ typedef struct {
     const vl_media_form *media_form;
     vl_framing framing; /* the built-in template's, then the form's, then all others */
     size_t first_media_token;
+    vl_phrases phrases;
 
     char *jinja; /* the Jinja template in force; if NULL, the rest is zero */
     vl_chat_template own;

@@ -78,10 +78,21 @@ static bool is_hopeless(vl_sequence *sequence)
     return sequence->is_over_limit;
 }
 
+static void encode_pending(vl_sequence *sequence)
+{
+    vl_tokens *ids = &sequence->ids;
+    size_t first = ids->count;
+    if (vl_phrases_encode(sequence->phrases, &sequence->pending, ids))
+        return;
+    encode(sequence, sequence->pending.data, sequence->pending.size, ids);
+    if (sequence->new_phrases && ids->count > first)
+        vl_phrases_add(sequence->new_phrases, &sequence->pending, ids->items + first, ids->count - first);
+}
+
 int32_t vl_sequence_break(vl_sequence *sequence)
 {
     if (sequence->pending.size && has_room(sequence, 0) && !is_hopeless(sequence)) {
-        encode(sequence, sequence->pending.data, sequence->pending.size, &sequence->ids);
+        encode_pending(sequence);
         give_new_ids_a_role(sequence, text_role(sequence));
     }
     vl_buffer_truncate(&sequence->pending, 0);

@@ -3,6 +3,7 @@
 
 #include "prep/chat/sequence/framing.h"
 #include "prep/chat/sequence/notices.h"
+#include "prep/chat/sequence/phrases.h"
 #include "shared/model/config.h"
 
 /* One of the sample's media: all of a conversation's medium, or some frames of a clip. */
@@ -20,11 +21,13 @@ typedef struct {
     bool fractional; /* times are not rounded down */
 } vl_token_grid;
 
-/* Set the first two fields and zero the rest. The first failure sticks, and later calls do nothing, so that
+/* Set the first two fields, and any of the next three. Zero the rest. The first failure sticks, and later calls do nothing, so that
  * a template can be read straight down. */
 typedef struct {
     const vl_tokenizer *tokenizer;
     const vl_framing *framing;
+    const vl_phrases *phrases;
+    vl_phrases *new_phrases; /* gets every text that is tokenized */
     int64_t limit; /* if not 0, a sample far over this many tokens fails before all its text is tokenized */
 
     bool trained; /* whether tokens added from now on are labels; change it with vl_sequence_train() */
