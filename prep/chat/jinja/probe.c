@@ -23,6 +23,7 @@ static json_t *declaration(void)
 
 static void add_to_turn(vl_conversation *chat, char letter)
 {
+    VL_ASSERT(chat->turns.items);
     vl_turn *turn = &chat->turns.items[chat->turns.count - 1];
     if (letter == 'i' || letter == 'v')
         vl_conversation_add_medium(chat, letter == 'v');

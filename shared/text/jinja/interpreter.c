@@ -253,8 +253,10 @@ static jinja_value evaluate_on(scope *here, const jinja_node *node, jinja_value 
 
 static jinja_value evaluate(scope *here, const jinja_node *node)
 {
-    if (!node)
+    if (!node) {
+        VL_ASSERT(here->captured);
         return *here->captured;
+    }
     jinja_run *run = here->run;
     jinja_value value;
     run->line = node->line;

@@ -110,7 +110,7 @@ static jinja_node *parse_with(jinja_parser *in)
 {
     jinja_node *node = jinja_new_node(in, JINJA_WITH, NULL);
     for (jinja_node **item = &node->items; !jinja_at(in, "%}"); item = &(*item)->next) {
-        if (node->items)
+        if (item != &node->items)
             jinja_expect(in, ",");
         jinja_node *target = parse_target(in);
         jinja_expect(in, "=");
@@ -126,7 +126,7 @@ static void parse_parameters(jinja_parser *in, jinja_node *macro)
 {
     jinja_expect(in, "(");
     for (jinja_node **item = &macro->items; !jinja_accept(in, ")"); item = &(*item)->next) {
-        if (macro->items)
+        if (item != &macro->items)
             jinja_expect(in, ",");
         *item = jinja_named_node(in, JINJA_KEYWORD, NULL);
         if (jinja_accept(in, "="))
