@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The start holds a camera's largest EXIF block, and the tables after it. */
-enum { PROBE_START_BYTES = 72 * VL_KIB, PROBE_END_BYTES = 16 };
+/* Most headers are short. The longer start holds a camera's largest EXIF block, and the tables after it. */
+enum { PROBE_USUAL_BYTES = 8 * VL_KIB, PROBE_START_BYTES = 72 * VL_KIB, PROBE_END_BYTES = 16 };
 enum { DEFAULT_PDF_DPI = 144 };
 
 typedef struct {
@@ -170,6 +170,14 @@ vl_status vl_image_read(vl_source source, const vl_image_options *options, const
     return status;
 }
 
+static bool probe_start(int fd, const char *path, uint8_t *start, int64_t size,
+                        const vl_image_options *options, identity *found)
+{
+    vl_error ignored;
+    return vl_read_at(fd, path, start, (size_t)size, 0, &ignored) == VL_OK &&
+           identify((vl_bytes){start, (size_t)size}, 0, options, found, &ignored) == VL_OK;
+}
+
 /* Settles the usual file from its two ends. Whatever fails here is left to probe_whole, which says why. */
 static bool probe_ends(const char *path, const vl_image_options *options, identity *found)
 {
@@ -179,13 +187,12 @@ static bool probe_ends(const char *path, const vl_image_options *options, identi
     if (vl_source_open(path, &fd, &size, &ignored) != VL_OK)
         return false;
     uint8_t start[PROBE_START_BYTES], end[PROBE_END_BYTES];
-    vl_bytes known = {start, (size_t)VL_MIN(size, PROBE_START_BYTES)};
     bool settled =
         size >= PROBE_END_BYTES && size <= VL_SOURCE_MAX_BYTES &&
-        vl_read_at(fd, path, start, known.size, 0, &ignored) == VL_OK &&
         vl_read_at(fd, path, end, sizeof end, size - PROBE_END_BYTES, &ignored) == VL_OK &&
-        identify(known, 0, options, found, &ignored) == VL_OK && found->format->shows_end &&
-        found->format->shows_end((vl_bytes){end, sizeof end}) &&
+        (probe_start(fd, path, start, VL_MIN(size, PROBE_USUAL_BYTES), options, found) ||
+         probe_start(fd, path, start, VL_MIN(size, PROBE_START_BYTES), options, found)) &&
+        found->format->shows_end && found->format->shows_end((vl_bytes){end, sizeof end}) &&
         (!found->format->ends_plainly || found->format->ends_plainly(fd, (size_t)size, &found->header));
     close(fd);
     return settled;

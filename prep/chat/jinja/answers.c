@@ -78,8 +78,9 @@ static const char *tail_of_part(finder *find, size_t turns, bool add_generation_
     /* Turns without text lie within the gap, so it matters how many of them are rendered. */
     vl_buffer_printf(&key, " %" PRId64, (int64_t)turns - find->last_turn);
     int64_t row = vl_strings_find(&known->gaps, key.data);
-    const char *tail = row < 0 ? NULL : known->tails.items[row];
-    if (!tail && vl_chat_render(find->context, turns, add_generation_prompt, &find->part, &(vl_error){0}) == VL_OK) {
+    const char *tail = row < 0 || !known->tails.count ? NULL : known->tails.items[row];
+    if (!tail &&
+        vl_chat_render(find->context, turns, add_generation_prompt, &find->part, &(vl_error){0}) == VL_OK) {
         char *made = vl_copy_text(find->part.text.data + vl_record_text_end(&find->part));
         vl_strings_add(&known->gaps, key.data);
         vl_strings_take(&known->tails, made);

@@ -1,5 +1,5 @@
-/* Phrases: texts that stand between two breaks in every sample, such as a heading or the system turn. They are
- * tokenized once. */
+/* Phrases: texts that stand between two breaks in every sample, such as a heading or the system turn. They
+ * are tokenized once. */
 #pragma once
 
 #include "shared/text/tokenizer.h"

@@ -21,8 +21,8 @@ typedef struct {
     bool fractional; /* times are not rounded down */
 } vl_token_grid;
 
-/* Set the first two fields, and any of the next three. Zero the rest. The first failure sticks, and later calls do nothing, so that
- * a template can be read straight down. */
+/* Set the first two fields, and any of the next three. Zero the rest. The first failure sticks, and later
+ * calls do nothing, so that a template can be read straight down. */
 typedef struct {
     const vl_tokenizer *tokenizer;
     const vl_framing *framing;

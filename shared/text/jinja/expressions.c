@@ -78,7 +78,8 @@ static jinja_node *parse_collection(jinja_parser *in, jinja_kind kind, const cha
 {
     jinja_node *node = jinja_new_node(in, JINJA_COLLECTION, NULL);
     node->value.kind = (uint8_t)kind;
-    for (jinja_node **item = &node->items; has_item(in, item == &node->items, closing); item = &(*item)->next) {
+    for (jinja_node **item = &node->items; has_item(in, item == &node->items, closing);
+         item = &(*item)->next) {
         *item = jinja_parse_expression(in);
         if (kind == JINJA_DICT) {
             jinja_expect(in, ":");
