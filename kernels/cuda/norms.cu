@@ -251,7 +251,7 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
     int64_t width = norm->weight.columns, room = QUARTER / int64_t(sizeof(float)) / width / shape.block.y;
     int64_t blocks = VL_MIN(VL_MIN(int64_t(shape.turns), room), int64_t(resident) * cuda->processors);
     backward_pass pass = {*norm, x, *gradients, {}, {}, shape.turns};
-    char *upper_half = static_cast<char *>(cuda->scratch) + 2 * QUARTER;
+    char *upper_half = static_cast<char *>(vl_cuda_upper_scratch(k));
     if (gradients->weight.tensor.data)
         pass.weight_sums = vl_matrix(upper_half, VL_F32, blocks * shape.block.y, width);
     if (gradients->bias.tensor.data)

@@ -15,6 +15,9 @@ void vl_cuda_add_quantisation(vl_kernels *k);
 void vl_cuda_add_kv_cache(vl_kernels *k);
 void vl_cuda_add_sampling(vl_kernels *k);
 void vl_cuda_add_routing(vl_kernels *k);
+void vl_cuda_add_gates(vl_kernels *k);
+void vl_cuda_add_convolution(vl_kernels *k);
+void vl_cuda_add_delta_rule(vl_kernels *k);
 void vl_cuda_add_grouped_matmuls(vl_kernels *k);
 
 /* What the code that this card runs was compiled for, which may be older than the card: 80, 86, 90, ... */
@@ -28,3 +31,8 @@ void vl_cuda_add_to_rows(const vl_kernels *k, vl_accumulator sum, int64_t first_
 
 /* Uses only the lower half of the scratch, so x may lie in the upper. */
 void vl_cuda_sum_rows(const vl_kernels *k, vl_accumulator sum, vl_tensor x);
+
+static inline void *vl_cuda_upper_scratch(const vl_kernels *k)
+{
+    return static_cast<char *>(vl_cuda_state(k)->scratch) + VL_CUDA_SCRATCH_BYTES / 2;
+}

@@ -1,5 +1,6 @@
 /* Routing tokens to experts and back, and the balance loss. Most kernels give each token a warp. */
 #include "kernels/cuda/activations.cuh"
+#include "kernels/cuda/warp_rows.cuh"
 
 extern "C" {
 #include "kernels/operations/routing.h"
@@ -8,29 +9,12 @@ extern "C" {
 namespace
 {
 
-constexpr int WARPS = 8, THREADS = WARPS * WARP, WIDE_THREADS = WARP * WARP;
+constexpr int WIDE_THREADS = WARP * WARP;
 static_assert(VL_MAX_EXPERTS <= WARP * WARP && VL_MAX_CHOSEN <= WARP);
 
 __device__ int lane()
 {
     return threadIdx.x % WARP;
-}
-
-template <typename Operation>
-__global__ void __launch_bounds__(THREADS) row_kernel(const __grid_constant__ Operation operation, int rows)
-{
-    int row = blockIdx.x * WARPS + threadIdx.x / WARP;
-    await_earlier_kernels();
-    if (row < rows)
-        operation.run(row);
-}
-
-/* Calls `operation.run(row)` with a whole warp. */
-template <typename Operation>
-void each_row(const vl_kernels *k, const char *name, int64_t rows, const Operation &operation)
-{
-    launch_early(k, name, row_kernel<Operation>, {unsigned(vl_divide_up(rows, WARPS)), THREADS}, operation,
-                 int(rows));
 }
 
 /* Lane i ends with choice i. The weights stay in the order of the choices. */

@@ -358,6 +358,9 @@ static void fill_table(vl_kernels *k)
     vl_cuda_add_kv_cache(k);
     vl_cuda_add_sampling(k);
     vl_cuda_add_routing(k);
+    vl_cuda_add_gates(k);
+    vl_cuda_add_convolution(k);
+    vl_cuda_add_delta_rule(k);
     vl_cuda_add_grouped_matmuls(k);
 }
 

@@ -38,7 +38,7 @@ typedef struct {
 /* The size that tensor-core kernels pad a head to. */
 static inline int vl_attention_width(int head_size)
 {
-    return head_size <= 64 ? 64 : head_size <= 80 ? 80 : 128;
+    return head_size <= 64 ? 64 : head_size <= 80 ? 80 : head_size <= 128 ? 128 : 256;
 }
 
 /* Hopper's backward pass keeps float32 sums in the scratch, with each span padded to a multiple of these

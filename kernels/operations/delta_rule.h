@@ -11,8 +11,9 @@
 
 #include "kernels/operations/recurrence.h"
 
-/* Back ends take a span in chunks of so many rows, and keep a state for each chunk, not for each token. */
-enum { VL_DELTA_CHUNK = 64 };
+/* Back ends take a span in chunks of so many rows, and keep a state for each chunk, not for each token. A GPU
+ * pads heads to the second size. */
+enum { VL_DELTA_CHUNK = 64, VL_DELTA_HEAD = 128 };
 
 typedef struct {
     int key_heads, value_heads, key_size, value_size;
@@ -35,6 +36,12 @@ typedef struct {
     vl_tensor log_decays, strengths; /* overwritten; float32 */
     vl_state_gradients states;
 } vl_delta_rule_gradients;
+
+/* Room for the chunks of all value heads. A span's last chunk may be partly empty. */
+static inline int64_t vl_delta_slots(vl_delta_heads heads, int64_t rows, int64_t spans)
+{
+    return (rows / VL_DELTA_CHUNK + spans) * heads.value_heads;
+}
 
 /* Enough for any back end, so that memory can be planned without a device. `rows` are the tensors'. */
 int64_t vl_delta_rule_kept_bytes(vl_delta_heads heads, int64_t rows, int64_t spans);

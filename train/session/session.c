@@ -143,17 +143,6 @@ static vl_status open_model(vl_session *session, vl_error *err)
     return vl_loader_open(&request, session->parameters, &session->loader, err);
 }
 
-static vl_status check_kernels(const vl_kernels *k, const vl_model_config *config, vl_error *err)
-{
-    bool lacks_delta_net = config->decoder.delta_net.taps && !(k->convolution && k->delta_rule && k->gate);
-    bool lacks_experts = config->decoder.experts.count && !(k->routing && k->grouped_matmul);
-    if (!lacks_delta_net && !lacks_experts)
-        return VL_OK;
-    return vl_fail(err, VL_USAGE,
-                   "%s needs kernels for %s, which this build lacks on the %s; pass --device cpu",
-                   config->family->name, lacks_delta_net ? "Gated DeltaNet" : "experts", k->name);
-}
-
 static vl_status open_model_and_device(vl_session *session, vl_error *err)
 {
     vl_device_opening *opening = vl_device_start(session->settings, vl_ranks_launch(session->ranks));
@@ -162,7 +151,6 @@ static vl_status open_model_and_device(vl_session *session, vl_error *err)
     vl_status device_status = vl_device_finish(opening, &session->k, status == VL_OK ? err : &unreported);
     VL_TRY(status);
     VL_TRY(device_status);
-    VL_TRY(check_kernels(session->k, &session->config, err));
     session->k = vl_counting_kernels(session->k);
     if (session->settings->training.profile)
         vl_profile_start(session->k);

@@ -36,10 +36,15 @@ int64_t count_scores(const vl_attention &a)
     return scores;
 }
 
+bool is_wide(const vl_attention &a)
+{
+    return vl_attention_width(a.head_size) > 128;
+}
+
 /* The larger tiles and longer start of sm90 lose on very short samples. */
 path path_for_spans(const vl_attention &a)
 {
-    if (VL_MAX(longest_span(a, side::queries), longest_span(a, side::keys)) <= windows::ROWS)
+    if (VL_MAX(longest_span(a, side::queries), longest_span(a, side::keys)) <= windows::ROWS && !is_wide(a))
         return path::windows;
     int64_t queries = 0;
     for (int i = 0; i < a.span_count; i++)
@@ -50,8 +55,8 @@ path path_for_spans(const vl_attention &a)
 void warn_of_plain_path(const vl_kernels *k, const vl_attention &a)
 {
     const char *cause = a.dropout > 0 ? "dropout"
-                        : a.head_size % 8 || a.head_size > 128
-                            ? "a head size that is not a multiple of 8 up to 128"
+                        : a.head_size % 8 || a.head_size > 256
+                            ? "a head size that is not a multiple of 8 up to 256"
                             : "rows that are not aligned";
     vl_cuda_warn_if_slow(k, VL_SLOW_ATTENTION, 4.0 * double(count_scores(a)) * a.heads * a.head_size,
                          "attention with heads of %d has %s", a.head_size, cause);
@@ -61,7 +66,7 @@ path choose_path(const vl_kernels *k, const vl_attention &a, std::initializer_li
 {
     if (a.span_count == 0)
         return path::none;
-    bool tiled = a.head_size % 8 == 0 && a.head_size <= 128 && a.scale > 0 && a.dropout == 0;
+    bool tiled = a.head_size % 8 == 0 && a.head_size <= 256 && a.scale > 0 && a.dropout == 0;
     for (const vl_tensor &x : tensors) {
         if (x.dtype != VL_BF16) {
             vl_cuda_fail(k, "attention", "a tensor is not bf16");
@@ -79,8 +84,8 @@ path choose_backward_path(const vl_kernels *k, const vl_attention &a, const vl_a
     path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out, g.queries, g.keys, g.values, g.out});
     if (chosen == path::windows && (a.heads > a.key_heads || g.partial)) /* it makes the softmax again */
         return path::sm80;
-    if (chosen == path::sm90 &&
-        (vl_cuda_state(k)->deterministic || a.span_count > vl_attention_most_summed_spans(a.queries.rows)))
+    if (chosen == path::sm90 && ((vl_cuda_state(k)->deterministic && !is_wide(a)) ||
+                                 a.span_count > vl_attention_most_summed_spans(a.queries.rows)))
         return path::sm80;
     return chosen;
 }
@@ -88,7 +93,8 @@ path choose_backward_path(const vl_kernels *k, const vl_attention &a, const vl_a
 bool takes_angles(path chosen, const vl_attention &a, vl_tensor angles)
 {
     bool padded = a.head_size < vl_attention_width(a.head_size);
-    return angles_fast(angles) && (chosen == path::sm90 || (chosen == path::windows && !padded));
+    return angles_fast(angles) && !is_wide(a) &&
+           (chosen == path::sm90 || (chosen == path::windows && !padded));
 }
 
 } // namespace
@@ -121,7 +127,9 @@ void vl_cuda_attention_backward(const vl_kernels *k, const vl_attention *attenti
         g.queries.largest = g.keys.largest = nullptr;
     }
     clear_largest(k, vl_gradients_largest(gradients));
-    if (chosen == path::sm90)
+    if (chosen == path::sm90 && is_wide(a))
+        sm90::run_wide_backward(k, a, g);
+    else if (chosen == path::sm90)
         sm90::run_backward(k, a, g);
     else if (chosen == path::windows)
         windows::run_backward(k, a, g);

@@ -38,6 +38,14 @@ struct head_view {
         rest.rows -= first;
         return rest;
     }
+
+    __device__ head_view from_column(int first) const
+    {
+        head_view rest = *this;
+        rest.data += first;
+        rest.columns -= first;
+        return rest;
+    }
 };
 
 /* Adds the dot product of eight bf16 values with eight others. */

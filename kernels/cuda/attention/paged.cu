@@ -250,7 +250,7 @@ void attend(const vl_kernels *k, const vl_paged_attention *attention)
     int64_t rows = a.queries.rows, tiles = vl_divide_up(a.heads / a.key_heads, HEADS);
     int64_t splits = RESIDENT_BLOCKS * cuda->processors / VL_MAX(rows * a.key_heads * tiles, 1);
     splits = VL_MAX(VL_MIN(VL_MIN(splits, vl_divide_up(a.slot_pages, WARPS)), MOST_SPLITS), 1);
-    float *upper_half = static_cast<float *>(cuda->scratch) + VL_CUDA_SCRATCH_BYTES / 2 / sizeof(float);
+    float *upper_half = static_cast<float *>(vl_cuda_upper_scratch(k));
     job work = {a, int(tiles), int(splits), static_cast<part *>(cuda->scratch), upper_half};
 
     auto kernel = !all_fast(a.queries, a.cache) || a.head_size % CHUNK ? attend_kernel<WIDEST, false>

@@ -15,7 +15,7 @@ void run_forward(const vl_kernels *k, const vl_attention &a);
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace plain
 
-/* Needs rows that start at multiples of 16 bytes, a head size that is a multiple of 8 up to 128, a positive
+/* Needs rows that start at multiples of 16 bytes, a head size that is a multiple of 8 up to 256, a positive
  * scale and no dropout. */
 namespace sm80
 {
@@ -23,16 +23,17 @@ void run_forward(const vl_kernels *k, const vl_attention &a);
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace sm80
 
-/* Needs the same, and Hopper. This backward pass alone adds in no fixed order. It takes angles that are
- * angles_fast(). */
+/* Needs the same, and Hopper. The backward pass for heads up to 128 alone adds in no fixed order, and takes
+ * angles that are angles_fast(). */
 namespace sm90
 {
 void run_forward(const vl_kernels *k, const vl_attention &a);
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
+void run_wide_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace sm90
 
-/* Needs what sm90 does, and spans of at most ROWS queries and keys. The backward pass needs a key head for
- * each head, and takes angles only for heads that are not padded. */
+/* Needs what sm90 does, heads up to 128, and spans of at most ROWS queries and keys. The backward pass needs
+ * a key head for each head, and takes angles only for heads that are not padded. */
 namespace windows
 {
 constexpr int ROWS = 64;
@@ -41,15 +42,17 @@ void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention
 } // namespace windows
 
 /* Calls `launch` with the width that heads are padded to, as a constant: `decltype(width)::value`. */
-template <typename Launch> void with_width(int head_size, Launch launch)
+template <int WIDEST, typename Launch> void with_width(int head_size, Launch launch)
 {
     switch (vl_attention_width(head_size)) {
     case 64:
         return launch(std::integral_constant<int, 64>());
     case 80:
         return launch(std::integral_constant<int, 80>());
-    default:
+    case 128:
         return launch(std::integral_constant<int, 128>());
+    default:
+        return launch(std::integral_constant<int, WIDEST>());
     }
 }
 

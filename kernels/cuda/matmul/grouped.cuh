@@ -80,12 +80,7 @@ __device__ inline int group_of_tile(const vl_row_groups &groups, int &tile)
     for (int first = 0; first < groups.count; first += WARP) {
         int group = min(first + lane(), groups.count),
             rows = groups.offsets[min(group + 1, groups.count)] - groups.offsets[group];
-        int own = (rows + TILE_ROWS - 1) / TILE_ROWS, end = own;
-#pragma unroll
-        for (int distance = 1; distance < WARP; distance *= 2) {
-            int below = __shfl_up_sync(ALL_LANES, end, distance);
-            end += lane() >= distance ? below : 0;
-        }
+        int own = (rows + TILE_ROWS - 1) / TILE_ROWS, end = running_sum(own);
         int holder = __ffs(__ballot_sync(ALL_LANES, tile < end)) - 1;
         tile -= __shfl_sync(ALL_LANES, holder < 0 ? end : end - own, holder < 0 ? WARP - 1 : holder);
         if (holder >= 0)

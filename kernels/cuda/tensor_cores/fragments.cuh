@@ -46,6 +46,17 @@ __device__ inline float quad_maximum(float x)
     return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
 }
 
+/* Over this lane and those below it. */
+template <typename T> __device__ T running_sum(T x)
+{
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        T below = __shfl_up_sync(ALL_LANES, x, distance);
+        x += lane() >= distance ? below : 0;
+    }
+    return x;
+}
+
 __device__ inline uint32_t shared_address(const void *pointer)
 {
     return (uint32_t)__cvta_generic_to_shared(pointer);

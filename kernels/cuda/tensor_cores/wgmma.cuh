@@ -57,11 +57,20 @@ template <int PENDING, typename... Registers> __device__ void await_matmuls(Regi
 #define VALUES_40 VALUES_32, VALUES_8(32)
 #define VALUES_56 VALUES_40, VALUES_8(40), VALUES_8(48)
 #define VALUES_64 VALUES_56, VALUES_8(56)
+#define VALUES_128                                                                                  \
+    VALUES_64, VALUES_8(64), VALUES_8(72), VALUES_8(80), VALUES_8(88), VALUES_8(96), VALUES_8(104), \
+        VALUES_8(112), VALUES_8(120)
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_56 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_64 NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_128                                                                                  \
+    NAMES_64                                                                                       \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA(columns, count, other_names, ...)                                                   \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" NAMES_##count \
                  "}, " other_names                                                                \
@@ -90,7 +99,9 @@ template <bool ADD, int COLUMNS, bool TRANSPOSED_B>
 __device__ void wgmma(fragment<COLUMNS> &sum, const uint32_t *a, shared_operand<TRANSPOSED_B> b)
 {
 #define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(+ADD), "n"(+TRANSPOSED_B)
-    static_assert(COLUMNS == 64 || COLUMNS == 80 || COLUMNS == 128);
+    static_assert(COLUMNS == 64 || COLUMNS == 80 || COLUMNS == 128 || COLUMNS == 256);
+    if constexpr (COLUMNS == 256)
+        WGMMA(256, 128, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134;", INPUTS);
     if constexpr (COLUMNS == 64)
         WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", INPUTS);
     if constexpr (COLUMNS == 80)

@@ -97,13 +97,6 @@ static bool chosen(const harness *h, const kernel_case *test)
     return named && test->kind <= (h->quick ? QUICK : h->gpu ? LARGE : FULL);
 }
 
-static bool has_kernels_for(const vl_kernels *k, const kernel_case *suite)
-{
-    return suite == recurrent_cases ? k->convolution && k->delta_rule
-
-                                    : suite != gate_cases || k->gate;
-}
-
 /* Prints the trial's failures, frees it, and returns whether it had none. */
 static bool conclude(trial *t, const char *table, trial_layout layout)
 {
@@ -181,7 +174,7 @@ static vl_status run_cases(const harness *h, vl_error *err)
     int cases = 0, failures = 0;
     for (size_t suite = 0; suite < VL_COUNT(suites); suite++)
         for (const kernel_case *test = suites[suite]; test->name; test++)
-            if (chosen(h, test) && (!h->gpu || has_kernels_for(h->gpu, suites[suite]))) {
+            if (chosen(h, test)) {
                 cases++;
                 failures += !(h->timing_seconds > 0 ? time_case(h, test) : check(h, test));
             }

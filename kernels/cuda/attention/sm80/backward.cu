@@ -8,16 +8,26 @@ namespace attention::sm80
 namespace
 {
 
-template <int WIDTH> struct backward_storage {
-    tile<TILE, WIDTH> queries, out_gradients, keys, values;
-    query_statistics<TILE> statistics;
+/* The rows that pass at a step, few enough for the shared memory of every card; and the columns of the keys'
+ * and the values' gradients that a block has registers for. */
+template <int WIDTH> constexpr int STEP = WIDTH <= 128 ? TILE : 16;
+template <int WIDTH> constexpr int PART = WIDTH <= 128 ? WIDTH : 128;
+
+template <int WIDTH, int QUERIES, int KEYS> struct backward_storage {
+    tile<QUERIES, WIDTH> queries, out_gradients;
+    tile<KEYS, WIDTH> keys, values;
+    query_statistics<QUERIES> statistics;
 };
+
+template <int WIDTH> using query_storage = backward_storage<WIDTH, TILE, STEP<WIDTH>>;
+template <int WIDTH> using key_storage = backward_storage<WIDTH, STEP<WIDTH>, TILE>;
 
 template <int WIDTH>
 __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
     query_gradients(const vl_attention a, const vl_attention_gradients g, const schedule tiles)
 {
-    auto &shared = shared_storage<backward_storage<WIDTH>>();
+    constexpr int KEYS = STEP<WIDTH>;
+    auto &shared = shared_storage<query_storage<WIDTH>>();
     await_earlier_kernels();
     work w = tiles.find(blockIdx.x);
     if (w.row < 0)
@@ -41,24 +51,24 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
     }
 
     fragment<WIDTH> sum = {};
-    for (int key = 0; key < key_end; key += TILE) {
+    for (int key = 0; key < key_end; key += KEYS) {
         finish_loads();
         if (key > 0)
             shared.keys.load(keys.from(key));
-        fragment<TILE> gradients = {}, scores = {};
+        fragment<KEYS> gradients = {}, scores = {};
         add_dots<1>(&gradients, shared.out_gradients, shared.values);
 
         finish_loads();
-        if (key + TILE < key_end)
-            shared.values.load(values.from(key + TILE));
+        if (key + KEYS < key_end)
+            shared.values.load(values.from(key + KEYS));
         add_dots<1>(&scores, shared.queries, shared.keys);
-        if (key + TILE > keys_seen(w.span, a.causal, query))
+        if (key + KEYS > keys_seen(w.span, a.causal, query))
             mask_by_query(scores, w.span, a.causal, query, key);
 #pragma unroll
         for (int i = 0; i < scores.SIZE; i++)
             gradients.values[i] = weight_of(scores.values[i], a.scale, shifts[half_of(i)]) *
                                   (gradients.values[i] - means[half_of(i)]);
-        operand<TILE> score_gradients = gradients.rounded();
+        operand<KEYS> score_gradients = gradients.rounded();
         add_matmul<1>(&sum, &score_gradients, shared.keys);
     }
     sum.scale_rows({a.scale, a.scale});
@@ -69,12 +79,18 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
             static_cast<float *>(g.scratch)[statistic_index(a, w.span, w.head, row)] = means[half];
 }
 
+template <int WIDTH> __device__ int first_column()
+{
+    return WIDTH == PART<WIDTH> ? 0 : blockIdx.y * PART<WIDTH>;
+}
+
 /* Adds what one head's queries give to the gradients of the block's keys and values. */
 template <int WIDTH>
-__device__ void add_head(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum, const vl_attention &a,
-                         const vl_attention_gradients &g, const work &w, int head)
+__device__ void add_head(fragment<PART<WIDTH>> &key_sum, fragment<PART<WIDTH>> &value_sum,
+                         const vl_attention &a, const vl_attention_gradients &g, const work &w, int head)
 {
-    auto &shared = shared_storage<backward_storage<WIDTH>>();
+    auto &shared = shared_storage<key_storage<WIDTH>>();
+    constexpr int QUERIES = STEP<WIDTH>;
     head_view queries(a, a.queries, w.span, side::queries, head);
     head_view out_gradients(a, g.out, w.span, side::queries, head);
     const float *means = static_cast<float *>(g.scratch) + statistic_index(a, w.span, head, 0);
@@ -83,16 +99,16 @@ __device__ void add_head(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum, c
     shared.out_gradients.load(out_gradients.from(first_query));
     shared.queries.load(queries.from(first_query));
 
-    for (int query = first_query; query < w.span.queries; query += TILE) {
-        int own_query = query + threadIdx.x % TILE;
+    for (int query = first_query; query < w.span.queries; query += QUERIES) {
+        int own_query = query + threadIdx.x % QUERIES;
         float shift = backward_shift(a, w.span, head, own_query);
         float mean = own_query < w.span.queries ? means[own_query] : 0;
         finish_loads();
         if (query > first_query)
             shared.queries.load(queries.from(query));
-        fragment<TILE> gradients = {}, scores = {};
+        fragment<QUERIES> gradients = {}, scores = {};
         add_dots<1>(&gradients, shared.values, shared.out_gradients);
-        if (threadIdx.x < TILE) {
+        if (threadIdx.x < QUERIES) {
             shared.statistics.shifts[threadIdx.x] = shift;
             shared.statistics.means[threadIdx.x] = mean;
         }
@@ -103,13 +119,13 @@ __device__ void add_head(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum, c
             mask_by_key(scores, w.span, a.causal, key, query);
         shared.statistics.to_probabilities(scores, a.scale);
         shared.statistics.to_score_gradients(gradients, scores);
-        operand<TILE> probabilities = scores.rounded(), score_gradients = gradients.rounded();
-        add_matmul<1>(&value_sum, &probabilities, shared.out_gradients);
+        operand<QUERIES> probabilities = scores.rounded(), score_gradients = gradients.rounded();
+        add_matmul<1>(&value_sum, &probabilities, shared.out_gradients, first_column<WIDTH>());
 
         __syncthreads();
-        if (query + TILE < w.span.queries)
-            shared.out_gradients.load(out_gradients.from(query + TILE));
-        add_matmul<1>(&key_sum, &score_gradients, shared.queries);
+        if (query + QUERIES < w.span.queries)
+            shared.out_gradients.load(out_gradients.from(query + QUERIES));
+        add_matmul<1>(&key_sum, &score_gradients, shared.queries, first_column<WIDTH>());
     }
 }
 
@@ -117,22 +133,26 @@ template <int WIDTH>
 __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
     key_gradients(const vl_attention a, const vl_attention_gradients g, const schedule tiles)
 {
-    auto &shared = shared_storage<backward_storage<WIDTH>>();
+    auto &shared = shared_storage<key_storage<WIDTH>>();
     await_earlier_kernels();
     work w = tiles.find(blockIdx.x);
     if (w.row < 0)
         return;
-    fragment<WIDTH> key_sum = {}, value_sum = {};
+    fragment<PART<WIDTH>> key_sum = {}, value_sum = {};
     if (w.span.queries > 0) {
         shared.keys.load(head_view(a, a.keys, w.span, side::keys, w.head, w.row));
         shared.values.load(head_view(a, a.values, w.span, side::keys, w.head, w.row));
         int group = a.heads / a.key_heads;
         for (int head = w.head * group; head < (w.head + 1) * group; head++)
-            add_head(key_sum, value_sum, a, g, w, head);
+            add_head<WIDTH>(key_sum, value_sum, a, g, w, head);
     }
     key_sum.scale_rows({a.scale, a.scale});
-    write_head(head_view(a, g.keys, w.span, side::keys, w.head, w.row + 16 * warp()), key_sum);
-    write_head(head_view(a, g.values, w.span, side::keys, w.head, w.row + 16 * warp()), value_sum);
+    write_head(head_view(a, g.keys, w.span, side::keys, w.head, w.row + 16 * warp())
+                   .from_column(first_column<WIDTH>()),
+               key_sum);
+    write_head(head_view(a, g.values, w.span, side::keys, w.head, w.row + 16 * warp())
+                   .from_column(first_column<WIDTH>()),
+               value_sum);
 }
 
 } // namespace
@@ -140,10 +160,13 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 80 ? 3 : 2)
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
 {
     schedule queries(a, side::queries, TILE, a.heads), keys(a, side::keys, TILE, a.key_heads);
-    with_width(a.head_size, [&](auto width) {
-        constexpr int WIDTH = decltype(width)::value, BYTES = sizeof(backward_storage<WIDTH>);
-        launch(k, query_gradients<WIDTH>, queries.items, THREADS, BYTES, a, g, queries);
-        launch(k, key_gradients<WIDTH>, keys.items, THREADS, BYTES, a, g, keys);
+    with_width<256>(a.head_size, [&](auto width) {
+        constexpr int WIDTH = decltype(width)::value;
+        launch(k, query_gradients<WIDTH>, queries.items, THREADS, sizeof(query_storage<WIDTH>), a, g,
+               queries);
+        launch_early(k, "attention", key_gradients<WIDTH>,
+                     {dim3(keys.items, WIDTH / PART<WIDTH>), THREADS, sizeof(key_storage<WIDTH>)}, a, g,
+                     keys);
     });
 }
 

@@ -69,10 +69,10 @@ template <int WIDTH, int STRIPS> void launch_forward(const vl_kernels *k, const 
 
 void run_forward(const vl_kernels *k, const vl_attention &a)
 {
-    with_width(a.head_size, [&](auto width) {
+    with_width<256>(a.head_size, [&](auto width) {
         /* Two strips for each warp halve the reads of shared memory, but a window would leave one idle. */
         if (longest_span(a, side::queries) > TILE)
-            launch_forward<decltype(width)::value, 2>(k, a);
+            launch_forward<decltype(width)::value, decltype(width)::value <= 128 ? 2 : 1>(k, a);
         else
             launch_forward<decltype(width)::value, 1>(k, a);
     });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/tensor_cores/padded_tile.cuh"
 
 namespace attention::sm80
 {
@@ -14,24 +15,7 @@ __device__ inline int warp()
     return threadIdx.x / 32;
 }
 
-/* Starts to copy 16 bytes, or to clear them. */
-__device__ inline void copy_or_clear(bf16 *to, const bf16 *from, bool copy)
-{
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(copy ? 16 : 0)
-                 : "memory");
-}
-
-/* Afterwards all copies have landed, and no warp still reads what it read before. */
-__device__ inline void finish_loads()
-{
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-}
-
-template <int ROWS, int WIDTH> struct alignas(16) tile {
-    bf16 values[ROWS][WIDTH + 8]; /* the spare 16 bytes put any eight rows in different banks */
-
+template <int ROWS, int WIDTH> struct tile : padded_tile<ROWS, WIDTH> {
     /* Starts the block's copy. What lies outside `from` is not read, and becomes zeros. */
     __device__ void load(const head_view &from)
     {
@@ -42,32 +26,16 @@ template <int ROWS, int WIDTH> struct alignas(16) tile {
 #pragma unroll
             for (int column = 0; column < WIDTH; column += 64)
                 if (column + own_column < WIDTH)
-                    copy_or_clear(&values[row + own_row][column + own_column], source + column,
+                    copy_or_clear(&this->values[row + own_row][column + own_column], source + column,
                                   row < from.rows - own_row && column + own_column < from.columns);
         }
-    }
-
-    /* 16 x 16 values as four 8 x 8 blocks: upper left, lower left, upper right, lower right. */
-    template <bool TRANSPOSE_EACH> __device__ operand<16> blocks(int row, int column) const
-    {
-        uint32_t address = shared_address(&values[row + lane() % 16][column + lane() / 16 * 8]);
-        operand<16> x;
-        if (TRANSPOSE_EACH)
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(x.pairs[0]), "=r"(x.pairs[1]), "=r"(x.pairs[2]), "=r"(x.pairs[3])
-                         : "r"(address));
-        else
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(x.pairs[0]), "=r"(x.pairs[1]), "=r"(x.pairs[2]), "=r"(x.pairs[3])
-                         : "r"(address));
-        return x;
     }
 };
 
 /* sums += (the warp's strips of a) * transpose(b) */
-template <int STRIPS, int WIDTH>
-__device__ void add_dots(fragment<TILE> *sums, const tile<STRIPS * TILE, WIDTH> &a,
-                         const tile<TILE, WIDTH> &b)
+template <int STRIPS, int ROWS, int WIDTH>
+__device__ void add_dots(fragment<ROWS> *sums, const tile<STRIPS * TILE, WIDTH> &a,
+                         const tile<ROWS, WIDTH> &b)
 {
 #pragma unroll
     for (int column = 0; column < WIDTH; column += 16) {
@@ -76,7 +44,7 @@ __device__ void add_dots(fragment<TILE> *sums, const tile<STRIPS * TILE, WIDTH> 
         for (int strip = 0; strip < STRIPS; strip++)
             left[strip] = a.template blocks<false>(16 * (warp() * STRIPS + strip), column);
 #pragma unroll
-        for (int row = 0; row < TILE; row += 16) {
+        for (int row = 0; row < ROWS; row += 16) {
             operand<16> right = b.template blocks<false>(row, column);
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
@@ -87,15 +55,16 @@ __device__ void add_dots(fragment<TILE> *sums, const tile<STRIPS * TILE, WIDTH> 
     }
 }
 
-/* sums += a * b, for each strip */
-template <int STRIPS, int WIDTH>
-__device__ void add_matmul(fragment<WIDTH> *sums, const operand<TILE> *a, const tile<TILE, WIDTH> &b)
+/* sums += a * (the columns of b from `first` on), for each strip */
+template <int STRIPS, int PART, int ROWS, int WIDTH>
+__device__ void add_matmul(fragment<PART> *sums, const operand<ROWS> *a, const tile<ROWS, WIDTH> &b,
+                           int first = 0)
 {
 #pragma unroll
-    for (int row = 0; row < TILE; row += 16) {
+    for (int row = 0; row < ROWS; row += 16) {
 #pragma unroll
-        for (int column = 0; column < WIDTH; column += 16) {
-            operand<16> right = b.template blocks<true>(row, column);
+        for (int column = 0; column < PART; column += 16) {
+            operand<16> right = b.template blocks<true>(row, first + column);
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
                 const uint32_t *left = a[strip].at(row);

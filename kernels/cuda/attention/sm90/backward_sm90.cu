@@ -274,7 +274,7 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
 
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
 {
-    with_width(a.head_size, [&](auto width) { launch_backward<decltype(width)::value>(k, a, g); });
+    with_width<128>(a.head_size, [&](auto width) { launch_backward<decltype(width)::value>(k, a, g); });
 }
 
 } // namespace attention::sm90

@@ -11,8 +11,8 @@ namespace
 
 /* The tiles are as large as the registers allow. */
 template <int WIDTH_> struct forward_block {
-    static constexpr int WIDTH = WIDTH_, STAGES = 3;
-    static constexpr int GROUPS = WIDTH == 128 ? 2 : 3, KEYS = WIDTH == 80 ? 112 : 128;
+    static constexpr int WIDTH = WIDTH_, STAGES = WIDTH == 256 ? 2 : 3;
+    static constexpr int GROUPS = WIDTH >= 128 ? 2 : 3, KEYS = WIDTH == 256 ? 80 : WIDTH == 80 ? 112 : 128;
     static constexpr int QUERIES = 64 * GROUPS, THREADS = GROUP_THREADS * (GROUPS + 1);
     using query_tile = tile<QUERIES, WIDTH>;
     using key_tile = tile<KEYS, WIDTH>;
@@ -162,7 +162,8 @@ template <typename Block> void launch_forward(const vl_kernels *k, const vl_atte
 
 void run_forward(const vl_kernels *k, const vl_attention &a)
 {
-    with_width(a.head_size, [&](auto width) { launch_forward<forward_block<decltype(width)::value>>(k, a); });
+    with_width<256>(a.head_size,
+                    [&](auto width) { launch_forward<forward_block<decltype(width)::value>>(k, a); });
 }
 
 } // namespace attention::sm90

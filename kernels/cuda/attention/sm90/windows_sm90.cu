@@ -186,7 +186,7 @@ input_maps<sizeof...(Tensors)> map_inputs(const vl_kernels *k, const vl_attentio
 
 void run_forward(const vl_kernels *k, const vl_attention &a)
 {
-    with_width(a.head_size, [&](auto width) {
+    with_width<128>(a.head_size, [&](auto width) {
         constexpr int WIDTH = decltype(width)::value;
         launch(k, forward<WIDTH>, a.span_count * a.heads, GROUP_THREADS, sizeof(forward_block<WIDTH>), a,
                map_inputs<WIDTH>(k, a, a.queries, a.keys, a.values));
@@ -195,7 +195,7 @@ void run_forward(const vl_kernels *k, const vl_attention &a)
 
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g)
 {
-    with_width(a.head_size, [&](auto width) {
+    with_width<128>(a.head_size, [&](auto width) {
         constexpr int WIDTH = decltype(width)::value;
         launch(k, backward<WIDTH>, a.span_count * a.heads, GROUP_THREADS, sizeof(backward_block<WIDTH>), a, g,
                map_inputs<WIDTH>(k, a, a.queries, a.keys, a.values, g.out));

@@ -1,0 +1,46 @@
+/* Tiles in shared memory as cp.async fills them and mma.sync reads them, on every card. */
+#pragma once
+
+#include "kernels/cuda/tensor_cores/fragments.cuh"
+
+#include <cuda_bf16.h>
+
+namespace tensor_cores
+{
+
+/* Starts to copy 16 bytes, or to clear them. */
+__device__ inline void copy_or_clear(void *to, const void *from, bool copy)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(copy ? 16 : 0)
+                 : "memory");
+}
+
+/* Afterwards all copies have landed, and no warp still reads what it read before. */
+__device__ inline void finish_loads()
+{
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+}
+
+template <int ROWS, int WIDTH> struct alignas(16) padded_tile {
+    __nv_bfloat16 values[ROWS][WIDTH + 8]; /* the spare 16 bytes put any eight rows in different banks */
+
+    /* 16 x 16 values as four 8 x 8 blocks: upper left, lower left, upper right, lower right. */
+    template <bool TRANSPOSE_EACH> __device__ operand<16> blocks(int row, int column) const
+    {
+        uint32_t address = shared_address(&values[row + lane() % 16][column + lane() / 16 * 8]);
+        operand<16> x;
+        if (TRANSPOSE_EACH)
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(x.pairs[0]), "=r"(x.pairs[1]), "=r"(x.pairs[2]), "=r"(x.pairs[3])
+                         : "r"(address));
+        else
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(x.pairs[0]), "=r"(x.pairs[1]), "=r"(x.pairs[2]), "=r"(x.pairs[3])
+                         : "r"(address));
+        return x;
+    }
+};
+
+} // namespace tensor_cores
