@@ -4,9 +4,14 @@ NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc
 CUDA ?= $(if $(NVCC),1,0)
 
 ifeq ($(CUDA),1)
-# Ada has code of its own for FP8, and Blackwell wherever the toolkit knows it.
-CUDA_ARCHS ?= 80 89 90 $(patsubst sm_%,%,$(filter sm_100 sm_120,$(KNOWN_CARDS)))
-KNOWN_CARDS := $(shell $(NVCC) --list-gpu-code)
+# Ada has code of its own for FP8, and Blackwell wherever the toolkit knows it. The demo and the checks run where they
+# are built, so they save minutes by compiling for this machine's cards alone.
+ALL_ARCHS := 80 89 90 $(patsubst sm_%,%,$(filter sm_100 sm_120,$(shell $(NVCC) --list-gpu-code)))
+ifneq ($(filter demo example test% bench%,$(MAKECMDGOALS)),)
+OWN_ARCHS := $(filter $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d .),$(ALL_ARCHS))
+export CUDA_ARCHS ?= $(or $(OWN_ARCHS),80 90)
+endif
+CUDA_ARCHS ?= $(ALL_ARCHS)
 CUDA_HOME := $(abspath $(dir $(realpath $(NVCC)))..)
 CUDA_OBJECTS := $(call objects,$(call sources,kernels/cuda,cu))
 CUDA_LIBRARIES := -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -Wl,-rpath,$(CUDA_HOME)/lib64:/usr/local/cuda/lib64 \
