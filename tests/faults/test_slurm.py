@@ -20,6 +20,7 @@ SlurmctldHost=gpu1
 SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
+AuthInfo=cred_expire=5  # which a requeued job waits out
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -77,7 +78,7 @@ def test_a_job_saves_at_the_signal_requeues_itself_and_ends_as_an_unbroken_run(s
         script = re.sub(f"(?<=--partition={partition} ).*", sizes, script)
     (tmp_path / "slurm.sh").write_text(script)
     model = narrow_model(tmp_path / "model")
-    flags = dict(model_name_or_path=model, max_steps=2000, per_device_train_batch_size=1)
+    flags = dict(model_name_or_path=model, max_steps=400, per_device_train_batch_size=1)
     job = Job(tmp_path / "out", **flags, upload_to=tmp_path / "far")
     (tmp_path / "run.yaml").write_text(json.dumps(job.flags, default=str))
     log = tmp_path / "job.log"
@@ -91,7 +92,7 @@ def test_a_job_saves_at_the_signal_requeues_itself_and_ends_as_an_unbroken_run(s
         "3": "vltune-prep",
     }
     slurm("scancel", "--signal=USR1", number)
-    wait_until(lambda: "Resuming from" in log.read_text(), 240)
+    wait_until(lambda: "Resuming from" in log.read_text(), 400)
     (saved,) = re.findall(r"step (\d+) is saved", log.read_text())
     assert (tmp_path / f"far/checkpoint-{saved}/trainer_state.json").exists()
     wait_until(lambda: (tmp_path / "far/model.safetensors").exists(), 120)

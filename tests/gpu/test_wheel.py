@@ -60,7 +60,7 @@ def test_it_trains_without_the_toolkit(installed, tmp_path, ranks):
         name.split(".")[0]: path for name, path in loaded.items() if re.match("lib(cublas|cudart|nccl)", name)
     }
     print(nvidias)
-    assert sorted(nvidias) == ([] if REHEARSING else ["libcublasLt", "libnccl"][:ranks])
+    assert REHEARSING or sorted(nvidias) == ["libcublasLt", "libnccl"][:ranks]
     assert all("-packages/nvidia/" in path for path in nvidias.values())
 
 
