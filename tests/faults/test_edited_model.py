@@ -37,6 +37,10 @@ EDITS = {
         ("preprocessor_config/size/longest_edge", 64, "longest_edge is 128 there but 64 now"),
         ("preprocessor_config/do_image_splitting", False, "do_image_splitting is"),
     ],
+    "qwen3.5-moe": [
+        ("config/text_config/num_experts_per_tok", 3, "num_experts_per_tok is 2 there but 3 now"),
+        ("config/text_config/rope_parameters/partial_rotary_factor", 0.5, "factor is 0.25 there but 0.5 now"),
+    ],
     "mplug-owl": [
         ("config/visual_abstractor_config/attention_probs_dropout_prob", 0.5, "is 0.1 there but 0.5 now"),
         ("config/vision_config/layer_norm_eps", 0.1, "the tower's layer_norm_eps is 1e-06 there but 0.1 now"),

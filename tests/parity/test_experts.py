@@ -172,6 +172,22 @@ def test_an_adapter_gives_its_loss_in_peft_and_merged(family, flags, data, tmp_p
         assert reference.backward(model.requires_grad_(False), samples) == pytest.approx(loss, abs=1e-4)
 
 
+def test_adapters_on_experts_follow_the_states_precision(data, tmp_path):
+    folder = checkpoint("qwen3-vl-moe")
+    reference.with_adapter(
+        reference.load(folder), tmp_path / "adapter", target_modules=[], target_parameters=BOTH
+    )
+    exact, rounded = (
+        our_step(folder, data, tmp_path / precision, adapter=tmp_path / "adapter", state_precision=precision)[
+            1
+        ]
+        for precision in ("fp32", "bf16")
+    )
+    assert all(1e-4 < error < 2**-7 for error in reference.errors(rounded, exact).values())
+    flags = dict(preset="qwen3-vl-30b-a3b", lora_enable=True, bits=4, model_max_length=1536, device=None)
+    train(dry_run=True, memory_limit_gib=24, **flags)
+
+
 def test_dropout_on_experts_is_refused_with_the_way_out(data, tmp_path):
     flags = dict(
         model_name_or_path=checkpoint("qwen3.5-moe"), data_path=data, output_dir=tmp_path, **ONE_STEP

@@ -78,7 +78,10 @@ static vl_flat_kind flat_kind(const vl_parameter *parameter, const vl_state_plan
         return VL_QUANTISED_FLAT;
     if (!plan->optimizer || !vl_parameter_trained(parameter))
         return VL_FROZEN_FLAT;
-    return parameter->kind == VL_MATRIX || parameter->kind == VL_EMBEDDING ? VL_LARGE_FLAT : VL_SMALL_FLAT;
+    const vl_piece *adapted = parameter->pieces[0].adapts;
+    bool large =
+        parameter->kind == VL_MATRIX || parameter->kind == VL_EMBEDDING || (adapted && adapted->expert_parts);
+    return large ? VL_LARGE_FLAT : VL_SMALL_FLAT;
 }
 
 /* As in transformers' Trainer, which knows a layer norm by its type, but all else only by its name. */

@@ -9,8 +9,8 @@
 typedef enum {
     VL_FROZEN_FLAT,    /* weights only */
     VL_QUANTISED_FLAT, /* the same, with bytes for elements */
-    VL_LARGE_FLAT,     /* matrices and tables, with state of the plan's precision */
-    VL_SMALL_FLAT,     /* norms, biases and adapters, with float32 state */
+    VL_LARGE_FLAT,     /* matrices, tables and experts' adapters, with state of the plan's precision */
+    VL_SMALL_FLAT,     /* norms, biases and other adapters, with float32 state */
     VL_FLAT_KINDS
 } vl_flat_kind;
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char all_linear[] = "all-linear"; /* as in peft: every linear layer but the output layer */
+static const char all_linear[] = "all-linear"; /* the experts, and every linear layer but the output layer */
 
 static bool is_convolution(const vl_module *module)
 {
