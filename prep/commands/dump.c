@@ -32,12 +32,9 @@ static vl_status note_fault(dumping *dump, const vl_sample *sample, vl_error *er
     return VL_OK;
 }
 
-static vl_status dump_sample(void *context, const vl_sample *sample, vl_error *err)
+static vl_status write_sample(dumping *dump, const vl_sample *sample, const char *suffix, vl_error *err)
 {
-    dumping *dump = context;
-    if (sample->fault)
-        return note_fault(dump, sample, err);
-    char *path = vl_format("%s/%" PRId64 ".safetensors", dump->folder, sample->record);
+    char *path = vl_format("%s/%" PRId64 "%s.safetensors", dump->folder, sample->record, suffix);
     vl_model_inputs inputs =
         vl_model_inputs_of(sample, dump->config, vl_tasks[dump->summary->task].has_targets);
     vl_model_inputs_normalize(&inputs, &dump->config->processor);
@@ -47,6 +44,44 @@ static vl_status dump_sample(void *context, const vl_sample *sample, vl_error *e
     free(path);
     dump->written++;
     return status;
+}
+
+/* A pair's prompt with the `count` tokens from `first` on. */
+static vl_status write_answer(dumping *dump, const vl_sample *pair, int32_t first, int32_t count,
+                              const char *suffix, vl_error *err)
+{
+    size_t tokens = (size_t)pair->prompt_tokens + (size_t)count;
+    vl_sample alone = {.record = pair->record,
+                       .tokens = (int32_t)tokens,
+                       .ids = vl_allocate(tokens, sizeof(int32_t)),
+                       .roles = vl_allocate(tokens, 1),
+                       .positions = vl_allocate(3 * tokens, sizeof(float)),
+                       .media_count = pair->media_count,
+                       .media = pair->media};
+    for (int32_t i = 0; i < alone.tokens; i++) {
+        int32_t from = i < pair->prompt_tokens ? i : i - pair->prompt_tokens + first;
+        alone.ids[i] = pair->ids[from];
+        alone.roles[i] = pair->roles[from];
+        for (int64_t axis = 0; axis < 3; axis++)
+            alone.positions[axis * alone.tokens + i] = pair->positions[axis * pair->tokens + from];
+    }
+    vl_status status = write_sample(dump, &alone, suffix, err);
+    free(alone.ids);
+    free(alone.roles);
+    free(alone.positions);
+    return status;
+}
+
+static vl_status dump_sample(void *context, const vl_sample *sample, vl_error *err)
+{
+    dumping *dump = context;
+    if (sample->fault)
+        return note_fault(dump, sample, err);
+    if (!sample->answer_count)
+        return write_sample(dump, sample, "", err);
+    const int32_t *lengths = sample->answer_tokens;
+    VL_TRY(write_answer(dump, sample, sample->prompt_tokens, lengths[0], "-chosen", err));
+    return write_answer(dump, sample, sample->prompt_tokens + lengths[0], lengths[1], "-rejected", err);
 }
 
 static vl_status list_skipped(dumping *dump, vl_error *err)

@@ -19,7 +19,9 @@ static char *headline(const vl_view *view)
     vl_buffer line = {0};
     vl_buffer_printf(&line, "Record %" PRId64 " at %s: %d tokens", sample->record, sample->place,
                      sample->tokens);
-    if (vl_tasks[view->summary->task].learns_answers)
+    if (vl_tasks[view->summary->task].rolls_out)
+        vl_buffer_append_text(&line, ", which the model will answer");
+    else if (vl_tasks[view->summary->task].learns_answers)
         vl_buffer_printf(&line, ", %d trained", vl_sample_count_role(sample, VL_TOKEN_LABEL));
     else if (view->summary->classes.count && !isnan(sample->target))
         vl_buffer_printf(&line, ", class %.0f (%s)", sample->target,
@@ -69,13 +71,13 @@ static void append_coordinates_note(vl_buffer *page, const vl_family *family)
 typedef void text_appender(vl_buffer *out, const char *text, size_t size);
 
 /* `marks` holds the text before and after a run of each role. */
-static void append_tokens(const vl_view *view, text_appender *append, const char *const marks[][2],
-                          vl_buffer *out)
+static void append_span(const vl_view *view, int32_t start, int32_t count, text_appender *append,
+                        const char *const marks[][2], vl_buffer *out)
 {
     const vl_sample *sample = view->sample;
-    for (int32_t first = 0, end = 0; first < sample->tokens; first = end) {
+    for (int32_t first = start, end = start; first < start + count; first = end) {
         vl_token_role role = sample->roles[first];
-        while (end < sample->tokens && sample->roles[end] == role)
+        while (end < start + count && sample->roles[end] == role)
             end++;
         vl_buffer text = {0};
         size_t spelled = role == VL_TOKEN_MEDIA ? 1 : (size_t)(end - first);
@@ -86,6 +88,18 @@ static void append_tokens(const vl_view *view, text_appender *append, const char
         append(out, text.data, text.size);
         vl_buffer_append_text(out, marks[role][1]);
         vl_buffer_free(&text);
+    }
+}
+
+static void append_tokens(const vl_view *view, text_appender *append, const char *const marks[][2],
+                          vl_buffer *out)
+{
+    const vl_sample *sample = view->sample;
+    int32_t first = sample->answer_count ? sample->prompt_tokens : sample->tokens;
+    append_span(view, 0, first, append, marks, out);
+    for (int32_t i = 0; i < sample->answer_count; first += sample->answer_tokens[i++]) {
+        vl_buffer_printf(out, "\n── %s ──\n", i ? "Rejected" : "Chosen");
+        append_span(view, first, sample->answer_tokens[i], append, marks, out);
     }
 }
 

@@ -59,15 +59,21 @@ json_t *vl_conversation_fields(const vl_conversation *conversation)
     return fields;
 }
 
+static void free_turns(vl_turns *turns)
+{
+    for (size_t i = 0; i < turns->count; i++) {
+        free(turns->items[i].parts.items);
+        json_decref(turns->items[i].calls);
+    }
+    free(turns->items);
+}
+
 void vl_conversation_free(vl_conversation *conversation)
 {
-    for (size_t i = 0; i < conversation->turns.count; i++) {
-        free(conversation->turns.items[i].parts.items);
-        json_decref(conversation->turns.items[i].calls);
-    }
+    free_turns(&conversation->turns);
+    free_turns(&conversation->rejected);
     for (size_t i = 0; i < conversation->media.count; i++)
         vl_sources_free(&conversation->media.items[i].references);
-    free(conversation->turns.items);
     free(conversation->media.items);
     json_decref(conversation->tools);
     json_decref(conversation->held);

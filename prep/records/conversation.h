@@ -35,14 +35,20 @@ typedef struct {
     json_t *message;   /* as in the record, for keys that only one template reads; may be NULL */
 } vl_turn;
 
+typedef struct {
+    vl_turn *items;
+    size_t count, capacity;
+} vl_turns;
+
 /* Owns its lists and its record. The parts' text lies in the record, in `held` or in `texts`. Start from {0}.
  */
 typedef struct {
     json_t *record;
-    struct {
-        vl_turn *items;
-        size_t count, capacity;
-    } turns;
+    vl_turns turns;
+    /* In a preference pair, the turns from `prompt_turns` on are the chosen answer, and these stand for them
+     * in the other. */
+    vl_turns rejected;
+    size_t prompt_turns;
     struct {
         vl_media_request *items;
         size_t count, capacity;

@@ -174,6 +174,9 @@ char *vl_draft_annotate(const vl_data_options *options, const vl_draft *draft, b
                                            "fields", fields_of(conversation), "sizes", sizes_of(draft))
                                : json_object();
     set_if_any(annotation, "id", conversation->id);
+    json_t *prompt = json_object_get(conversation->record, "prompt");
+    if (vl_tasks[options->task].rolls_out && json_is_string(prompt) && !conversation->media.count)
+        json_object_set(annotation, "plain_prompt", prompt);
     if (whole && options->keep_media_paths) {
         json_object_set_new(annotation, "images", list_media(draft, false));
         json_object_set_new(annotation, "videos", list_media(draft, true));

@@ -4,6 +4,7 @@
 #include "prep/samples/boxes.h"
 #include "prep/samples/cost.h"
 #include "prep/samples/missing_folder.h"
+#include "prep/samples/pair.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -153,9 +154,10 @@ static vl_status fit_media(const vl_workshop *workshop, const vl_data_file *file
 
 /* Writing the tokens */
 
-static vl_status limit_length(const vl_data_options *options, vl_draft *draft, vl_error *err)
+static vl_status limit_length(const vl_data_options *options, vl_draft *draft, vl_sequence *sequence,
+                              vl_error *err)
 {
-    size_t tokens = draft->sequence.ids.count;
+    size_t tokens = sequence->ids.count;
     if ((int64_t)tokens <= options->model_max_length)
         return VL_OK;
     if (options->on_overlength != VL_OVERLENGTH_TRUNCATE || draft->length_varies) {
@@ -166,26 +168,29 @@ static vl_status limit_length(const vl_data_options *options, vl_draft *draft, v
                        cannot_be_cut ? ", and boxes that move with their picture cannot be cut" : "");
     }
     draft->was_truncated = true;
-    vl_sequence_truncate(&draft->sequence, (int32_t)options->model_max_length);
-    bool lost_answer = draft->sequence.lost_labels && !vl_sequence_labels(&draft->sequence);
-    bool lost_media = vl_tasks[options->task].has_targets && draft->conversation.media.count &&
-                      !draft->sequence.media.count;
-    if (lost_answer || lost_media || !draft->sequence.ids.count)
+    vl_sequence_truncate(sequence, (int32_t)options->model_max_length);
+    bool lost_answer = sequence->lost_labels && !vl_sequence_labels(sequence);
+    bool lost_media =
+        vl_tasks[options->task].has_targets && draft->conversation.media.count && !sequence->media.count;
+    if (lost_answer || lost_media || !sequence->ids.count)
         return vl_fail(err, VL_BAD_DATA,
                        "cutting its %zu tokens to --model_max_length %" PRId64 " leaves no %s", tokens,
                        options->model_max_length, lost_media ? "image" : "labels");
     return VL_OK;
 }
 
-static vl_status check_answer(const vl_data_options *options, const vl_draft *draft, vl_error *err)
+static vl_status check_answer(const vl_data_options *options, const vl_draft *draft,
+                              const vl_sequence *sequence, vl_error *err)
 {
-    if (!draft->sequence.ids.count)
+    if (!sequence->ids.count)
         return vl_fail(err, VL_BAD_DATA, "the record is empty");
-    if (options->answers_optional)
+    if (vl_answers_are_optional(options) && !draft->conversation.rejected.count)
         return VL_OK;
+    if (vl_tasks[options->task].has_pairs && !draft->conversation.rejected.count)
+        return vl_fail(err, VL_BAD_DATA, "the %s format has no preference pairs", options->data_format);
     if (vl_tasks[options->task].has_targets)
         return draft->conversation.label ? VL_OK : vl_fail(err, VL_BAD_DATA, "the record has no \"label\"");
-    if (!vl_sequence_labels(&draft->sequence))
+    if (!vl_sequence_labels(sequence))
         return vl_fail(err, VL_BAD_DATA, "the record has no answer to train on, so no labels");
     return VL_OK;
 }
@@ -198,6 +203,53 @@ static vl_status check_ids(const vl_processor *processor, const vl_tokens *ids, 
                            "the tokenizer gives the id %d, but config.json's vocab_size is %d", ids->items[i],
                            processor->embedded_tokens);
     return VL_OK;
+}
+
+/* Writes the draft's conversation with these turns in place of its own. */
+static vl_status write_turns(const vl_processor *processor, vl_draft *draft, vl_turns turns,
+                             vl_sequence *sequence, vl_error *err)
+{
+    vl_conversation chat = draft->conversation;
+    chat.turns = turns;
+    vl_status status = vl_chat_write(&processor->chat, &chat, draft->media, sequence, err);
+    if (sequence->is_over_limit)
+        draft->refusal = VL_SKIP_TOO_LONG;
+    VL_TRY(status);
+    VL_TRY(check_ids(processor, &sequence->ids, err));
+    VL_TRY(check_answer(processor->options, draft, sequence, err));
+    return limit_length(processor->options, draft, sequence, err);
+}
+
+static vl_status write_prompt(const vl_processor *processor, vl_draft *draft, vl_error *err)
+{
+    vl_turns turns = draft->conversation.turns;
+    while (turns.count && turns.items[turns.count - 1].role == VL_ASSISTANT)
+        turns.count--;
+    if (!turns.count)
+        return vl_fail(err, VL_BAD_DATA, "the record has no prompt");
+    VL_TRY(write_turns(processor, draft, turns, &draft->sequence, err));
+    vl_buffer *roles = &draft->sequence.roles;
+    for (size_t i = 0; i < roles->size; i++)
+        if (roles->data[i] == VL_TOKEN_LABEL)
+            roles->data[i] = VL_TOKEN_TEXT;
+    return VL_OK;
+}
+
+static vl_status add_rejected(const vl_processor *processor, vl_draft *draft, vl_error *err)
+{
+    const vl_conversation *pair = &draft->conversation;
+    vl_turns turns = {0};
+    for (size_t i = 0; i < pair->prompt_turns; i++)
+        VL_PUSH(&turns, pair->turns.items[i]);
+    for (size_t i = 0; i < pair->rejected.count; i++)
+        VL_PUSH(&turns, pair->rejected.items[i]);
+    vl_sequence rejected = {0};
+    vl_status status = write_turns(processor, draft, turns, &rejected, err) == VL_OK
+                           ? vl_pair_join(&draft->sequence, &rejected, &draft->rejected_tokens, err)
+                           : vl_error_locate(err, "with the rejected answer");
+    vl_sequence_free(&rejected);
+    free(turns.items);
+    return status;
 }
 
 vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *draft, vl_error *err)
@@ -213,15 +265,11 @@ vl_status vl_draft_write(const vl_workshop *workshop, int64_t record, vl_draft *
     VL_TRY(fitted);
     uint32_t notices = 0;
     VL_TRY(vl_boxes_write(processor, draft, &notices, err));
-    vl_status status =
-        vl_chat_write(&processor->chat, &draft->conversation, draft->media, &draft->sequence, err);
-    if (draft->sequence.is_over_limit)
-        draft->refusal = VL_SKIP_TOO_LONG;
-    VL_TRY(status);
+    VL_TRY(vl_tasks[processor->options->task].rolls_out
+               ? write_prompt(processor, draft, err)
+               : write_turns(processor, draft, draft->conversation.turns, &draft->sequence, err));
     draft->sequence.notices |= notices;
-    VL_TRY(check_ids(processor, &draft->sequence.ids, err));
-    VL_TRY(check_answer(processor->options, draft, err));
-    return limit_length(processor->options, draft, err);
+    return draft->conversation.rejected.count ? add_rejected(processor, draft, err) : VL_OK;
 }
 
 vl_record_size vl_draft_size(const vl_processor *processor, const vl_draft *draft)

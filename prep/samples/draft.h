@@ -23,8 +23,9 @@ typedef struct {
     vl_fitted_medium *media; /* these two: one for each of the conversation's media */
     vl_medium_origin *origins;
     vl_sequence sequence;
-    bool will_be_finished; /* set it before writing, so that each picture's file is read only once */
-    bool is_augmented;     /* likewise, with the key of its random choices */
+    int32_t rejected_tokens; /* at its end, if it is of a pair; see pair.h */
+    bool will_be_finished;   /* set it before writing, so that each picture's file is read only once */
+    bool is_augmented;       /* likewise, with the key of its random choices */
     uint64_t key;
     vl_regions regions; /* its boxes and points, in shares of the sides of the pictures as they are seen */
     /* Its boxes move with the draw. Unless it will be finished, it has the most tokens that any draw gives.

@@ -1,6 +1,7 @@
 /* From a draft to a sample: the pixels. */
 #include "prep/image/source.h"
 #include "prep/samples/draft.h"
+#include "prep/samples/pair.h"
 
 #include <stdlib.h>
 
@@ -98,5 +99,7 @@ vl_status vl_draft_finish(const vl_processor *processor, const vl_draft *draft, 
     sample->roles = vl_duplicate(sequence->roles.data, tokens);
     sample->positions = vl_allocate_raw(3 * tokens, sizeof *sample->positions);
     vl_sequence_positions(sequence, sample->positions);
+    if (draft->rejected_tokens)
+        vl_pair_mark_answers(sample, draft->rejected_tokens);
     return VL_OK;
 }

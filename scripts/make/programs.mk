@@ -35,9 +35,10 @@ $(BUILD)/bin/vltune-prep: $(call objects,prep/main.c) $(call archives,prep share
 $(BUILD)/bin/vltune-train: $(call objects,train/main.c) $(call archives,train kernels shared)
 	$(call link,$(TRAIN_LIBRARIES))
 
-SCRIPTS := $(BUILD)/bin/vltune-wandb $(BUILD)/bin/vltune-convert-pickle
+SCRIPTS := $(BUILD)/bin/vltune-wandb $(BUILD)/bin/vltune-convert-pickle $(BUILD)/bin/vltune-reward
 train: $(SCRIPTS)
 $(BUILD)/bin/vltune-wandb: scripts/wandb_report.py
 $(BUILD)/bin/vltune-convert-pickle: scripts/convert_pickle.py
+$(BUILD)/bin/vltune-reward: scripts/reward.py
 $(SCRIPTS):
 	$(call say,COPY) install $< $@

@@ -9,3 +9,11 @@ void vl_pack_free(vl_pack *pack)
     free(pack->entries);
     *pack = (vl_pack){0};
 }
+
+void vl_pack_list_free(vl_pack_list *list)
+{
+    for (size_t i = 0; i < list->count; i++)
+        vl_pack_free(&list->items[i]);
+    free(list->items);
+    *list = (vl_pack_list){0};
+}

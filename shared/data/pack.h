@@ -42,4 +42,11 @@ typedef struct {
     vl_pack_entry *entries;
 } vl_pack;
 
-void vl_pack_free(vl_pack *pack); /* and zeroes it */
+typedef struct {
+    vl_pack *items;
+    size_t count, capacity;
+} vl_pack_list;
+
+/* Both also zero it. */
+void vl_pack_free(vl_pack *pack);
+void vl_pack_list_free(vl_pack_list *list);

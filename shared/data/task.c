@@ -3,6 +3,8 @@
 const vl_task vl_tasks[VL_TASKS] = {
     {"sft", .learns_answers = true},
     {"classify", .has_targets = true},
+    {"dpo", .learns_answers = true, .has_pairs = true},
+    {"grpo", .learns_answers = true, .rolls_out = true},
 };
 
 const char *vl_task_with_targets(void)

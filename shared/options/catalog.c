@@ -11,6 +11,9 @@ static const vl_catalog_group groups[] = {
     {&vl_streaming_vlm_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.streaming_vlm)},
     {&vl_training_group, VL_TRAINING_OPTIONS, offsetof(vl_settings, training)},
     {&vl_tuning_group, VL_TUNING_OPTIONS, offsetof(vl_settings, tuning)},
+    {&vl_feedback_group, VL_TUNING_OPTIONS, offsetof(vl_settings, tuning.feedback)},
+    {&vl_preference_group, VL_TUNING_OPTIONS, offsetof(vl_settings, tuning.preferences)},
+    {&vl_reward_group, VL_TUNING_OPTIONS, offsetof(vl_settings, tuning.rewards)},
     {&vl_service_group, VL_SERVICE_OPTIONS, offsetof(vl_settings, service)},
 };
 

@@ -60,6 +60,15 @@ bool vl_settings_typed(const vl_settings *settings, vl_option_id option)
     return settings->typed[vl_catalog_of(option).index];
 }
 
+const char *vl_settings_first_given(const vl_settings *settings, const vl_option_group *group)
+{
+    vl_catalog_entry entry;
+    for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++)
+        if (entry.home->group == group && entry.row->type != VL_UNUSED && settings->origins[i])
+            return entry.row->name;
+    return NULL;
+}
+
 bool vl_settings_chosen(const vl_settings *settings, const char *name)
 {
     vl_catalog_entry entry = vl_catalog_find(name);

@@ -51,6 +51,7 @@ typedef size_t vl_option_id;
 const char *vl_option_name(vl_option_id option);
 vl_option_origin vl_settings_origin(const vl_settings *settings, vl_option_id option);
 bool vl_settings_typed(const vl_settings *settings, vl_option_id option);
+const char *vl_settings_first_given(const vl_settings *settings, const vl_option_group *group); /* or NULL */
 /* Fills a field from text that a file holds, with the checks of its flag. */
 vl_status vl_settings_fill(vl_settings *settings, vl_option_id option, const char *value, vl_error *err);
 

@@ -19,6 +19,8 @@ Vl__Sample *vl_sample_to_proto(const vl_sample *sample)
     proto->positions = sample->positions;
     proto->target = sample->target;
     proto->prompt_tokens = sample->prompt_tokens;
+    proto->n_answer_tokens = (size_t)sample->answer_count;
+    proto->answer_tokens = sample->answer_tokens;
 
     Vl__Medium *media = (Vl__Medium *)(proto + 1);
     proto->n_media = count;
@@ -47,6 +49,17 @@ static bool is_medium(const Vl__Medium *medium)
            isfinite(medium->seconds_per_grid);
 }
 
+static bool answers_add_up(const Vl__Sample *proto)
+{
+    int64_t tokens = proto->prompt_tokens;
+    for (size_t i = 0; i < proto->n_answer_tokens; i++) {
+        if (proto->answer_tokens[i] < 1)
+            return false;
+        tokens += proto->answer_tokens[i];
+    }
+    return !proto->n_answer_tokens || (proto->prompt_tokens > 0 && tokens == (int64_t)proto->n_ids);
+}
+
 /* What is wrong with it, or NULL. */
 static const char *find_flaw(const Vl__Sample *proto)
 {
@@ -56,7 +69,7 @@ static const char *find_flaw(const Vl__Sample *proto)
     if (tokens > VL_MAX_SAMPLE_TOKENS || (tokens == 0) != (proto->fault[0] != '\0'))
         return "a number of tokens that it cannot have";
     if (proto->roles.len != tokens || proto->n_positions != 3 * tokens || proto->n_media > tokens ||
-        proto->prompt_tokens < 0 || (size_t)proto->prompt_tokens > tokens)
+        proto->prompt_tokens < 0 || (size_t)proto->prompt_tokens > tokens || !answers_add_up(proto))
         return "lengths that disagree";
     for (size_t i = 0; i < tokens; i++)
         if (proto->roles.data[i] > VL_TOKEN_MEDIA || (i == 0 && proto->roles.data[i] == VL_TOKEN_LABEL))
@@ -86,6 +99,9 @@ vl_status vl_sample_from_proto(const Vl__Sample *proto, vl_sample *sample, vl_er
         sample->fault = vl_copy_text(proto->fault);
         return VL_OK;
     }
+    sample->answer_count = (int32_t)proto->n_answer_tokens;
+    if (sample->answer_count)
+        sample->answer_tokens = vl_duplicate(proto->answer_tokens, proto->n_answer_tokens * sizeof(int32_t));
     sample->ids = vl_duplicate(proto->ids, proto->n_ids * sizeof *proto->ids);
     sample->roles = vl_duplicate(proto->roles.data, proto->roles.len);
     sample->positions = vl_duplicate(proto->positions, proto->n_positions * sizeof *proto->positions);

@@ -14,6 +14,7 @@ from support.hosts import Process, Processes, rank_environment
 from support.programs import TRAIN, command, run
 
 TIMES = {"tokens_per_second", "data_wait_seconds", "seconds", "elapsed_seconds", "tflops", "eval_runtime"}
+TIMES |= {"prompt_seconds", "decoding_seconds", "reward_seconds", "update_seconds"}
 
 
 @functools.cache

@@ -53,7 +53,10 @@ static const field fields[] = {
 
 void vl_record_init(vl_run_record *record)
 {
-    *record = (vl_run_record){.evaluated_step = -1, .history = json_array(), .skipped = json_array()};
+    *record = (vl_run_record){.evaluated_step = -1,
+                              .unlogged_values = json_object(),
+                              .history = json_array(),
+                              .skipped = json_array()};
 }
 
 void vl_record_contents_free(vl_record_contents *contents)
@@ -66,6 +69,8 @@ void vl_record_contents_free(vl_record_contents *contents)
 void vl_record_free(vl_run_record *record)
 {
     vl_record_contents_free(&record->contents);
+    json_decref(record->unlogged_values);
+    json_decref(record->method_state);
     json_decref(record->history);
     json_decref(record->skipped);
     free(record->media_digest);
@@ -112,6 +117,10 @@ static json_t *own_keys(const vl_run_record *record)
     json_object_set_new(json, "data", vl_fingerprint_to_json(&record->data));
     json_object_set_new(json, "media_digest", json_pack("s?", record->media_digest));
     json_object_set_new(json, "skipped", json_deep_copy(record->skipped));
+    if (json_object_size(record->unlogged_values))
+        json_object_set_new(json, "unlogged_values", json_deep_copy(record->unlogged_values));
+    if (record->method_state)
+        json_object_set_new(json, "method_state", json_deep_copy(record->method_state));
     return json;
 }
 
@@ -249,6 +258,8 @@ static vl_status from_json(json_t *json, vl_run_record *record, vl_error *err)
         if (!read_field(json_object_get(own, f->name), f, record))
             return vl_fail(err, VL_BAD_DATA, "\"%s\" is missing or damaged", f->name);
     VL_TRY(read_objects(json_object_get(json, "log_history"), "log_history", record->history, err));
+    json_object_update(record->unlogged_values, json_object_get(own, "unlogged_values"));
+    record->method_state = json_incref(json_object_get(own, "method_state"));
     const char *digest = json_string_value(json_object_get(own, "media_digest"));
     record->media_digest = digest ? vl_copy_text(digest) : NULL;
     VL_TRY(read_objects(json_object_get(own, "skipped"), "skipped", record->skipped, err));

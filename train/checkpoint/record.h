@@ -38,6 +38,9 @@ typedef struct {
     double best_metric;
     int64_t stale_evaluations; /* since the last gain */
 
+    json_t *unlogged_values; /* the method's, as train/report/means.h sums them */
+    json_t *method_state;    /* see vl_method_keep(); NULL but in a checkpoint */
+
     json_t *history; /* the logged entries */
     json_t *skipped; /* the records that arrived with a fault: {record, place, cause} */
 

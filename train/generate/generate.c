@@ -5,6 +5,7 @@
  * is drawn in the same way, and each answer to a prompt draws its own first token. */
 #include "train/generate/generate.h"
 
+#include "shared/base/log.h"
 #include "train/generate/pages.h"
 #include "train/model/decoding.h"
 
@@ -59,6 +60,7 @@ static void cut_prompt(request *r, const vl_model_config *config)
     int32_t tokens = VL_MIN(whole->prompt_tokens, whole->tokens) - 1;
     r->start = *whole;
     r->start.tokens = tokens;
+    r->start.answer_count = 0;
     r->start.positions = vl_allocate(3 * (size_t)tokens + 1, sizeof(float));
     for (int64_t axis = 0; axis < 3; axis++)
         for (int32_t i = 0; i <= tokens; i++) {
@@ -174,6 +176,7 @@ static vl_status start_copies(scheduler *self, request *r, int64_t copies, vl_er
 static vl_status admit(scheduler *self, vl_error *err)
 {
     int32_t before = self->count;
+    double started = vl_seconds();
     if (self->pages.free_slot_count < self->plan->cache.slots / SLOTS_FOR_EACH_FREE)
         return VL_OK;
     while (self->pages.free_slot_count > 0) {
@@ -190,6 +193,10 @@ static vl_status admit(scheduler *self, vl_error *err)
         vl_decoding_seat(self->decoding, self->rows[i].place, self->sequences[i].source,
                          r->prompt.sample->ids, r->start.tokens + 1);
     }
+    if (self->count == before || !self->generator->prompt_seconds)
+        return VL_OK;
+    VL_TRY(vl_model_collect(self->generator->model, err)); /* as the next step would */
+    *self->generator->prompt_seconds += vl_seconds() - started;
     return VL_OK;
 }
 

@@ -28,6 +28,7 @@ typedef struct {
     const vl_model_config *config;
     vl_sampling sampling;
     bool keeps_logits;
+    double *prompt_seconds; /* optional: the time of the passes over prompts is added to it */
     void *context;
     /* Fills `prompt`, or leaves it zeroed if there are no more. It must not run the model. */
     vl_status (*next)(void *context, vl_prompt *prompt, vl_error *err);

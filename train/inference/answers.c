@@ -24,32 +24,6 @@ typedef struct {
     LIST_HEAD(, question) open;
 } answerer;
 
-json_t *vl_decode_text(const vl_session *session, const int32_t *ids, size_t count)
-{
-    vl_buffer text = {0};
-    vl_tokenizer_decode_text(session->tokenizer, ids, count, true, &text);
-    json_t *string = json_stringn(text.data ? text.data : "", text.size);
-    vl_buffer_free(&text);
-    return string;
-}
-
-/* Unless the annotation lists them, the one reference is the answer in the sample's tokens. */
-static json_t *references_of(const vl_session *session, const question *asked)
-{
-    json_t *references = json_array(), *listed = json_object_get(asked->annotation, "references");
-    for (size_t i = 0; i < json_array_size(listed); i++)
-        if (json_is_string(json_array_get(listed, i)))
-            json_array_append(references, json_array_get(listed, i));
-    const vl_sample *sample = &asked->entry.sample;
-    int32_t first = sample->prompt_tokens, end = first;
-    while (end < sample->tokens && !vl_ends_answer(&session->config, sample->ids[end]))
-        end++;
-    if (!json_array_size(references) && first < sample->tokens)
-        json_array_append_new(references,
-                              vl_decode_text(session, sample->ids + first, (size_t)(end - first)));
-    return references;
-}
-
 static void close_question(question *asked)
 {
     LIST_REMOVE(asked, link);
@@ -63,7 +37,7 @@ static vl_status hand_over(answerer *self, question *asked, const vl_answer *ans
 {
     vl_answered answered = {&asked->entry, asked->annotation, .answers = answers};
     if (answers) {
-        answered.references = references_of(self->session, asked);
+        answered.references = vl_references_of(self->session, &asked->entry.sample, asked->annotation);
         answered.texts = json_array();
     }
     for (int32_t i = 0; answers && i < self->sink->copies; i++)

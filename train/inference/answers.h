@@ -2,7 +2,7 @@
 #pragma once
 
 #include "train/generate/generate.h"
-#include "train/session/session.h"
+#include "train/session/texts.h"
 
 /* All of it lasts only for the call that it is passed to. */
 typedef struct {
@@ -27,5 +27,3 @@ typedef struct {
 /* The session must have been planned for generation. Each rank works alone. A signal gives VL_STOPPED. */
 vl_status vl_answer_route(vl_session *session, const vl_route *route, const vl_answer_sink *sink,
                           vl_error *err);
-
-json_t *vl_decode_text(const vl_session *session, const int32_t *ids, size_t count); /* a JSON string */

@@ -5,7 +5,7 @@
 #include "shared/files/json.h"
 #include "train/inference/scoring.h"
 #include "train/page/answers.h"
-#include "train/session/passes.h"
+#include "train/report/means.h"
 #include "train/session/signals.h"
 
 #include <stdio.h>
@@ -19,11 +19,11 @@ static size_t count_sums(const vl_session *session)
     return OWN_SUMS + (session->objective->count_sums ? session->objective->count_sums(session->summary) : 0);
 }
 
-static void tally(const vl_session *session, const vl_sample_result *result, double *sums)
+static void tally(const vl_session *session, const vl_sample_result *result, bool is_new, double *sums)
 {
-    sums[LOSS] += result->entry.loss_weight * result->outcome->loss;
+    sums[LOSS] += vl_result_loss(result);
     sums[SHARE] += result->entry.loss_share;
-    sums[SAMPLES]++;
+    sums[SAMPLES] += is_new;
     if (session->objective->tally)
         session->objective->tally(session->summary, result->entry.sample.target, result->outcome,
                                   sums + OWN_SUMS);
@@ -37,11 +37,17 @@ static json_t *metrics_of(const vl_session *session, const double *sums)
     return metrics;
 }
 
-json_t *vl_empty_metrics(const vl_session *session)
+json_t *vl_empty_metrics(const vl_method *method)
 {
+    const vl_session *session = method->session;
     double *sums = vl_allocate(count_sums(session), sizeof *sums);
     json_t *metrics = metrics_of(session, sums);
     free(sums);
+    json_t *values = json_object();
+    if (method->kind->name_values)
+        method->kind->name_values(method, values);
+    vl_means_report(values, "eval_", metrics);
+    json_decref(values);
     const vl_strings *scores = &session->settings->training.metrics;
     for (size_t i = 0; i < scores->count; i++) {
         char *key = vl_format("eval_%s", scores->items[i]);
@@ -51,10 +57,13 @@ json_t *vl_empty_metrics(const vl_session *session)
     return metrics;
 }
 
-static vl_status evaluate_step(vl_session *session, vl_packs *packs, vl_step_results *results,
-                               json_t *skipped, double *sums, vl_error *err)
+static vl_status evaluate_step(vl_method *method, const vl_method_step *step, json_t *skipped, double *sums,
+                               json_t *means, vl_error *err)
 {
-    VL_TRY(vl_passes_run(session, packs, (vl_pass){.training = false}, INT64_MAX, results, err));
+    vl_session *session = method->session;
+    vl_step_results *results = step->results;
+    json_object_clear(step->values);
+    VL_TRY(method->kind->run(method, step, err));
     VL_TRY(vl_model_collect(session->model, err));
     if (results->status == VL_OK && *vl_stop_flag())
         results->status = vl_fail(&results->err, VL_STOPPED, "Stopped by a signal");
@@ -62,40 +71,53 @@ static vl_status evaluate_step(vl_session *session, vl_packs *packs, vl_step_res
         *err = results->err;
         return err->status;
     }
-    for (size_t i = 0; i < results->samples.count; i++)
-        if (results->samples.items[i].outcome)
-            tally(session, &results->samples.items[i], sums);
+    double before = sums[SAMPLES];
+    const vl_sample_result *all = results->samples.items;
+    for (size_t i = 0; i < results->samples.count; i++) /* a long group may have run in several pieces */
+        if (all[i].outcome)
+            tally(session, &all[i], i == 0 || all[i].entry.ordinal != all[i - 1].entry.ordinal, sums);
+    double samples = sums[SAMPLES] - before;
+    vl_ranks_reduce(session->ranks, VL_SUM, &samples, 1);
+    vl_means_add(means, step->values, samples);
     return vl_passes_admit_faults(session, results, skipped, err);
 }
 
-static vl_status evaluate_steps(vl_session *session, const vl_route *route, json_t *skipped, double *sums,
-                                vl_error *err)
+static vl_status evaluate_steps(vl_method *method, const vl_route *route, vl_method_step when,
+                                json_t *skipped, double *sums, json_t *means, vl_error *err)
 {
+    vl_session *session = method->session;
     vl_packs *packs = vl_feed_start(session->feed, route);
     vl_progress *progress =
         session->rank == 0 ? vl_progress_start("Evaluating", "batches", route->steps) : NULL;
     vl_step_results results = {0};
+    /* Every evaluation draws with the same key, so that only the weights make them differ. */
+    vl_method_step step = {
+        packs,        INT64_MAX,        false,       ~(uint64_t)session->settings->training.seed,
+        when.step,    when.total_steps, when.epochs, &results,
+        json_object()};
     vl_status status = VL_OK;
-    for (int64_t step = 0; status == VL_OK && step < route->steps; step++) {
-        status = evaluate_step(session, packs, &results, skipped, sums, err);
+    for (int64_t done = 0; status == VL_OK && done < route->steps; done++) {
+        status = evaluate_step(method, &step, skipped, sums, means, err);
         if (progress)
             vl_progress_add(progress, 1);
     }
     if (progress)
         vl_progress_finish(progress);
+    json_decref(step.values);
     vl_step_results_free(&results);
     vl_packs_close(packs);
     return status;
 }
 
-vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json_t **metrics, json_t **review,
-                      vl_error *err)
+vl_status vl_evaluate(vl_method *method, vl_split split, vl_method_step when, json_t *skipped,
+                      json_t **metrics, json_t **review, vl_error *err)
 {
+    vl_session *session = method->session;
     double started = vl_seconds();
     vl_route route = vl_session_route(session, split);
     double *sums = vl_allocate(count_sums(session), sizeof *sums);
-    vl_status status = evaluate_steps(session, &route, skipped, sums, err);
-    json_t *scores = json_object();
+    json_t *scores = json_object(), *means = json_object();
+    vl_status status = evaluate_steps(method, &route, when, skipped, sums, means, err);
     *review = NULL;
     if (status == VL_OK && session->settings->training.metrics.count)
         status = vl_score_split(session, split, scores, review, err);
@@ -103,20 +125,25 @@ vl_status vl_evaluate(vl_session *session, vl_split split, json_t *skipped, json
         vl_ranks_reduce(session->ranks, VL_SUM, sums, count_sums(session));
         *metrics = metrics_of(session, sums);
         json_object_update(*metrics, scores);
+        vl_means_report(means, "eval_", *metrics);
         json_object_set_new(*metrics, "eval_samples", json_integer((json_int_t)sums[SAMPLES]));
         json_object_set_new(*metrics, "eval_runtime", vl_json_number(vl_seconds() - started));
     }
+    json_decref(means);
     json_decref(scores);
     free(sums);
     return status;
 }
 
-static vl_status evaluate_and_print(vl_session *session, vl_error *err)
+static vl_status evaluate_and_print(vl_method *method, vl_error *err)
 {
+    vl_session *session = method->session;
     vl_plan_request request = vl_session_request(session);
+    vl_request_groups(&request, session);
     VL_TRY(vl_session_load(session, &request, err));
     json_t *skipped = json_array(), *metrics = NULL, *review = NULL;
-    vl_status status = vl_evaluate(session, vl_inference_split(session), skipped, &metrics, &review, err);
+    vl_status status = vl_evaluate(method, vl_inference_split(session), (vl_method_step){0}, skipped,
+                                   &metrics, &review, err);
     if (status == VL_OK && session->rank == 0) {
         json_dumpf(metrics, stdout, 0);
         putchar('\n');
@@ -129,6 +156,16 @@ static vl_status evaluate_and_print(vl_session *session, vl_error *err)
     json_decref(review);
     json_decref(metrics);
     json_decref(skipped);
+    return status;
+}
+
+static vl_status evaluate_session(vl_session *session, vl_error *err)
+{
+    vl_method *method;
+    vl_status status = vl_method_open(session, &method, err);
+    if (status == VL_OK)
+        status = evaluate_and_print(method, err);
+    vl_method_close(method);
     return status;
 }
 
@@ -152,5 +189,5 @@ vl_status vl_eval_command(vl_settings *settings, vl_error *err)
         VL_TRY(vl_generation_settle(settings, err));
     else if (settings->command.html)
         return vl_fail(err, VL_USAGE, "--html shows scored answers, and so needs --metrics");
-    return vl_infer(settings, evaluate_and_print, err);
+    return vl_infer(settings, evaluate_session, err);
 }

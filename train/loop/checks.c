@@ -28,7 +28,7 @@ vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
 
 static vl_status check_metric(const vl_run *run, vl_error *err)
 {
-    json_t *metrics = vl_empty_metrics(&run->session);
+    json_t *metrics = vl_empty_metrics(run->method);
     vl_status status = VL_OK;
     if (!json_object_get(metrics, run->options->metric_for_best_model)) {
         vl_error_set(err, VL_USAGE, "--metric_for_best_model: this task has no %s",
@@ -161,7 +161,7 @@ static double checkpoints_to_come(const vl_run *run)
     if (options->save_strategy == VL_BY_STEPS)
         count = options->save_steps > 0 ? ceil(steps / (double)vl_run_steps_in(run, options->save_steps)) : 1;
     else if (options->save_strategy == VL_BY_EPOCH)
-        count = ceil(steps / (double)vl_divide_up(run->record.epoch_samples, run->batch));
+        count = ceil(steps / (double)vl_run_epoch_steps(run));
     else if (options->save_strategy == VL_WHEN_BEST || options->load_best_model_at_end ||
              options->save_every_minutes > 0)
         count = 1;

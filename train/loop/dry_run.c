@@ -86,6 +86,7 @@ static vl_status plan_and_report(vl_session *session, vl_error *err)
                                .stage = (int)options->zero_stage};
     vl_request_training(&request, options);
     choose_samples(session, &request);
+    vl_request_groups(&request, session);
     VL_TRY(choose_device(session, &request, err));
     VL_TRY(vl_session_plan(session, &request, err));
 

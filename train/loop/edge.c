@@ -31,7 +31,7 @@ bool vl_run_is_due(const vl_run *run, vl_strategy strategy, double interval)
     if (vl_run_is_over(run))
         return true;
     if (strategy == VL_BY_EPOCH)
-        return record->samples == 0;
+        return record->samples == 0 && record->step % run->method->updates == 0;
     return interval > 0 && record->step % vl_run_steps_in(run, interval) == 0;
 }
 
@@ -74,7 +74,9 @@ static vl_status evaluate(vl_run *run, vl_error *err)
     vl_run_record *record = &run->record;
     double started = vl_seconds();
     json_t *metrics = NULL, *review = NULL;
-    vl_status status = vl_evaluate(&run->session, VL_EVAL_SPLIT, record->skipped, &metrics, &review, err);
+    vl_method_step when = {
+        .step = record->step, .total_steps = record->total_steps, .epochs = vl_record_epochs(record)};
+    vl_status status = vl_evaluate(run->method, VL_EVAL_SPLIT, when, record->skipped, &metrics, &review, err);
     vl_journal_list_skipped(run->journal, run->session.summary, record);
     VL_TRY(status);
     vl_journal_keep_review(run->journal, record->step, review);
@@ -138,8 +140,11 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     vl_run_measure_memory(run);
     request.step = record->step;
     request.best_step = wants_best(run) ? record->best_step : 0;
+    record->method_state = request.optimizer ? vl_method_keep(run->method, record->step) : NULL;
     if (session->rank == 0)
         request.record = vl_record_to_json(record, session->settings);
+    json_decref(record->method_state);
+    record->method_state = NULL;
     VL_TRY(check_saver(run, vl_saver_begin(run->saver, request, err), err));
     vl_ranks_barrier(session->ranks); /* a pass would not wait as long for a rank that still writes */
     run->saved_step = request.optimizer ? record->step : run->saved_step;
@@ -184,12 +189,12 @@ static void prepare_for_saving(vl_run *run)
     const vl_training_options *options = run->options;
     const vl_session *session = &run->session;
     const vl_run_record *record = &run->record;
-    bool saves_on_the_way = options->save_every_minutes > 0 || options->load_best_model_at_end ||
-                            options->save_strategy == VL_WHEN_BEST ||
-                            (options->save_strategy == VL_BY_STEPS &&
-                             vl_run_steps_in(run, options->save_steps) < record->total_steps) ||
-                            (options->save_strategy == VL_BY_EPOCH &&
-                             record->total_steps * run->batch > record->epoch_samples + run->batch);
+    bool saves_on_the_way =
+        options->save_every_minutes > 0 || options->load_best_model_at_end ||
+        options->save_strategy == VL_WHEN_BEST ||
+        (options->save_strategy == VL_BY_STEPS &&
+         vl_run_steps_in(run, options->save_steps) < record->total_steps) ||
+        (options->save_strategy == VL_BY_EPOCH && record->total_steps > vl_run_epoch_steps(run));
     if (!saves_on_the_way)
         return;
     int64_t room = vl_host_free_bytes(session->k, vl_ranks_launch(session->ranks)) / 2;

@@ -14,10 +14,16 @@
 #include <strings.h>
 #include <xxhash.h>
 
-static void add_options(const vl_settings *settings, vl_fingerprint *out)
+static void add_options(const vl_session *session, vl_fingerprint *out)
 {
+    const vl_settings *settings = session->settings;
     vl_fingerprint_add_training_options(out, settings, VL_CHANGING_RESULTS);
-    if (vl_strings_find(&settings->training.metrics,
+    char *losses =
+        vl_strings_join(&settings->tuning.loss_names, " "); /* a single one is stored as a bare word */
+    vl_fingerprint_set(out, "loss_type", "%s", losses);
+    free(losses);
+    if (vl_tasks[session->summary->task].rolls_out ||
+        vl_strings_find(&settings->training.metrics,
                         settings->training.metric_for_best_model + strlen("eval_")) >= 0)
         vl_describe_generation(settings, out);
     /* These follow another option unless they are given, and a change of that one should be named once. */
@@ -33,6 +39,7 @@ static void add_batch(const vl_run *run, vl_fingerprint *out)
 {
     const vl_training_options *options = run->options;
     vl_fingerprint_set(out, "the global batch", "%" PRId64, run->batch);
+    vl_fingerprint_set(out, "the steps for each batch", "%" PRId64, run->method->updates);
     if (options->loss_reduction >= VL_BY_MICRO_BATCH ||
         options->train_sampling_strategy == VL_SAMPLE_BY_LENGTH)
         vl_fingerprint_set(out, "per_device_train_batch_size", "%" PRId64,
@@ -49,7 +56,7 @@ static vl_status describe_run(vl_run *run, vl_error *err)
     const vl_session *session = &run->session;
     const vl_training_options *options = run->options;
     vl_fingerprint *settings = &run->record.settings;
-    add_options(session->settings, settings);
+    add_options(session, settings);
     add_batch(run, settings);
     vl_model_describe_computation(&session->config, settings);
     vl_fingerprint_set(settings, "the device's precision", "%s", vl_dtype_name(session->k->dtype));
@@ -301,8 +308,9 @@ static int64_t total_steps(const vl_run *run)
     const vl_run_record *record = &run->record;
     if (run->options->max_steps > 0)
         return run->options->max_steps;
-    int64_t in_epoch = vl_divide_up(record->epoch_samples, run->batch);
-    int64_t done = record->epoch * in_epoch + vl_divide_up(record->samples, run->batch);
+    int64_t in_epoch = vl_run_epoch_steps(run), updates = run->method->updates;
+    int64_t done = record->epoch * in_epoch + vl_divide_up(record->samples, run->batch) * updates +
+                   record->step % updates;
     return record->step + (int64_t)ceil(run->options->num_train_epochs * (double)in_epoch) - done;
 }
 
@@ -368,6 +376,7 @@ vl_status vl_run_plan_memory(vl_run *run, vl_error *err)
     vl_session *session = &run->session;
     vl_plan_request request = vl_session_request(session);
     vl_request_training(&request, run->options);
+    vl_request_groups(&request, session);
     if (run->resumed_from)
         keep_choices(run, &request);
     VL_TRY(vl_session_plan(session, &request, err));
@@ -387,9 +396,48 @@ static vl_status check_loaded_base(const vl_run *run, vl_error *err)
                    : VL_OK;
 }
 
+/* Of all that decides what the starting model computes for a record, and of nothing that only training reads.
+ */
+static vl_status identify_start(const vl_run *run, uint64_t *identity, vl_error *err)
+{
+    const vl_session *session = &run->session;
+    const vl_tuning_options *tuning = &session->settings->tuning;
+    const vl_summary *summary = session->summary;
+    vl_fingerprint start = {0};
+    vl_model_describe_computation(&session->config, &start);
+    vl_fingerprint_set(&start, "numerics", "%d %d %" PRId64 " %d %d %g", session->k->dtype, run->options->fp8,
+                       tuning->bits, tuning->quant_type, tuning->double_quant,
+                       session->settings->model.adapter ? tuning->lora_alpha : 0);
+    vl_fingerprint_set(&start, "data", "%016" PRIx64 " %s %s", summary->plan_hash,
+                       summary->media_digest ? summary->media_digest : "",
+                       summary->chat_template ? summary->chat_template : "");
+    for (size_t i = 0; i < summary->fingerprint.count; i++)
+        vl_fingerprint_set(&start, summary->fingerprint.items[i].name, "%s",
+                           summary->fingerprint.items[i].value);
+    vl_status status = vl_base_weights_describe(run->base, &start, err);
+    *identity = 0;
+    for (size_t i = 0; i < start.count; i++)
+        *identity = XXH3_64bits_withSeed(start.items[i].value, strlen(start.items[i].value), *identity);
+    vl_fingerprint_free(&start);
+    return status;
+}
+
+static vl_status begin_method(vl_run *run, vl_error *err)
+{
+    json_t *kept = run->record.method_state;
+    run->record.method_state = NULL;
+    vl_method_start start = {run->options->output_dir, .kept = kept};
+    vl_status status = vl_session_agree(&run->session, identify_start(run, &start.identity, err), err);
+    if (status == VL_OK)
+        status = vl_method_begin(run->method, &start, err);
+    json_decref(kept);
+    return status;
+}
+
 vl_status vl_run_restore(vl_run *run, vl_error *err)
 {
     VL_TRY(vl_session_agree(&run->session, check_loaded_base(run, err), err));
+    VL_TRY(begin_method(run, err));
     if (!run->resumed_state)
         return VL_OK;
     if (run->session.rank == 0)

@@ -6,17 +6,18 @@
 #include "train/checkpoint/saver.h"
 #include "train/checkpoint/shards.h"
 #include "train/loop/schedule.h"
+#include "train/methods/method.h"
 #include "train/remote/wandb.h"
 #include "train/report/log/journal.h"
 #include "train/report/meter.h"
-#include "train/session/passes.h"
 #include "train/state/optimizer.h"
 
 typedef struct {
     vl_session session;
     const vl_training_options *options;
     vl_run_record record;
-    int64_t batch; /* the samples of a step, on all ranks */
+    vl_method *method;
+    int64_t batch; /* the samples of a step, or of the method's several, on all ranks */
     vl_schedule schedule;
 
     vl_folder_lock *lock; /* on rank 0, as are the next three */
@@ -29,6 +30,7 @@ typedef struct {
     vl_export export;
     vl_packs *packs;
     vl_step_results results;
+    json_t *values; /* the method's, of the last step */
     vl_meter meter;
     vl_buffer profile;
 
@@ -39,6 +41,7 @@ typedef struct {
     int64_t scheduled_step;   /* the latest for which the schedule needs none */
     bool must_not_save;       /* the weights are suspect, or saving has failed */
     double started_at, saved_at, step_began_at;
+    double examples_at; /* when the report last got some; 0 before that */
 
     /* What the last step's exchange told all ranks. */
     bool signalled, out_of_time, save_is_due;
@@ -49,6 +52,7 @@ typedef struct {
 vl_status vl_run_find_place(vl_run *run, vl_error *err);
 /* Keeps the choices of the checkpoint's plan where they still fit, and says so where not. */
 vl_status vl_run_plan_memory(vl_run *run, vl_error *err);
+/* Begins the method on the starting weights, and then puts the checkpoint's in their place. */
 vl_status vl_run_restore(vl_run *run, vl_error *err);
 /* Puts the best checkpoint's weights in the store, which must not be saved after that, and gives its folder.
  */
@@ -61,6 +65,11 @@ void vl_run_log(vl_run *run, json_t *values);
 int64_t vl_run_steps_in(const vl_run *run, double interval); /* one below 1 is a share of all steps */
 /* Whether the step just done is one at which something with this strategy and interval happens. */
 bool vl_run_is_due(const vl_run *run, vl_strategy strategy, double interval);
+
+static inline int64_t vl_run_epoch_steps(const vl_run *run)
+{
+    return vl_divide_up(run->record.epoch_samples, run->batch) * run->method->updates;
+}
 
 bool vl_run_is_over(const vl_run *run);
 /* What the record says about memory is as of the last call. */

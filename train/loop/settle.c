@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void settle_rates(vl_settings *settings)
+void vl_settle_rates(vl_settings *settings)
 {
     vl_training_options *options = &settings->training;
     if (!VL_GIVEN(settings, training.vision_lr))
@@ -164,7 +164,6 @@ static vl_status settle_folders(vl_training_options *options, vl_error *err)
 vl_status vl_training_settle(vl_settings *settings, vl_error *err)
 {
     VL_TRY(vl_session_settle(settings, false, err));
-    settle_rates(settings);
     VL_TRY(vl_settle_order(settings, err));
     VL_TRY(settle_running(settings, err));
     VL_TRY(settle_folders(&settings->training, err));

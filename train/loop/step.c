@@ -4,12 +4,13 @@
 #include "shared/base/log.h"
 #include "shared/base/random.h"
 #include "train/report/gradients.h"
+#include "train/report/means.h"
 #include "train/session/signals.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-enum { MOST_NAMED_BYTES = 1200 };
+enum { MOST_NAMED_BYTES = 1200, EXAMPLES_EVERY_SECONDS = 60 };
 
 /* What the ranks add up once in a step. The last fields count the ranks for which something is so. */
 typedef struct {
@@ -31,7 +32,7 @@ static void add_local_sums(const vl_run *run, step_sums *sums)
             sums->faults++;
             continue;
         }
-        sums->loss += sample->entry.loss_weight * sample->outcome->loss;
+        sums->loss += vl_result_loss(sample);
         sums->share += sample->entry.loss_share;
         sums->nonfinite_losses += !isfinite(sample->outcome->loss);
     }
@@ -53,12 +54,43 @@ static vl_status admit_faults(vl_run *run, vl_error *err)
     return status;
 }
 
+/* Their pictures take time to copy, so the report gets them now and then, and from the last batch. */
+static bool wants_examples(const vl_run *run)
+{
+    const vl_run_record *record = &run->record;
+    return run->journal &&
+           (run->examples_at == 0 || vl_seconds() - run->examples_at > EXAMPLES_EVERY_SECONDS ||
+            record->total_steps - record->step <= run->method->updates);
+}
+
+static vl_status run_method(vl_run *run, uint64_t key, vl_error *err)
+{
+    const vl_run_record *record = &run->record;
+    json_object_clear(run->values);
+    vl_method_step step = {run->packs,
+                           record->epoch_samples,
+                           true,
+                           key,
+                           record->step,
+                           record->total_steps,
+                           vl_record_epochs(record),
+                           &run->results,
+                           run->values,
+                           wants_examples(run) ? json_array() : NULL};
+    vl_status status = run->method->kind->run(run->method, &step, err);
+    if (status == VL_OK && json_array_size(step.examples)) {
+        vl_journal_keep_examples(run->journal, record->step + 1, step.examples);
+        run->examples_at = vl_seconds();
+    }
+    json_decref(step.examples);
+    return status;
+}
+
 /* Runs the passes, and leaves the gradient of the weighted sum of losses in the store. */
 static vl_status find_gradient(vl_run *run, uint64_t key, step_sums *sums, vl_error *err)
 {
     vl_session *session = &run->session;
-    vl_pass pass = {.training = true, .key = key};
-    VL_TRY(vl_passes_run(session, run->packs, pass, run->record.epoch_samples, &run->results, err));
+    VL_TRY(run_method(run, key, err));
     VL_TRY(vl_optimizer_measure(run->optimizer, sums->squares, err));
     VL_TRY(vl_model_collect(session->model, err));
     add_local_sums(run, sums);
@@ -154,7 +186,7 @@ static void advance(vl_run *run, const step_sums *sums, bool finite)
 {
     vl_run_record *record = &run->record;
     record->step++;
-    record->samples += run->batch;
+    record->samples += record->step % run->method->updates ? 0 : run->batch;
     if (record->samples >= record->epoch_samples) {
         record->epoch++;
         record->samples = 0;
@@ -172,6 +204,11 @@ static void advance(vl_run *run, const step_sums *sums, bool finite)
     record->tokens += (int64_t)sums->tokens;
     record->flops += sums->flops;
     record->seconds += seconds;
+    if (vl_tasks[run->session.summary->task].rolls_out)
+        json_object_set_new(
+            run->values, "update_seconds",
+            vl_json_number(seconds - run->method->rollout_seconds - run->results.waited_seconds));
+    vl_means_add(record->unlogged_values, run->values, 1);
     vl_meter_add(&run->meter,
                  (vl_effort){1, seconds, sums->tokens, sums->flops, run->results.waited_seconds});
 }
@@ -180,7 +217,7 @@ void vl_run_log(vl_run *run, json_t *values)
 {
     json_t *entry = json_pack("{s:I, s:f}", "step", (json_int_t)run->record.step, "epoch",
                               vl_record_epochs(&run->record));
-    json_object_update_new(entry, values);
+    json_object_update_missing_new(entry, values);
     vl_journal_add(run->journal, entry);
     json_array_append_new(run->record.history, entry);
 }
@@ -200,6 +237,10 @@ static void log_step(vl_run *run, const step_sums *sums, double loss)
     }
     vl_meter_log(&run->meter, values);
     json_object_set_new(values, "elapsed_seconds", vl_json_number(vl_seconds() - run->started_at));
+    if (json_object_size(run->record.unlogged_values))
+        json_object_set_new(values, "num_tokens", json_integer(run->record.tokens));
+    vl_means_report(run->record.unlogged_values, "", values);
+    json_object_clear(run->record.unlogged_values);
     vl_run_log(run, values);
     run->record.unlogged_loss = (vl_loss_sum){0};
 }
@@ -216,7 +257,9 @@ static void report(vl_run *run, const step_sums *sums)
         log_step(run, sums, loss);
     if (run->session.rank == 0)
         vl_meter_show(&run->meter,
-                      (vl_standing){record->step, record->total_steps, vl_record_epochs(record), loss}, logs);
+                      (vl_standing){record->step, record->total_steps, vl_record_epochs(record), loss,
+                                    json_array_get(record->history, json_array_size(record->history) - 1)},
+                      logs);
 }
 
 static vl_status dump_gradients(vl_run *run, const step_sums *sums, vl_error *err)

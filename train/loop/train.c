@@ -17,9 +17,9 @@
 static void size_epoch(vl_run *run)
 {
     const vl_training_options *options = run->options;
-    int64_t across_ranks = options->per_device_train_batch_size * run->session.size;
+    int64_t across_ranks = run->method->micro_batch * run->session.size;
     int64_t samples = run->session.summary->splits[VL_TRAIN_SPLIT].samples;
-    run->batch = across_ranks * options->gradient_accumulation_steps;
+    run->batch = across_ranks * run->method->accumulation;
     run->record.epoch_samples = options->dataloader_drop_last ? samples - samples % across_ranks : samples;
 }
 
@@ -31,10 +31,11 @@ static void start_feed(vl_run *run)
     route.first.reduction = options->loss_reduction;
     route.first.epoch = run->record.epoch;
     route.first.first_sample = run->record.samples;
-    route.first.micro_batch = (int32_t)options->per_device_train_batch_size;
-    route.first.accumulation = (int32_t)options->gradient_accumulation_steps;
+    route.first.micro_batch = (int32_t)run->method->micro_batch;
+    route.first.accumulation = (int32_t)run->method->accumulation;
     route.epoch_samples = run->record.epoch_samples;
-    route.steps = run->record.total_steps - run->record.step;
+    route.steps =
+        vl_divide_up(run->record.total_steps, run->method->updates) - run->record.step / run->method->updates;
     if (!vl_run_is_over(run))
         run->packs = vl_feed_start(run->session.feed, &route);
 }
@@ -122,7 +123,7 @@ static vl_status prepare(vl_run *run, vl_error *err)
     if (session->rank == 0) {
         vl_report_batch(run->options, session->size);
         vl_log("Steps: %lld in all, %lld in an epoch, %.0f of warm-up", (long long)run->record.total_steps,
-               (long long)vl_divide_up(run->record.epoch_samples, run->batch), run->schedule.warmup_steps);
+               (long long)vl_run_epoch_steps(run), run->schedule.warmup_steps);
     }
     VL_TRY(vl_session_load(session, NULL, err));
     VL_TRY(vl_run_restore(run, err));
@@ -236,6 +237,8 @@ static vl_status start_to_end(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
     VL_TRY(vl_session_open(session, err));
+    vl_settle_rates(session->settings);
+    VL_TRY(vl_method_open(session, &run->method, err));
     size_epoch(run);
     VL_TRY(vl_session_agree(session, vl_check_run(run, err), err));
     VL_TRY(vl_run_find_place(run, err));
@@ -268,6 +271,7 @@ static vl_status finish_reporting(vl_run *run, vl_status status, vl_error *err)
 
 static vl_status close_run(vl_run *run, vl_status status, vl_error *err)
 {
+    vl_method_close(run->method);
     vl_packs_close(run->packs);
     vl_saver_destroy(run->saver);
     vl_base_weights_close(run->base);
@@ -285,6 +289,7 @@ static vl_status close_run(vl_run *run, vl_status status, vl_error *err)
         vl_ranks_leave(ranks);
     vl_folder_lock_release(run->lock);
     vl_step_results_free(&run->results);
+    json_decref(run->values);
     vl_record_free(&run->record);
     vl_buffer_free(&run->profile);
     free(run->resumed_from);
@@ -298,7 +303,10 @@ vl_status vl_train_command(vl_settings *settings, vl_error *err)
     if (settings->training.dry_run)
         return vl_dry_run(settings, err);
     vl_signals_catch();
-    vl_run run = {.session = {settings}, .options = &settings->training, .started_at = vl_seconds()};
+    vl_run run = {.session = {settings},
+                  .options = &settings->training,
+                  .values = json_object(),
+                  .started_at = vl_seconds()};
     vl_record_init(&run.record);
     vl_status status = vl_session_report(&run.session, start_to_end(&run, err), err);
     return close_run(&run, status, err);

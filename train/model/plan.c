@@ -148,14 +148,14 @@ static vl_cache_plan cache_for(const vl_plan_request *request, int64_t slots)
     return cache;
 }
 
-/* Gives generation as many slots as fit. Beside training, it gets only the memory that training has anyway.
- */
+/* Gives generation as many slots as fit. Where it only scores a training run, it gets only the memory that
+ * training has anyway. */
 static void enlarge_cache(const planner *p, vl_memory_plan *plan)
 {
     const vl_plan_request *request = p->request;
     int64_t most = request->sequences ? request->sequences : request->gpu ? GPU_SEQUENCES : CPU_SEQUENCES;
     most = request->new_tokens ? VL_MIN(most, request->prompts * VL_MAX(request->copies, 1)) : 0;
-    int64_t limit = request->optimizer ? plan->total_bytes : plan->budget;
+    int64_t limit = request->optimizer && !request->copies ? plan->total_bytes : plan->budget;
     for (int64_t fewest = 2; fewest <= most;) {
         vl_memory_plan larger = *plan;
         int64_t slots = (fewest + most) / 2;

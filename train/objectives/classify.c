@@ -294,6 +294,7 @@ static json_t *show(const vl_summary *summary, double value)
 const vl_objective vl_classify_objective = {
     .name = "classify",
     .head = &score_head,
+    .losses = VL_LOSS_TYPES,
     .adopt = adopt,
     .weigh_classes = weigh_classes,
     .count_sums = count_sums,

@@ -3,16 +3,24 @@
 #pragma once
 
 #include "shared/data/summary.h"
-#include "train/model/model.h"
+#include "train/model/plan.h"
 
 typedef struct {
     const char *name; /* of its task */
     const vl_head_kind *head;
+    const char *losses; /* the choices of --loss_type, as "default|other" */
+    bool sums_losses;   /* so that several may be named */
     /* Fits `config` to the data, and refuses options or a stored head that do not suit it. */
     vl_status (*adopt)(vl_model_config *config, const vl_tuning_options *tuning, const vl_summary *summary,
                        vl_error *err);
 
     /* The rest may be NULL. */
+    const vl_option_group *options[2]; /* which objectives that do not list them refuse */
+    /* Fills in the task's own defaults. Only the data tells the task, so this comes after all other settling.
+     */
+    vl_status (*settle)(vl_settings *settings, vl_error *err);
+    /* Makes a request for the data's samples into one for the groups that the model will see. */
+    void (*plan_groups)(const vl_settings *settings, const vl_summary *summary, vl_plan_request *request);
     /* For a pack's address: a weight for each class, which the caller frees, or NULL if all are equal. */
     vl_status (*weigh_classes)(const vl_tuning_options *tuning, const vl_summary *summary, double **weights,
                                vl_error *err);
@@ -27,8 +35,15 @@ typedef struct {
     const char *head_name; /* for messages, if a model may lack the head */
 } vl_objective;
 
-extern const vl_objective vl_sft_objective, vl_classify_objective;
+extern const vl_objective vl_sft_objective, vl_classify_objective, vl_dpo_objective, vl_grpo_objective;
 
-const vl_objective *vl_objective_of_data(const vl_summary *summary);
+const vl_objective *vl_objective_of_task(int task);
 /* Where there is no data: the one whose head the model has. */
 const vl_objective *vl_objective_of_model(const vl_model_config *config);
+
+/* Refuses the losses and options of other objectives, and then lets this one settle. */
+vl_status vl_objective_settle(const vl_objective *objective, vl_settings *settings, vl_error *err);
+
+/* `adopt` for any objective with the language head. */
+vl_status vl_adopt_language_model(vl_model_config *config, const vl_tuning_options *tuning,
+                                  const vl_summary *summary, vl_error *err);

@@ -131,10 +131,9 @@ static void append_picture(vl_buffer *page, json_t *example, json_t *picture, bo
 
 /* The page */
 
-static void append_example(vl_buffer *page, json_t *example)
+static void begin_example(vl_buffer *page, json_t *example)
 {
-    json_t *pictures = json_object_get(example, "pictures"),
-           *references = json_object_get(example, "references");
+    json_t *pictures = json_object_get(example, "pictures");
     vl_buffer_append_text(page, "<article><div class='pictures'>\n");
     for (size_t i = 0; i < json_array_size(pictures); i++)
         append_picture(page, example, json_array_get(pictures, i), i == 0 && has_regions(example));
@@ -142,10 +141,16 @@ static void append_example(vl_buffer *page, json_t *example)
     append_value(page, json_object_get(example, "place"));
     vl_buffer_append_text(page, json_object_get(example, "id") ? ", id " : "");
     append_value(page, json_object_get(example, "id"));
-    vl_buffer_append_text(page, " &middot; ");
+    vl_buffer_append_text(page, json_object_get(example, "scores") ? " &middot; " : "");
     append_scores(page, json_object_get(example, "scores"));
     vl_buffer_append_text(page, "</p>\n");
     append_text(page, json_object_get(example, "question"));
+}
+
+static void append_example(vl_buffer *page, json_t *example)
+{
+    json_t *references = json_object_get(example, "references");
+    begin_example(page, example);
     vl_buffer_printf(page, "<div><h3 class='reference'>Reference%s</h3>\n",
                      vl_plural((int64_t)json_array_size(references)));
     for (size_t i = 0; i < json_array_size(references); i++)
@@ -170,6 +175,27 @@ void vl_answers_append(vl_buffer *page, json_t *review)
                      number(review, "answers"), number(review, "distinct"), number(review, "cut"));
     for (size_t i = 0; i < json_array_size(examples); i++)
         append_example(page, json_array_get(examples, i));
+}
+
+void vl_trained_answers_append(vl_buffer *page, json_t *review)
+{
+    json_t *examples = json_object_get(review, "examples");
+    vl_buffer_printf(page, "<h2>Answers that step %.0f learned from</h2>\n", number(review, "step"));
+    for (size_t i = 0; i < json_array_size(examples); i++) {
+        json_t *answers = json_object_get(json_array_get(examples, i), "answers");
+        begin_example(page, json_array_get(examples, i));
+        for (size_t k = 0; k < json_array_size(answers); k++) {
+            const json_t *answer = json_array_get(answers, k);
+            vl_buffer_printf(page, "<div><h3 class='%s'>", k ? "answer" : "reference");
+            append_value(page, json_object_get(answer, "title"));
+            if (json_is_number(json_object_get(answer, "reward")))
+                vl_buffer_printf(page, ", reward %.4g", number(answer, "reward"));
+            vl_buffer_append_text(page, "</h3>\n");
+            append_text(page, json_object_get(answer, "text"));
+            vl_buffer_append_text(page, "</div>");
+        }
+        vl_buffer_append_text(page, "</div></article>\n");
+    }
 }
 
 vl_status vl_answers_write_page(const char *path, const char *model, json_t *review, vl_error *err)

@@ -70,6 +70,10 @@ static void append_training(vl_buffer *page, const json_t *entries)
                      "<p>Logged so far: %.0f steps and %.0f tokens, in %s of training.</p>\n<section>\n",
                      last_step(entries), tokens, vl_duration(seconds).text);
     append_chart(page, entries, "Loss", "loss", NULL);
+    append_chart(page, entries, "Reward", "reward", NULL);
+    append_chart(page, entries, "Tokens in an answer", "completions/mean_length", NULL);
+    append_chart(page, entries, "Margin of the chosen answers", "rewards/margins", NULL);
+    append_chart(page, entries, "Pairs in the right order", "rewards/accuracies", NULL);
     append_chart(page, entries, "Gradient norm", "grad_norm", NULL);
     append_chart(page, entries, "Learning rate", "learning_rate", NULL);
     append_chart(page, entries, "Tokens per second", "tokens_per_second", NULL);
@@ -115,7 +119,7 @@ static void append_skipped(vl_buffer *page, const json_t *skipped)
 }
 
 static vl_status write_page(const vl_settings *settings, const json_t *entries, json_t *review,
-                            const json_t *skipped, vl_error *err)
+                            json_t *trained, const json_t *skipped, vl_error *err)
 {
     const char *folder = settings->training.output_dir;
     char *path =
@@ -128,6 +132,8 @@ static vl_status write_page(const vl_settings *settings, const json_t *entries, 
     append_evaluation(&page, entries);
     if (review)
         vl_answers_append(&page, review);
+    if (trained)
+        vl_trained_answers_append(&page, trained);
     append_skipped(&page, skipped);
     vl_html_end(&page);
     vl_status status = vl_file_write(path, page.data, page.size, err);
@@ -145,14 +151,19 @@ vl_status vl_report_command(vl_settings *settings, vl_error *err)
     char *metrics_path = vl_path_join(settings->training.output_dir, "metrics.jsonl");
     char *skipped_path = vl_path_join(settings->training.output_dir, "skipped.jsonl");
     char *review_path = vl_path_join(settings->training.output_dir, VL_REVIEW_FILE);
-    json_t *entries = json_array(), *skipped = json_array(), *review = NULL;
+    char *trained_path = vl_path_join(settings->training.output_dir, VL_TRAINED_ANSWERS_FILE);
+    json_t *entries = json_array(), *skipped = json_array(), *review = NULL, *trained = NULL;
     vl_status status = read_lines(metrics_path, entries, err);
     if (status == VL_OK && vl_is_file(skipped_path))
         status = read_lines(skipped_path, skipped, err);
     if (status == VL_OK && vl_is_file(review_path))
         status = vl_json_read(review_path, &review, err);
+    if (status == VL_OK && vl_is_file(trained_path))
+        status = vl_json_read(trained_path, &trained, err);
     if (status == VL_OK)
-        status = write_page(settings, entries, review, skipped, err);
+        status = write_page(settings, entries, review, trained, skipped, err);
+    json_decref(trained);
+    free(trained_path);
     json_decref(review);
     free(review_path);
     json_decref(skipped);

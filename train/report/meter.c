@@ -37,8 +37,12 @@ void vl_meter_show(vl_meter *meter, vl_standing now, bool logged)
     meter->shown_at = vl_seconds();
     const vl_effort *recent = &meter->recent;
     vl_buffer line = {0};
-    vl_buffer_printf(&line, "step %lld/%lld  epoch %.2f  loss %.4f  %.0f tokens/s", (long long)now.step,
-                     (long long)now.total_steps, now.epochs, now.loss, recent->tokens / recent->seconds);
+    vl_buffer_printf(&line, "step %lld/%lld  epoch %.2f  loss %.4f", (long long)now.step,
+                     (long long)now.total_steps, now.epochs, now.loss);
+    for (const char *const *key = (const char *const[]){"reward", "rewards/accuracies", NULL}; *key; key++)
+        if (json_is_number(json_object_get(now.entry, *key)))
+            vl_buffer_printf(&line, "  %s %.3f", *key, json_number_value(json_object_get(now.entry, *key)));
+    vl_buffer_printf(&line, "  %.0f tokens/s", recent->tokens / recent->seconds);
     if (meter->peak_flops > 0)
         vl_buffer_printf(&line, "  %.0f%% of peak",
                          100 * recent->flops / recent->seconds / meter->peak_flops);

@@ -23,6 +23,7 @@ void vl_meter_log(vl_meter *meter, json_t *entry);
 typedef struct {
     int64_t step, total_steps;
     double epochs, loss;
+    const json_t *entry; /* the latest in the log, for its rewards; or NULL */
 } vl_standing;
 
 /* The progress line: after any step on a terminal, and elsewhere after a logged step or a silent minute. */

@@ -19,7 +19,8 @@ vl_status vl_generation_settle(vl_settings *settings, vl_error *err)
 {
     static const vl_option_id sampling[] = {VL_OPTION(command.temperature), VL_OPTION(command.top_k),
                                             VL_OPTION(command.top_p)};
-    for (size_t i = 0; i < VL_COUNT(sampling) && !settings->command.do_sample; i++)
+    bool draws = settings->command.do_sample || vl_has_rewards(&settings->tuning.rewards);
+    for (size_t i = 0; i < VL_COUNT(sampling) && !draws; i++)
         if (vl_settings_origin(settings, sampling[i]))
             return vl_fail(err, VL_USAGE, "--%s needs --do_sample; without it, answers are greedy",
                            vl_option_name(sampling[i]));

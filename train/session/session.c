@@ -81,9 +81,13 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
 {
     const vl_tuning_options *tuning = &session->settings->tuning;
     const vl_summary *summary = session->summary;
-    const vl_objective *objective = session->objective =
-        summary ? vl_objective_of_data(summary) : vl_objective_of_model(&session->config);
-    session->has_new_head = objective->head != vl_objective_of_model(&session->config)->head;
+    const vl_objective *objective =
+        vl_objective_of_task(summary ? summary->task : session->settings->data.task);
+    const vl_objective *stored = vl_objective_of_model(&session->config);
+    session->objective = objective = summary || objective->head == stored->head ? objective : stored;
+    session->has_new_head = objective->head != stored->head;
+    if (summary || objective->settle)
+        VL_TRY(vl_objective_settle(objective, session->settings, err));
     if (summary) {
         int32_t added = (int32_t)summary->added_tokens.count;
         bool known = false;
@@ -232,6 +236,12 @@ vl_plan_request vl_session_request(const vl_session *session)
     return request;
 }
 
+void vl_request_groups(vl_plan_request *request, const vl_session *session)
+{
+    if (session->objective->plan_groups)
+        session->objective->plan_groups(session->settings, session->summary, request);
+}
+
 void vl_request_training(vl_plan_request *request, const vl_training_options *options)
 {
     request->optimizer = vl_optimizer_kinds[options->optim];
@@ -332,7 +342,7 @@ static vl_status create_store(vl_session *session, vl_error *err)
 
 static vl_status read_for_generation(vl_session *session, vl_error *err)
 {
-    if (!session->plan.model.cache.new_tokens)
+    if (!session->plan.model.cache.new_tokens && !session->plan.model.answers)
         return VL_OK;
     const char *folder = vl_text_folder(session->model_folder, session->settings->model.adapter);
     return vl_generation_read(session->settings, folder, &session->summary->added_tokens, &session->tokenizer,

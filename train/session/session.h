@@ -37,7 +37,7 @@ typedef struct {
     /* From vl_session_load() on. */
     vl_memory_plan plan;
     vl_store *store;
-    vl_tokenizer *tokenizer; /* these two only if the plan is for generation too */
+    vl_tokenizer *tokenizer; /* these two only if the plan is for generation or for groups */
     vl_sampling sampling;
     int64_t free_at_start;
     double *class_weights; /* NULL if all are equal */
@@ -61,6 +61,8 @@ vl_plan_request vl_session_request(const vl_session *session);
 void vl_request_data(vl_plan_request *request, const vl_summary *summary);
 /* Turns one into a request for training, as the flags ask for it. */
 void vl_request_training(vl_plan_request *request, const vl_training_options *options);
+/* Last: makes room for the objective's groups, if it has any. */
+void vl_request_groups(vl_plan_request *request, const vl_session *session);
 /* vl_plan_memory(), whose refusal also tells if training less of the model would fit. With --metrics, the
  * plan has room to generate. */
 vl_status vl_session_plan(vl_session *session, const vl_plan_request *request, vl_error *err);

@@ -94,7 +94,8 @@ static vl_status write_turns(const vl_writing *writing, vl_sequence *sequence, v
     const bool *trains_formatting = writing->template->details;
     if (*trains_formatting && vl_sequence_labels(sequence)) /* every turn ends in a lone newline */
         train_formatting(writing, sequence, sequence->ids.items[tokens - 1]);
-    if (writing->options->answers_optional && turns[conversation->turns.count - 1].role != VL_ASSISTANT) {
+    if (vl_answers_are_optional(writing->options) &&
+        turns[conversation->turns.count - 1].role != VL_ASSISTANT) {
         open_answer(writing, sequence);
         sequence->kept_tail = sequence->prompt_tokens - tokens + VL_QWEN_TURN_END_TOKENS;
     }

@@ -198,7 +198,7 @@ static vl_status write_record(const vl_writing *writing, vl_sequence *sequence, 
         return write_chunks(writing, sequence, err);
     for (size_t i = 0; i < conversation->turns.count; i++)
         write_turn(writing, sequence, &conversation->turns.items[i]);
-    if (writing->options->answers_optional &&
+    if (vl_answers_are_optional(writing->options) &&
         conversation->turns.items[conversation->turns.count - 1].role != VL_ASSISTANT)
         vl_qwen_open_prompt(writing, sequence);
     return VL_OK;

@@ -47,7 +47,8 @@ static inline size_t vl_written_turns(const vl_writing *writing)
 static inline bool vl_ends_in_prompt(const vl_writing *writing)
 {
     const vl_turn *last = &writing->conversation->turns.items[writing->conversation->turns.count - 1];
-    return !vl_writes_answers(writing) || (writing->options->answers_optional && last->role != VL_ASSISTANT);
+    return !vl_writes_answers(writing) ||
+           (vl_answers_are_optional(writing->options) && last->role != VL_ASSISTANT);
 }
 
 /* A media form: the tokens that stand for a picture or a clip, wherever a template puts it. To add one, write

@@ -1,5 +1,6 @@
 /* The default format: a chat in any of the shapes of shapes.c, with its media beside it or within it. */
 #include "prep/records/formats/messages.h"
+#include "prep/records/formats/pairs.h"
 #include "prep/records/formats/proposal.h"
 #include "prep/records/formats/shapes.h"
 #include "prep/records/formats/tools.h"
@@ -17,7 +18,7 @@ static bool is_false(const json_t *value)
     return json_is_false(value);
 }
 
-#define PREFERENCE "belongs to a preference pair, which this task cannot learn from"
+#define PREFERENCE "belongs to a preference pair, which --task dpo learns from"
 #define UNWANTED "is false, which marks an answer that must not be learned"
 
 /* Fields that change what a record means, and that nothing here honours. */
@@ -42,7 +43,7 @@ static const struct {
 static vl_status refuse_fields(const vl_shaping *shaping, vl_error *err)
 {
     bool learns_answers =
-        vl_tasks[shaping->options->task].learns_answers && !shaping->options->answers_optional;
+        vl_tasks[shaping->options->task].learns_answers && !vl_answers_are_optional(shaping->options);
     for (size_t i = 0; i < VL_COUNT(refused_fields); i++) {
         const char *name = refused_fields[i].name;
         if ((learns_answers || !refused_fields[i].concerns_answers) &&
@@ -104,15 +105,22 @@ static vl_status read_fields(vl_shaping *shaping, vl_error *err)
     json_t *objects = vl_member(conversation->record, "objects");
     if (vl_either_member(objects, "ref", "bbox"))
         conversation->objects = vl_take_field(shaping, "objects");
-    json_t *system = vl_take_field(shaping, "system"), *messages;
+    json_t *system = vl_take_field(shaping, "system");
     vl_media_queue queues[2];
     queues[0] = take_media(shaping, false);
     queues[1] = take_media(shaping, true);
     VL_TRY(vl_tools_read(vl_take_field(shaping, "tools"), &conversation->tools, err));
+    vl_pair_messages pair = {0};
+    if (vl_tasks[shaping->options->task].has_pairs)
+        VL_TRY(vl_pair_take_answers(shaping, &pair, err));
     VL_TRY(refuse_fields(shaping, err));
-    VL_TRY(vl_shape_messages(shaping, &messages, err));
+    VL_TRY(shaping->is_pair ? vl_pair_find_prompt(shaping, &pair, err)
+                            : vl_shape_messages(shaping, &pair.prompt, err));
+    json_t *messages = pair.prompt;
     VL_TRY(read_system(shaping, system, messages, err));
     VL_TRY(vl_messages_read(messages, queues, conversation, err));
+    if (shaping->is_pair)
+        VL_TRY(vl_pair_read_answers(&pair, conversation, err));
     if (!conversation->media.count && has_stray_media(shaping, queues[0].marks || queues[1].marks))
         return vl_propose_media_columns(shaping, err);
     VL_TRY(vl_media_queue_finish(&queues[0], err));
@@ -126,7 +134,8 @@ static vl_status read_chat(const vl_reading *reading, vl_conversation *conversat
     vl_parse_nested_fields(conversation->record);
     vl_shaping shaping = {reading->options, conversation, json_copy(conversation->record)};
     vl_status status = read_fields(&shaping, err);
-    vl_add_other_keys(shaping.unread, (const char *const[]){NULL}, "", &conversation->unused);
+    if (!vl_tasks[reading->options->task].rolls_out) /* rewards get them all */
+        vl_add_other_keys(shaping.unread, (const char *const[]){NULL}, "", &conversation->unused);
     json_decref(shaping.unread);
     return status;
 }

@@ -47,6 +47,12 @@ static const role_name *role_of(const json_t *message)
     return NULL;
 }
 
+bool vl_message_is_answer(const json_t *message)
+{
+    const role_name *role = role_of(message);
+    return role && role->role == VL_ASSISTANT;
+}
+
 bool vl_messages_open_with_system(const json_t *messages)
 {
     const role_name *first = role_of(json_array_get(messages, 0));

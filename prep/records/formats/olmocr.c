@@ -2,6 +2,7 @@
 #include "prep/records/formats/batches.h"
 #include "prep/records/formats/media.h"
 #include "prep/records/parse.h"
+#include "shared/data/task.h"
 #include "shared/files/json.h"
 #include "shared/text/tokenizers/spaces.h"
 
@@ -70,7 +71,7 @@ static vl_status read_record(const vl_reading *reading, vl_conversation *convers
     conversation->id = vl_member(conversation->record, "custom_id");
     json_t *answer;
     VL_TRY(vl_batches_answer(reading, id, &answer, &lack, err));
-    if (!answer && !reading->options->answers_optional) {
+    if (!answer && !vl_answers_are_optional(reading->options)) {
         conversation->left_out = lack;
         return VL_OK;
     }

@@ -151,7 +151,7 @@ vl_status vl_propose_columns(const vl_shaping *shaping, const char *question, co
 {
     const vl_data_options *options = shaping->options;
     bool learns_answers = vl_tasks[options->task].learns_answers;
-    bool lacks_answer = !answer && learns_answers && !options->answers_optional;
+    bool lacks_answer = !answer && learns_answers && !shaping->is_pair && !vl_answers_are_optional(options);
     proposal draft = {shaping, json_object()};
     if (question)
         propose(&draft, question, "");

@@ -39,7 +39,8 @@ void vl_parse_nested_fields(json_t *record)
 {
     static const char *const always[] = {"history", "images",  "image",   "videos",
                                          "video",   "objects", "answers", NULL};
-    static const char *const if_messages[] = {"prompt", "completion", "chosen", "rejected", NULL};
+    static const char *const if_messages[] = {
+        "prompt", "completion", "chosen", "rejected", "rejected_response", "rejected_messages", NULL};
     for (void *at = json_object_iter(record); at; at = json_object_iter_next(record, at)) {
         const char *name = json_object_iter_key(at), *text = json_string_value(json_object_iter_value(at));
         if (!text || (*text != '[' && *text != '{'))
@@ -237,11 +238,16 @@ static const char *question_name(const json_t *record, const char *preferred)
     return NULL;
 }
 
-/* The row of the record's answer, or -1. An empty list is none. */
-static int answer_row(const json_t *record)
+/* The row of the record's answer, or -1. An empty list is none, and what only a reward can read is left to
+ * it. */
+static int answer_row(const vl_shaping *shaping, const json_t *record)
 {
+    bool has_rewards = vl_tasks[shaping->options->task].rolls_out;
     for (int i = 0; i < (int)VL_COUNT(exchanges); i++) {
         json_t *answer = vl_member(record, exchanges[i].answer);
+        if (has_rewards && !is_message_list(answer) && !is_part_list(answer) &&
+            !references_in(shaping->conversation, answer))
+            continue;
         if (json_is_string(answer) || !vl_is_empty(answer))
             return i;
     }
@@ -266,13 +272,13 @@ static vl_status add_exchange(vl_shaping *shaping, bool has_media, json_t *messa
     const vl_data_options *options = shaping->options;
     json_t *record = shaping->conversation->record;
     bool learns_answers = vl_tasks[options->task].learns_answers;
-    int row = learns_answers ? answer_row(record) : -1;
+    int row = learns_answers ? answer_row(shaping, record) : -1;
     const char *question =
         question_name(record, !learns_answers                            ? "prompt"
                               : row < 0 || vl_member(record, "question") ? "question"
                                                                          : exchanges[row].question);
     const char *answer = row < 0 ? NULL : exchanges[row].answer;
-    bool lacks_answer = learns_answers && !answer && !options->answers_optional;
+    bool lacks_answer = learns_answers && !answer && !shaping->is_pair && !vl_answers_are_optional(options);
     /* Media alone are a prompt, unless another field may be the question. */
     bool lacks_question =
         !question &&
@@ -304,7 +310,7 @@ static bool ends_in_question(const json_t *messages)
 static vl_status add_chat(vl_shaping *shaping, const char *name, json_t *messages, vl_error *err)
 {
     VL_TRY(add_list(shaping, name, messages, err));
-    int row = answer_row(shaping->unread);
+    int row = answer_row(shaping, shaping->unread);
     if (row >= 0 && ends_in_question(messages) && vl_tasks[shaping->options->task].learns_answers)
         return add_answer(shaping, exchanges[row].answer, messages, err);
     return VL_OK;

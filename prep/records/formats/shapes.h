@@ -9,6 +9,7 @@ typedef struct {
     vl_conversation *conversation;
     json_t *unread;   /* the record's fields that nothing has taken yet */
     bool is_exchange; /* it has a question, and no list of messages */
+    bool is_pair;     /* other fields hold its answers */
 } vl_shaping;
 
 /* Marks the field as used, and gives its value, or NULL. */

@@ -24,7 +24,7 @@ static const vl_option rows[] = {
     {"system", VL_TEXT, FIELD(system), .help = "A system turn for the records that start without one"},
     {"pixel_rule", VL_TEXT, FIELD(pixel_rule), .help = "How pictures and clips are sized; by default, as the model's family does it"},
 
-    {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify", .help = "Learn to write the answers, or to give each record's label"},
+    {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify|dpo|grpo", .help = "Learn to write the answers, to give each record's label, to prefer the chosen answer of a pair, or to earn rewards"},
     {"labels", VL_LIST, FIELD(labels), .help = "The class names, in the order of their numbers; by default, the data's names in sorted order"},
     {"default_labels", VL_LIST, FIELD(default_labels), .help = "The class names if neither --labels nor the model's head gives any"},
     {"num_labels", VL_INT, FIELD(num_labels), .max = 1 << 20, .help = "The number of classes, by default from the data; 1 means regression"},
@@ -57,7 +57,7 @@ static const vl_option rows[] = {
     {"video_max_pixels", VL_INT, FIELD(video_max_pixels), .max = 1 << 27, .help = "Shrink frames to this area; by default 768 tokens' worth"},
     {"video_total_pixels", VL_INT, FIELD(video_total_pixels), .max = 1e10, .help = "A clip's budget, as frame area times pairs of frames; by default 16,384 tokens' worth"},
 
-    {"model_max_length", VL_INT, FIELD(model_max_length), "32768", .min = 2, .max = 1 << 22, .help = "The most tokens in a sample"},
+    {"model_max_length", VL_INT, FIELD(model_max_length), "32768", .min = 2, .max = 1 << 22, .aliases = "max_length", .help = "The most tokens in a sample, or in a prompt with either answer of its pair"},
     {"on_overlength", VL_CHOICE, FIELD(on_overlength), "error", .choices = "error|skip|truncate", .help = "What becomes of a longer sample; truncate cuts text from the end, never part of an image"},
     {"on_bad_record", VL_CHOICE, FIELD(on_bad_record), "error", .choices = "error|skip", .help = "What becomes of a record that cannot be used"},
     {"max_bad_records", VL_INT, FIELD(max_bad_records), .min = 1, .help = "Stop if more bad records than this are skipped; by default 100 or 5% of the records, whichever is more"},

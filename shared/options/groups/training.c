@@ -22,7 +22,7 @@ static const vl_option rows[] = {
     {"shuffle", VL_SWITCH, FIELD(shuffle), "true", .changes_results = true, .help = "False means --train_sampling_strategy sequential"},
     {"group_by_length", VL_SWITCH, FIELD(group_by_length), "false", .changes_results = true, .help = "The same as --train_sampling_strategy group_by_length"},
 
-    {"learning_rate", VL_FLOAT, FIELD(learning_rate), "5e-5", .changes_results = true, .help = "AdamW's highest rate"},
+    {"learning_rate", VL_FLOAT, FIELD(learning_rate), "5e-5", .changes_results = true, .help = "AdamW's highest rate; by default 1e-6 for dpo and grpo"},
     {"vision_lr", VL_FLOAT, FIELD(vision_lr), .changes_results = true, .help = "The vision tower's rate, if not --learning_rate"},
     {"merger_lr", VL_FLOAT, FIELD(merger_lr), .changes_results = true, .help = "The merger's rate, if not --learning_rate"},
     {"head_lr", VL_FLOAT, FIELD(head_lr), .changes_results = true, .help = "The score head's rate, if not --learning_rate"},

@@ -48,9 +48,9 @@ static const vl_option rows[] = {
      .help = "Spread this share of each target over all tokens or classes"},
     {"router_aux_loss_coef", VL_FLOAT, FIELD(router_aux_loss_coef), "0", .changes_results = true,
      .help = "The weight of the loss that spreads each sample's tokens evenly over a mixture's experts"},
-    {"loss_type", VL_CHOICE, FIELD(loss_type), "cross_entropy", .changes_results = true,
-     .choices = "cross_entropy|focal_loss|class_balanced_cross_entropy|class_balanced_focal_loss",
-     .help = "The loss of --task classify"},
+    {"loss_type", VL_LIST, FIELD(loss_names),
+     .help = "For classify: cross_entropy, focal_loss, class_balanced_cross_entropy or class_balanced_focal_loss. "
+             "For dpo: one or more of sigmoid, ipo, bco_pair, simpo, orpo and sft. For grpo: dapo, grpo or dr_grpo. The first is the default"},
     {"focal_alpha", VL_LIST, FIELD(focal_alpha), .changes_results = true,
      .help = "A weight for each class, for focal_loss"},
     {"focal_gamma", VL_FLOAT, FIELD(focal_gamma), "0", .changes_results = true,

@@ -1,7 +1,7 @@
 /* Options that decide which tensors train, and on what loss. */
 #pragma once
 
-#include "shared/options/groups/option.h"
+#include "shared/options/groups/feedback.h"
 
 typedef enum { VL_NO_BIASES, VL_ALL_BIASES, VL_ADAPTED_BIASES } vl_lora_bias;
 typedef enum { VL_QUANT_NF4, VL_QUANT_FP4 } vl_quant_type;
@@ -30,11 +30,16 @@ typedef struct {
     bool double_quant;
 
     double label_smoothing_factor, router_aux_loss_coef;
-    vl_loss_type loss_type;
+    vl_strings loss_names;  /* none means the task's default */
+    vl_loss_type loss_type; /* the one of this kind that they name, once the options are settled */
     vl_strings focal_alpha;
     double focal_gamma, class_balanced_beta;
     int64_t mlp_head_dim;
     double mlp_head_dropout;
+
+    vl_feedback_options feedback;
+    vl_preference_options preferences;
+    vl_reward_options rewards;
 } vl_tuning_options;
 
 extern const vl_option_group vl_tuning_group;
@@ -43,6 +48,8 @@ static inline double vl_lora_alpha(const vl_tuning_options *tuning)
 {
     return tuning->lora_alpha > 0 ? tuning->lora_alpha : 2.0 * (double)tuning->lora_rank;
 }
+
+#define VL_LOSS_TYPES "cross_entropy|focal_loss|class_balanced_cross_entropy|class_balanced_focal_loss"
 
 /* As peft and bitsandbytes spell them. */
 const char *vl_lora_bias_name(vl_lora_bias bias);

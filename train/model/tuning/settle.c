@@ -1,5 +1,7 @@
 #include "train/model/tuning/tuning.h"
 
+#include "shared/options/catalog.h"
+
 #include <inttypes.h>
 
 /* Launch scripts keep these beside `--lora_enable False`, which is no mistake. Forgetting that flag is one.
@@ -44,8 +46,11 @@ static vl_status settle_adapters(vl_settings *settings, vl_error *err)
     return VL_OK;
 }
 
-static vl_status check_loss(const vl_tuning_options *tuning, vl_error *err)
+static vl_status settle_loss(vl_tuning_options *tuning, vl_error *err)
 {
+    int type =
+        tuning->loss_names.count ? vl_alternative_index(VL_LOSS_TYPES, tuning->loss_names.items[0]) : 0;
+    tuning->loss_type = (vl_loss_type)VL_MAX(type, 0); /* the objective checks the names */
     bool focal = tuning->loss_type == VL_FOCAL_LOSS || tuning->loss_type == VL_BALANCED_FOCAL_LOSS;
     if (tuning->focal_gamma > 0 && !focal)
         return vl_fail(err, VL_USAGE,
@@ -69,5 +74,5 @@ vl_status vl_tuning_settle(vl_settings *settings, vl_error *err)
                        "--unfreeze_topk_vision needs --freeze_vision_tower; without it, every block trains");
     if (tuning->bits != 4 && tuning->bits != 8 && tuning->bits != 16)
         return vl_fail(err, VL_USAGE, "--bits is %" PRId64 ", but must be 4, 8 or 16", tuning->bits);
-    return check_loss(tuning, err);
+    return settle_loss(&settings->tuning, err);
 }

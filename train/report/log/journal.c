@@ -18,7 +18,7 @@ typedef struct {
 
 struct vl_journal {
     growing_file metrics, events;
-    char *skipped_path, *review_path;
+    char *skipped_path, *review_path, *examples_path;
     bool warned;
 };
 
@@ -79,6 +79,9 @@ vl_status vl_journal_open(const vl_training_options *options, const vl_run_recor
     journal->metrics.fd = journal->events.fd = -1;
     journal->skipped_path = vl_path_join(options->output_dir, "skipped.jsonl");
     journal->review_path = vl_path_join(options->output_dir, VL_REVIEW_FILE);
+    journal->examples_path = vl_path_join(options->output_dir, VL_TRAINED_ANSWERS_FILE);
+    if (record->step == 0)
+        unlink(journal->examples_path);
     if (record->evaluated_step < 0)
         unlink(journal->review_path); /* an earlier run's */
     vl_buffer lines = {0};
@@ -111,6 +114,7 @@ void vl_journal_close(vl_journal *journal)
     close_file(&journal->events);
     free(journal->skipped_path);
     free(journal->review_path);
+    free(journal->examples_path);
     free(journal);
 }
 
@@ -152,6 +156,17 @@ void vl_journal_keep_review(vl_journal *journal, int64_t step, json_t *review)
     vl_error err;
     if (vl_json_write(journal->review_path, review, &err) != VL_OK)
         warn_once(journal, &err);
+}
+
+void vl_journal_keep_examples(vl_journal *journal, int64_t step, json_t *examples)
+{
+    if (!journal || !json_array_size(examples))
+        return;
+    json_t *review = json_pack("{s:I, s:O}", "step", (json_int_t)step, "examples", examples);
+    vl_error err;
+    if (vl_json_write(journal->examples_path, review, &err) != VL_OK)
+        warn_once(journal, &err);
+    json_decref(review);
 }
 
 void vl_journal_list_skipped(vl_journal *journal, const vl_summary *summary, const vl_run_record *record)

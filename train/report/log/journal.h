@@ -1,6 +1,6 @@
 /* The files that follow a run as it goes: metrics.jsonl, TensorBoard's events, skipped.jsonl and
- * eval_answers.json. Failing to add to them gets one warning and does not end the run, since checkpoints hold
- * the same entries. Only rank 0 has a journal; with NULL, nothing is done. */
+ * the answers for the report. Failing to add to them gets one warning and does not end the run, since
+ * checkpoints hold the same entries. Only rank 0 has a journal; with NULL, nothing is done. */
 #pragma once
 
 #include "shared/data/summary.h"
@@ -16,5 +16,7 @@ void vl_journal_close(vl_journal *journal);
 void vl_journal_add(vl_journal *journal, json_t *entry);
 /* Replaces the file of the last evaluation's worst answers, unless `review` is NULL. */
 void vl_journal_keep_review(vl_journal *journal, int64_t step, json_t *review);
+/* Likewise that of some answers of a training step, unless there are no `examples`. */
+void vl_journal_keep_examples(vl_journal *journal, int64_t step, json_t *examples);
 /* Writes those that the index left out and those that failed later, or removes the file if there are none. */
 void vl_journal_list_skipped(vl_journal *journal, const vl_summary *summary, const vl_run_record *record);
