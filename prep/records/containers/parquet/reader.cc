@@ -11,6 +11,8 @@ extern "C" {
 #include <parquet/arrow/reader.h>
 #include <parquet/exception.h>
 #include <parquet/file_reader.h>
+#include <sys/mman.h>
+#include <utility>
 
 namespace
 {
@@ -20,14 +22,75 @@ struct Footer : vl_parquet_footer {
     std::vector<vl_row_group_facts> facts;
 };
 
+/* One group's memory, up to a limit. Large buffers are mapped, so that they grow without a copy and go back to the
+ * system with the group. From malloc, each thread's arena would keep what it once held. */
+class GroupPool : public arrow::MemoryPool {
+  public:
+    explicit GroupPool(int64_t max_bytes) : max_bytes(max_bytes) {}
+
+    arrow::Status Allocate(int64_t size, int64_t alignment, uint8_t **out) override
+    {
+        ARROW_RETURN_NOT_OK(admit(size));
+        if (size < mapped_from)
+            return small->Allocate(size, alignment, out);
+        return take(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size, out);
+    }
+
+    arrow::Status Reallocate(int64_t old_size, int64_t size, int64_t alignment, uint8_t **buffer) override
+    {
+        if (old_size >= mapped_from && size >= mapped_from) {
+            ARROW_RETURN_NOT_OK(admit(size - old_size));
+            return take(mremap(*buffer, old_size, size, MREMAP_MAYMOVE), size, buffer);
+        }
+        uint8_t *moved;
+        ARROW_RETURN_NOT_OK(Allocate(size, alignment, &moved));
+        std::copy_n(*buffer, std::min(old_size, size), moved);
+        Free(std::exchange(*buffer, moved), old_size, alignment);
+        return arrow::Status::OK();
+    }
+
+    void Free(uint8_t *buffer, int64_t size, int64_t alignment) override
+    {
+        bytes -= size;
+        if (size < mapped_from)
+            small->Free(buffer, size, alignment);
+        else
+            munmap(buffer, size);
+    }
+
+    int64_t bytes_allocated() const override { return bytes; }
+    int64_t total_bytes_allocated() const override { return bytes; }
+    int64_t num_allocations() const override { return 0; }
+    std::string backend_name() const override { return "mmap"; }
+
+  private:
+    static constexpr int64_t mapped_from = 1 << 20;
+    arrow::MemoryPool *small = arrow::system_memory_pool();
+    int64_t max_bytes, bytes = 0;
+
+    arrow::Status admit(int64_t more)
+    {
+        if (more > max_bytes - bytes)
+            return arrow::Status::CapacityError("over the limit");
+        bytes += more;
+        return arrow::Status::OK();
+    }
+
+    static arrow::Status take(void *mapping, int64_t size, uint8_t **out)
+    {
+        if (mapping == MAP_FAILED)
+            return arrow::Status::OutOfMemory("no memory is left");
+        madvise(mapping, size, MADV_HUGEPAGE);
+        *out = static_cast<uint8_t *>(mapping);
+        return arrow::Status::OK();
+    }
+};
+
 struct Group : vl_row_group {
-    arrow::ProxyMemoryPool counted{arrow::system_memory_pool()};
-    arrow::CappedMemoryPool pool;
+    GroupPool pool;
     std::vector<ArrowArray> arrays;
 
-    explicit Group(int64_t max_bytes) : vl_row_group{}, pool(&counted, max_bytes)
-    {
-    }
+    explicit Group(int64_t max_bytes) : vl_row_group{}, pool(max_bytes) {}
     ~Group()
     {
         for (ArrowArray &array : arrays)
@@ -41,6 +104,8 @@ struct Group : vl_row_group {
 vl_status explain(const arrow::Status &status, vl_error *err)
 {
     if (status.IsOutOfMemory())
+        return vl_fail(err, VL_FAILED, "out of memory; lower --shuffle_window_mib");
+    if (status.IsCapacityError())
         return vl_fail(err, VL_BAD_DATA, "it unpacks to far more than it says, like a decompression bomb");
     std::string text = status.detail() ? status.ToStringWithoutContextLines() : status.message();
     vl_status kind = status.IsIOError() && status.detail() ? VL_IO : VL_BAD_DATA;
@@ -88,10 +153,10 @@ vl_row_group_facts describe(const parquet::RowGroupMetaData &group, int64_t firs
     return facts;
 }
 
-/* Batches of a few MiB come from memory that malloc reuses, and stay far from Arrow's limit of 2 GiB. */
+/* Batches are large enough to be mapped, and stay far from Arrow's limit of 2 GiB. */
 int64_t batch_rows(const vl_row_group_facts &facts)
 {
-    constexpr int64_t batch_bytes = 2 << 20, most_rows = 1024;
+    constexpr int64_t batch_bytes = 128 << 20, most_rows = 1 << 16;
     return std::clamp<int64_t>(batch_bytes * facts.rows / std::max<int64_t>(facts.unpacked_bytes, 1), 1,
                                most_rows);
 }
