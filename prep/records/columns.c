@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 static const char *const our_names[] = {
     "messages",      "question",       "answer",   "answers", "system", "image",       "images",
@@ -11,6 +12,14 @@ static const char *const our_names[] = {
     "objects",       "history",        "prompt",   "query",   "input",  "output",      "completion",
     "response",      "instruction",    "solution", "texts",   "text",   "video_start", "video_end",
     "conversations", "max_new_tokens", NULL};
+
+const char *vl_known_name(const char *name)
+{
+    const char *const *known = our_names;
+    while (*known && strcasecmp(*known, name) != 0)
+        known++;
+    return *known;
+}
 
 static vl_status check_names(json_t *columns, vl_error *err)
 {

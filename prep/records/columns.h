@@ -5,6 +5,9 @@
 
 enum { VL_MAX_COLUMNS = 64 };
 
+/* The name that has a meaning here and equals `name` in any case, or NULL. */
+const char *vl_known_name(const char *name);
+
 /* Gives an object from their names to ours, or to null for a field to drop; NULL without `text`. */
 vl_status vl_columns_parse(const char *text, json_t **columns, vl_error *err);
 

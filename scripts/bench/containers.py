@@ -152,6 +152,7 @@ def main() -> None:
         for name in args.only:
             for gigabytes in args.gigabytes:
                 write_set(folder / "set", writers[name], photos, gigabytes)
+                os.sync()  # or the trainer's first write waits for these
                 # Parquet runs on into a third window, whose groups push out those of the first.
                 windows = 2.9 if name == "parquet" else 0.5
                 samples = round(min(windows * WINDOW_BYTES, gigabytes * 1e9) / photo_bytes)

@@ -134,7 +134,7 @@ def test_tables_and_compressed_json(plain):
             "utf-8",
         ),
         "comma.csv": ([["Export", "March"], *rows], {}, "utf-8"),
-        "bars.csv": ([[f" {name} " for name in rows[0]], *rows[1:]], dict(delimiter="|"), "utf-8"),
+        "bars.csv": ([[f"{name.title()} " for name in rows[0]], *rows[1:]], dict(delimiter="|"), "utf-8"),
         "index.csv": ([[n or "", *row, ""] for n, row in enumerate(rows)], {}, "utf-8"),
         "nested.csv": ([["messages", "images"], *nested], {}, "utf-8"),
     }
@@ -154,11 +154,11 @@ def test_tables_and_compressed_json(plain):
     assert_same(reference, *(folder / name for name in [*forms, *packed]))
 
 
-def test_unquoted_text_keeps_its_quotation_marks(tmp_path):
+def test_tables_that_are_typed_by_hand(tmp_path):
     (tmp_path / "a.tsv").write_bytes(b'question\tanswer\rIs it 5" wide, or 6"?\t{"a": "b"}\r')
-    assert_same(
-        write_records(tmp_path / "a.jsonl", [chat('Is it 5" wide, or 6"?', '{"a": "b"}')]), tmp_path / "a.tsv"
-    )
+    (tmp_path / "a.csv").write_text('question, answer\n"Is it 5"" wide, or 6""?" , "{""a"": ""b""}"\n')
+    reference = write_records(tmp_path / "a.jsonl", [chat('Is it 5" wide, or 6"?', '{"a": "b"}')])
+    assert_same(reference, tmp_path / "a.tsv", tmp_path / "a.csv")
 
 
 def test_labels_in_every_container(tmp_path):

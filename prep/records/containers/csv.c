@@ -1,4 +1,5 @@
 /* CSV and TSV with a header. A span is a row's bytes, and the line on which they start. */
+#include "prep/records/columns.h"
 #include "prep/records/container.h"
 #include "prep/records/containers/csv_rows.h"
 #include "prep/records/parse.h"
@@ -11,7 +12,7 @@
 #include <xxhash.h>
 
 typedef struct {
-    char separator;
+    vl_csv_dialect dialect;
     vl_strings names;
     vl_record_span span; /* of the header */
     bool has_title;
@@ -69,19 +70,19 @@ static vl_status choose_separator(const vl_data_file *file, table *found, vl_err
         survey first = {0};
         size_t header;
         /* The wrong separator may well meet wrong quotes, and the scan reports those of the right one. */
-        vl_status status = vl_csv_scan(file, *separator, note_row, &first, err);
+        vl_status status = vl_csv_scan(file, (vl_csv_dialect){*separator}, note_row, &first, err);
         if (status != VL_OK && status != VL_BAD_DATA)
             return status;
         size_t agreeing = find_header(&first, &header);
         if (agreeing > best || separator == separators)
-            *found = (table){*separator, .span = first.rows[header].span, .has_title = header > 0};
+            *found = (table){{*separator}, .span = first.rows[header].span, .has_title = header > 0};
         best = VL_MAX(best, agreeing);
     }
     return VL_OK;
 }
 
-static vl_status read_cells(const vl_data_file *file, char separator, vl_record_span span, json_t **cells,
-                            uint64_t *hash, vl_error *err)
+static vl_status read_cells(const vl_data_file *file, vl_csv_dialect dialect, vl_record_span span,
+                            json_t **cells, uint64_t *hash, vl_error *err)
 {
     *cells = NULL;
     if (span.size > VL_RECORD_MAX_BYTES)
@@ -90,19 +91,22 @@ static vl_status read_cells(const vl_data_file *file, char separator, vl_record_
     vl_status status = vl_data_file_read(file, text, span.size, span.offset, err);
     if (status == VL_OK) {
         *hash = XXH3_64bits(text, span.size);
-        status = vl_csv_cells(text, span.size, separator, cells, err);
+        status = vl_csv_cells(text, span.size, dialect, cells, err);
     }
     free(text);
     return status;
 }
 
-static vl_status name_columns(const json_t *cells, vl_strings *names, vl_error *err)
+/* A space before a name shows that the rows have such spaces too. */
+static vl_status name_columns(const json_t *cells, table *found, vl_error *err)
 {
+    vl_strings *names = &found->names;
     enum { MAX_COLUMNS = 4096 };
     if (json_array_size(cells) > MAX_COLUMNS)
         return vl_fail(err, VL_BAD_DATA, "the header is over the limit of %d columns", MAX_COLUMNS);
     for (size_t i = 0; i < json_array_size(cells); i++) {
         const char *name = json_string_value(json_array_get(cells, i));
+        found->dialect.is_padded |= *name == ' ';
         size_t size = strlen(name += strspn(name, " "));
         while (size && name[size - 1] == ' ')
             size--;
@@ -118,9 +122,9 @@ static vl_status open_table(vl_data_file *file, vl_error *err)
     table *found = file->state = vl_allocate(1, sizeof *found);
     VL_TRY(choose_separator(file, found, err));
     json_t *cells;
-    vl_status status = read_cells(file, found->separator, found->span, &cells, &(uint64_t){0}, err);
+    vl_status status = read_cells(file, found->dialect, found->span, &cells, &(uint64_t){0}, err);
     if (status == VL_OK)
-        status = name_columns(cells, &found->names, err);
+        status = name_columns(cells, found, err);
     json_decref(cells);
     if (status == VL_BAD_DATA)
         return vl_error_locate(err, "%s:%u", file->path, found->span.line);
@@ -155,8 +159,7 @@ static bool add_row(void *context, const vl_csv_row *row)
 static vl_status scan(const vl_data_file *file, vl_span_sink *sink, void *context, vl_error *err)
 {
     const table *found = file->state;
-    return vl_csv_scan(file, found->separator, add_row, &(row_search){found->span.offset, sink, context},
-                       err);
+    return vl_csv_scan(file, found->dialect, add_row, &(row_search){found->span.offset, sink, context}, err);
 }
 
 /* Spreadsheets add empty cells at the end. An empty cell is absent. */
@@ -180,16 +183,32 @@ static vl_status read_record(const vl_data_file *file, vl_record_span span, vl_r
 {
     const table *found = file->state;
     json_t *cells;
-    vl_status status = read_cells(file, found->separator, span, &cells, &record->hash, err);
+    vl_status status = read_cells(file, found->dialect, span, &cells, &record->hash, err);
     if (status == VL_OK)
         status = name_cells(found, cells, record->fields = json_object(), err);
     json_decref(cells);
     return status;
 }
 
+/* People write a header's names with capitals. */
+static void lower_known_names(json_t *fields)
+{
+    json_t *before = json_copy(fields), *value;
+    const char *name;
+    json_object_foreach (before, name, value) {
+        const char *known = vl_known_name(name);
+        if (known && !json_object_get(fields, known)) {
+            json_object_set(fields, known, value);
+            json_object_del(fields, name);
+        }
+    }
+    json_decref(before);
+}
+
 /* Every cell is text, so the fields that take numbers and booleans get them here. */
 static void arrange(json_t *fields)
 {
+    lower_known_names(fields);
     for (const char *const *name =
              (const char *const[]){"label", "kto_tag", "video_start", "video_end", "max_new_tokens", NULL};
          *name; name++) {

@@ -15,13 +15,18 @@ static int is_never_space(unsigned char byte)
     return 0;
 }
 
-/* Strict, since a stray quote would otherwise swallow the rows up to the next one. Spaces are a cell's own.
+static int is_blank(unsigned char byte)
+{
+    return byte == ' ';
+}
+
+/* Strict, since a stray quote would otherwise swallow the rows up to the next one.
  */
-static void start_parser(struct csv_parser *parser, char separator)
+static void start_parser(struct csv_parser *parser, vl_csv_dialect dialect)
 {
     VL_ASSERT(csv_init(parser, CSV_STRICT | CSV_STRICT_FINI) == 0);
-    csv_set_delim(parser, (unsigned char)separator);
-    csv_set_space_func(parser, is_never_space);
+    csv_set_delim(parser, (unsigned char)dialect.separator);
+    csv_set_space_func(parser, dialect.is_padded ? is_blank : is_never_space);
     csv_set_blk_size(parser, PIECE_BYTES);
 }
 
@@ -37,7 +42,8 @@ static size_t line_size(const char *text, size_t size)
 static void choose_quoting(struct csv_parser *parser, const char *line, size_t size)
 {
     const char opening[] = {(char)csv_get_delim(parser), '"'};
-    bool quotes = size && (*line == '"' || memmem(line, size, opening, sizeof opening));
+    bool quotes = size && (*line == '"' || memmem(line, size, opening, sizeof opening) ||
+                           (parser->is_space == is_blank && memmem(line, size, " \"", 2)));
     csv_set_quote(parser, quotes ? '"' : 0xff); /* which UTF-8 never holds */
 }
 
@@ -109,11 +115,11 @@ static vl_status feed_lines(scanner *scan, vl_buffer *text, bool is_last, vl_err
     return VL_OK;
 }
 
-vl_status vl_csv_scan(const vl_data_file *file, char separator, vl_csv_row_sink *sink, void *context,
+vl_status vl_csv_scan(const vl_data_file *file, vl_csv_dialect dialect, vl_csv_row_sink *sink, void *context,
                       vl_error *err)
 {
     scanner scan = {sink, context, .offset = file->start};
-    start_parser(&scan.parser, separator);
+    start_parser(&scan.parser, dialect);
     vl_buffer text = {0};
     vl_status status = VL_OK;
     for (int64_t read = file->start; status == VL_OK && read < file->end && !scan.has_stopped;) {
@@ -138,10 +144,10 @@ static void add_cell(void *text, size_t size, void *cells)
     json_array_append_new(cells, cell ? cell : json_null());
 }
 
-vl_status vl_csv_cells(const char *text, size_t size, char separator, json_t **cells, vl_error *err)
+vl_status vl_csv_cells(const char *text, size_t size, vl_csv_dialect dialect, json_t **cells, vl_error *err)
 {
     struct csv_parser parser;
-    start_parser(&parser, separator);
+    start_parser(&parser, dialect);
     choose_quoting(&parser, text, line_size(text, size));
     *cells = json_array();
     bool is_sound = csv_parse(&parser, text, size, add_cell, NULL, *cells) == size &&

@@ -22,18 +22,22 @@ struct Footer : vl_parquet_footer {
     std::vector<vl_row_group_facts> facts;
 };
 
-/* One group's memory, up to a limit. Large buffers are mapped, so that they grow without a copy and go back to the
- * system with the group. From malloc, each thread's arena would keep what it once held. */
-class GroupPool : public arrow::MemoryPool {
+/* One group's memory, up to a limit. Large buffers are mapped, so that they grow without a copy and go back
+ * to the system with the group. From malloc, each thread's arena would keep what it once held. */
+class GroupPool : public arrow::MemoryPool
+{
   public:
-    explicit GroupPool(int64_t max_bytes) : max_bytes(max_bytes) {}
+    explicit GroupPool(int64_t max_bytes) : max_bytes(max_bytes)
+    {
+    }
 
     arrow::Status Allocate(int64_t size, int64_t alignment, uint8_t **out) override
     {
         ARROW_RETURN_NOT_OK(admit(size));
         if (size < mapped_from)
             return small->Allocate(size, alignment, out);
-        return take(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size, out);
+        return take(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size,
+                    out);
     }
 
     arrow::Status Reallocate(int64_t old_size, int64_t size, int64_t alignment, uint8_t **buffer) override
@@ -58,10 +62,22 @@ class GroupPool : public arrow::MemoryPool {
             munmap(buffer, size);
     }
 
-    int64_t bytes_allocated() const override { return bytes; }
-    int64_t total_bytes_allocated() const override { return bytes; }
-    int64_t num_allocations() const override { return 0; }
-    std::string backend_name() const override { return "mmap"; }
+    int64_t bytes_allocated() const override
+    {
+        return bytes;
+    }
+    int64_t total_bytes_allocated() const override
+    {
+        return bytes;
+    }
+    int64_t num_allocations() const override
+    {
+        return 0;
+    }
+    std::string backend_name() const override
+    {
+        return "mmap";
+    }
 
   private:
     static constexpr int64_t mapped_from = 1 << 20;
@@ -90,7 +106,9 @@ struct Group : vl_row_group {
     GroupPool pool;
     std::vector<ArrowArray> arrays;
 
-    explicit Group(int64_t max_bytes) : vl_row_group{}, pool(max_bytes) {}
+    explicit Group(int64_t max_bytes) : vl_row_group{}, pool(max_bytes)
+    {
+    }
     ~Group()
     {
         for (ArrowArray &array : arrays)
