@@ -1,5 +1,7 @@
 #include "kernels/profile.h"
 
+#include "kernels/work.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -52,6 +54,8 @@ bool vl_begin(const vl_kernels *k, double flops, double bytes, const char *label
     p->lines.items[at].calls++;
     p->lines.items[at].flops += flops;
     p->lines.items[at].bytes += bytes;
+    if (k->rehearses)
+        return false;
 
     if (p->timed == p->timings.count)
         VL_PUSH(&p->timings, (timing){k->event_create(k), k->event_create(k)});
@@ -88,6 +92,20 @@ void vl_profile_stop(vl_kernels *k)
     free(p->lines.items);
     free(p);
     k->profile = NULL;
+}
+
+void vl_profile_add_work(const vl_kernels *k, vl_work *work)
+{
+    for (size_t i = 0; i < k->profile->lines.count; i++) {
+        const line *l = &k->profile->lines.items[i];
+        double *flops = vl_starts_with(l->label, "attention_backward") ? &work->attention_backward_flops
+                        : vl_starts_with(l->label, "attention")        ? &work->attention_flops
+                        : vl_ends_with(l->label, " fp8")               ? &work->fp8_flops
+                                                                       : &work->matmul_flops;
+        *flops += l->flops;
+        work->bytes += l->bytes;
+        work->calls += (double)l->calls;
+    }
 }
 
 static int slowest_first(const void *left, const void *right)

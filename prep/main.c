@@ -6,7 +6,10 @@
 #include "shared/model/carried.h"
 #include "shared/options/program/program.h"
 
-#define MODEL_AND_DATA (VL_MODEL_OPTIONS | VL_DATA_OPTIONS)
+#define SAMPLES VL_SAMPLE_TOPICS "|augmentation"
+#define CLASSES "labels|default_labels|num_labels"
+#define COMMON "|model_name_or_path|data_path|image_folder|columns|max_pixels|model_max_length|threads|config"
+#define EXAMPLE "--model_name_or_path Qwen/Qwen2-VL-2B-Instruct --data_path chat.jsonl"
 
 static vl_status find_model(vl_settings *settings, vl_error *err)
 {
@@ -16,13 +19,20 @@ static vl_status find_model(vl_settings *settings, vl_error *err)
 
 // clang-format off
 static const vl_command commands[] = {
-    {"serve", "Serve packs to any number of trainers", vl_serve_command, MODEL_AND_DATA | VL_SERVICE_OPTIONS, .find_model = find_model},
-    {"check", "Decode every record; list the bad ones, then counts and lengths", vl_check_command, MODEL_AND_DATA, .required = "model_name_or_path", .find_model = find_model},
-    {"show", "Print one sample with its trained tokens marked", vl_show_command, MODEL_AND_DATA, "record|html|seed", "model_name_or_path", .find_model = find_model},
-    {"dump", "Write each record's tensors, as transformers takes them", vl_dump_command, MODEL_AND_DATA, "output_dir|record|seed", "model_name_or_path|output_dir", .find_model = find_model},
-    {"bench", "Measure how fast this host makes samples", vl_bench_command, MODEL_AND_DATA, "seconds", "model_name_or_path", .find_model = find_model},
-    {"cache", "Build or complete the LMDB cache, or a part of it", vl_cache_command, MODEL_AND_DATA | VL_SERVICE_OPTIONS, .required = "model_name_or_path|lmdb", .find_model = find_model},
-    {"keygen", "Make the keys that a non-loopback address needs", vl_keygen_command, 0, "output_dir", "output_dir"},
+    {"check", "Decode every record; list the bad ones, then counts and lengths", vl_check_command, SAMPLES, CLASSES,
+     COMMON, EXAMPLE, .required = "model_name_or_path", .find_model = find_model},
+    {"show", "Print one sample with its trained tokens marked", vl_show_command, SAMPLES, CLASSES "|record|html|seed",
+     "record|html" COMMON, EXAMPLE " --record 0", .required = "model_name_or_path", .find_model = find_model},
+    {"serve", "Serve packs to any number of trainers", vl_serve_command, SAMPLES "|serve|keys", CLASSES "|lmdb",
+     "bind|keys|lmdb" COMMON, EXAMPLE, .find_model = find_model},
+    {"dump", "Write each record's tensors, as transformers takes them", vl_dump_command, SAMPLES, CLASSES "|record|seed",
+     "output_dir|record" COMMON, EXAMPLE " --output_dir dump", .required = "model_name_or_path|output_dir", .find_model = find_model},
+    {"bench", "Measure how fast this host makes samples", vl_bench_command, SAMPLES, CLASSES "|seconds|samples",
+     "seconds|samples" COMMON, EXAMPLE " --threads 1", .required = "model_name_or_path", .find_model = find_model},
+    {"cache", "Build or complete the LMDB cache, or a part of it", vl_cache_command, SAMPLES "|cache", CLASSES,
+     "lmdb|shard|cache_pixels" COMMON, EXAMPLE " --lmdb cache", .required = "model_name_or_path|lmdb", .find_model = find_model},
+    {"keygen", "Make the keys that a non-loopback address needs", vl_keygen_command,
+     .example = "--output_dir keys", .required = "output_dir"},
 };
 // clang-format on
 

@@ -32,7 +32,8 @@ typedef struct {
 
 typedef struct vl_container vl_container;
 
-typedef enum { VL_TAKE_RANDOM, VL_TAKE_FIRST, VL_TAKE_LAST } vl_take;
+/* The last is at random too, but repeats all records as often as a count above theirs needs. */
+typedef enum { VL_TAKE_RANDOM, VL_TAKE_FIRST, VL_TAKE_LAST, VL_TAKE_EXACTLY } vl_take;
 
 /* Which of a file's usable records an epoch holds. */
 typedef struct {
@@ -41,10 +42,17 @@ typedef struct {
     vl_take take;  /* which ones make a part */
 } vl_file_selection;
 
+/* For the file at `place` among `files` that give `count` records together, in equal parts. */
+static inline vl_file_selection vl_select_exactly(int64_t count, size_t place, size_t files)
+{
+    return (vl_file_selection){0, count / (int64_t)files + (place < (size_t)count % files), VL_TAKE_EXACTLY};
+}
+
 typedef struct {
     char *path, *media_folder;
     vl_split split;
     vl_file_selection selection;
+    uint32_t data_set; /* its number, in a format that has several; --max_samples counts in each */
     bool is_companion; /* has no records, but decides what they are: a list of files, or results to join */
 
     char *unpacked; /* the path of the copy that is read in a compressed file's place, or NULL */

@@ -8,8 +8,8 @@
 #include <stdlib.h>
 
 static const void *const readers[] = {
-    &vl_chat_reader,          &vl_mplug_owl_reader, &vl_aguvis_reader,
-    &vl_streaming_vlm_reader, &vl_olmocr_reader,    &vl_qwen_vl_finetune_reader,
+    &vl_chat_reader,   &vl_mplug_owl_reader,        &vl_aguvis_reader,        &vl_streaming_vlm_reader,
+    &vl_olmocr_reader, &vl_qwen_vl_finetune_reader, &vl_llama_factory_reader, &vl_ms_swift_reader,
 };
 
 vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err)
@@ -21,22 +21,29 @@ vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err)
 }
 
 static vl_status add_matches(const vl_data_options *options, const char *pattern, const char *media_folder,
-                             vl_split split, double weight, vl_data_files *files, vl_error *err)
+                             vl_split split, vl_file_selection selection, vl_data_files *files, vl_error *err)
 {
     vl_strings paths = {0};
     vl_status status = vl_data_paths(options, pattern, split, &paths, err);
     for (size_t i = 0; i < paths.count; i++)
-        vl_data_files_add(files, paths.items[i], media_folder, split)->selection.weight = weight;
+        vl_data_files_add(files, paths.items[i], media_folder, split)->selection =
+            selection.count ? vl_select_exactly(selection.count, i, paths.count) : selection;
     vl_strings_free(&paths);
     return status;
 }
 
-static vl_status read_weight(const char *text, double *weight, vl_error *err)
+static vl_status read_weight(const char *text, vl_file_selection *selection, vl_error *err)
 {
     enum { MAX_WEIGHT = 10000 };
     char *end;
-    *weight = strtod(text, &end);
-    if (end == text || *end || !(*weight >= 0 && *weight <= MAX_WEIGHT))
+    if (*text == '#') {
+        selection->count = strtoll(text + 1, &end, 10);
+        if (*end || selection->count < 1 || selection->count > INT32_MAX)
+            return vl_fail(err, VL_USAGE, "--data_weights: %s is not a count from 1 to %d", text, INT32_MAX);
+        return VL_OK;
+    }
+    selection->weight = strtod(text, &end);
+    if (end == text || *end || !(selection->weight >= 0 && selection->weight <= MAX_WEIGHT))
         return vl_fail(err, VL_USAGE, "--data_weights: %s is not a number from 0 to %d", text, MAX_WEIGHT);
     return VL_OK;
 }
@@ -49,7 +56,7 @@ vl_status vl_list_named_files(const vl_data_options *options, vl_data_files *fil
                        "%zu --data_weights for %zu --data_path; quote a pattern to weigh it as one",
                        weights->count, options->data_path.count);
     for (size_t i = 0; i < options->data_path.count; i++) {
-        double weight = 1;
+        vl_file_selection weight = {.weight = 1};
         if (weights->count)
             VL_TRY(read_weight(weights->items[i], &weight, err));
         VL_TRY(add_matches(options, options->data_path.items[i], options->image_folder, VL_TRAIN_SPLIT,
@@ -57,7 +64,8 @@ vl_status vl_list_named_files(const vl_data_options *options, vl_data_files *fil
     }
     const char *eval_folder = options->eval_image_folder ? options->eval_image_folder : options->image_folder;
     for (size_t i = 0; i < options->eval_path.count; i++)
-        VL_TRY(add_matches(options, options->eval_path.items[i], eval_folder, VL_EVAL_SPLIT, 1, files, err));
+        VL_TRY(add_matches(options, options->eval_path.items[i], eval_folder, VL_EVAL_SPLIT,
+                           (vl_file_selection){.weight = 1}, files, err));
     return VL_OK;
 }
 

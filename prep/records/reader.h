@@ -31,7 +31,7 @@ typedef struct {
 } vl_reader;
 
 extern const vl_reader vl_chat_reader, vl_mplug_owl_reader, vl_aguvis_reader, vl_streaming_vlm_reader,
-    vl_olmocr_reader, vl_qwen_vl_finetune_reader;
+    vl_olmocr_reader, vl_qwen_vl_finetune_reader, vl_llama_factory_reader, vl_ms_swift_reader;
 
 vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err);
 

@@ -80,6 +80,8 @@ vl_status vl_records_find(vl_records *records, vl_error *err)
     records->locations.count = 0;
     for (uint32_t i = 0; i < records->files.count; i++) {
         const vl_data_file *file = &records->files.items[i];
+        if (i && file->data_set != file[-1].data_set)
+            room[file->split] = most;
         file_search search = {records, {records->options, file, records->state}, i, &room[file->split]};
         if (!file->is_companion && room[file->split])
             VL_TRY(file->container->scan(file, add_location, &search, err));
@@ -121,6 +123,16 @@ static vl_status check_mended(const vl_conversation *conversation, vl_error *err
     return VL_OK;
 }
 
+static void mask_history(vl_conversation *conversation)
+{
+    bool is_history = false;
+    for (size_t i = conversation->turns.count; i-- > 0;) {
+        vl_turn *turn = &conversation->turns.items[i];
+        turn->untrained |= is_history && turn->role == VL_ASSISTANT;
+        is_history |= turn->role == VL_USER;
+    }
+}
+
 /* `first` is `records` again on a first reading, and otherwise NULL. */
 static vl_status read_record(const vl_records *records, int64_t record, vl_records *first,
                              vl_block_place *block, vl_conversation *conversation, vl_error *err)
@@ -145,6 +157,8 @@ static vl_status read_record(const vl_records *records, int64_t record, vl_recor
     if (reading.file->container->arrange)
         reading.file->container->arrange(stored.fields);
     VL_TRY(records->reader->read(&reading, conversation, err));
+    if (records->options->mask_history)
+        mask_history(conversation);
     return stored.is_mended ? check_mended(conversation, err) : VL_OK;
 }
 

@@ -16,8 +16,7 @@ static char *with_underscores(char *name)
     return name;
 }
 
-/* Takes over `name` and `place`. */
-static vl_assignment *add(vl_assignments *list, char *name, char *place)
+vl_assignment *vl_assignments_add(vl_assignments *list, char *name, char *place)
 {
     VL_PUSH(list, (vl_assignment){.name = with_underscores(name), .place = place});
     return &list->items[list->count - 1];
@@ -30,11 +29,11 @@ vl_status vl_assignments_from_flags(vl_assignments *list, int count, char *const
         const char *word = arguments[i];
         if (vl_starts_with(word, "--")) {
             size_t size = strcspn(word, "=");
-            open = add(list, vl_duplicate(word + 2, size - 2), vl_duplicate(word, size));
+            open = vl_assignments_add(list, vl_duplicate(word + 2, size - 2), vl_duplicate(word, size));
             if (word[size])
                 vl_strings_add(&open->words, word + size + 1);
         } else if (word[0] == '-' && islower((unsigned char)word[1]) && !word[2]) {
-            open = add(list, vl_copy_text(word + 1), vl_copy_text(word));
+            open = vl_assignments_add(list, vl_copy_text(word + 1), vl_copy_text(word));
         } else if (open) {
             vl_strings_add(&open->words, word);
         } else {
@@ -101,7 +100,8 @@ static void add_map(vl_assignments *list, const char *path, const char *prefix, 
         if (json_is_object(value) && (!takes_mapping(name) || !json_object_size(value))) {
             add_map(list, path, name, value);
         } else if (!json_is_null(value)) {
-            vl_assignment *added = add(list, vl_copy_text(name), vl_format("%s: %s", path, name));
+            vl_assignment *added =
+                vl_assignments_add(list, vl_copy_text(name), vl_format("%s: %s", path, name));
             vl_strings_take(&added->words, word_of(value));
         }
         free(name);

@@ -14,6 +14,7 @@ typedef struct {
     size_t count, capacity;
 } vl_assignments;
 
+vl_assignment *vl_assignments_add(vl_assignments *list, char *name, char *place); /* takes over both */
 vl_status vl_assignments_from_flags(vl_assignments *list, int count, char *const *arguments, vl_error *err);
 vl_status vl_assignments_from_file(vl_assignments *list, const char *path, vl_error *err);
 const vl_assignment *vl_assignments_last(const vl_assignments *list, const char *name); /* or NULL */

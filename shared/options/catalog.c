@@ -1,6 +1,5 @@
 #include "shared/options/catalog.h"
 
-#include <limits.h>
 #include <string.h>
 
 static const vl_catalog_group groups[] = {
@@ -8,6 +7,8 @@ static const vl_catalog_group groups[] = {
     {&vl_model_group, VL_MODEL_OPTIONS, offsetof(vl_settings, model)},
     {&vl_data_group, VL_DATA_OPTIONS, offsetof(vl_settings, data)},
     {&vl_olmocr_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.olmocr)},
+    {&vl_llama_factory_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.llama_factory)},
+    {&vl_ms_swift_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.ms_swift)},
     {&vl_streaming_vlm_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.streaming_vlm)},
     {&vl_training_group, VL_TRAINING_OPTIONS, offsetof(vl_settings, training)},
     {&vl_tuning_group, VL_TUNING_OPTIONS, offsetof(vl_settings, tuning)},
@@ -56,41 +57,6 @@ vl_catalog_entry vl_catalog_find(const char *name)
             vl_alternative_index(entry.row->aliases, name) >= 0)
             return entry;
     }
-}
-
-static int edit_distance(const char *typed, const char *name)
-{
-    enum { LONGEST = 64 };
-    int size = (int)strnlen(name, LONGEST), costs[LONGEST + 1];
-    for (int j = 0; j <= size; j++)
-        costs[j] = j;
-    for (; *typed; typed++) {
-        int diagonal = costs[0]++;
-        for (int j = 1; j <= size; j++) {
-            int replaced = diagonal + (*typed != name[j - 1]);
-            diagonal = costs[j];
-            costs[j] = VL_MIN(replaced, VL_MIN(costs[j], costs[j - 1]) + 1);
-        }
-    }
-    return costs[size];
-}
-
-const char *vl_catalog_nearest(const char *name)
-{
-    const char *nearest = NULL;
-    int least = INT_MAX;
-    vl_catalog_entry entry;
-    for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
-        /* A word of a longer name, as in --epochs, counts as a small slip. */
-        bool is_part = strlen(name) > 3 && strstr(entry.row->name, name);
-        int distance = edit_distance(name, entry.row->name);
-        int score = is_part ? VL_MIN(200 + distance, 100 * distance) : 100 * distance;
-        if (score < least) {
-            least = score;
-            nearest = entry.row->name;
-        }
-    }
-    return nearest;
 }
 
 void *vl_catalog_field(const vl_settings *settings, vl_catalog_entry entry)

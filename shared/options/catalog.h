@@ -21,12 +21,12 @@ typedef struct {
 vl_catalog_entry vl_catalog_at(size_t index);
 vl_catalog_entry vl_catalog_of(vl_option_id option);
 vl_catalog_entry vl_catalog_find(const char *name); /* by its name or an alias */
-const char *vl_catalog_nearest(const char *name);
 void *vl_catalog_field(const vl_settings *settings, vl_catalog_entry entry);
 
 /* Sets an option as its flag would. A preset leaves alone what the user has set. */
 vl_status vl_settings_set(vl_settings *settings, const char *name, const char *value, vl_error *err);
 vl_status vl_settings_presume(vl_settings *settings, const char *name, const char *value, vl_error *err);
+/* The name must be known; see unknown.h. */
 vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignment, vl_error *err);
 bool vl_settings_chosen(const vl_settings *settings, const char *name);
 

@@ -12,7 +12,7 @@ static bool is_secret(const char *name)
 {
     const vl_option *row = vl_catalog_find(name).row;
     return (row && row->secret) || strstr(name, "secret") || strstr(name, "access_key") ||
-           strstr(name, "api_key") || strstr(name, "password");
+           strstr(name, "api_key") || strstr(name, "password") || vl_ends_with(name, "hub_token");
 }
 
 /* References */

@@ -2,6 +2,7 @@
 
 #include "shared/base/log.h"
 #include "shared/options/catalog.h"
+#include "shared/options/unknown.h"
 #include "shared/options/value.h"
 
 #include <stdlib.h>
@@ -119,14 +120,9 @@ vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignme
 {
     const char *name = assignment->name;
     vl_catalog_entry entry = vl_catalog_find(name);
-    if (!entry.row && vl_starts_with(name, "no_") && assignment->words.count == 0) {
-        const vl_option *negated = vl_catalog_find(name + 3).row;
-        if (negated && (negated->type == VL_SWITCH || negated->type == VL_UNUSED))
-            return vl_settings_set(settings, negated->name, "false", err);
-    }
+    VL_ASSERT(vl_is_known(assignment));
     if (!entry.row)
-        return vl_fail(err, VL_USAGE, "%s: unknown option; the nearest is --%s", assignment->place,
-                       vl_catalog_nearest(name));
+        return vl_settings_set(settings, name + strlen("no_"), "false", err);
     if (vl_value_set(entry.row, vl_catalog_field(settings, entry), &assignment->words, err) != VL_OK)
         return vl_error_locate(err, "%s", assignment->place);
     if (entry.row->type == VL_UNUSED)

@@ -1,5 +1,5 @@
 /* All that the user set, for either program. Every command reads every group, so that one file can serve
- * both programs; --help shows the groups that a command uses. */
+ * both programs; --help shows the options that a command uses. */
 #pragma once
 
 #include "shared/options/groups/command.h"

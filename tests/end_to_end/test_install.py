@@ -158,7 +158,7 @@ def test_a_program_describes_itself(program):
     assert len(commands) >= 5
     for command in commands:
         assert f".B {program.name} {command}\n" in page
-        for flag in re.findall(r"^  --(\w+)", run(program, command, "--help").stdout, re.MULTILINE):
+        for flag in re.findall(r"^  --(\w+)", run(program, command, "--help", "all").stdout, re.MULTILINE):
             assert f"\\-\\-{flag}\\fR" in page
     assert "is not a command" in run(program, "nonsense", status=2).stderr
 

@@ -131,9 +131,10 @@ def test_its_flags_are_accepted(released, program):
     assert len(options) > 200
     commands = re.findall(r"^  ([a-z]+)  ", run(released / program, "--help").stdout, re.M)
     assert len(commands) >= 5
-    for words in [[name] for name in commands] + [[]] * (program == "vltune-train"):
-        listed = re.findall(r"^  --(\w+)", run(released / program, *words, "--help").stdout, re.M)
-        assert set(listed) <= set(re.findall(r"--(\w+)", run(TODAY / program, *words, "--help").stdout))
+    assert set(commands) <= set(re.findall(r"^  ([a-z]+)  ", run(TODAY / program, "--help").stdout, re.M))
+    listed = "".join(run(released / program, name, "--help").stdout for name in commands)
+    described = re.findall(r"--(\w+)", run(TODAY / program, "--flag-reference").stdout)
+    assert set(re.findall(r"^  --(\w+)", listed, re.M)) - set(described) == {"parent_fd"}
     names = sorted(set(options) - {"config", "recipe", "print_config"})
     flags = [flag for name in names for flag in options[name]]
     for programs in (released, TODAY):

@@ -78,6 +78,17 @@ static vl_status check_end_token(const vl_session *session, vl_error *err)
                            token);
 }
 
+vl_status vl_check_batch(const vl_run *run, vl_error *err)
+{
+    const vl_session *session = &run->session;
+    if (!session->summary->splits[VL_TRAIN_SPLIT].samples)
+        return vl_fail(err, VL_USAGE, "there are no training samples; give --data_path");
+    if (!run->record.epoch_samples)
+        return vl_fail(err, VL_USAGE, "--dataloader_drop_last leaves nothing of the %lld samples",
+                       (long long)session->summary->splits[VL_TRAIN_SPLIT].samples);
+    return VL_OK;
+}
+
 vl_status vl_check_run(const vl_run *run, vl_error *err)
 {
     const vl_session *session = &run->session;
@@ -85,11 +96,7 @@ vl_status vl_check_run(const vl_run *run, vl_error *err)
         vl_is_same_path(session->model_folder, run->options->final_model_folder))
         return vl_fail(err, VL_USAGE,
                        "--output_dir is the model's own folder, which training would overwrite");
-    if (!session->summary->splits[VL_TRAIN_SPLIT].samples)
-        return vl_fail(err, VL_USAGE, "there are no training samples; give --data_path");
-    if (!run->record.epoch_samples)
-        return vl_fail(err, VL_USAGE, "--dataloader_drop_last leaves nothing of the %lld samples",
-                       (long long)session->summary->splits[VL_TRAIN_SPLIT].samples);
+    VL_TRY(vl_check_batch(run, err));
     VL_TRY(check_end_token(session, err));
     return check_evaluation(run, err);
 }
@@ -179,17 +186,25 @@ static bool ends_with_masters_saved(const vl_run *run)
            !options->save_only_model;
 }
 
+vl_disk_needs vl_run_disk_needs(const vl_run *run, double model_bytes)
+{
+    const vl_training_options *options = run->options;
+    double count = checkpoints_to_come(run);
+    double checkpoint = model_bytes + state_bytes(run, options->save_only_model);
+    double final = options->save_final_model ? model_bytes : 0;
+    /* Sharded masters reach rank 0 through the folder, unless a checkpoint has them. */
+    if (options->save_final_model && run->session.plan.state.stage > 0 && !ends_with_masters_saved(run))
+        final += state_bytes(run, true);
+    return (vl_disk_needs){final, checkpoint, count};
+}
+
 vl_status vl_check_disk(const vl_run *run, vl_error *err)
 {
     const vl_training_options *options = run->options;
     int64_t free_bytes = 0;
     VL_TRY(vl_free_bytes(options->output_dir, &free_bytes, err));
-    double model = (double)vl_export_bytes(&run->export), count = checkpoints_to_come(run);
-    double checkpoint = model + state_bytes(run, options->save_only_model);
-    double final = options->save_final_model ? model : 0;
-    /* Sharded masters reach rank 0 through the folder, unless a checkpoint has them. */
-    if (options->save_final_model && run->session.plan.state.stage > 0 && !ends_with_masters_saved(run))
-        final += state_bytes(run, true);
+    vl_disk_needs needs = vl_run_disk_needs(run, (double)vl_export_bytes(&run->export));
+    double final = needs.final, checkpoint = needs.checkpoint, count = needs.checkpoints;
     if ((double)free_bytes < final + fmin(count, 1) * checkpoint)
         return vl_fail(
             err, VL_FAILED,

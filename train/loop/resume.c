@@ -303,7 +303,7 @@ static vl_status survey(vl_run *run, vl_step_list *steps, vl_error *err)
 }
 
 /* Counted from the run's place, so that it also holds after --allow_changes has let the batch change. */
-static int64_t total_steps(const vl_run *run)
+int64_t vl_run_total_steps(const vl_run *run)
 {
     const vl_run_record *record = &run->record;
     if (run->options->max_steps > 0)
@@ -327,7 +327,7 @@ vl_status vl_run_find_place(vl_run *run, vl_error *err)
         status = resume_if_saved(run, &steps, &stored, err);
     vl_record_free(&stored);
     free(steps.items);
-    run->record.total_steps = total_steps(run);
+    run->record.total_steps = vl_run_total_steps(run);
     run->first_step = run->saved_step = run->scheduled_step = run->record.step;
     return vl_session_agree(session, status, err);
 }

@@ -47,6 +47,11 @@ typedef struct {
     bool signalled, out_of_time, save_is_due;
 } vl_run;
 
+/* Sets the batch and the samples of an epoch. Without data, as in a dry run, an epoch is one step. */
+void vl_run_size_epoch(vl_run *run);
+int64_t vl_run_total_steps(const vl_run *run);
+vl_route vl_run_route(const vl_run *run); /* of the steps that are left */
+
 /* Sets the record: from the newest whole checkpoint, whose settings must match, or as that of a new run. If
  * --output_dir holds the finished run, the record says so. */
 vl_status vl_run_find_place(vl_run *run, vl_error *err);

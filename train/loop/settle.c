@@ -8,6 +8,7 @@
 #include "train/scores/score.h"
 #include "train/session/session.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,6 +21,20 @@ void vl_settle_rates(vl_settings *settings)
         options->merger_lr = options->learning_rate;
     if (!VL_GIVEN(settings, training.head_lr))
         options->head_lr = options->learning_rate;
+}
+
+void vl_settle_batch(const vl_session *session)
+{
+    vl_training_options *options = &session->settings->training;
+    if (options->global_batch_size)
+        options->gradient_accumulation_steps =
+            vl_divide_up(options->global_batch_size, options->per_device_train_batch_size * session->size);
+    const vl_split_summary *data = session->summary ? &session->summary->splits[VL_TRAIN_SPLIT] : NULL;
+    if (!options->batch_row_tokens || !data || !data->tokens)
+        return;
+    double in_row = fmax((double)options->batch_row_tokens * (double)data->samples / (double)data->tokens, 1);
+    options->per_device_train_batch_size =
+        llround(fmin(in_row * (double)options->per_device_train_batch_size, (double)data->samples));
 }
 
 static vl_status adopt_deepspeed(vl_settings *settings, json_t *file, vl_error *err)
@@ -83,6 +98,11 @@ static vl_status settle_running(vl_settings *settings, vl_error *err)
         return vl_contradiction("--recomputation", "--gradient_checkpointing False", err);
     if (!options->gradient_checkpointing)
         options->recomputation = 0;
+    if (options->global_batch_size && VL_CHOSEN(settings, training.gradient_accumulation_steps))
+        return vl_contradiction("--global_batch_size", "--gradient_accumulation_steps", err);
+    if (options->gpu && !options->dry_run)
+        return vl_fail(err, VL_USAGE,
+                       "--gpu is for --dry_run; CUDA_VISIBLE_DEVICES chooses the card of a run");
     if (options->world_size && !options->dry_run)
         return vl_fail(err, VL_USAGE,
                        "--world_size is for --dry_run; start ranks with torchrun, mpirun or srun");

@@ -14,16 +14,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void size_epoch(vl_run *run)
+void vl_run_size_epoch(vl_run *run)
 {
     const vl_training_options *options = run->options;
+    const vl_summary *summary = run->session.summary;
     int64_t across_ranks = run->method->micro_batch * run->session.size;
-    int64_t samples = run->session.summary->splits[VL_TRAIN_SPLIT].samples;
     run->batch = across_ranks * run->method->accumulation;
+    int64_t samples = summary ? summary->splits[VL_TRAIN_SPLIT].samples : run->batch;
     run->record.epoch_samples = options->dataloader_drop_last ? samples - samples % across_ranks : samples;
 }
 
-static void start_feed(vl_run *run)
+vl_route vl_run_route(const vl_run *run)
 {
     const vl_training_options *options = run->options;
     vl_route route = vl_session_route(&run->session, VL_TRAIN_SPLIT);
@@ -36,6 +37,12 @@ static void start_feed(vl_run *run)
     route.epoch_samples = run->record.epoch_samples;
     route.steps =
         vl_divide_up(run->record.total_steps, run->method->updates) - run->record.step / run->method->updates;
+    return route;
+}
+
+static void start_feed(vl_run *run)
+{
+    vl_route route = vl_run_route(run);
     if (!vl_run_is_over(run))
         run->packs = vl_feed_start(run->session.feed, &route);
 }
@@ -238,8 +245,9 @@ static vl_status start_to_end(vl_run *run, vl_error *err)
     vl_session *session = &run->session;
     VL_TRY(vl_session_open(session, err));
     vl_settle_rates(session->settings);
+    vl_settle_batch(session);
     VL_TRY(vl_method_open(session, &run->method, err));
-    size_epoch(run);
+    vl_run_size_epoch(run);
     VL_TRY(vl_session_agree(session, vl_check_run(run, err), err));
     VL_TRY(vl_run_find_place(run, err));
     if (run->record.finished) {

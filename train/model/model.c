@@ -1,5 +1,6 @@
 #include "train/model/model.h"
 
+#include "kernels/profile.h"
 #include "train/model/queue.h"
 
 #include <stdlib.h>
@@ -273,7 +274,9 @@ vl_status vl_model_collect(vl_model *model, vl_error *err)
     return status;
 }
 
-double vl_model_flops(const vl_model *model, const vl_pack *pack, bool with_reference)
+/* Does nothing for a pack that the model cannot take. */
+static void rehearse_pack(const vl_model *model, const vl_pack *pack, bool with_reference,
+                          vl_rehearsal *rehearsal)
 {
     vl_network *network = model->network;
     vl_batch_source source = {&network->config, pack, network->head_kind->outputs, .most_answers = INT32_MAX};
@@ -282,17 +285,33 @@ double vl_model_flops(const vl_model *model, const vl_pack *pack, bool with_refe
     if (vl_network_check(network, &source, false,
                          (vl_pack_limits){INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX}, &size,
                          &ignored) != VL_OK)
-        return 0;
+        return;
     size.pixel_bytes = 0;
 
-    vl_rehearsal rehearsal = {.run.training = true, .has_spans = true};
-    vl_rehearsal_start(&rehearsal, VL_BF16);
-    vl_queued_pass staged = {.stage = {rehearsal.run.arena, rehearsal.run.arena}};
+    vl_queued_pass staged = {.stage = {rehearsal->run.arena, rehearsal->run.arena}};
     reserve(network, &staged, size);
     staged.stage.host = vl_allocate_raw((size_t)staged.stage.used, 1);
     reserve(network, &staged, size);
     vl_network_arrange(network, &source);
-    compute(network, &rehearsal.run, &staged, NULL, &(vl_pass){.with_reference = with_reference});
+    compute(network, &rehearsal->run, &staged, NULL, &(vl_pass){.with_reference = with_reference});
     free(staged.stage.host);
+}
+
+double vl_model_flops(const vl_model *model, const vl_pack *pack, bool with_reference)
+{
+    vl_rehearsal rehearsal = {.run.training = true, .has_spans = true};
+    vl_rehearsal_start(&rehearsal, VL_BF16);
+    rehearse_pack(model, pack, with_reference, &rehearsal);
     return rehearsal.flops;
+}
+
+void vl_model_add_work(const vl_model *model, const vl_pack *pack, const vl_model_plan *plan,
+                       bool with_reference, vl_work *work)
+{
+    vl_rehearsal rehearsal = {.run = run_for(plan, true), .has_spans = true};
+    vl_rehearsal_start(&rehearsal, VL_BF16);
+    vl_profile_start(&rehearsal.k);
+    rehearse_pack(model, pack, with_reference, &rehearsal);
+    vl_profile_add_work(&rehearsal.k, work);
+    vl_profile_stop(&rehearsal.k);
 }

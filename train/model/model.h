@@ -2,6 +2,7 @@
  * a time may use it, also through the functions that take it as const. */
 #pragma once
 
+#include "kernels/work.h"
 #include "shared/options/groups/tuning.h"
 #include "train/model/run/batch.h"
 
@@ -77,3 +78,6 @@ vl_status vl_model_collect(vl_model *model, vl_error *err); /* waits for every q
 
 /* The matrix FLOPs that training on the pack needs, without recomputation. */
 double vl_model_flops(const vl_model *model, const vl_pack *pack, bool with_reference);
+/* Adds all that a GPU would do for the pack under this plan. */
+void vl_model_add_work(const vl_model *model, const vl_pack *pack, const vl_model_plan *plan,
+                       bool with_reference, vl_work *work);

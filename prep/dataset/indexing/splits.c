@@ -122,7 +122,7 @@ static vl_status hold_out(const vl_data_options *options, vl_groups *groups, vl_
 static bool is_in_part(const vl_file_selection *selection, uint64_t key, int64_t count, int64_t part,
                        int64_t place)
 {
-    if (selection->take == VL_TAKE_RANDOM)
+    if (selection->take == VL_TAKE_RANDOM || selection->take == VL_TAKE_EXACTLY)
         return part && vl_shuffle_place_of(key, count, place) < part;
     return selection->take == VL_TAKE_FIRST ? place < part : place >= count - part;
 }
@@ -133,6 +133,10 @@ static vl_status select_from(const record_list *usable, const vl_file_selection 
     int64_t count = (int64_t)usable->count, copies = selection->count ? 0 : (int64_t)selection->weight;
     int64_t part = selection->count ? VL_MIN(selection->count, count)
                                     : share_of(selection->weight - (double)copies, count);
+    if (selection->take == VL_TAKE_EXACTLY && count) {
+        copies = selection->count / count;
+        part = selection->count % count;
+    }
     if ((int64_t)members->count + copies * count + part > MAX_SAMPLES)
         return vl_fail(err, VL_USAGE, "the weights give an epoch over the limit of %d samples", MAX_SAMPLES);
     for (int64_t copy = 0; copy <= copies; copy++)

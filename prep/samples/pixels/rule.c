@@ -12,6 +12,7 @@ enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768 };
 static const void *const rules[] = {
     &vl_qwen2_pixels,         &vl_qwen3_pixels,       &vl_mplug_owl_pixels, &vl_tile_pixels,
     &vl_qwen_vl_utils_pixels, &vl_qwen_vl_cls_pixels, &vl_aguvis_pixels,    &vl_olmocr_pixels,
+    &vl_llama_factory_pixels, &vl_ms_swift_pixels,
 };
 
 /* A limit that the user gave moves an inherited one out of its way. */
@@ -59,6 +60,7 @@ vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *c
                                 .allow_cut_off = options->allow_cut_off_images,
                                 .allow_http = options->allow_http,
                                 .pdf_dpi = (double)options->pdf_dpi},
+                    .frame_limits = {options->video_min_pixels, options->video_max_pixels},
                     .fps = options->fps,
                     .min_frames = (int32_t)options->min_frames,
                     .max_frames = (int32_t)options->max_frames,
@@ -131,8 +133,8 @@ vl_video_rule vl_sizing_video_rule(const vl_sizing *sizing, const vl_video_rule 
     rule.frames = (int32_t)first_set(wishes->frames, wishes->fps > 0 ? 0 : (double)options->nframes);
     rule.min_frames = (int32_t)first_set(wishes->min_frames, sizing->min_frames);
     rule.max_frames = (int32_t)first_set(wishes->max_frames, sizing->max_frames);
-    rule.min_pixels = first_set(wishes->min_pixels, (double)options->video_min_pixels);
-    rule.max_pixels = first_set(wishes->max_pixels, (double)options->video_max_pixels);
+    rule.min_pixels = first_set(wishes->min_pixels, (double)sizing->frame_limits.min);
+    rule.max_pixels = first_set(wishes->max_pixels, (double)sizing->frame_limits.max);
     rule.total_pixels = first_set(wishes->total_pixels, (double)options->video_total_pixels);
     return rule;
 }

@@ -16,6 +16,7 @@ typedef struct {
     const vl_model_config *config;
     vl_image_options reading;
     vl_pixel_range image_pixels, video_pixels;
+    vl_pixel_range frame_limits; /* what the flags ask of a frame; 0 where they ask nothing */
     vl_tiling_config tiling;
     double fps;
     int32_t min_frames, max_frames;
@@ -56,7 +57,8 @@ struct vl_pixel_rule {
 };
 
 extern const vl_pixel_rule vl_qwen2_pixels, vl_qwen3_pixels, vl_mplug_owl_pixels, vl_tile_pixels,
-    vl_qwen_vl_utils_pixels, vl_qwen_vl_cls_pixels, vl_aguvis_pixels, vl_olmocr_pixels;
+    vl_qwen_vl_utils_pixels, vl_qwen_vl_cls_pixels, vl_aguvis_pixels, vl_olmocr_pixels,
+    vl_llama_factory_pixels, vl_ms_swift_pixels;
 
 /* Qwen's own step, for rules that change only others. */
 vl_status vl_qwen_fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,

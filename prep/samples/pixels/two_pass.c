@@ -3,6 +3,8 @@
 #include "prep/image/fit.h"
 #include "prep/samples/pixels/rule.h"
 
+#include <math.h>
+
 enum { WIDEST_MIN_TOKENS = 4, WIDEST_MAX_TOKENS = 16384 }; /* qwen-vl-utils' defaults */
 
 /* How a rule takes its two passes. */
@@ -75,6 +77,57 @@ static vl_status halve_page(const vl_sizing *sizing, vl_extent source, vl_extent
     return VL_OK;
 }
 
+/* LLaMA-Factory's: into the range by area, and then to sides and a shape that Qwen's processor takes. */
+static vl_extent scale_into(vl_pixel_range range, vl_extent size)
+{
+    enum { SHORTEST_SIDE = 28, MENDED_RATIO = 180 };
+    for (int is_max = 1; is_max >= 0; is_max--) {
+        double area = (double)size.width * size.height, limit = (double)(is_max ? range.max : range.min);
+        double scale = (is_max ? area > limit : area < limit) ? sqrt(limit / area) : 1;
+        size = (vl_extent){(int32_t)fmax(size.height * scale, 1), (int32_t)fmax(size.width * scale, 1)};
+    }
+    size = (vl_extent){VL_MAX(size.height, SHORTEST_SIDE), VL_MAX(size.width, SHORTEST_SIDE)};
+    if (size.width > (int64_t)VL_MAX_ASPECT_RATIO * size.height)
+        size.width = size.height * MENDED_RATIO;
+    if (size.height > (int64_t)VL_MAX_ASPECT_RATIO * size.width)
+        size.height = size.width * MENDED_RATIO;
+    return size;
+}
+
+static vl_status scale_by_flags(const vl_sizing *sizing, vl_extent source, vl_extent *size, vl_error *err)
+{
+    (void)err;
+    *size = asked_size(sizing).height ? asked_size(sizing) : scale_into(sizing->image_pixels, source);
+    return VL_OK;
+}
+
+/* The count may be odd. The tower then repeats the last frame. */
+static vl_status choose_singly(const vl_timeline *timeline, const vl_video_rule *rule, vl_clip *clip,
+                               vl_error *err)
+{
+    vl_video_rule singly = *rule;
+    singly.frame_factor = 1;
+    return vl_clip_choose(timeline, &singly, clip, err);
+}
+
+static vl_status scale_frames(const vl_sizing *sizing, const vl_video_rule *rule, vl_extent source,
+                              int32_t frames, vl_clip *clip, vl_error *err)
+{
+    if (rule->resized.height)
+        return VL_OK;
+    vl_pixel_range any = {0, INT32_MAX};
+    VL_TRY(fit_within(sizing, any, false, scale_into(sizing->video_pixels, source), &clip->size, err));
+    return vl_clip_check_size(frames, clip->size, err);
+}
+
+/* The processor enlarges what the first pass leaves below its own limit, and so must a server. */
+static void keep_checkpoint_minimum(const vl_sizing *sizing, vl_summary *summary)
+{
+    vl_pixel_range *range = &summary->image_pixels;
+    range->min = VL_MAX(range->min, sizing->config->processor.image.min_pixels);
+    range->max = VL_MAX(range->max, range->min);
+}
+
 static vl_status fit_image(const vl_sizing *sizing, const vl_video_rule *wishes, vl_extent source,
                            vl_extent *size, vl_error *err)
 {
@@ -127,4 +180,14 @@ const vl_pixel_rule vl_olmocr_pixels = {
     .fit_image = fit_image,
     .shape_image = shape_image,
     .details = &(const passes){halve_page, VL_FILTER_LANCZOS, processor_by_flags},
+};
+
+const vl_pixel_rule vl_llama_factory_pixels = {
+    .name = "llama-factory",
+    .describe = keep_checkpoint_minimum,
+    .fit_image = fit_image,
+    .shape_image = shape_image,
+    .choose_clip = choose_singly,
+    .refit_clip = scale_frames,
+    .details = &(const passes){scale_by_flags, VL_FILTER_BICUBIC, processor_by_checkpoint},
 };

@@ -55,3 +55,8 @@ coverage: test-packages
 	VLTUNE_BUILD=$(BUILD)/coverage $(PYTEST) --ignore tests/fuzz --ignore tests/end_to_end/test_install.py $(TESTS)
 	$(VENV)/bin/gcovr --filter '(shared|prep|train|kernels)/' --gcov-ignore-parse-errors all \
 		--txt $(BUILD)/coverage/lines.txt --print-summary $(BUILD)/coverage/objects
+
+.PHONY: flag-reference
+
+flag-reference: all
+	$(BUILD)/bin/vltune-train --flag-reference > docs/flags.md

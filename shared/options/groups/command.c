@@ -5,7 +5,7 @@
 // clang-format off
 static const vl_option rows[] = {
     {"config", VL_PATH, FIELD(config), .aliases = "c", .help = "A YAML or JSON file of options; flags override it, and ${key} stands for another key's value"},
-    {"recipe", VL_TEXT, FIELD(recipe), .help = "Take another project's flags and data: aguvis, streaming-vlm, qwen-vl-finetune, qwen-vl-cls, olmocr or mplug-owl"},
+    {"recipe", VL_TEXT, FIELD(recipe), .help = "Take another project's flags and data: llama-factory, ms-swift, aguvis, streaming-vlm, qwen-vl-finetune, qwen-vl-cls, olmocr or mplug-owl"},
     {"print_config", VL_SWITCH, FIELD(print_config), "false", .help = "Print the merged configuration, and the flags that it comes to, and stop"},
     {"record", VL_INT, FIELD(record), "0", .help = "The record, counted from 0"},
     {"html", VL_PATH, FIELD(html), .help = "The page to write; that of show has the images as the model sees them, and that of eval the worst answers"},

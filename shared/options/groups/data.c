@@ -7,7 +7,7 @@
 // clang-format off
 static const vl_option rows[] = {
     {"data_path", VL_PATHS, FIELD(data_path), .help = "Training data: JSON, Parquet, tar or CSV files, folders, patterns such as 'part-*.jsonl', hf://datasets/OWNER/NAME, or s3:// addresses"},
-    {"data_weights", VL_LIST, FIELD(data_weights), .help = "For each --data_path, how often its records appear in an epoch; 0.25 takes a seeded quarter"},
+    {"data_weights", VL_LIST, FIELD(data_weights), .help = "For each --data_path, how often its records appear in an epoch; 0.25 takes a seeded quarter, and '#500' exactly 500 records"},
     {"eval_path", VL_PATHS, FIELD(eval_path), .help = "Evaluation data, in the same forms"},
     {"max_samples", VL_INT, FIELD(max_samples), .minus_one_is_zero = true, .help = "Use only the first this many records of --data_path, and of --eval_path"},
     {"columns", VL_JSON, FIELD(columns), .help = "Other names for the records' fields, as {\"caption\": \"answer\"}; null drops a field"},
@@ -17,11 +17,12 @@ static const vl_option rows[] = {
     {"image_folder", VL_PATH, FIELD(image_folder), .help = "Where relative media paths start; by default, the data file's folder"},
     {"eval_image_folder", VL_PATH, FIELD(eval_image_folder), .help = "The same for --eval_path, if it differs"},
     {"allow_http", VL_SWITCH, FIELD(allow_http), "false", .help = "Download media that records name by http or https address"},
-    {"data_format", VL_TEXT, FIELD(data_format), "chat", .help = "How records are read"},
+    {"data_format", VL_TEXT, FIELD(data_format), "chat", .help = "How records are read: chat, or a recipe's own format, which has the recipe's name"},
     {"template", VL_TEXT, FIELD(template), .help = "A built-in template, to write conversations in place of the checkpoint's chat template"},
     {"chat_template", VL_PATH, FIELD(chat_template), .help = "A file with a Jinja chat template, to use and to save in place of the checkpoint's"},
     {"chat_template_kwargs", VL_JSON, FIELD(chat_template_kwargs), .help = "Variables for the chat template, such as '{\"enable_thinking\": false}'"},
     {"system", VL_TEXT, FIELD(system), .help = "A system turn for the records that start without one"},
+    {"mask_history", VL_SWITCH, FIELD(mask_history), "false", .help = "Train only on what follows a chat's last user turn"},
     {"pixel_rule", VL_TEXT, FIELD(pixel_rule), .help = "How pictures and clips are sized; by default, as the model's family does it"},
 
     {"task", VL_CHOICE, FIELD(task), "sft", .choices = "sft|classify|dpo|grpo", .help = "Learn to write the answers, to give each record's label, to prefer the chosen answer of a pair, or to earn rewards"},

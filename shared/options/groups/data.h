@@ -18,9 +18,12 @@ typedef struct {
     bool allow_http;
     char *data_format, *template, *pixel_rule;
     char *chat_template, *chat_template_kwargs, *system;
+    bool mask_history;
 
     vl_olmocr_options olmocr;
     vl_streaming_vlm_options streaming_vlm;
+    vl_llama_factory_options llama_factory;
+    vl_ms_swift_options ms_swift;
 
     int task; /* a row of vl_tasks */
     vl_strings labels, default_labels;

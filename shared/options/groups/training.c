@@ -13,6 +13,8 @@ static const vl_option rows[] = {
 
     {"per_device_train_batch_size", VL_INT, FIELD(per_device_train_batch_size), "8", .min = 1, .max = 1 << 16, .aliases = "per_gpu_train_batch_size", .paces_ranks = true, .help = "A step has this many samples, times the accumulation steps, times the ranks"},
     {"gradient_accumulation_steps", VL_INT, FIELD(gradient_accumulation_steps), "1", .min = 1, .max = 1 << 16, .paces_ranks = true, .help = "Multiplies the samples of a step; memory does not depend on it"},
+    {"global_batch_size", VL_INT, FIELD(global_batch_size), .min = 1, .max = 1 << 16, .help = "In place of the accumulation steps: take as many as give a step at least this batch, on all ranks together"},
+    {"batch_row_tokens", VL_INT, FIELD(batch_row_tokens), .min = 1, .max = 1 << 22, .help = "Count the batch in packed rows of this many tokens: a row stands for as many samples as fill it on average"},
     {"num_train_epochs", VL_FLOAT, FIELD(num_train_epochs), "3", .max = 1e9, .changes_results = true, .help = "Passes over the data; may be a fraction"},
     {"max_steps", VL_INT, FIELD(max_steps), "-1", .min = -1, .changes_results = true, .help = "If above 0, the number of steps, in place of --num_train_epochs"},
     {"loss_reduction", VL_CHOICE, FIELD(loss_reduction), "tokens", .choices = "tokens|samples|micro_batch|rank", .changes_results = true, .help = "What is averaged first; tokens is one mean over the step's labels on all ranks"},
@@ -47,7 +49,8 @@ static const vl_option rows[] = {
     {"recomputation", VL_INT, FIELD(recomputation), "-1", .min = -1, .help = "The degree of recomputation, from 0; -1 leaves it to the memory plan"},
     {"fp8", VL_SWITCH, FIELD(fp8), "false", .changes_results = true, .help = "Make the large matmuls in FP8"},
     {"full_determinism", VL_SWITCH, FIELD(full_determinism), "false", .help = "Make a GPU repeat its results bit for bit, at a cost in speed"},
-    {"dry_run", VL_SWITCH, FIELD(dry_run), "false", .help = "Print the memory plan and stop; needs no GPU and no weights"},
+    {"dry_run", VL_SWITCH, FIELD(dry_run), "false", .help = "Print the memory plan, steps, tokens, disk and an estimated time, and stop; needs no GPU and no weights"},
+    {"gpu", VL_TEXT, FIELD(gpu), .help = "With --dry_run, the card to plan for, such as h100, h200, a100, l40s or rtx4090; by default h100"},
     {"profile", VL_SWITCH, FIELD(profile), "false", .help = "Print the last step's time by operation"},
 
     {"zero_stage", VL_INT, FIELD(zero_stage), "-1", .min = -1, .max = 3, .help = "Shard 1: optimizer state, 2: gradients too, 3: weights too; -1 takes the lowest that fits"},

@@ -29,6 +29,7 @@ typedef struct {
     int64_t seed, data_seed;
 
     int64_t per_device_train_batch_size, per_device_eval_batch_size, gradient_accumulation_steps;
+    int64_t global_batch_size, batch_row_tokens;
     double num_train_epochs;
     int64_t max_steps;
     int loss_reduction, eval_loss_reduction; /* vl_loss_reduction */
@@ -47,6 +48,7 @@ typedef struct {
     bool use_cpu, gradient_checkpointing, fp8, full_determinism, dry_run, profile;
     int64_t pack_tokens, recomputation;
     double memory_limit_gib;
+    char *gpu;
     vl_state_precision state_precision;
 
     int64_t zero_stage, world_size;

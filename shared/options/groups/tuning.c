@@ -35,6 +35,8 @@ static const vl_option rows[] = {
      .help = "Which biases train beside the adapters"},
     {"vision_lora", VL_SWITCH, FIELD(vision_lora), "false", .changes_results = true,
      .help = "Adapt the vision tower and its merger too"},
+    {"lora_anywhere", VL_SWITCH, FIELD(lora_anywhere), "false", .changes_results = true,
+     .help = "Let a target reach every module of its name, as in peft; unlike --vision_lora, the tower need have none"},
     {"use_dora", VL_UNUSED, .choices = "false", .help = "DoRA is not supported"},
 
     {"bits", VL_INT, FIELD(bits), "16", .min = 4, .max = 16, .changes_results = true,

@@ -18,7 +18,7 @@ typedef struct {
     int64_t unfreeze_topk_llm, unfreeze_topk_vision;
     vl_strings modules_to_save;
 
-    bool lora_enable, vision_lora;
+    bool lora_enable, vision_lora, lora_anywhere;
     int64_t lora_rank;
     double lora_alpha, lora_dropout;
     vl_strings lora_target_modules, lora_exclude_modules;

@@ -3,6 +3,7 @@
 #include "shared/base/version.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 /* A line of text, with nothing in it that roff would take for a request. */
 static void print_line(const char *text)
@@ -16,27 +17,21 @@ static void print_line(const char *text)
     putchar('\n');
 }
 
-static bool program_uses(const vl_program *program, vl_catalog_entry entry)
+static void print_topic(const vl_program *program, const vl_topic *topic)
 {
-    for (size_t i = 0; i < program->count; i++)
-        if (vl_command_uses(&program->commands[i], entry))
-            return true;
-    return false;
-}
-
-static void print_options(const vl_program *program)
-{
-    const vl_catalog_group *shown = NULL;
+    bool has_title = false;
     vl_catalog_entry entry;
     for (size_t i = 0; (entry = vl_catalog_at(i)).row; i++) {
         const vl_option *row = entry.row;
-        if (!program_uses(program, entry) || row->type == VL_UNUSED)
+        if (vl_topic_of(entry) != topic || !vl_program_uses(program, entry))
             continue;
-        if (entry.home != shown)
-            printf(".SS %s\n", entry.home->group->title);
-        shown = entry.home;
+        if (!has_title)
+            printf(".SS %s\n", topic->title);
+        has_title = true;
         printf(".TP\n\\fB\\-\\-%s\\fR \\fI%s\\fR\n", row->name, vl_value_hint(row));
-        print_line(row->help ? row->help : "");
+        char *description = vl_option_description(row, "");
+        print_line(description);
+        free(description);
         if (row->fallback && *row->fallback)
             printf("(default: %s)\n", row->fallback);
     }
@@ -52,8 +47,9 @@ void vl_print_man_page(const vl_program *program)
         print_line(program->commands[i].summary);
     }
     puts(".SH OPTIONS");
-    print_line(
-        "--a_b 1, --a-b=1, --flag and --flag False all work. A command's --help lists the options it uses.");
-    print_options(program);
+    print_line("--a_b 1, --a-b=1, --flag and --flag False all work. A command's --help all lists the options "
+               "it uses.");
+    for (const vl_topic *topic = vl_topics; topic->name; topic++)
+        print_topic(program, topic);
     puts(".SH EXIT STATUS\n0 done, 1 failed, 2 wrong usage, 75 saved and stopped early.");
 }

@@ -5,14 +5,30 @@
 #include "shared/options/merged.h"
 #include "shared/options/program/help.h"
 #include "shared/options/recipes/recipe.h"
+#include "shared/options/unknown.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+static vl_status check_names(const vl_assignments *list, vl_error *err)
+{
+    vl_assignments unknown = {0};
+    for (size_t i = 0; i < list->count; i++)
+        if (!vl_is_known(&list->items[i]))
+            VL_PUSH(&unknown, list->items[i]);
+    vl_status status = unknown.count ? vl_refuse_unknown(&unknown, err) : VL_OK;
+    const char *recipe = unknown.count > 1 ? vl_recipe_taking(&unknown) : NULL;
+    if (recipe)
+        vl_error_advise(err, "these look like the options of --recipe %s", recipe);
+    free(unknown.items);
+    return status;
+}
+
 static vl_status apply_all(vl_settings *settings, const vl_assignments *list, vl_error *err)
 {
+    VL_TRY(check_names(list, err));
     for (size_t i = 0; i < list->count; i++)
         VL_TRY(vl_settings_apply(settings, &list->items[i], err));
     return VL_OK;
@@ -23,6 +39,7 @@ static vl_status read_written(vl_assignments *written, int count, char *const *a
 {
     vl_assignments flags = {0};
     vl_status status = vl_assignments_from_flags(&flags, count, arguments, err);
+    vl_recipe_spread_words(&flags);
     const vl_assignment *config = vl_assignments_last(&flags, "config");
     config = config ? config : vl_assignments_last(&flags, "c");
     if (status == VL_OK && config && config->words.count == 1)
@@ -57,25 +74,32 @@ static const vl_command *find_command(const vl_program *program, const char *nam
     return NULL;
 }
 
-static bool has_flag(int count, char **words, const char *flag)
+/* Its place among the words, or -1. */
+static int find_flag(int count, char **words, const char *flag)
 {
     for (int i = 0; i < count; i++)
-        if (strcmp(words[i], flag) == 0)
-            return true;
-    return false;
+        if (strcmp(words[i], flag) == 0 || (vl_starts_with(words[i], flag) && words[i][strlen(flag)] == '='))
+            return i;
+    return -1;
 }
 
 /* Answers the flags that ask about the program itself. False if there is none. */
-static bool describe(const vl_program *program, const vl_command *command, int count, char **words)
+static bool describe(const vl_program *program, const vl_command *command, int count, char **words,
+                     vl_status *status, vl_error *err)
 {
-    if (has_flag(count, words, "--help") || has_flag(count, words, "-h"))
-        vl_print_help(program, command);
-    else if (has_flag(count, words, "--version"))
+    int help = VL_MAX(find_flag(count, words, "--help"), find_flag(count, words, "-h"));
+    const char *joined = help < 0 ? NULL : strchr(words[help], '=');
+    const char *next = help + 1 < count && words[help + 1][0] != '-' ? words[help + 1] : NULL;
+    if (help >= 0)
+        *status = vl_print_help(program, command, joined ? joined + 1 : next, err);
+    else if (find_flag(count, words, "--version") >= 0)
         printf("%s %s\nback ends: %s\n", program->name, vl_version(), program->back_ends);
-    else if (has_flag(count, words, "--man-page"))
+    else if (find_flag(count, words, "--man-page") >= 0)
         vl_print_man_page(program);
-    else if (has_flag(count, words, "--bash-completion"))
+    else if (find_flag(count, words, "--bash-completion") >= 0)
         vl_print_bash_completion(program);
+    else if (find_flag(count, words, "--flag-reference") >= 0)
+        vl_print_flag_reference();
     else
         return false;
     return true;
@@ -146,7 +170,7 @@ int vl_program_main(const vl_program *program, int argc, char **argv)
     vl_status status = VL_OK;
     if (named && !command)
         status = vl_fail(&err, VL_USAGE, "'%s' is not a command; see %s --help", argv[1], program->name);
-    else if (!describe(program, command, count, words))
+    else if (!describe(program, command, count, words, &status, &err))
         status = command ? run(program, command, count, words, &err)
                          : vl_fail(&err, VL_USAGE, "name a command; see %s --help", program->name);
     if (status == VL_OK && (fflush(stdout) != 0 || ferror(stdout)))

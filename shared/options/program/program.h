@@ -3,12 +3,17 @@
 
 #include "shared/options/settings.h"
 
+/* The topics of all commands that prepare samples. */
+#define VL_SAMPLE_TOPICS "model|data|templates|images|video|formats"
+
 typedef struct {
     const char *name; /* "" for what runs when no command is named */
     const char *summary;
     vl_status (*run)(vl_settings *settings, vl_error *err);
-    vl_option_groups groups;
-    const char *options;  /* single options that it uses beside those groups: "record|html" */
+    const char *topics;   /* those of topics.c whose options it uses: "model|data" */
+    const char *options;  /* single options that it uses beside those: "record|html" */
+    const char *common;   /* those that the short help shows, in its order; NULL shows all */
+    const char *example;  /* its flags; a line end starts another example */
     const char *required; /* "model_name_or_path|output_dir" */
     const char *operand;  /* the option that a word without a flag sets, if any */
     const char *implies;  /* a switch that is on by default here, if any */

@@ -91,13 +91,6 @@ static const char unused[] =
     "generate.temperature|generate.top_k|generate.top_p|generate.num_beams|generate.truncate_prompt_tokens|"
     "generate.max_num_seqs";
 
-/* The last word given for a key, or NULL. */
-static const char *word_of(const vl_assignments *written, const char *name)
-{
-    const vl_assignment *assignment = vl_assignments_last(written, name);
-    return assignment && assignment->words.count ? assignment->words.items[0] : NULL;
-}
-
 /* Sources: each of their three columns becomes a list option. */
 
 enum { COLUMNS = 3 };
@@ -177,7 +170,7 @@ static vl_status derive_folders(vl_settings *settings, const vl_assignments *wri
     free(name);
     VL_TRY(status);
 
-    const char *path = word_of(written, "save.path"), *run = settings->training.run_name;
+    const char *path = vl_recipe_word(written, "save.path"), *run = settings->training.run_name;
     bool is_remote = path && vl_is_s3_address(path);
     char *local = vl_remote_join(path && !is_remote ? path : "results", run);
     char *remote = is_remote ? vl_remote_join(path, run) : NULL;
@@ -191,7 +184,7 @@ static vl_status derive_folders(vl_settings *settings, const vl_assignments *wri
 
 static vl_status derive_adapters(vl_settings *settings, const vl_assignments *written, vl_error *err)
 {
-    const char *task = word_of(written, "lora.task_type");
+    const char *task = vl_recipe_word(written, "lora.task_type");
     if (task && vl_alternative_index("causal_lm", task) < 0)
         return vl_fail(err, VL_USAGE, "lora.task_type: '%s' is not supported, only CAUSAL_LM", task);
     for (size_t i = 0; i < written->count; i++)
@@ -209,7 +202,7 @@ static vl_status derive_reports(vl_settings *settings, const vl_assignments *wri
     if ((settings->data.eval_path.count || settings->data.val_size > 0) &&
         training->eval_strategy != VL_NEVER)
         VL_TRY(vl_settings_presume(settings, "load_best_model_at_end", "true", err));
-    const char *mode = word_of(written, "wandb.mode");
+    const char *mode = vl_recipe_word(written, "wandb.mode");
     if (mode && strcmp(mode, "disabled") != 0)
         VL_TRY(vl_settings_presume(settings, "report_to", "tensorboard,wandb", err));
     return VL_OK;

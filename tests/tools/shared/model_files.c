@@ -83,9 +83,9 @@ static vl_status tokenize(vl_settings *settings, vl_error *err)
 int main(int argc, char **argv)
 {
     static const vl_command commands[] = {
-        {"small_files", "Prints the folder, without fetching weights", small_files, VL_MODEL_OPTIONS},
-        {"all_files", "Prints the folder", all_files, VL_MODEL_OPTIONS},
-        {"tokenize", "Encodes and decodes", tokenize, VL_MODEL_OPTIONS},
+        {"small_files", "Prints the folder, without fetching weights", small_files, "model"},
+        {"all_files", "Prints the folder", all_files, "model"},
+        {"tokenize", "Encodes and decodes", tokenize, "model"},
     };
     return vl_program_main(&(vl_program){"model_files", "", "", commands, VL_COUNT(commands)}, argc, argv);
 }

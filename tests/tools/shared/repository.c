@@ -21,6 +21,6 @@ static vl_status fetch(vl_settings *settings, vl_error *err)
 
 int main(int argc, char **argv)
 {
-    static const vl_command commands[] = {{"dataset", "Prints the folder", fetch, VL_MODEL_OPTIONS}};
+    static const vl_command commands[] = {{"dataset", "Prints the folder", fetch, "model", .example = ""}};
     return vl_program_main(&(vl_program){"repository", "", "", commands, VL_COUNT(commands)}, argc, argv);
 }

@@ -58,7 +58,7 @@ static vl_status refuse_target(const vl_inventory *inventory, const char *target
 }
 
 /* A target that the decoder has too, such as gate_proj, reaches the tower only with --vision_lora. */
-static vl_status add_target(const vl_inventory *inventory, const char *target, bool vision_lora,
+static vl_status add_target(const vl_inventory *inventory, const char *target, bool reaches_tower,
                             bool *targets, vl_error *err)
 {
     bool *matches = vl_allocate(inventory->modules.count, sizeof *matches);
@@ -70,7 +70,7 @@ static vl_status add_target(const vl_inventory *inventory, const char *target, b
     }
     for (size_t i = 0; i < inventory->modules.count; i++)
         targets[i] |=
-            matches[i] && (vision_lora || !in_decoder || !vl_is_visual(&inventory->modules.items[i]));
+            matches[i] && (reaches_tower || !in_decoder || !vl_is_visual(&inventory->modules.items[i]));
     free(matches);
     return status == VL_OK && !any ? refuse_target(inventory, target, err) : status;
 }
@@ -87,10 +87,11 @@ vl_status vl_find_targets(const vl_inventory *inventory, const vl_tuning_options
                           vl_error *err)
 {
     const vl_strings *named = &tuning->lora_target_modules;
+    bool reaches_tower = tuning->vision_lora || tuning->lora_anywhere;
     if (named->count == 0)
-        VL_TRY(add_target(inventory, all_linear, tuning->vision_lora, targets, err));
+        VL_TRY(add_target(inventory, all_linear, reaches_tower, targets, err));
     for (size_t i = 0; i < named->count; i++)
-        VL_TRY(add_target(inventory, named->items[i], tuning->vision_lora, targets, err));
+        VL_TRY(add_target(inventory, named->items[i], reaches_tower, targets, err));
 
     int64_t count = 0, visual = 0;
     for (size_t i = inventory->modules.count; i-- > 0;) {

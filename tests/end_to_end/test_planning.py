@@ -1,0 +1,118 @@
+"""--dry_run's steps, tokens and disk against a real run, and its time against the benchmark's rows."""
+
+import functools
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from support.data import chat_data, write_records
+from support.inspecting import tiny_model
+from support.programs import ROOT, TRAIN, run, train
+
+sys.path.append(str(ROOT / "scripts/bench"))
+from workloads import WORKLOADS
+
+SHORT_QUESTION = 24
+
+
+def forecast(*words, **flags):
+    done = run(TRAIN, "--dry_run", *words, **flags)
+    return json.loads(done.stdout), done.stderr
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_steps_tokens_and_disk_are_those_of_the_run(tmp_path, lora):
+    flags = {"model_name_or_path": tiny_model(), "data_path": chat_data(tmp_path, 5), "lora_enable": lora}
+    flags |= {"per_device_train_batch_size": 2, "num_train_epochs": 2, "save_steps": 4, "device": "cpu"}
+    plan, log = forecast(**flags)
+    train(**flags, output_dir=tmp_path / "out", logging_steps=1)
+    lines = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    assert plan["steps"] == lines[-1]["step"] == 6
+    assert plan["tokens"] == sum(line.get("tokens", 0) for line in lines)
+    assert plan["checkpoint_bytes"] == pytest.approx(size_of(tmp_path / "out/checkpoint-4"), rel=0.1)
+    assert plan["disk_bytes"] == pytest.approx(size_of(tmp_path / "out"), rel=0.1)
+    assert "Time: no estimate" in log and "seconds" not in plan
+
+
+def test_other_cards_are_a_guess():
+    flags = {"preset": "qwen2-vl-2b", "lora_enable": True, "max_steps": 100}
+    (h100, h100_log), (small, small_log) = forecast(**flags), forecast(**flags, gpu="RTX 4090")
+    assert "guess" not in h100_log and "guess" in small_log and small["time_is_a_guess"]
+    assert small["total_bytes"] < 24 << 30 < h100["total_bytes"]
+    assert (
+        3 < small["seconds"] / h100["seconds"] < 8
+    )  # their peaks are 6 apart, and their memories' rates 3.3
+    assert h100["seconds"] == pytest.approx(100 * h100["step_seconds"], rel=1e-3)
+    assert "traffic between ranks" in forecast(**flags, world_size=8)[1]
+    assert "is not one of h100|" in run(TRAIN, "--dry_run", **flags, gpu="t4", status=2).stderr
+    assert "cannot run FP8" in run(TRAIN, "--dry_run", "--fp8", **flags, gpu="a100", status=2).stderr
+
+
+def test_rewards_get_steps_but_no_time(tmp_path):
+    flags = {"task": "grpo", "reward_funcs": "exact_match", "num_generations": 4, "num_train_epochs": 1}
+    plan, log = forecast(model_name_or_path=tiny_model(), data_path=chat_data(tmp_path, 6), **flags)
+    assert plan["steps"] == 3 and "depends on the answers" in log  # a batch of 8 answers has 2 prompts
+
+
+def measured_rows():
+    """Tokens per second by workload: the first number with a comma in a row that starts with its name."""
+    text = (ROOT / "docs/performance.md").read_text()
+    rows = re.findall(r"^\| `([\w.+-]+)` \|(?:[^|\n]*\|)*? (\d{1,3},\d{3}) \|", text, re.M)
+    return {name: int(rate.replace(",", "")) for name, rate in reversed(rows) if name in WORKLOADS}
+
+
+def write_records_for(shapes, folder, question):
+    """A preset's tokenizer has a token for each digit."""
+    records = []
+    for shape in shapes:
+        name = f"{shape.width}x{shape.height}.jpg"
+        Image.new("L", (shape.width, shape.height)).save(folder / name)
+        medium = (
+            {"type": "video", "video": [name] * shape.frames}
+            if shape.frames
+            else {"type": "image", "image": name}
+        )
+        user = {"role": "user", "content": [medium, {"type": "text", "text": "1" * question}]}
+        records.append({"messages": [user, {"role": "assistant", "content": "1" * (shape.labelled - 2)}]})
+    return write_records(folder / "step.jsonl", records)
+
+
+@functools.cache
+def question_length(preset, shape):
+    """That which gives the sample its tokens."""
+    if not shape.tokens:
+        return SHORT_QUESTION
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_records_for([shape], Path(folder), 1)
+        return shape.tokens + 1 - forecast(preset=preset, data_path=data, num_train_epochs=1)[0]["tokens"]
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("name", measured_rows())
+def test_the_time_is_within_a_fifth_of_the_benchmarks(name, tmp_path):
+    workload = WORKLOADS[name]
+    shapes, batch = list(dict.fromkeys(workload.shapes)), len(workload.shapes)
+    data = write_records_for(shapes, tmp_path, question_length(workload.preset, shapes[0]))
+    flags = {
+        "data_path": data,
+        "data_weights": f"#{batch}",
+        "per_device_train_batch_size": batch,
+        "max_steps": 1,
+    }
+    estimate, _ = forecast(*workload.flags(), preset=workload.preset, **flags)
+    assert not shapes[0].tokens or estimate["tokens"] == shapes[0].tokens * batch
+    ratio = measured_rows()[name] / estimate["tokens_per_second"]
+    print(f"{name}: the estimated time is {ratio:.2f} of the measured")
+    assert ratio == pytest.approx(1, abs=0.2)
+
+
+def test_the_benchmarks_rows_are_found():
+    assert len(measured_rows()) >= 10
