@@ -1,11 +1,24 @@
-# The demo and the benchmarks. docs/performance.md explains BENCH.
+# The demo, the example and the benchmarks. docs/performance.md explains BENCH.
 
-.PHONY: demo bench bench-prep bench-train bench-generate bench-attention
+.PHONY: demo example example-check bench bench-prep bench-train bench-generate bench-attention
 
 demo:
 	@scripts/setup.sh build
 	@$(SUBMAKE) all
 	@scripts/demo/run.sh $(BUILD)/bin $(BUILD)/demo
+
+EXAMPLE ?= $(BUILD)/example
+
+# Of the tests' Python packages, the example needs only Pillow, which draws its receipts.
+example:
+	@scripts/setup.sh build example
+	@$(SUBMAKE) all
+	@python3 -m venv $(EXAMPLE)/venv
+	@$(EXAMPLE)/venv/bin/pip install -q --disable-pip-version-check -c scripts/packages/python.txt pillow
+	@PYTHON=$(EXAMPLE)/venv/bin/python scripts/example/run.sh $(BUILD)/bin $(EXAMPLE)
+
+example-check: test-packages
+	$(VENV)/bin/python scripts/example/check.py $(EXAMPLE)
 
 bench: bench-prep
 	@$(MAKE) --no-print-directory bench-train
