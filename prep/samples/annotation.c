@@ -145,6 +145,8 @@ static json_t *reference_to(vl_source source, bool is_video)
     } else {
         vl_buffer_append_text(&text, source.location);
     }
+    if (source.page)
+        vl_buffer_printf(&text, "#page=%d", source.page);
     json_t *reference = vl_json_text(text.data);
     vl_buffer_free(&text);
     return reference;

@@ -5,8 +5,9 @@
 
 static bool has_extension(const char *name, const char *const *extensions)
 {
-    const char *dot = strrchr(name, '.');
-    while (*extensions && strcasecmp(dot ? dot + 1 : name, *extensions) != 0)
+    const char *dot = strrchr(name, '.'), *own = dot ? dot + 1 : name, *page = strstr(own, "#page=");
+    size_t size = page ? (size_t)(page - own) : strlen(own);
+    while (*extensions && (strlen(*extensions) != size || strncasecmp(own, *extensions, size) != 0))
         extensions++;
     return *extensions;
 }

@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 from support import data
-from support.inspecting import dumped, on, refusal, seen
+from support.inspecting import dumped, on, refusal, seen, tiny_model
 from support.media import Media, as_pillow_shows, needs_heif, needs_pdf, saved, scene, write_pdf
-from support.programs import run
+from support.programs import run, train
 
 
 @pytest.fixture(scope="module")
@@ -137,4 +137,8 @@ def test_records_name_pages_on_many_threads(media, tmp_path):
         assert_array_equal(ours[record]["pixel_values"], expected[record]["pixel_values"])
     assert seen(pages, 2)[0].shape == (196, 308, 3)
     assert "a.pdf#page=3: 301x200" in on("show", pages, record=2).stdout
+    flags = {"model_name_or_path": tiny_model(), "max_samples": 1, "max_new_tokens": 1}
+    assert f'"{path}#page=1"' in train("predict", **flags, data_path=pages, output_format="records").stdout
+    frames = data.chat("<video>Which?", "These.", video=["a.pdf#page=1", "a.pdf#page=2"])
+    assert len(seen(data.write_records(tmp_path / "frames.jsonl", [frames]))) == 2
     assert f"whole.jsonl:1: {path}: the PDF has 48 pages" in refusal(naming("whole.jsonl", "a.pdf"))
