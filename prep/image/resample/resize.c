@@ -38,28 +38,20 @@ vl_simd vl_simd_best(void)
     return VL_SIMD_NONE;
 }
 
-static const vl_passes *const passes_by_simd[] = {
-    &vl_plain_passes,
-#ifdef __x86_64__
-    &vl_avx2_passes,
-    &vl_avx512_passes,
-#endif
-};
-
-/* Each pass comes from the best instruction set that has it. */
-static void choose_passes(vl_resizer *self, vl_simd simd)
+/* Instruction sets are offered from the best down, and each gives the passes that are still lacking. */
+static void adopt_passes(vl_resizer *self, const vl_passes *passes)
 {
-    for (int level = (int)simd; !self->across; level--) {
-        const vl_passes *passes = passes_by_simd[level];
-        if (self->is_float) {
-            self->down = passes->down_float;
-            self->across = passes->across_float;
-            continue;
-        }
-        self->down = self->down ? self->down : passes->down;
-        self->plan = passes->plan_across ? passes->plan_across(&self->columns) : NULL;
-        self->across = self->plan || !passes->needs_plan ? passes->across : NULL;
+    if (!self->down)
+        self->down = self->is_float ? passes->down_float : passes->down;
+    if (self->across)
+        return;
+    if (self->is_float) {
+        self->across = passes->across_float;
+        return;
     }
+    self->plan = passes->plan_across ? passes->plan_across(&self->columns) : NULL;
+    if (self->plan || !passes->needs_plan)
+        self->across = passes->across;
 }
 
 static vl_band create_band(int32_t rows, int64_t pixels, size_t channel_bytes, size_t skew)
@@ -92,7 +84,14 @@ vl_resizer *vl_resizer_create(vl_extent from, vl_extent to, vl_filter filter, vl
     self->ring_rows = VL_BAND_ROWS + (self->down_first ? 0 : self->rows.stride);
     self->ring = create_band(self->ring_rows, to.width, 1, 0);
     self->window = vl_allocate((size_t)self->rows.stride, sizeof *self->window);
-    choose_passes(self, simd);
+#ifdef __x86_64__
+    if (simd >= VL_SIMD_AVX512)
+        adopt_passes(self, &vl_avx512_passes);
+    if (simd >= VL_SIMD_AVX2)
+        adopt_passes(self, &vl_avx2_passes);
+#endif
+    adopt_passes(self, &vl_plain_passes);
+    VL_ASSERT(self->down && self->across);
     return self;
 }
 
