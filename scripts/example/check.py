@@ -20,7 +20,9 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 def ask(model: Any, processor: Any, records: list[dict[str, Any]], folder: Path) -> list[str]:
     questions = [record["messages"][0]["content"].removeprefix("<image>") for record in records]
-    chats = [[{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": q}]}] for q in questions]
+    chats = [
+        [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": q}]}] for q in questions
+    ]
     prompts = processor.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     images = [[Image.open(folder / record["images"][0])] for record in records]
     batch = processor(text=prompts, images=images, return_tensors="pt")
@@ -31,7 +33,9 @@ def ask(model: Any, processor: Any, records: list[dict[str, Any]], folder: Path)
 def main(example: Path) -> None:
     output = example / "output"
     base = PeftConfig.from_pretrained(output).base_model_name_or_path
-    model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32), output)
+    model = PeftModel.from_pretrained(
+        AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32), output
+    )
     processor = AutoProcessor.from_pretrained(output)
     processor.image_processor = Idefics3ImageProcessorPil.from_pretrained(output)
 

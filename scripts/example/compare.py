@@ -1,4 +1,4 @@
-"""Sets the scores that `predict` gave before and after tuning side by side. Fails unless they rose clearly."""
+"""Sets the scores that `predict` gave before and after tuning side by side. Fails unless they rose."""
 
 import json
 import sys
