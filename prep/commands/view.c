@@ -146,7 +146,7 @@ static void append_regions(const vl_view *view, int32_t number, vl_buffer *page)
     const vl_medium *medium = &view->sample->media[number];
     vl_buffer_printf(page, "<svg width=\"%d\" height=\"%d\">", medium->width, medium->height);
     for (size_t i = 0; i < view->draft->regions.count; i++) {
-        const vl_region *region = &view->draft->regions.items[i];
+        const vl_marked_region *region = &view->draft->regions.items[i];
         if (region->medium != view->draft->sequence.media.items[number].source)
             continue;
         double x = region->numbers[0] * medium->width, y = region->numbers[1] * medium->height;

@@ -35,7 +35,7 @@ vl_status vl_boxes_check_options(const vl_data_options *options, vl_error *err)
     return options->box_format ? find_format(options->box_format, &(const box_format *){NULL}, err) : VL_OK;
 }
 
-static char *spell(const box_format *format, const vl_region *region)
+static char *spell(const box_format *format, const vl_marked_region *region)
 {
     vl_buffer text = {0};
     for (int32_t i = 0; i < region->count; i++)
@@ -70,7 +70,7 @@ static void swap(double *one, double *other)
     *other = kept;
 }
 
-static void mirror(vl_region *region, int axis, double length)
+static void mirror(vl_marked_region *region, int axis, double length)
 {
     for (int32_t i = axis; i < region->count; i += 2)
         region->numbers[i] = length - region->numbers[i];
@@ -79,7 +79,7 @@ static void mirror(vl_region *region, int axis, double length)
 }
 
 /* Lists the region for `show`, in shares of the picture's sides. */
-static void note_region(vl_draft *draft, vl_region region, vl_extent frame)
+static void note_region(vl_draft *draft, vl_marked_region region, vl_extent frame)
 {
     for (int32_t i = 0; i < region.count; i++)
         region.numbers[i] /= side(frame, i % 2);
@@ -104,7 +104,7 @@ static vl_extent whole_of(const vl_objects *objects, const vl_fitted_medium *fit
 }
 
 /* Labelling tools overshoot the edge by up to a pixel. */
-static vl_status keep_inside(vl_region *region, vl_extent whole, vl_extent pixels, vl_error *err)
+static vl_status keep_inside(vl_marked_region *region, vl_extent whole, vl_extent pixels, vl_error *err)
 {
     for (int32_t i = 0; i < region->count; i++) {
         double length = side(whole, i % 2), slack = length / side(pixels, i % 2), number = region->numbers[i];
@@ -117,7 +117,7 @@ static vl_status keep_inside(vl_region *region, vl_extent whole, vl_extent pixel
 }
 
 static vl_status make_upright(const vl_sizing *sizing, const vl_objects *objects, vl_draft *draft,
-                              vl_region *region, vl_error *err)
+                              vl_marked_region *region, vl_error *err)
 {
     const vl_fitted_medium *fitted = &draft->media[region->medium];
     vl_orientation turn = VL_ORIENT_KEEP;
@@ -134,7 +134,8 @@ static vl_status make_upright(const vl_sizing *sizing, const vl_objects *objects
     return VL_OK;
 }
 
-static void keep_in_view(const vl_region *region, vl_extent whole, vl_extent pixels, vl_augment_rule *rule)
+static void keep_in_view(const vl_marked_region *region, vl_extent whole, vl_extent pixels,
+                         vl_augment_rule *rule)
 {
     int32_t first[2], end[2];
     for (int axis = X; axis <= Y; axis++) {
@@ -148,7 +149,8 @@ static void keep_in_view(const vl_region *region, vl_extent whole, vl_extent pix
 }
 
 /* Into the model's frame, as ms-swift does it: divided by the side, multiplied, and rounded half to even. */
-static void move_with_picture(const vl_draft *draft, vl_extent whole, vl_extent frame, vl_region *region)
+static void move_with_picture(const vl_draft *draft, vl_extent whole, vl_extent frame,
+                              vl_marked_region *region)
 {
     const vl_augment_rule *rule = &draft->origins[region->medium].augmenting;
     vl_extent pixels = draft->media[region->medium].source;
@@ -171,7 +173,7 @@ static vl_status spell_places(const vl_processor *processor, const box_format *f
 {
     const vl_augment_rule *rule = &processor->sizing.augmenting;
     for (size_t i = 0; i < objects->regions.count; i++) {
-        vl_region *region = &objects->regions.items[i];
+        vl_marked_region *region = &objects->regions.items[i];
         const vl_fitted_medium *fitted = &draft->media[region->medium];
         if (make_upright(&processor->sizing, objects, draft, region, err) != VL_OK)
             return vl_error_locate(err, "box %zu of \"objects\"", i + 1);
@@ -180,7 +182,7 @@ static vl_status spell_places(const vl_processor *processor, const box_format *f
         draft->length_varies = rule->min_scale > 0 || rule->flip;
     }
     for (size_t i = 0; i < objects->regions.count; i++) {
-        vl_region region = objects->regions.items[i];
+        vl_marked_region region = objects->regions.items[i];
         vl_extent frame = frame_of(processor, &draft->media[region.medium]);
         move_with_picture(draft, whole_of(objects, &draft->media[region.medium]), frame, &region);
         note_region(draft, region, frame);
@@ -221,7 +223,7 @@ static vl_status write_objects(const vl_processor *processor, vl_draft *draft, v
 /* Places that the text spells out */
 
 /* The 2 or 4 numbers that follow an opening, among the punctuation of either format. */
-static bool read_spelled(const char *at, const char *end, vl_region *region)
+static bool read_spelled(const char *at, const char *end, vl_marked_region *region)
 {
     char text[128] = "", *rest = text;
     memcpy(text, at, VL_MIN((size_t)(end - at), sizeof text - 1));
@@ -235,7 +237,7 @@ static bool read_spelled(const char *at, const char *end, vl_region *region)
 }
 
 /* A text may speak of any of the pictures, so only what fits none is outside. */
-static bool is_outside(const vl_processor *processor, const vl_draft *draft, const vl_region *region)
+static bool is_outside(const vl_processor *processor, const vl_draft *draft, const vl_marked_region *region)
 {
     for (size_t k = 0; k < draft->conversation.media.count; k++) {
         bool fits = true;
@@ -256,7 +258,7 @@ static void survey_text(const vl_processor *processor, const vl_part *part, int3
     for (size_t i = 0; i < VL_COUNT(openings); i++)
         for (const char *at = part->text;
              (at = memmem(at, (size_t)(end - at), openings[i], strlen(openings[i])));) {
-            vl_region region = {medium};
+            vl_marked_region region = {medium};
             if (!read_spelled(at += strlen(openings[i]), end, &region))
                 continue;
             note_region(draft, region, frame_of(processor, &draft->media[medium]));

@@ -27,7 +27,8 @@ typedef struct {
     bool will_be_finished;   /* set it before writing, so that each picture's file is read only once */
     bool is_augmented;       /* likewise, with the key of its random choices */
     uint64_t key;
-    vl_regions regions; /* its boxes and points, in shares of the sides of the pictures as they are seen */
+    vl_marked_regions
+        regions; /* its boxes and points, in shares of the sides of the pictures as they are seen */
     /* Its boxes move with the draw. Unless it will be finished, it has the most tokens that any draw gives.
      */
     bool length_varies;

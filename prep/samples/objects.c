@@ -37,7 +37,7 @@ static vl_status find_picture(const vl_conversation *conversation, const json_t 
                    wanted, pictures);
 }
 
-static vl_status read_region(const json_t *numbers, vl_region *region, vl_error *err)
+static vl_status read_region(const json_t *numbers, vl_marked_region *region, vl_error *err)
 {
     size_t count = json_array_size(numbers);
     bool is_sound = count == 2 || count == 4;
@@ -66,7 +66,7 @@ vl_status vl_objects_read(const vl_conversation *conversation, vl_objects *objec
             return vl_fail(err, VL_BAD_DATA, "each \"ref\" in \"objects\" must be text");
     VL_TRY(read_units(vl_member(all, "bbox_type"), &objects->units, err));
     for (size_t i = 0; i < json_array_size(boxes); i++) {
-        vl_region region = {0};
+        vl_marked_region region = {0};
         if (read_region(json_array_get(boxes, i), &region, err) != VL_OK ||
             find_picture(conversation, json_array_get(ids, i), &region.medium, err) != VL_OK)
             return vl_error_locate(err, "box %zu of \"objects\"", i + 1);

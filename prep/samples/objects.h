@@ -8,19 +8,19 @@ typedef struct {
     int32_t medium;    /* its place in the conversation's media */
     int32_t count;     /* of its numbers: 2 or 4 */
     double numbers[4]; /* x and y by turns */
-} vl_region;
+} vl_marked_region;
 
 typedef struct {
-    vl_region *items;
+    vl_marked_region *items;
     size_t count, capacity;
-} vl_regions;
+} vl_marked_regions;
 
 typedef enum { VL_IN_STORED_PIXELS, VL_IN_UPRIGHT_PIXELS, VL_IN_SHARES } vl_region_units;
 
 /* Free the regions' items. */
 typedef struct {
     json_t *names; /* an array of strings within the record, or NULL */
-    vl_regions regions;
+    vl_marked_regions regions;
     vl_region_units units;
 } vl_objects;
 
