@@ -118,6 +118,31 @@ def test_greedy_answers(family, data, samples):
         assert [json.loads(line)["prediction"] for line in done.stdout.splitlines()] == expected
 
 
+def test_a_prompt_of_one_token_starts_from_an_empty_state(tmp_path):
+    """It gets the slot of the longer prompt before it, and no pass over prompts."""
+    import torch
+    import transformers
+
+    folder, template = checkpoint("qwen3.5"), tmp_path / "plain.jinja"
+    template.write_text(
+        "{% for turn in messages %}"
+        "{{ turn.content if turn.content is string else turn.content[0].text }}"
+        "{{ '<|im_end|>' if turn.role == 'assistant' }}"
+        "{% endfor %}"
+    )
+    texts = ["7 8 9 10", "7", "78"]
+    data = write_records(tmp_path / "a.jsonl", map(chat, texts))
+    flags = dict(chat_template=template, max_new_tokens=3, max_num_seqs=1, logprobs=True)
+    lines = train("predict", model_name_or_path=folder, data_path=data, **flags).stdout.splitlines()
+    model, tokenizer = reference.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    assert len(tokenizer.encode("7")) == 1
+    for text, line in zip(texts, map(json.loads, lines), strict=True):
+        ids = line["token_ids"]
+        logits = model(input_ids=torch.tensor([tokenizer.encode(text) + ids[:-1]])).logits[0, -len(ids) :]
+        expected = logits.log_softmax(-1)[range(len(ids)), ids]
+        assert line["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_init_writes_what_transformers_loads(family, data, tmp_path):
     folder = tiny_model(family)

@@ -116,6 +116,13 @@ void vl_decoder_copy_state(const vl_kernels *k, const vl_decoder *decoder, int32
     }
 }
 
+void vl_decoder_clear_state(const vl_kernels *k, const vl_decoder *decoder, int32_t slot)
+{
+    for (int i = 0; i < decoder->config->layers; i++)
+        if (decoder->blocks[i].mixer->sequence_state > 0)
+            vl_op_zero(k, vl_rows(decoder->blocks[i].mixer->states, slot, 1));
+}
+
 void vl_decoder_start_balance(vl_runner *run, vl_decoder *decoder, const vl_batch *batch)
 {
     vl_tensor tallies =

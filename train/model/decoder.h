@@ -30,6 +30,8 @@ void vl_decoder_arrange(vl_decoder *decoder);
 void vl_decoder_take_cache(vl_runner *run, const vl_decoder *decoder, const vl_cache_plan *plan);
 /* Queues a copy of all that the mixers keep for a slot. */
 void vl_decoder_copy_state(const vl_kernels *k, const vl_decoder *decoder, int32_t to, int32_t from);
+/* Queues what the mixers keep for a slot that has seen no token. */
+void vl_decoder_clear_state(const vl_kernels *k, const vl_decoder *decoder, int32_t slot);
 
 /* Makes the next forward and backward pass take the experts' balance loss, with the batch's span weights. The
  * second, between the two, writes each span's if it is taken. */

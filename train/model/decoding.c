@@ -150,7 +150,10 @@ void vl_decoding_seat(vl_decoding *self, vl_cache_place place, int32_t source, c
     int64_t pages = vl_slot_pages(self->plan), bytes = seen_bytes(network);
     k->copy(k, VL_COMPUTE_STREAM, self->page_table + place.slot * pages, place.pages,
             pages * (int64_t)sizeof(int32_t));
-    vl_decoder_copy_state(k, &network->decoder, place.slot, source);
+    if (count > 1)
+        vl_decoder_copy_state(k, &network->decoder, place.slot, source);
+    else /* no pass has written to `source` */
+        vl_decoder_clear_state(k, &network->decoder, place.slot);
     if (!self->host_seen)
         return;
     uint8_t *seen = memset(self->host_seen + place.slot * bytes, 0, (size_t)bytes);
