@@ -49,6 +49,19 @@ def train_on_pictures_and_video(programs, folder, video=True):
 
 
 @pytest.mark.reference
+@pytest.mark.parametrize("newer", [[], ["100", "120"]], ids=["before Blackwell", "with Blackwell"])
+def test_plain_make_compiles_for_ada_and_for_the_newest_cards_that_nvcc_knows(newer, tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\nprintf 'sm_%s\\n' 75 80 86 89 90 {' '.join(newer)}\n")
+    nvcc.chmod(0o755)
+    # `make test` exports its own choice of cards.
+    plain = ["env", *(f"--unset={name}" for name in ["CUDA", "CUDA_ARCHS", "MAKEFLAGS"]), "make", "--dry-run"]
+    commands = run(*plain, f"BUILD={tmp_path}/build", f"NVCC={nvcc}", cwd=ROOT).stdout.splitlines()
+    line = next(line for line in commands if "-c kernels/cuda/table.cu" in line)
+    cards = ["80", "89", "90", *newer]
+    assert re.findall(r"code=(\w+)", line) == [*(f"sm_{card}" for card in cards), f"compute_{cards[-1]}"]
+
+
 def test_an_installed_tree_runs_after_it_has_moved(tmp_path):
     make("install", f"PREFIX={tmp_path}/first")
     (tmp_path / "first").rename(tmp_path / "moved")
