@@ -76,3 +76,10 @@ def test_the_cache_shrinks_to_the_memory_that_there_is(data):
 
     assert answers_at_once() == 3 * len(LIMITS)
     assert 1 <= answers_at_once(memory_limit_gib=0.1) < 3 * len(LIMITS)
+    assert answers_at_once(kv_cache_tokens=1 << 30) == 3 * len(LIMITS)
+
+
+def test_a_refusal_names_a_length_of_answers_that_fits(data):
+    flags = dict(model_name_or_path=tiny_model("qwen2-vl"), data_path=data, memory_limit_gib=0.05)
+    said = train("predict", **flags, max_new_tokens=1 << 17, status=1).stderr
+    train("predict", **flags, max_new_tokens=re.search(r"answers of at most (\d+) tokens", said)[1])

@@ -1,6 +1,7 @@
 """--metrics: scores of generated answers, in `eval` and during training."""
 
 import json
+import re
 
 import jiwer
 import pytest
@@ -115,6 +116,39 @@ def test_scoring_changes_no_training_result(ranks, tuning, model, held_out, tmp_
     assert [
         {k: v for k, v in entry.items() if k != "eval_cer"} for entry in scored.history()
     ] == plain.history()
+
+
+def test_a_rank_may_have_no_record_to_answer(model, tmp_path):
+    one = write_records(tmp_path / "one.jsonl", [chat("Hi", "Yes")])
+    flags = dict(metrics="cer", max_new_tokens=5)
+    job = job_in(tmp_path / "out", model, one, max_steps=1, zero_stage=1, offload_optimizer=True, **flags)
+    job.run_ranks(2)
+    alone = train("eval", model_name_or_path=job.folder, data_path=one, **flags)
+    assert job.column("eval_cer") == [json.loads(alone.stdout)["eval_cer"]]
+
+
+def test_the_cache_takes_only_idle_memory_unless_it_is_given_a_size(model, held_out, tmp_path):
+    def answers_at_once(**flags):
+        job = job_in(tmp_path, model, held_out, metrics="cer", max_new_tokens=50000, dry_run=True, **flags)
+        return int(re.search(r"for (\d+) answers? at once", job.run().log)[1])
+
+    assert (answers_at_once(), answers_at_once(max_num_seqs=4)) == (1, 4)
+
+
+def test_a_cache_that_does_not_fit_gets_another_plan_which_a_resume_keeps(model, tmp_path):
+    one = write_records(tmp_path / "one.jsonl", [chat("Hi", "Yes", max_new_tokens=3)])
+    flags = dict(metrics="cer", max_new_tokens=50000, max_steps=2, save_strategy="steps", save_steps=1)
+    flags |= dict(per_device_train_batch_size=4)
+    job = job_in(tmp_path / "out", model, one, **flags)
+    roomy = job.run(dry_run=True).log
+    job.flags["memory_limit_gib"] = (float(re.search(r"total +([\d.]+) MiB", roomy)[1]) - 0.2) / 1024
+    assert "another memory plan" not in roomy and "another memory plan" in job.run().log
+    weights, history = job.weights(), job.history()
+    assert len(job.column("eval_cer")) == 2
+    job.run(resume_from_checkpoint=job.folder / "checkpoint-1", output_dir=tmp_path / "resumed")
+    job.folder = tmp_path / "resumed"
+    assert "Resuming from" in job.log and job.history() == history
+    assert_identical(job.weights(), weights)
 
 
 def test_a_score_chooses_the_best_model_and_stops_the_run(model, held_out, tmp_path):

@@ -359,7 +359,9 @@ static vl_status plan_and_report(forecast *f, vl_error *err)
     f->request = (vl_plan_request){.fp8 = options->fp8,
                                    .ranks = session->size,
                                    .pack_tokens = options->pack_tokens,
-                                   .stage = (int)options->zero_stage};
+                                   .stage = (int)options->zero_stage,
+                                   .sequences = session->settings->command.max_num_seqs,
+                                   .cache_tokens = session->settings->command.kv_cache_tokens};
     vl_request_training(&f->request, options);
     choose_samples(session, &f->request);
     vl_request_groups(&f->request, session);

@@ -91,10 +91,16 @@ static bool fit_packs(const planner *p, int64_t fewest, vl_memory_plan *plan)
     return fits_with(p, fewest, plan);
 }
 
+/* To generate, a rank needs all the weights. */
+static int last_stage(const vl_plan_request *request)
+{
+    return request->ranks == 1 ? 0 : request->new_tokens ? 2 : 3;
+}
+
 static bool fit_stage(const planner *p, int64_t fewest, vl_memory_plan *plan)
 {
     const vl_plan_request *request = p->request;
-    for (int stage = 0; stage <= (request->ranks == 1 ? 0 : request->new_tokens ? 2 : 3); stage++) {
+    for (int stage = 0; stage <= last_stage(request); stage++) {
         if (request->ranks > 1 && request->stage >= 0 && stage != request->stage)
             continue;
         plan->state.stage = stage;
@@ -142,20 +148,22 @@ static vl_cache_plan cache_for(const vl_plan_request *request, int64_t slots)
     int64_t prompts = vl_divide_up(slots, VL_MAX(request->copies, 1));
     int64_t usual = vl_pages_for(VL_MAX(request->typical.tokens, request->mean_tokens));
     int64_t others = (prompts - 1) * usual + (slots - 1) * vl_pages_for(request->new_tokens);
+    int64_t longest = vl_slot_pages(&cache);
     cache.pages = request->cache_tokens
-                      ? VL_MAX(request->cache_tokens / VL_PAGE_TOKENS, vl_slot_pages(&cache))
-                      : vl_slot_pages(&cache) + others;
+                      ? VL_MIN(VL_MAX(request->cache_tokens / VL_PAGE_TOKENS, longest), slots * longest)
+                      : longest + others;
     return cache;
 }
 
 /* Gives generation as many slots as fit. Where it only scores a training run, it gets only the memory that
- * training has anyway. */
+ * training has anyway, unless the user has named a size. */
 static void enlarge_cache(const planner *p, vl_memory_plan *plan)
 {
     const vl_plan_request *request = p->request;
     int64_t most = request->sequences ? request->sequences : request->gpu ? GPU_SEQUENCES : CPU_SEQUENCES;
     most = request->new_tokens ? VL_MIN(most, request->prompts * VL_MAX(request->copies, 1)) : 0;
-    int64_t limit = request->optimizer && !request->copies ? plan->total_bytes : plan->budget;
+    bool borrows = request->optimizer && !request->copies && !request->sequences && !request->cache_tokens;
+    int64_t limit = borrows ? plan->total_bytes : plan->budget;
     for (int64_t fewest = 2; fewest <= most;) {
         vl_memory_plan larger = *plan;
         int64_t slots = (fewest + most) / 2;
@@ -219,9 +227,9 @@ static void advise_freedom(const planner *p, vl_strings *advice)
         vl_strings_add(&flags, "--pack_tokens 0");
         found = fits(p, &changed);
     }
-    if (!found && changed.ranks > 1 && changed.stage >= 0 && changed.stage < 3) {
-        changed.stage = 3;
-        vl_strings_add(&flags, "--zero_stage 3");
+    if (!found && changed.stage >= 0 && changed.stage < last_stage(&changed)) {
+        changed.stage = last_stage(&changed);
+        vl_strings_take(&flags, vl_format("--zero_stage %d", changed.stage));
         found = fits(p, &changed);
     }
     if (!found && changed.optimizer && changed.recomputation >= 0) {
@@ -256,6 +264,17 @@ static void advise_shorter_samples(const planner *p, vl_strings *advice)
     }
 }
 
+static void advise_shorter_answers(const planner *p, vl_strings *advice)
+{
+    vl_plan_request changed = *p->request;
+    while ((changed.new_tokens /= 2) >= VL_PAGE_TOKENS) {
+        if (fits(p, &changed)) {
+            vl_strings_take(advice, vl_format("generated answers of at most %d tokens", changed.new_tokens));
+            return;
+        }
+    }
+}
+
 static void advise_hardware(const planner *p, vl_strings *advice)
 {
     vl_plan_request changed = *p->request;
@@ -282,6 +301,7 @@ static vl_status refuse(const planner *p, const vl_memory_plan *smallest, vl_err
     vl_strings advice = {0};
     advise_freedom(p, &advice);
     advise_shorter_samples(p, &advice);
+    advise_shorter_answers(p, &advice);
     advise_hardware(p, &advice);
     for (size_t i = 0; i < advice.count; i++)
         vl_error_advise(err, "it would fit with %s", advice.items[i]);
