@@ -132,6 +132,8 @@ static void update_weights(vl_run *run, uint64_t key, const step_sums *sums)
                            [VL_TOWER] = options->vision_lr * share,
                            [VL_MERGER] = options->merger_lr * share,
                            [VL_HEAD] = options->head_lr * share},
+        .raised_ratio = run->session.settings->tuning.loraplus_lr_ratio,
+        .embedding_rate = run->session.settings->tuning.loraplus_lr_embedding * share,
         .numbers = {[VL_DECODER] = number,
                     [VL_TOWER] = media_number,
                     [VL_MERGER] = media_number,

@@ -98,7 +98,7 @@ static bool decays(const vl_parameter *parameter, const vl_piece *piece)
 static void add_range(vl_flat *flat, vl_range range)
 {
     vl_range *last = flat->ranges.count ? &flat->ranges.items[flat->ranges.count - 1] : NULL;
-    if (last && last->part == range.part && last->decays == range.decays &&
+    if (last && last->part == range.part && last->decays == range.decays && last->rate == range.rate &&
         last->elements.first + last->elements.count == range.elements.first)
         last->elements.count += range.elements.count;
     else
@@ -119,7 +119,7 @@ static void place_parameter(vl_parameter *parameter, vl_flat *flat)
     for (int i = 0; i < parameter->piece_count; i++)
         if (vl_flat_trained(flat) && parameter->pieces[i].trained)
             add_range(flat, (vl_range){vl_piece_interval(parameter, &parameter->pieces[i]), parameter->part,
-                                       decays(parameter, &parameter->pieces[i])});
+                                       decays(parameter, &parameter->pieces[i]), parameter->pieces[i].rate});
 }
 
 static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)

@@ -41,6 +41,7 @@ typedef struct {
     vl_interval elements;
     vl_model_part part;
     bool decays;
+    vl_rate_group rate;
 } vl_range;
 
 /* The part of one of a flat's arrays that this rank keeps. */

@@ -67,13 +67,20 @@ vl_status vl_optimizer_measure(vl_optimizer *optimizer, double squares[VL_PARTS]
     return VL_OK;
 }
 
+static double rate_of(const vl_update *update, const vl_range *range)
+{
+    if (range->rate == VL_EMBEDDING_RATE)
+        return update->embedding_rate;
+    return update->learning_rates[range->part] * (range->rate == VL_RAISED_RATE ? update->raised_ratio : 1);
+}
+
 static vl_range_update describe(const vl_update *update, const vl_flat *flat, const vl_range *range,
                                 vl_interval elements)
 {
     vl_range_update part = {
         .master = vl_holding_view(&flat->arrays[VL_MASTER], elements),
         .gradient = vl_holding_view(&flat->arrays[VL_GRADIENT], elements),
-        .learning_rate = update->learning_rates[range->part],
+        .learning_rate = rate_of(update, range),
         .weight_decay = range->decays ? update->options->weight_decay : 0,
         .number = update->numbers[range->part],
         .gradient_scale = (float)update->gradient_scale,

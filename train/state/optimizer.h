@@ -15,6 +15,7 @@ vl_status vl_optimizer_measure(vl_optimizer *optimizer, double squares[VL_PARTS]
 typedef struct {
     const vl_training_options *options; /* for all that is the same in every step */
     double learning_rates[VL_PARTS];
+    double raised_ratio, embedding_rate; /* for the other groups of vl_rate_group */
     int64_t numbers[VL_PARTS]; /* of this update among the part's own, from 1; 0 leaves the part alone */
     double gradient_scale;
     uint64_t key; /* of the seed and the step, for stochastic rounding */

@@ -34,6 +34,9 @@ enum { VL_MAX_PIECES = 4, VL_MAX_AXES = 5 };
 /* A linear layer gains B * A from its adapter, and an embedding the transpose of that. */
 typedef enum { VL_BASE_TENSOR, VL_LORA_A, VL_LORA_B, VL_LORA_EMBEDDING_A, VL_LORA_EMBEDDING_B } vl_piece_role;
 
+/* Only LoRA+ gives a tensor another learning rate than its part's. */
+typedef enum { VL_PLAIN_RATE, VL_RAISED_RATE, VL_EMBEDDING_RATE } vl_rate_group;
+
 /* One tensor of a model file: a run of a parameter's rows, or of a one-row parameter's columns. */
 typedef struct vl_piece {
     char *name; /* as transformers 5 names it in memory; the parameter owns it */
@@ -43,6 +46,7 @@ typedef struct vl_piece {
     bool trained;
     vl_initial initial;
     vl_piece_role role;
+    vl_rate_group rate;
     const struct vl_piece *adapts; /* NULL for a base tensor */
     /* Of experts' matrices: the names of the one or two layers that each holds. The second may be NULL. */
     const char *const *expert_parts;

@@ -67,7 +67,13 @@ static vl_status adopt_numbers(vl_settings *settings, const json_t *config, vl_e
     double rank = vl_field_size(file, "r", 8, 4096), alpha = vl_field_number(file, "lora_alpha", 8);
     double dropout = vl_field_number(file, "lora_dropout", 0);
     const char *bias = vl_field_text(file, "bias", "none");
-    if (vl_field_flag(file, "use_rslora", false))
+    bool stabilised = vl_field_flag(file, "use_rslora", false);
+    if (vl_settings_origin(settings, VL_OPTION(tuning.use_rslora)) == VL_BY_USER &&
+        settings->tuning.use_rslora != stabilised)
+        return vl_fail(err, VL_USAGE, "--use_rslora is %s, but the adapter %s was trained %s it",
+                       stabilised ? "false" : "true", settings->model.adapter, stabilised ? "with" : "without");
+    settings->tuning.use_rslora &= stabilised;
+    if (stabilised && !settings->tuning.use_rslora) /* plain LoRA of the same scale */
         alpha *= sqrt(rank);
     if (alpha <= 0)
         vl_field_fault(file, "lora_alpha", "must be above 0");

@@ -39,6 +39,7 @@ typedef struct {
     const char *base_model;    /* as the user named it */
     const char *base_revision; /* NULL unless the user chose one */
     double alpha, dropout;
+    bool rank_stabilised;
     const char *bias; /* "none", "all" or "lora_only"; NULL means none */
     int bits;         /* of the frozen weights in training; 0 or 16 if they were not quantised */
     const char *quant_type;

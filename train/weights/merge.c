@@ -153,7 +153,7 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
     vl_load_request request = {self->folder, self->adapter, &self->config};
     VL_TRY(vl_loader_open(&request, self->parameters, &self->loader, err));
     mark_adapted(self);
-    self->scale = (float)(vl_lora_alpha(&settings->tuning) / (double)settings->tuning.lora_rank);
+    self->scale = vl_lora_scale(&settings->tuning);
     VL_TRY(vl_export_write(&(vl_export){self->loader, fold, self, &self->companions, .merged = true}, output,
                            err));
     vl_log("Wrote the merged model to %s", output);

@@ -3,6 +3,8 @@
 
 #include "shared/options/groups/feedback.h"
 
+#include <math.h>
+
 typedef enum { VL_NO_BIASES, VL_ALL_BIASES, VL_ADAPTED_BIASES } vl_lora_bias;
 typedef enum { VL_QUANT_NF4, VL_QUANT_FP4 } vl_quant_type;
 
@@ -18,9 +20,9 @@ typedef struct {
     int64_t unfreeze_topk_llm, unfreeze_topk_vision;
     vl_strings modules_to_save;
 
-    bool lora_enable, vision_lora, lora_anywhere;
+    bool lora_enable, vision_lora, lora_anywhere, use_rslora;
     int64_t lora_rank;
-    double lora_alpha, lora_dropout;
+    double lora_alpha, lora_dropout, loraplus_lr_ratio, loraplus_lr_embedding;
     vl_strings lora_target_modules, lora_exclude_modules;
     int64_t num_lora_modules;
     vl_lora_bias lora_bias;
@@ -47,6 +49,13 @@ extern const vl_option_group vl_tuning_group;
 static inline double vl_lora_alpha(const vl_tuning_options *tuning)
 {
     return tuning->lora_alpha > 0 ? tuning->lora_alpha : 2.0 * (double)tuning->lora_rank;
+}
+
+/* The factor on an adapter's output. */
+static inline float vl_lora_scale(const vl_tuning_options *tuning)
+{
+    double rank = (double)tuning->lora_rank;
+    return (float)(vl_lora_alpha(tuning) / (tuning->use_rslora ? sqrt(rank) : rank));
 }
 
 #define VL_LOSS_TYPES "cross_entropy|focal_loss|class_balanced_cross_entropy|class_balanced_focal_loss"

@@ -100,7 +100,7 @@ static vl_status train_token_rows(const vl_inventory *inventory, const vl_tuning
 /* `next_too` says that the following module gets an adapter as well. */
 static void adapt(const vl_module *module, bool next_too, const vl_tuning_options *tuning, uint64_t key)
 {
-    vl_adapter_design design = {tuning->lora_rank, (float)(vl_lora_alpha(tuning) / (double)tuning->lora_rank),
+    vl_adapter_design design = {tuning->lora_rank, vl_lora_scale(tuning),
                                 (float)tuning->lora_dropout};
     if (module->embedding)
         vl_embedding_adapt(module->embedding, module, design);
@@ -109,6 +109,19 @@ static void adapt(const vl_module *module, bool next_too, const vl_tuning_option
     else
         vl_adapter_add(&module->linear->adapter, module, design, key);
     module->layer->trained = true;
+}
+
+/* The groups of peft's create_loraplus_optimizer(). */
+static void group_for_lora_plus(const vl_parameters *parameters)
+{
+    for (int64_t p = 0; p < vl_parameters_count(parameters); p++) {
+        vl_parameter *parameter = vl_parameters_at(parameters, p);
+        for (vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++)
+            if (piece->role == VL_LORA_EMBEDDING_A || piece->role == VL_LORA_EMBEDDING_B)
+                piece->rate = VL_EMBEDDING_RATE;
+            else if (piece->role == VL_LORA_B || piece->axes == 1)
+                piece->rate = VL_RAISED_RATE;
+    }
 }
 
 static vl_status add_adapters(const vl_inventory *inventory, const vl_tuning_options *tuning, vl_error *err)
@@ -129,6 +142,8 @@ static vl_status add_adapters(const vl_inventory *inventory, const vl_tuning_opt
             train_bias(module);
     }
     free(targets);
+    if (tuning->loraplus_lr_ratio > 0)
+        group_for_lora_plus(inventory->parameters);
     return status;
 }
 

@@ -96,6 +96,8 @@ vl_status vl_export_adapter_config(const vl_export *export, const char *folder, 
         (double)whole_alpha == settings->alpha ? json_integer(whole_alpha) : json_real(settings->alpha),
         "lora_dropout", settings->dropout, "bias", settings->bias ? settings->bias : "none", "target_modules",
         targets, "modules_to_save", json_array_size(saved) ? saved : NULL, "inference_mode", true);
+    if (settings->rank_stabilised)
+        json_object_set_new(file, "use_rslora", json_true());
     if (json_array_size(tensors))
         json_object_set(file, "target_parameters", tensors);
     json_decref(tensors);
