@@ -1,5 +1,6 @@
 #include "kernels/common/codebook.h"
 
+#include "kernels/common/moments.h"
 #include "shared/base/memory.h"
 
 enum { PART_ALIGNMENT = 256 };
@@ -30,22 +31,6 @@ static void fill_fp4(vl_codebook *book)
     }
     for (size_t i = 0; i < VL_LEVELS - 1; i++)
         book->edges[i] = i < VL_COUNT(edges) ? edges[i] : INFINITY;
-}
-
-/* Zero, one, and in each of seven decades the middles of equal steps, twice as many as in the decade below.
- */
-static void fill_scale_levels(vl_codebook *book)
-{
-    float *zero = &book->scale_levels[VL_SCALE_LEVELS / 2 - 1];
-    double decade = 1e-6;
-    for (int steps = 1; steps < VL_SCALE_LEVELS / 2; steps *= 2) {
-        for (int i = 0; i < steps; i++) {
-            zero[steps + i] = (float)(decade * (0.1 + 0.9 * (i + 0.5) / steps));
-            zero[-(steps + i)] = -zero[steps + i];
-        }
-        decade *= 10;
-    }
-    book->scale_levels[VL_SCALE_LEVELS - 1] = 1;
 }
 
 /* Where each part starts; the codes come first. */
@@ -87,5 +72,5 @@ void vl_codebook_of(const vl_quantised *matrix, vl_codebook *book)
         return;
     book->mean_scale = (float *)(book->codes + at.mean_scale);
     book->scale_codes = book->codes + at.scale_codes;
-    fill_scale_levels(book);
+    vl_fill_signed_levels(book->scale_levels);
 }

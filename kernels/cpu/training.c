@@ -1,4 +1,5 @@
 /* The loss, the gradient's norm and the optimizer. */
+#include "kernels/common/moments.h"
 #include "kernels/cpu/operations.h"
 
 #include <stdlib.h>
@@ -98,10 +99,61 @@ static void adamw(const vl_kernels *k, const vl_adamw *update)
     vl_cpu_each_run(k, update->master, adamw_run, &(adamw_pass){update, vl_adamw_factors_of(update)});
 }
 
+typedef struct {
+    const vl_adamw_8bit *update;
+    vl_adamw_factors factors;
+    vl_moment_levels levels;
+} coded_pass;
+
+static void adamw_block(const coded_pass *pass, vl_cpu_run run)
+{
+    const vl_adamw *update = &pass->update->adamw;
+    uint8_t *first_codes = vl_cpu_at(update->first_moment, 0, run.column);
+    uint8_t *second_codes = vl_cpu_at(update->second_moment, 0, run.column);
+    float *first_scale = &pass->update->first_scales[run.column / VL_MOMENT_BLOCK];
+    float *second_scale = &pass->update->second_scales[run.column / VL_MOMENT_BLOCK];
+    float gradient[VL_MOMENT_BLOCK], master[VL_MOMENT_BLOCK], first[VL_MOMENT_BLOCK], second[VL_MOMENT_BLOCK];
+    float largest_first = 0, largest_second = 0;
+    vl_cpu_load(gradient, update->gradient, run);
+    vl_cpu_load(master, update->master, run);
+    for (int i = 0; i < run.count; i++) {
+        first[i] = vl_first_moment_of(&pass->levels, first_codes[i], *first_scale);
+        second[i] = pass->levels.second[second_codes[i]] * *second_scale;
+        vl_adamw_element(&pass->factors, gradient[i], &master[i], &first[i], &second[i]);
+        if (vl_adamw_rounds(update))
+            vl_adamw_round(update, run.column + i, &master[i], &first[i], &second[i]);
+        largest_first = fmaxf(largest_first, fabsf(first[i]));
+        largest_second = fmaxf(largest_second, second[i]);
+    }
+    *first_scale = largest_first;
+    *second_scale = largest_second;
+    for (int i = 0; i < run.count; i++) {
+        first_codes[i] = vl_first_moment_code(&pass->levels, first[i], largest_first);
+        second_codes[i] = vl_second_moment_code(&pass->levels, second[i], largest_second);
+    }
+    vl_cpu_store(update->master, run, master);
+    if (update->weights.data)
+        vl_cpu_store(update->weights, run, master);
+}
+
+static void adamw_8bit_run(const void *context, vl_cpu_run run)
+{
+    _Static_assert(VL_RUN % VL_MOMENT_BLOCK == 0, "a run starts with a block");
+    for (int done = 0; done < run.count; done += VL_MOMENT_BLOCK)
+        adamw_block(context, (vl_cpu_run){0, run.column + done, VL_MIN(run.count - done, VL_MOMENT_BLOCK)});
+}
+
+static void adamw_8bit(const vl_kernels *k, const vl_adamw_8bit *update)
+{
+    coded_pass pass = {update, vl_adamw_factors_of(&update->adamw)};
+    vl_moment_levels_fill(&pass.levels);
+    vl_cpu_each_run(k, update->adamw.master, adamw_8bit_run, &pass);
+}
+
 void vl_cpu_add_training(vl_kernels *k)
 {
     static const vl_cross_entropy_kernels cross_entropy_kernels = {.run = cross_entropy};
-    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw};
+    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw, .adamw_8bit = adamw_8bit};
     k->cross_entropy = &cross_entropy_kernels;
     k->optimizer = &optimizer_kernels;
 }

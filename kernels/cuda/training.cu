@@ -1,6 +1,8 @@
 /* The loss, the gradient's norm and the optimizer. */
 #include "kernels/cuda/elements.cuh"
 
+#include "kernels/common/moments.h"
+
 #include <float.h>
 
 namespace
@@ -149,12 +151,105 @@ void adamw(const vl_kernels *k, const vl_adamw *update)
                adamw_step{*update, vl_adamw_factors_of(update)});
 }
 
+constexpr int CODED_THREADS = VL_MOMENT_LEVELS, CODED_WARPS = CODED_THREADS / WARP;
+static_assert(WARP * CHUNK == VL_MOMENT_BLOCK, "a warp takes a block of moments");
+
+/* A chunk of codes, the first in the lowest byte. Those past `at.count` are zero. */
+__device__ uint64_t load_codes(const vl_tensor &codes, place at)
+{
+    const uint8_t *bytes = address<uint8_t>(codes, at);
+    if (at.count == CHUNK && reinterpret_cast<uintptr_t>(bytes) % CHUNK == 0)
+        return *reinterpret_cast<const uint64_t *>(bytes);
+    uint64_t packed = 0;
+    for (int i = 0; i < at.count; i++)
+        packed |= uint64_t(bytes[i]) << 8 * i;
+    return packed;
+}
+
+__device__ void store_codes(const vl_tensor &codes, place at, uint64_t packed)
+{
+    uint8_t *bytes = address<uint8_t>(codes, at);
+    if (at.count == CHUNK && reinterpret_cast<uintptr_t>(bytes) % CHUNK == 0)
+        *reinterpret_cast<uint64_t *>(bytes) = packed;
+    else
+        for (int i = 0; i < at.count; i++)
+            bytes[i] = uint8_t(packed >> 8 * i);
+}
+
+/* A whole warp calls it. A lane past the range's end works on zeros, and stores nothing. */
+__device__ void update_block(const vl_adamw_8bit &coded, const vl_adamw_factors &factors,
+                             const vl_moment_levels &levels, int64_t block)
+{
+    const vl_adamw &update = coded.adamw;
+    int64_t column = block * VL_MOMENT_BLOCK + threadIdx.x % WARP * CHUNK, left = update.master.columns - column;
+    place at = {0, column, int(left < 0 ? 0 : left < CHUNK ? left : CHUNK)};
+    chunk<false> gradient = load<false>(update.gradient, at), master = load<false>(update.master, at);
+    uint64_t first_codes = load_codes(update.first_moment, at), second_codes = load_codes(update.second_moment, at);
+    float first_scale = coded.first_scales[block], second_scale = coded.second_scales[block];
+    float first[CHUNK], second[CHUNK], largest_first = 0, largest_second = 0;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        first[i] = vl_first_moment_of(&levels, uint8_t(first_codes >> 8 * i), first_scale);
+        second[i] = levels.second[uint8_t(second_codes >> 8 * i)] * second_scale;
+        vl_adamw_element(&factors, gradient[i], &master.values[i], &first[i], &second[i]);
+        if (vl_adamw_rounds(&update))
+            vl_adamw_round(&update, column + i, &master.values[i], &first[i], &second[i]);
+        largest_first = fmaxf(largest_first, fabsf(first[i]));
+        largest_second = fmaxf(largest_second, second[i]);
+    }
+    first_scale = warp_reduce(largest_first, take_larger());
+    second_scale = warp_reduce(largest_second, take_larger());
+    first_codes = second_codes = 0;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        first_codes |= uint64_t(vl_first_moment_code(&levels, first[i], first_scale)) << 8 * i;
+        second_codes |= uint64_t(vl_second_moment_code(&levels, second[i], second_scale)) << 8 * i;
+    }
+    store_codes(update.first_moment, at, first_codes);
+    store_codes(update.second_moment, at, second_codes);
+    store<false>(update.master, at, master.values);
+    if (update.weights.data)
+        store<false>(update.weights, at, master.values);
+    __syncwarp(); /* every lane has read the old scales */
+    if (threadIdx.x % WARP == 0) {
+        coded.first_scales[block] = first_scale;
+        coded.second_scales[block] = second_scale;
+    }
+}
+
+/* The levels lie in shared memory, which serves each lane another at once. */
+__global__ void __launch_bounds__(CODED_THREADS)
+    adamw_8bit_kernel(const __grid_constant__ vl_adamw_8bit coded, const vl_adamw_factors factors,
+                      const __grid_constant__ vl_moment_levels given, int64_t blocks)
+{
+    __shared__ vl_moment_levels levels;
+    levels.first[threadIdx.x] = given.first[threadIdx.x];
+    levels.second[threadIdx.x] = given.second[threadIdx.x];
+    __syncthreads();
+    for (int64_t block = blockIdx.x * CODED_WARPS + threadIdx.x / WARP; block < blocks;
+         block += gridDim.x * CODED_WARPS)
+        update_block(coded, factors, levels, block);
+}
+
+void adamw_8bit(const vl_kernels *k, const vl_adamw_8bit *update)
+{
+    int64_t blocks = vl_divide_up(update->adamw.master.columns, VL_MOMENT_BLOCK);
+    if (blocks == 0)
+        return;
+    vl_moment_levels levels;
+    vl_moment_levels_fill(&levels);
+    unsigned grid = unsigned(VL_MIN(vl_divide_up(blocks, CODED_WARPS), 12 * vl_cuda_state(k)->processors));
+    adamw_8bit_kernel<<<grid, CODED_THREADS, 0, vl_cuda_stream(k)>>>(*update, vl_adamw_factors_of(&update->adamw),
+                                                                     levels, blocks);
+    vl_cuda_check(k, "adamw_8bit", cudaGetLastError());
+}
+
 } // namespace
 
 void vl_cuda_add_training(vl_kernels *k)
 {
     static const vl_cross_entropy_kernels cross_entropy_kernels = {.run = cross_entropy};
-    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw};
+    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw, .adamw_8bit = adamw_8bit};
     k->cross_entropy = &cross_entropy_kernels;
     k->optimizer = &optimizer_kernels;
 }

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import reference
 from support.data import COLOURS, chat, picture, write_records
+from support.gpu import DEVICE, MARKS, REHEARSING
 from support.programs import needs_gpu, train
 
-pytestmark = [pytest.mark.gpu, pytest.mark.reference, needs_gpu]
+pytestmark = [*MARKS, pytest.mark.reference]
 
 WORDS = ["sun", "moon", "tree", "river", "stone", "cloud", "bird", "road", "fire", "glass", "field"]
 RATE, WARM_UP = 2e-4, 20
@@ -35,11 +36,12 @@ def write_task(folder, name, count):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     model = tmp_path_factory.mktemp("model")
-    train("init", preset="qwen2-vl-2b", output_dir=model, decoder_layers=4, tower_layers=4, device=None)
+    preset, layers = ("qwen2-vl-tiny", 1) if REHEARSING else ("qwen2-vl-2b", 4)
+    train("init", preset=preset, output_dir=model, decoder_layers=layers, tower_layers=layers, device=None)
     schedule = {"learning_rate": RATE, "warmup_steps": WARM_UP, "logging_steps": 1}
     return {
         "model_name_or_path": model,
-        "device": "cuda",
+        "device": DEVICE,
         "save_strategy": "no",
         "save_final_model": False,
         **schedule,
@@ -66,6 +68,7 @@ def window_means(losses, size=20):
     return [statistics.mean(losses[first : first + size]) for first in range(0, len(losses), size)]
 
 
+@needs_gpu
 def test_the_loss_follows_pytorch_for_200_steps(job, tmp_path):
     data, model = write_task(tmp_path, "train", 800), job["model_name_or_path"]
     train(
@@ -88,6 +91,7 @@ def test_the_loss_follows_pytorch_for_200_steps(job, tmp_path):
     assert ours == pytest.approx(theirs, rel=0.05)
 
 
+@needs_gpu
 def test_fp8_and_bf16_state_end_where_bf16_does(job, tmp_path):
     data = {
         "data_path": write_task(tmp_path, "train", 4800),
@@ -116,3 +120,27 @@ def test_fp8_and_bf16_state_end_where_bf16_does(job, tmp_path):
     allowed = max(0.02 * plain, max(losses["bf16"]) - min(losses["bf16"]))
     for kind in ["fp8", "bf16 state"]:
         assert abs(statistics.mean(losses[kind]) - plain) <= allowed
+
+
+def test_8_bit_adamw_ends_within_the_spread_between_seeds(job, tmp_path):
+    steps, batch = (60, 2) if REHEARSING else (300, 16)
+    flags = job | {
+        "data_path": write_task(tmp_path, "train", steps * batch),
+        "eval_path": write_task(tmp_path, "held-out", 10 * batch),
+        "max_steps": steps,
+        "per_device_train_batch_size": batch,
+        **({"learning_rate": 3e-3, "max_pixels": 3136} if REHEARSING else {}),
+    }
+
+    def held_out_loss(optim, seed):
+        output = tmp_path / f"{optim}-{seed}"
+        train(**flags, optim=optim, seed=seed, output_dir=output)
+        assert reference.log(output, "eval_loss")[-1] < reference.log(output)[0] / 2
+        return reference.log(output, "eval_loss")[-1]
+
+    with ThreadPoolExecutor(1 if REHEARSING else 3) as pool:
+        plain, coded = (
+            list(pool.map(held_out_loss, [optim] * 3, [1, 2, 3])) for optim in ("adamw_torch", "adamw_8bit")
+        )
+    print("\nheld-out loss by seed, with float32 and with 8-bit moments:", plain, coded)
+    assert abs(statistics.mean(coded) - statistics.mean(plain)) <= max(plain) - min(plain)

@@ -118,6 +118,57 @@ static void adamw_in_shards(trial *t, const vl_kernels *k, const int64_t *sizes)
     trial_expect(t, different == 0, "%ld values depend on the sharding", (long)different);
 }
 
+/* length, flags. Later updates show the codes of earlier ones, of which few fall the other way. A float32
+ * master must also stay near that of plain AdamW. */
+static void adamw_8bit(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    bool wide = sizes[1] & WIDE;
+    vl_dtype dtype = wide ? VL_F32 : VL_BF16;
+    int64_t length = sizes[0], blocks = vl_divide_up(length, VL_MOMENT_BLOCK);
+    vl_adamw_8bit coded = {{.learning_rate = 0.01, .beta1 = 0.9, .beta2 = 0.95, .epsilon = 1e-4,
+                            .weight_decay = 0.1, .gradient_scale = 0.7f, .first_element = 512}};
+    vl_adamw *update = &coded.adamw;
+    update->master = trial_output(t, "master", dtype, 1, length, 1e-3);
+    if (wide)
+        update->weights = trial_output(t, "weights", k->dtype, 1, length, BF16_ERROR);
+    vl_tensor scales = trial_output(t, "scales", VL_F32, 2, blocks, 1e-3);
+    coded.first_scales = scales.data;
+    coded.second_scales = vl_rows(scales, 1, 1).data;
+    vl_op_zero(k, update->master);
+    vl_op_zero(k, scales);
+    const void *zeros = trial_host(t, length);
+    vl_tensor *moments[] = {&update->first_moment, &update->second_moment};
+    for (size_t i = 0; i < VL_COUNT(moments); i++) {
+        *moments[i] = vl_matrix(trial_scratch(t, length), VL_U8, 1, length);
+        k->copy(k, VL_COMPUTE_STREAM, moments[i]->data, zeros, length);
+    }
+    int64_t compared = wide && !trial_is_timed(t) ? length : 0;
+    vl_tensor exact = vl_matrix(trial_scratch(t, 3 * compared * 4), VL_F32, 3, compared);
+    vl_op_zero(k, exact);
+    for (update->update = 1; update->update <= (trial_is_timed(t) ? 1 : 4); update->update++) {
+        update->gradient = trial_input(t, dtype, 1, length, 0.01f);
+        update->rounding_key = vl_random(6, (uint64_t)update->update);
+        while (trial_repeat(t, "", 0, vl_adamw_traffic(update)))
+            vl_op_adamw_8bit(k, &coded);
+        vl_adamw plain = *update;
+        plain.master = vl_rows(exact, 0, 1);
+        plain.first_moment = vl_rows(exact, 1, 1);
+        plain.second_moment = vl_rows(exact, 2, 1);
+        plain.weights.data = NULL;
+        if (compared)
+            vl_op_adamw(k, &plain);
+    }
+    if (!compared)
+        return;
+    const float *found = trial_read(t, update->master), *wanted = trial_read(t, vl_rows(exact, 0, 1));
+    double error = 0, size = 0;
+    for (int64_t i = 0; i < length; i++) {
+        error += pow(found[i] - wanted[i], 2);
+        size += pow(wanted[i], 2);
+    }
+    trial_expect(t, sqrt(error / size) < 0.02, "the master is %.3g from plain AdamW's", sqrt(error / size));
+}
+
 const kernel_case training_cases[] = {
     {"cross_entropy/plain", QUICK, cross_entropy, {24, 400}},
     {"cross_entropy/ragged, smoothed", QUICK, cross_entropy, {20, 9001, SMOOTHED}},
@@ -135,10 +186,14 @@ const kernel_case training_cases[] = {
     {"adamw/bf16", QUICK, adamw, {40000}},
     {"adamw/bf16, ragged", FULL, adamw, {20011}},
     {"adamw/in shards", QUICK, adamw_in_shards, {4000, 1237}},
+    {"adamw_8bit/float32, ragged", QUICK, adamw_8bit, {10003, WIDE}},
+    {"adamw_8bit/bf16", QUICK, adamw_8bit, {10240}},
+    {"adamw_8bit/several blocks for a warp", LARGE, adamw_8bit, {4000003, WIDE}},
 
     {"cross_entropy/Qwen's vocabulary", TIMED, cross_entropy, {1024, 151936}},
     {"sum_squares/2B layer", TIMED, sum_squares, {1, 46800000, WIDE}},
     {"adamw/2B layer", TIMED, adamw, {46800000, WIDE}},
     {"adamw/7B layer, bf16", TIMED, adamw, {233000000}},
+    {"adamw_8bit/2B layer", TIMED, adamw_8bit, {46800000, WIDE}},
     {0},
 };

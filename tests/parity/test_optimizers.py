@@ -1,4 +1,4 @@
-"""rsLoRA and LoRA+ against peft, over several steps."""
+"""rsLoRA and LoRA+ against peft, and 8-bit AdamW against bitsandbytes, over several steps."""
 
 import json
 
@@ -77,3 +77,36 @@ def test_rslora_with_lora_plus_trains_resumes_and_merges_as_in_peft(data, tmp_pa
     train("merge", model_name_or_path=folder, adapter=out, output_dir=tmp_path / "merged", device=None)
     merged = peft.PeftModel.from_pretrained(reference.load(folder), out).merge_and_unload()
     assert_close(reference.load(tmp_path / "merged").state_dict(), merged.state_dict(), 1e-6)
+
+
+def test_8_bit_adamw_moves_weights_as_bitsandbytes_does(data, tmp_path):
+    """No matrix of this model is padded, so the blocks are the same."""
+    import bitsandbytes
+    import torch
+    from safetensors.torch import load_file
+
+    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}
+    folder = checkpoint("qwen2-vl", text=dict(hidden_size=96, intermediate_size=128, rope_parameters=rope))
+    flags = dict(optim="adamw_bnb_8bit", freeze_vision_tower=True, freeze_merger=True, save_steps=STEPS)
+    our_steps(folder, data, tmp_path / "out", **flags)
+    state = load_file(tmp_path / f"out/checkpoint-{STEPS}/state/shard-00000.safetensors")
+    samples = reference.dump(folder, data, tmp_path / "dump")
+
+    def follow(kind):
+        model = reference.train_only(reference.load(folder), lambda name: "visual" not in name)
+        tensors = dict(model.named_parameters())
+        coded = [name for name in tensors if f"first_codes/{name}@0" in state]
+        groups = [tensors.pop(name) for name in coded], tensors.values()
+        settings = dict(lr=RATE, eps=EPSILON, weight_decay=0)
+        optimizers = kind(groups[0], **settings), torch.optim.AdamW(groups[1], **settings)
+        start, changes = their_steps(model, samples, *optimizers)
+        return {name: start[name] for name in coded}, {name: changes[name] for name in coded}
+
+    with torch.compiler.set_stance("force_eager"):
+        (start, theirs), (_, plain) = follow(bitsandbytes.optim.AdamW8bit), follow(torch.optim.AdamW)
+    assert {name.split(".")[-2] for name in start} == {"lm_head", "o_proj", "gate_proj", "up_proj", "down_proj"}
+    ours = moved(tmp_path / "out/model.safetensors", start)
+    # The median leaves out the few elements whose second moment bitsandbytes rounds to zero.
+    for name, change in theirs.items():
+        assert (ours[name] - change).abs().median() < (plain[name] - change).abs().median() / 20, name
+    assert_close(ours, plain, 0.1)

@@ -47,8 +47,8 @@ vl_saver *vl_saver_create(const vl_saver_setup *setup, const vl_export *export)
     saver->checksums = vl_allocate((size_t)store->plan.ranks, sizeof *saver->checksums);
     vl_shard_add_chunks(store, VL_MASTER, &saver->chunks);
     saver->master_chunks = saver->chunks.count;
-    for (int i = 0; i < VL_MAX_STATE_ARRAYS && store->plan.optimizer->arrays[i]; i++)
-        vl_shard_add_chunks(store, VL_STATE + i, &saver->chunks);
+    for (vl_array array = VL_STATE; array < VL_ARRAYS; array++)
+        vl_shard_add_chunks(store, array, &saver->chunks);
     return saver;
 }
 

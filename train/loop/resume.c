@@ -58,6 +58,7 @@ static vl_status describe_run(vl_run *run, vl_error *err)
     vl_fingerprint *settings = &run->record.settings;
     add_options(session, settings);
     add_batch(run, settings);
+    vl_fingerprint_set(settings, "optim", "%s", vl_optimizer_kinds[options->optim]->name);
     vl_model_describe_computation(&session->config, settings);
     vl_fingerprint_set(settings, "the device's precision", "%s", vl_dtype_name(session->k->dtype));
     if (options->state_precision != VL_STATE_AUTO)

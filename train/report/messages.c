@@ -86,7 +86,10 @@ void vl_report_plan(const vl_memory_plan *plan, const char *device)
     vl_buffer_append_text(&text, "):");
     add_row(&text, "weights", bytes->weights, type_name(state->weights_dtype));
     add_row(&text, "gradients", bytes->gradients, type_name(state->state_dtype));
-    add_row(&text, "optimizer", bytes->optimizer, type_name(state->state_dtype));
+    bool coded = state->optimizer && state->optimizer->coded[0].name;
+    char *moments = vl_format("%s%s", type_name(state->state_dtype), coded ? ", with 8-bit moments" : "");
+    add_row(&text, "optimizer", bytes->optimizer, moments);
+    free(moments);
     add_row(&text, "activations", plan->activation_bytes, packs);
     if (cache->slots)
         vl_buffer_printf(&text, "\n  %-27s with a KV cache of %lld tokens for %d answer%s at once", "",

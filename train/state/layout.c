@@ -6,6 +6,7 @@
 
 /* In elements. Parameters and shards start at multiples of 256 bytes, which the fastest matmuls need. */
 enum { ALIGNMENT = 128, BYTE_ALIGNMENT = 256 };
+enum { FEWEST_CODED = 4096 }; /* elements of a tensor, as in bitsandbytes */
 
 vl_interval vl_intersect(vl_interval a, vl_interval b)
 {
@@ -14,12 +15,21 @@ vl_interval vl_intersect(vl_interval a, vl_interval b)
     return (vl_interval){first, VL_MAX(end - first, 0)};
 }
 
+vl_interval vl_holding_entries(const vl_holding *holding, vl_interval elements)
+{
+    if (!holding->by_block)
+        return elements;
+    VL_ASSERT(elements.first % VL_MOMENT_BLOCK == 0);
+    return (vl_interval){elements.first / VL_MOMENT_BLOCK, vl_divide_up(elements.count, VL_MOMENT_BLOCK)};
+}
+
 vl_tensor vl_holding_view(const vl_holding *holding, vl_interval elements)
 {
     VL_ASSERT(holding->data && vl_intersect(holding->held, elements).count == elements.count);
-    vl_tensor held = vl_matrix(holding->data, holding->dtype, 1, holding->held.count);
-    return vl_matrix(vl_columns(held, elements.first - holding->held.first, elements.count).data,
-                     holding->dtype, 1, elements.count);
+    vl_interval entries =
+        vl_holding_entries(holding, (vl_interval){elements.first - holding->held.first, elements.count});
+    return vl_matrix((char *)holding->data + entries.first * (int64_t)vl_dtype_size(holding->dtype),
+                     holding->dtype, 1, entries.count);
 }
 
 static int64_t flat_place(const vl_parameter *parameter, const vl_piece *piece, int64_t element)
@@ -72,6 +82,27 @@ vl_interval vl_quantised_interval(const vl_parameter *parameter, int piece)
     return bytes;
 }
 
+/* Embeddings are left out, as transformers' Trainer leaves them out. Every piece must start with a block, so
+ * that none is shared between two tensors. */
+static bool can_be_coded(const vl_parameter *parameter)
+{
+    for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++)
+        if (piece->rows * piece->columns < FEWEST_CODED ||
+            (piece->first_row * parameter->columns + piece->first_column) % VL_MOMENT_BLOCK)
+            return false;
+    return parameter->kind == VL_MATRIX || parameter->kind == VL_ADAPTER;
+}
+
+static bool is_coded(const vl_flat *flat)
+{
+    return flat->kind == VL_CODED_LARGE_FLAT || flat->kind == VL_CODED_SMALL_FLAT;
+}
+
+static int64_t alignment(const vl_flat *flat)
+{
+    return flat->kind == VL_QUANTISED_FLAT ? BYTE_ALIGNMENT : is_coded(flat) ? VL_MOMENT_BLOCK : ALIGNMENT;
+}
+
 static vl_flat_kind flat_kind(const vl_parameter *parameter, const vl_state_plan *plan)
 {
     if (parameter->quantised)
@@ -81,6 +112,8 @@ static vl_flat_kind flat_kind(const vl_parameter *parameter, const vl_state_plan
     const vl_piece *adapted = parameter->pieces[0].adapts;
     bool large =
         parameter->kind == VL_MATRIX || parameter->kind == VL_EMBEDDING || (adapted && adapted->expert_parts);
+    if (plan->optimizer->coded[0].name && can_be_coded(parameter))
+        return large ? VL_CODED_LARGE_FLAT : VL_CODED_SMALL_FLAT;
     return large ? VL_LARGE_FLAT : VL_SMALL_FLAT;
 }
 
@@ -115,7 +148,7 @@ static void place_parameter(vl_parameter *parameter, vl_flat *flat)
         flat->elements = last.first + last.count;
         return;
     }
-    flat->elements += vl_round_up(parameter->rows * parameter->columns, ALIGNMENT);
+    flat->elements += vl_round_up(parameter->rows * parameter->columns, alignment(flat));
     for (int i = 0; i < parameter->piece_count; i++)
         if (vl_flat_trained(flat) && parameter->pieces[i].trained)
             add_range(flat, (vl_range){vl_piece_interval(parameter, &parameter->pieces[i]), parameter->part,
@@ -125,7 +158,7 @@ static void place_parameter(vl_parameter *parameter, vl_flat *flat)
 static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
 {
     bool bytes = flat->kind == VL_QUANTISED_FLAT;
-    flat->elements = vl_round_up(flat->elements, (int64_t)plan->ranks * (bytes ? BYTE_ALIGNMENT : ALIGNMENT));
+    flat->elements = vl_round_up(flat->elements, (int64_t)plan->ranks * alignment(flat));
     vl_interval whole = {0, flat->elements};
     vl_interval shard = {rank * (flat->elements / plan->ranks), flat->elements / plan->ranks};
     flat->shard = shard;
@@ -134,11 +167,17 @@ static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
         (vl_holding){NULL, bytes ? VL_U8 : plan->weights_dtype, plan->stage >= 3 ? shard : whole};
     if (!vl_flat_trained(flat) || !plan->optimizer)
         return;
-    vl_dtype dtype = flat->kind == VL_LARGE_FLAT ? plan->state_dtype : VL_F32;
+    vl_dtype dtype = vl_flat_is_large(flat->kind) ? plan->state_dtype : VL_F32;
     flat->arrays[VL_GRADIENT] = (vl_holding){NULL, dtype, plan->stage >= 2 ? shard : whole};
     flat->arrays[VL_MASTER] = (vl_holding){NULL, dtype, flat->owned};
-    for (int i = 0; i < VL_MAX_STATE_ARRAYS && plan->optimizer->arrays[i]; i++)
-        flat->arrays[VL_STATE + i] = (vl_holding){NULL, dtype, flat->owned, plan->optimizer->arrays[i]};
+    for (int i = 0; i < VL_MAX_STATE_ARRAYS; i++) {
+        vl_coded_array coded = plan->optimizer->coded[i];
+        if (is_coded(flat) && coded.name)
+            flat->arrays[VL_STATE + i] =
+                (vl_holding){NULL, coded.by_block ? VL_F32 : VL_U8, flat->owned, coded.name, coded.by_block};
+        else if (!is_coded(flat) && plan->optimizer->arrays[i])
+            flat->arrays[VL_STATE + i] = (vl_holding){NULL, dtype, flat->owned, plan->optimizer->arrays[i]};
+    }
 }
 
 void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int rank)
@@ -177,15 +216,24 @@ bool vl_flat_trained(const vl_flat *flat)
     return flat->kind >= VL_LARGE_FLAT;
 }
 
+bool vl_flat_is_large(vl_flat_kind kind)
+{
+    return kind == VL_LARGE_FLAT || kind == VL_CODED_LARGE_FLAT;
+}
+
 bool vl_unit_trained(const vl_unit *unit)
 {
-    return unit->flats[VL_LARGE_FLAT].elements || unit->flats[VL_SMALL_FLAT].elements;
+    for (vl_flat_kind kind = VL_LARGE_FLAT; kind < VL_FLAT_KINDS; kind++)
+        if (unit->flats[kind].elements)
+            return true;
+    return false;
 }
 
 int64_t vl_flat_whole_bytes(const vl_flat *flat, vl_array array)
 {
     const vl_holding *holding = &flat->arrays[array];
-    return holding->held.count ? flat->elements * (int64_t)vl_dtype_size(holding->dtype) : 0;
+    int64_t entries = vl_holding_entries(holding, (vl_interval){0, flat->elements}).count;
+    return holding->held.count ? entries * (int64_t)vl_dtype_size(holding->dtype) : 0;
 }
 
 int64_t vl_largest_unit_bytes(const vl_parameters *parameters, vl_array array)

@@ -11,6 +11,8 @@ typedef enum {
     VL_QUANTISED_FLAT, /* the same, with bytes for elements */
     VL_LARGE_FLAT,     /* matrices, tables and experts' adapters, with state of the plan's precision */
     VL_SMALL_FLAT,     /* norms, biases and other adapters, with float32 state */
+    VL_CODED_LARGE_FLAT, /* the matrices of those two, where the optimizer codes its state for them */
+    VL_CODED_SMALL_FLAT,
     VL_FLAT_KINDS
 } vl_flat_kind;
 
@@ -50,6 +52,7 @@ typedef struct {
     vl_dtype dtype;
     vl_interval held;
     const char *name; /* of an array of the optimizer */
+    bool by_block; /* it has one entry for each VL_MOMENT_BLOCK elements */
 } vl_holding;
 
 typedef struct {
@@ -106,6 +109,7 @@ bool vl_layout_is_separate(const vl_flat *flat, vl_array array);
 
 const char *vl_part_name(vl_model_part part);
 bool vl_flat_trained(const vl_flat *flat);
+bool vl_flat_is_large(vl_flat_kind kind);
 bool vl_unit_trained(const vl_unit *unit);
 
 /* What one of a flat's arrays takes when whole; 0 if it has none. */
@@ -114,6 +118,8 @@ int64_t vl_flat_whole_bytes(const vl_flat *flat, vl_array array);
 int64_t vl_largest_unit_bytes(const vl_parameters *parameters, vl_array array);
 
 vl_interval vl_intersect(vl_interval a, vl_interval b);
+/* The entries that an array has for `elements`. */
+vl_interval vl_holding_entries(const vl_holding *holding, vl_interval elements);
 /* One row that views `elements`, all of which must be held. */
 vl_tensor vl_holding_view(const vl_holding *holding, vl_interval elements);
 

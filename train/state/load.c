@@ -211,9 +211,8 @@ static void gather_unread(const vl_store *store, const selection *chosen, const 
         if (!is_selected(chosen, flat, array) ||
             holding->held.count == elements_to_read(store, flat, array).count)
             continue;
-        store->collectives->all_gather(store->collectives, holding->data,
-                                       vl_holding_view(holding, flat->shard).data,
-                                       flat->shard.count * (int64_t)vl_dtype_size(holding->dtype));
+        vl_tensor shard = vl_holding_view(holding, flat->shard);
+        store->collectives->all_gather(store->collectives, holding->data, shard.data, (int64_t)vl_bytes_of(shard));
     }
 }
 
@@ -252,22 +251,27 @@ static vl_status fill(vl_store *store, const selection *chosen, vl_chunk_source 
     return status;
 }
 
+static void widen_large_masters(const vl_kernels *k, const vl_unit *unit)
+{
+    for (const vl_flat *flat = unit->flats; flat < unit->flats + VL_FLAT_KINDS; flat++) {
+        if (!vl_flat_is_large(flat->kind) || !vl_layout_is_separate(flat, VL_MASTER))
+            continue;
+        vl_accumulator master = {vl_holding_view(&flat->arrays[VL_MASTER], flat->owned), .empty = true};
+        vl_op_add(k, master, vl_holding_view(&flat->arrays[VL_WEIGHTS], flat->owned), 1);
+    }
+}
+
 vl_status vl_store_load(vl_store *store, vl_chunk_source *source, void *context, bool exact, vl_error *err)
 {
     bool on_device = exact && !store->plan.offload;
     selection chosen = {.frozen_pieces = true};
     for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++) {
         chosen.arrays[kind][VL_WEIGHTS] = kind != VL_QUANTISED_FLAT;
-        chosen.arrays[kind][VL_MASTER] = kind != VL_LARGE_FLAT || !on_device;
+        chosen.arrays[kind][VL_MASTER] = !vl_flat_is_large(kind) || !on_device;
     }
     VL_TRY(fill(store, &chosen, source, context, err));
-    for (size_t u = 0; on_device && u < store->parameters->units.count; u++) {
-        const vl_flat *flat = &store->parameters->units.items[u]->flats[VL_LARGE_FLAT];
-        if (!vl_layout_is_separate(flat, VL_MASTER))
-            continue;
-        vl_accumulator master = {vl_holding_view(&flat->arrays[VL_MASTER], flat->owned), .empty = true};
-        vl_op_add(store->k, master, vl_holding_view(&flat->arrays[VL_WEIGHTS], flat->owned), 1);
-    }
+    for (size_t u = 0; on_device && u < store->parameters->units.count; u++)
+        widen_large_masters(store->k, store->parameters->units.items[u]);
     return load_quantised(store, source, context, err);
 }
 

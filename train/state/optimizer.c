@@ -102,9 +102,9 @@ static void update_in_lane(vl_optimizer *optimizer, const vl_training_options *o
     const vl_kernels *k = store->k;
     int lane = optimizer->next_lane;
     optimizer->next_lane = (lane + 1) % VL_OFFLOAD_LANES;
-    float *places = store->lanes + store->lane_elements * lane * VL_OFFLOAD_ARRAYS;
+    float *places = store->lanes + store->lane_elements * lane * store->lane_arrays;
     void *homes[VL_OFFLOAD_ARRAYS] = {0};
-    int64_t bytes = part.master.columns * (int64_t)vl_dtype_size(part.master.dtype);
+    int64_t bytes[VL_OFFLOAD_ARRAYS] = {0};
 
     k->stream_wait(k, VL_UPLOAD_STREAM, optimizer->lane_free[lane]);
     for (int i = 0; i < VL_OFFLOAD_ARRAYS; i++) {
@@ -112,15 +112,16 @@ static void update_in_lane(vl_optimizer *optimizer, const vl_training_options *o
             continue;
         vl_tensor *array = i ? &part.state[i - 1] : &part.master;
         homes[i] = array->data;
+        bytes[i] = (int64_t)vl_bytes_of(*array);
         array->data = places + i * store->lane_elements;
-        k->copy(k, VL_UPLOAD_STREAM, array->data, homes[i], bytes);
+        k->copy(k, VL_UPLOAD_STREAM, array->data, homes[i], bytes[i]);
     }
     vl_store_order_streams(optimizer->store, VL_UPLOAD_STREAM, VL_COMPUTE_STREAM);
     store->plan.optimizer->update(k, options, &part);
     vl_store_order_streams(optimizer->store, VL_COMPUTE_STREAM, VL_DOWNLOAD_STREAM);
     for (int i = 0; i < VL_OFFLOAD_ARRAYS; i++)
         if (homes[i])
-            k->copy(k, VL_DOWNLOAD_STREAM, homes[i], places + i * store->lane_elements, bytes);
+            k->copy(k, VL_DOWNLOAD_STREAM, homes[i], places + i * store->lane_elements, bytes[i]);
     k->event_record(k, optimizer->lane_free[lane], VL_DOWNLOAD_STREAM);
 }
 

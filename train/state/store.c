@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SQUARES_BYTES = 256, MOST_LANE_ELEMENTS = 1 << 23 };
+enum { SQUARES_BYTES = 256, ARRAY_ALIGNMENT = 256, MOST_LANE_ELEMENTS = 1 << 23 };
 
 static bool is_on_host(const vl_state_plan *plan, const vl_flat *flat, vl_array array)
 {
@@ -23,8 +23,8 @@ bool vl_store_is_on_host(const vl_store *store, const vl_flat *flat, vl_array ar
 static int64_t own_bytes(const vl_flat *flat, vl_array array)
 {
     const vl_holding *holding = &flat->arrays[array];
-    return vl_layout_is_separate(flat, array) ? holding->held.count * (int64_t)vl_dtype_size(holding->dtype)
-                                              : 0;
+    int64_t entries = vl_layout_is_separate(flat, array) ? vl_holding_entries(holding, holding->held).count : 0;
+    return vl_round_up(entries * (int64_t)vl_dtype_size(holding->dtype), ARRAY_ALIGNMENT);
 }
 
 static int64_t lane_elements(const vl_parameters *parameters, const vl_state_plan *plan)
@@ -36,9 +36,17 @@ static int64_t lane_elements(const vl_parameters *parameters, const vl_state_pla
     return VL_MIN(most, MOST_LANE_ELEMENTS);
 }
 
-static int64_t lanes_bytes(int64_t elements)
+static int lane_arrays(const vl_state_plan *plan)
 {
-    return elements * VL_OFFLOAD_LANES * VL_OFFLOAD_ARRAYS * (int64_t)sizeof(float);
+    int count = 1; /* the master */
+    for (int i = 0; plan->optimizer && i < VL_MAX_STATE_ARRAYS; i++)
+        count += plan->optimizer->arrays[i] || plan->optimizer->coded[i].name;
+    return count;
+}
+
+static int64_t lanes_bytes(const vl_parameters *parameters, const vl_state_plan *plan)
+{
+    return lane_elements(parameters, plan) * VL_OFFLOAD_LANES * lane_arrays(plan) * (int64_t)sizeof(float);
 }
 
 static vl_store_bytes count_bytes(const vl_parameters *parameters, const vl_state_plan *plan)
@@ -53,7 +61,7 @@ static vl_store_bytes count_bytes(const vl_parameters *parameters, const vl_stat
                 *(is_on_host(plan, flat, array) ? &bytes.host : &bytes.optimizer) += own_bytes(flat, array);
         }
     }
-    bytes.buffers = SQUARES_BYTES + lanes_bytes(lane_elements(parameters, plan)) +
+    bytes.buffers = SQUARES_BYTES + lanes_bytes(parameters, plan) +
                     vl_gatherer_bytes(parameters, plan) + vl_reducer_bytes(parameters, plan);
     return bytes;
 }
@@ -95,7 +103,8 @@ static void divide_memory(vl_store *store)
             give_addresses(store, &parameters->units.items[u]->flats[kind], &device, &host);
     store->squares = take(&device, SQUARES_BYTES);
     store->lane_elements = lane_elements(parameters, plan);
-    store->lanes = take(&device, lanes_bytes(store->lane_elements));
+    store->lane_arrays = lane_arrays(plan);
+    store->lanes = take(&device, lanes_bytes(parameters, plan));
     if (plan->stage >= 1)
         store->gatherer = vl_gatherer_create(store, take(&device, vl_gatherer_bytes(parameters, plan)));
     if (plan->ranks > 1 && plan->optimizer)

@@ -35,6 +35,7 @@ typedef struct vl_store {
     double *squares;              /* on the device, one for each vl_model_part */
     float *lanes;                 /* on the device */
     int64_t lane_elements;        /* of each array in a lane */
+    int lane_arrays;
     struct vl_gatherer *gatherer; /* NULL at stage 0 */
     struct vl_reducer *reducer;   /* NULL with one rank, or without training */
     vl_event *fence;

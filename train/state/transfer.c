@@ -3,13 +3,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+static const vl_holding *holding_of(const vl_chunk *chunk)
+{
+    return &chunk->parameter->placement->flat->arrays[chunk->array];
+}
+
 void vl_chunks_add(vl_chunks *chunks, const vl_parameter *parameter, const vl_piece *piece, vl_array array,
                    vl_interval elements)
 {
-    elements = vl_intersect(elements, vl_piece_interval(parameter, piece));
-    for (int64_t done = 0; done < elements.count; done += VL_CHUNK_ELEMENTS) {
+    const vl_holding *holding = &parameter->placement->flat->arrays[array];
+    vl_interval whole = vl_piece_interval(parameter, piece);
+    elements = vl_intersect(elements, whole);
+    for (int64_t done = 0; holding->held.count && done < elements.count; done += VL_CHUNK_ELEMENTS) {
         vl_interval window = {elements.first + done, VL_MIN(elements.count - done, VL_CHUNK_ELEMENTS)};
-        vl_interval part = vl_piece_part(parameter, piece, window);
+        vl_interval part = holding->by_block
+                               ? vl_holding_entries(holding, (vl_interval){window.first - whole.first, window.count})
+                               : vl_piece_part(parameter, piece, window);
         if (part.count)
             VL_PUSH(chunks, (vl_chunk){parameter, piece, array, part});
     }
@@ -17,8 +26,11 @@ void vl_chunks_add(vl_chunks *chunks, const vl_parameter *parameter, const vl_pi
 
 vl_tensor vl_chunk_view(const vl_chunk *chunk)
 {
-    return vl_holding_view(&chunk->parameter->placement->flat->arrays[chunk->array],
-                           vl_flat_part(chunk->parameter, chunk->piece, chunk->part));
+    const vl_holding *holding = holding_of(chunk);
+    if (!holding->by_block)
+        return vl_holding_view(holding, vl_flat_part(chunk->parameter, chunk->piece, chunk->part));
+    int64_t first = vl_piece_interval(chunk->parameter, chunk->piece).first + chunk->part.first * VL_MOMENT_BLOCK;
+    return vl_holding_view(holding, (vl_interval){first, chunk->part.count * VL_MOMENT_BLOCK});
 }
 
 int64_t vl_chunk_bytes(const vl_chunk *chunk)
@@ -46,7 +58,7 @@ static chunk_rows rows_of(const vl_chunk *chunk)
     int64_t skipped = chunk->part.first % columns;
     return (chunk_rows){vl_divide_up(skipped + chunk->part.count, columns), (columns - skipped) * element,
                         columns * element, chunk->part.count * element,
-                        (chunk->parameter->columns - columns) * element};
+                        holding_of(chunk)->by_block ? 0 : (chunk->parameter->columns - columns) * element};
 }
 
 void vl_chunk_squeeze(const vl_chunk *chunk, void *values)

@@ -9,7 +9,7 @@ typedef struct {
     const vl_parameter *parameter;
     const vl_piece *piece;
     vl_array array;
-    vl_interval part; /* of the piece */
+    vl_interval part; /* of the piece's elements, or of its blocks if the array goes by those */
 } vl_chunk;
 
 typedef struct {
@@ -17,7 +17,7 @@ typedef struct {
     size_t count, capacity;
 } vl_chunks;
 
-/* Appends the chunks of what the piece has among `elements` of its flat. */
+/* Appends the chunks of what the piece has among `elements` of its flat, if that has the array. */
 void vl_chunks_add(vl_chunks *chunks, const vl_parameter *parameter, const vl_piece *piece, vl_array array,
                    vl_interval elements);
 vl_tensor vl_chunk_view(const vl_chunk *chunk);                 /* in the store, with its padding */

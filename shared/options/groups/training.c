@@ -33,7 +33,7 @@ static const vl_option rows[] = {
     {"warmup_steps", VL_FLOAT, FIELD(warmup_steps), "0", .max = 1e15, .changes_results = true, .help = "Steps over which the rate rises from 0; below 1, a share of all steps"},
     {"warmup_ratio", VL_FLOAT, FIELD(warmup_ratio), "0", .max = 1, .changes_results = true, .help = "The warm-up as a share of all steps, if --warmup_steps is 0"},
     {"weight_decay", VL_FLOAT, FIELD(weight_decay), "0", .changes_results = true, .help = "Decoupled decay, which spares the biases and norms that transformers' Trainer spares"},
-    {"optim", VL_CHOICE, FIELD(optim), "adamw_torch", .choices = "adamw_torch|adamw_torch_fused|adamw_apex_fused|paged_adamw_32bit", .help = "All of these are AdamW; for less memory see --state_precision and --offload_optimizer"},
+    {"optim", VL_CHOICE, FIELD(optim), "adamw_torch", .choices = "adamw_torch|adamw_torch_fused|adamw_apex_fused|paged_adamw_32bit|adamw_8bit|adamw_bnb_8bit|paged_adamw_8bit", .help = "All of these are AdamW; the last three keep the moments of matrices in 8 bits"},
     {"adam_beta1", VL_FLOAT, FIELD(adam_beta1), "0.9", .max = 0.99999999, .changes_results = true, .help = "AdamW's decay of the first moment"},
     {"adam_beta2", VL_FLOAT, FIELD(adam_beta2), "0.999", .max = 0.99999999, .changes_results = true, .help = "AdamW's decay of the second moment"},
     {"adam_epsilon", VL_FLOAT, FIELD(adam_epsilon), "1e-8", .min = 1e-30, .changes_results = true, .help = "Added to AdamW's denominator"},

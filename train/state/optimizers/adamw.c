@@ -1,9 +1,8 @@
-#include "kernels/operations/optimizer.h"
 #include "train/state/optimizers/kind.h"
 
-static void update(const vl_kernels *k, const vl_training_options *options, const vl_range_update *range)
+vl_adamw vl_adamw_of(const vl_training_options *options, const vl_range_update *range)
 {
-    vl_adamw adamw = {
+    return (vl_adamw){
         .master = range->master,
         .weights = range->weights,
         .gradient = range->gradient,
@@ -19,7 +18,12 @@ static void update(const vl_kernels *k, const vl_training_options *options, cons
         .rounding_key = range->rounding_key,
         .first_element = range->first_element,
     };
+}
+
+static void update(const vl_kernels *k, const vl_training_options *options, const vl_range_update *range)
+{
+    vl_adamw adamw = vl_adamw_of(options, range);
     vl_op_adamw(k, &adamw);
 }
 
-const vl_optimizer_kind vl_adamw_optimizer = {{"first_moment", "second_moment"}, update};
+const vl_optimizer_kind vl_adamw_optimizer = {"adamw_torch", {"first_moment", "second_moment"}, .update = update};
