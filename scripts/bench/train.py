@@ -55,19 +55,22 @@ def beside_neighbour(multiprocessors: int, folder: str) -> list[str]:
 
 
 def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, data: Path) -> dict[str, Any]:
+    epoch = WARM_UP_STEPS + options.steps
     with tempfile.TemporaryDirectory(dir=options.folder) as output:
         flags = {
             "model_name_or_path": model,
             "data_path": data,
             "output_dir": output,
             "per_device_train_batch_size": len(workload.shapes),
-            "max_steps": WARM_UP_STEPS + options.steps,
+            "max_steps": epoch,
             "learning_rate": 1e-5,
             "shuffle": False,
             "logging_steps": 1,
             "save_strategy": "no",
             "save_final_model": False,
         }
+        if workload.reuses_features:
+            flags |= {"max_steps": 2 * epoch, "feature_cache": Path(output, "features")}
         words = [f"--{name}={value}" for name, value in flags.items()]
         program = [
             *beside_neighbour(workload.held_multiprocessors, output),
@@ -78,8 +81,11 @@ def time_vltune(options: argparse.Namespace, workload: Workload, model: Path, da
     steps = [entry for entry in state["log_history"] if "loss" in entry][WARM_UP_STEPS:]
     if any(step["loss"] is None or step["grad_norm"] is None for step in steps):
         raise SystemExit("the loss or its gradient is not finite, so the timing means nothing")
+    first, steps = steps[: options.steps], steps[-options.steps :]
+    before, speed = (statistics.median(step["tokens_per_second"] for step in part) for part in (first, steps))
     return {
-        "tokens_per_second": round(statistics.median(step["tokens_per_second"] for step in steps)),
+        "tokens_per_second": round(speed),
+        **({"over_first_epoch": round(speed / before, 3)} if workload.reuses_features else {}),
         "needed_tflops": round(statistics.median(step["tflops"] for step in steps)),
         "data_wait": round(
             sum(step["data_wait_seconds"] for step in steps) / sum(step["seconds"] for step in steps), 5

@@ -27,6 +27,7 @@ class Workload:
     more_flags: tuple[str, ...] = ()
     held_multiprocessors: int = 0  # by another kernel, as NCCL holds them
     peers: tuple[str, ...] = ("compiled",)  # none if peer.py cannot run the model at its best
+    reuses_features: bool = False  # the second of two epochs is timed, beside the first
 
     def flags(self) -> list[str]:
         choices = {"llm": ["--freeze_vision_tower"], "all": [], "lora": ["--lora_enable"]}
@@ -96,6 +97,7 @@ WORKLOADS |= {
     "2b-lora+dropout": replace(
         WORKLOADS["2b-lora"], more_flags=("--lora_rank=64", "--lora_dropout=0.05"), peers=()
     ),
+    "2b-lora+features": replace(WORKLOADS["2b-lora"], reuses_features=True, peers=()),
     "2b-llm+exact": replace(WORKLOADS["2b-llm"], more_flags=("--full_determinism",)),
     "2b-all+exact": replace(WORKLOADS["2b-all"], more_flags=("--full_determinism",)),
 }

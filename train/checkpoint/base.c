@@ -131,6 +131,18 @@ vl_status vl_base_weights_describe(const vl_base_weights *base, vl_fingerprint *
     return VL_OK;
 }
 
+uint64_t vl_base_weights_visual_checksum(const vl_base_weights *base)
+{
+    uint64_t sum = 0;
+    for (size_t i = 0; i < base->origin_count; i++) {
+        vl_model_part part = base->origins[i].parameter->part;
+        for (size_t block = base->first_block[i]; block < base->first_block[i + 1]; block++)
+            if (part == VL_TOWER || part == VL_MERGER)
+                sum += vl_stored_block_term(&base->blocks.items[block], base->origins[i].name);
+    }
+    return sum;
+}
+
 /* Quantised weights are left out, since the values of the files cannot be had from them. */
 static vl_chunks list_frozen(const vl_base_weights *base, const vl_export *export)
 {

@@ -17,6 +17,8 @@ vl_status vl_base_weights_open(const vl_loader *loader, vl_ranks *ranks, vl_base
 void vl_base_weights_close(vl_base_weights *base); /* removes the spare copy; NULL is fine */
 
 vl_status vl_base_weights_describe(const vl_base_weights *base, vl_fingerprint *fingerprint, vl_error *err);
+/* Of the tower and the merger, whether their tensors are from the model or from an adapter. */
+uint64_t vl_base_weights_visual_checksum(const vl_base_weights *base);
 
 /* All ranks call it together, before an export. If the files may have changed, it warns, and writes the spare
  * copy into `folder`. True if that happened in this call. */

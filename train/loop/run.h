@@ -63,6 +63,10 @@ vl_status vl_run_restore(vl_run *run, vl_error *err);
  */
 vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err);
 
+/* Once memory is planned: opens --feature_cache, or says if one would pay. */
+vl_status vl_run_open_features(vl_run *run, vl_error *err);
+void vl_run_report_features(const vl_run *run);
+
 /* After a failure, the state is still that of the last step's end. */
 vl_status vl_run_step(vl_run *run, vl_error *err);
 /* Adds an entry to the history and the journal, and takes `values` over. */

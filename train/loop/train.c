@@ -127,6 +127,7 @@ static vl_status prepare(vl_run *run, vl_error *err)
     vl_session *session = &run->session;
     VL_TRY(vl_session_agree(session, plan(run, err), err));
     VL_TRY(vl_session_agree(session, vl_check_like_rank_0(run, err), err));
+    VL_TRY(vl_session_agree(session, vl_run_open_features(run, err), err));
     start_feed(run);
     if (session->rank == 0) {
         vl_report_batch(run->options, session->size);
@@ -213,6 +214,7 @@ static void report_end(vl_run *run)
     vl_log("Trained %lld steps on %lld tokens in %s; the peak of %s memory was %s", (long long)record->step,
            (long long)record->tokens, vl_duration(record->seconds).text, session->k->is_gpu ? "GPU" : "host",
            vl_size((double)usage.peak).text);
+    vl_run_report_features(run);
     if (usage.shared)
         vl_log("note: another process shares the GPU, so that peak leaves out what the driver took");
     int64_t skipped = session->summary->skipped_count + (int64_t)json_array_size(record->skipped);

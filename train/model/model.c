@@ -60,6 +60,18 @@ bool vl_model_holds_reference(const vl_model *model)
     return adapted;
 }
 
+vl_feature_cache *vl_model_feature_cache(const vl_model *model)
+{
+    return model->network->feature_cache;
+}
+
+int64_t vl_model_frozen_feature_width(const vl_model *model)
+{
+    const vl_network *network = model->network;
+    int64_t width = (int64_t)network->tower->feature_sets * network->config.decoder.width;
+    return network->decoder.embedding->trained_below ? 0 : width;
+}
+
 static void reserve(vl_network *network, vl_queued_pass *into, vl_batch_size size)
 {
     bool scored = network->head_kind->outputs == VL_LAST_ROWS;
@@ -127,6 +139,8 @@ static void compute(vl_network *network, vl_runner *run, const vl_queued_pass *f
 /* Rehearses the largest pack, for each purpose that the plan allows. */
 static vl_footprint measure(vl_network *network, const vl_model_plan *plan, vl_dtype dtype)
 {
+    if (network->feature_cache)
+        vl_feature_cache_plan_for(network->feature_cache, dtype);
     vl_footprint most = plan->cache.slots ? vl_decoding_footprint(network, plan, dtype) : (vl_footprint){0};
     vl_batch_size size = vl_batch_largest(&network->config, plan->limits, network->head_kind->outputs);
     size.answers = VL_MIN(size.samples * plan->answers, size.tokens);

@@ -53,6 +53,7 @@ typedef struct {
     const vl_head_kind *head;
     const vl_tuning_options *tuning;
     bool frozen; /* nothing trains; the options only say what is adapted and what is quantised */
+    bool caches_features; /* then its feature cache must be opened before the first pass */
 } vl_model_design;
 
 /* Declares the model's tensors in `parameters`, and decides which are trained. Touches no device, and keeps
@@ -63,6 +64,10 @@ void vl_model_destroy(vl_model *model); /* NULL is fine */
 
 /* Whether adapters are all that trains, so that without them the model stays as it was loaded. */
 bool vl_model_holds_reference(const vl_model *model);
+
+struct vl_feature_cache *vl_model_feature_cache(const vl_model *model); /* NULL unless the design has one */
+/* The elements that the tower gives for each media token; 0 if it or its merger trains. */
+int64_t vl_model_frozen_feature_width(const vl_model *model);
 
 /* The device memory that vl_model_prepare() takes, for activations of `dtype`. */
 int64_t vl_model_bytes(const vl_model *model, const vl_model_plan *plan, vl_dtype dtype);

@@ -27,11 +27,19 @@ vl_status vl_network_declare(vl_network *network, const vl_model_design *design,
         network->adapts_tower |=
             parameter->kind == VL_ADAPTER && (parameter->part == VL_TOWER || parameter->part == VL_MERGER);
     }
+    if (!design->caches_features)
+        return VL_OK;
+    if (network->decoder.embedding->trained_below)
+        return vl_fail(err, VL_USAGE,
+                       "--feature_cache keeps the output of a tower and a merger that do not train; pass "
+                       "--freeze_vision_tower --freeze_merger, and adapt or unfreeze nothing in them");
+    network->feature_cache = vl_feature_cache_create(&network->tower, config);
     return VL_OK;
 }
 
 void vl_network_free(vl_network *network)
 {
+    vl_feature_cache_destroy(network->feature_cache);
     vl_batch_free(&network->batch);
     vl_inventory_free(&network->inventory);
 }

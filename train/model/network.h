@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "train/model/features/cache.h"
 #include "train/model/head.h"
 
 /* It points into itself, and so must not move. Its layers hold the state of the pass that is being queued. */
@@ -9,6 +10,7 @@ typedef struct {
     vl_model_config config;
     vl_inventory inventory;
     vl_tower *tower;
+    vl_feature_cache *feature_cache; /* NULL unless that is the tower */
     vl_decoder decoder;
     const vl_head_kind *head_kind;
     vl_head *head;

@@ -101,7 +101,7 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
             VL_TRY(objective->weigh_classes(tuning, summary, &session->class_weights, err));
     }
     session->parameters = vl_parameters_create();
-    vl_model_design design = {&session->config, objective->head, tuning, session->frozen};
+    vl_model_design design = {&session->config, objective->head, tuning, session->frozen, session->settings->training.feature_cache != NULL};
     VL_TRY(vl_model_create(&design, session->parameters, &session->model, err));
     if (!session->frozen && !trains_anything(session->parameters))
         return vl_fail(err, VL_USAGE,

@@ -47,6 +47,8 @@ static const vl_option rows[] = {
     {"state_precision", VL_CHOICE, FIELD(state_precision), "auto", .choices = "auto|fp32|bf16", .help = "Of gradients, master weights and moments; auto takes fp32 if it fits"},
     {"gradient_checkpointing", VL_SWITCH, FIELD(gradient_checkpointing), "true", .help = "Whether the memory plan may recompute activations"},
     {"recomputation", VL_INT, FIELD(recomputation), "-1", .min = -1, .help = "The degree of recomputation, from 0; -1 leaves it to the memory plan"},
+    {"feature_cache", VL_PATH, FIELD(feature_cache), .help = "A folder that keeps a frozen tower's output for each picture, across epochs and runs"},
+    {"feature_cache_gib", VL_FLOAT, FIELD(feature_cache_gib), "0", .max = 1 << 30, .help = "The most that folder may hold; 0 means half of the room on its disk"},
     {"fp8", VL_SWITCH, FIELD(fp8), "false", .changes_results = true, .help = "Make the large matmuls in FP8"},
     {"full_determinism", VL_SWITCH, FIELD(full_determinism), "false", .help = "Make a GPU repeat its results bit for bit, at a cost in speed"},
     {"dry_run", VL_SWITCH, FIELD(dry_run), "false", .help = "Print the memory plan, steps, tokens, disk and an estimated time, and stop; needs no GPU and no weights"},

@@ -50,6 +50,8 @@ typedef struct {
     double memory_limit_gib;
     char *gpu;
     vl_state_precision state_precision;
+    char *feature_cache;
+    double feature_cache_gib;
 
     int64_t zero_stage, world_size;
     bool offload_optimizer;
