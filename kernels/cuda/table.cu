@@ -87,8 +87,12 @@ static cudaError_t allocate_pinned(void **out, size_t size)
         madvise(*out, size, MADV_HUGEPAGE);
     for (size_t at = 0; at < size; at += PAGE)
         static_cast<volatile char *>(*out)[at] = 0;
-    if (cudaHostRegister(*out, size, cudaHostRegisterDefault) == cudaSuccess)
-        return cudaSuccess;
+    if (cudaHostRegister(*out, size, cudaHostRegisterMapped) == cudaSuccess) {
+        void *for_kernels = NULL; /* they read an embedding in host memory by the host's address */
+        if (cudaHostGetDevicePointer(&for_kernels, *out, 0) == cudaSuccess && for_kernels == *out)
+            return cudaSuccess;
+        cudaHostUnregister(*out);
+    }
     cudaGetLastError();
     free_pages(*out);
     return cudaMallocHost(out, size);

@@ -98,6 +98,10 @@ WORKLOADS |= {
         WORKLOADS["2b-lora"], more_flags=("--lora_rank=64", "--lora_dropout=0.05"), peers=()
     ),
     "2b-lora+features": replace(WORKLOADS["2b-lora"], reuses_features=True, peers=()),
+    "7b-small+lean": replace(
+        WORKLOADS["7b-small"],
+        more_flags=(*WORKLOADS["7b-small"].more_flags, "--quantize_vision_tower", "--optim=adamw_8bit"),
+    ),
     "2b-llm+exact": replace(WORKLOADS["2b-llm"], more_flags=("--full_determinism",)),
     "2b-all+exact": replace(WORKLOADS["2b-all"], more_flags=("--full_determinism",)),
 }

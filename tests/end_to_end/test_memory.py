@@ -66,3 +66,24 @@ def test_the_plan_counts_8_bit_moments():
     flags = dict(preset="qwen2-vl-2b", freeze_vision_tower=True, freeze_merger=True)
     saved = plan(**flags)["total_bytes"] - plan(**flags, optim="adamw_8bit")["total_bytes"]
     assert saved == pytest.approx(28 * 1536 * (2 * 1536 + 2 * 256 + 3 * 8960) * (6 - 8 / 256), rel=1e-4)
+
+
+def test_an_embedding_in_host_memory_changes_nothing(job, tmp_path):
+    model = tmp_path / "model"
+    train("init", preset="mplug-owl-tiny", output_dir=model, device=None)  # whose tables are not tied
+    flags = dict(model_name_or_path=model, lora_enable=True, lora_target_modules="embed_tokens,q_proj")
+    flags |= dict(max_pixels=None, per_device_train_batch_size=1)
+    moved = job(tmp_path / "moved", **flags, offload_embedding="always").run_ranks(2)
+    kept = job(tmp_path / "kept", **flags).run_ranks(2)
+    assert "the frozen embedding" in moved.log and "the frozen embedding" not in kept.log
+    assert_identical(moved.weights(), kept.weights())
+
+
+def test_7b_qlora_in_8_gib_keeps_its_packs_large():
+    flags = dict(preset="qwen2-vl-7b", lora_enable=True, vision_lora=True, bits=4, model_max_length=288)
+    small = plan(**flags, memory_limit_gib=8)
+    assert (small["pack_tokens"], small["host_bytes"]) == (4 * 288, 152064 * 3584 * 2)
+    assert plan(**flags, memory_limit_gib=8, quantize_vision_tower=True)["pack_tokens"] == 8 * 288
+    kept = plan(**flags, memory_limit_gib=8, offload_embedding="never")
+    assert (kept["pack_tokens"], kept["host_bytes"]) == (288, 0)
+    assert plan(**flags, memory_limit_gib=24)["host_bytes"] == 0

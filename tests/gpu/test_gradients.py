@@ -126,3 +126,20 @@ def test_quantised_weights_and_dropout(case, base, folder, data, tmp_path_factor
         adapters.use_our_masks(model, samples, dropout)
     for yardstick in yardstick_of(model, samples):
         check(yardstick, folder, data, scratch, adapter=scratch / "adapter", shuffle=False, **flags)
+
+
+def test_quantised_tower(base, folder, data, tmp_path_factory):
+    from support import adapters
+
+    model, scratch = copy.deepcopy(base[0]).to(DEVICE), tmp_path_factory.mktemp("adapter")
+    if not hasattr(getattr(model, "model", None), "visual"):
+        pytest.skip("the names are those of Qwen's towers")
+    adapters.quantise_decoder(model, 4)
+    for tensor in model.model.visual.blocks.parameters():
+        if tensor.ndim == 2:
+            tensor.data = adapters.dequantised(tensor.data, 4)
+    targets = targets_in(model)
+    targets["target_modules"] += r"|.*visual\.blocks.*\.qkv"
+    model = reference.with_adapter(model, scratch / "adapter", r=16, **targets)
+    for yardstick in yardstick_of(model, base[1]):
+        check(yardstick, folder, data, scratch, adapter=scratch / "adapter", bits=4, quantize_vision_tower=True)

@@ -27,3 +27,14 @@ def test_stored_features_give_the_gradients_of_computed_ones(data, tmp_path):
     for loss, gradients in (cold, warm):
         assert loss == pytest.approx(plain[0], rel=1e-3)
         reference.assert_close(gradients, plain[1], 0.03)
+
+
+def test_an_embedding_in_host_memory_gives_the_same_bits(data, tmp_path):
+    model = model_of("mplug-owl-tiny" if REHEARSING else "qwen2-vl-7b", tmp_path)
+    flags = dict(device=DEVICE, lora_enable=True, vision_lora=True, full_determinism=True)
+    kept, moved = (
+        reference.our_step(model, data, tmp_path / choice, offload_embedding=choice, **flags)
+        for choice in ("never", "always")
+    )
+    assert moved[0] == kept[0]
+    reference.assert_close(moved[1], kept[1], 0)

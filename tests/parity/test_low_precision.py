@@ -7,7 +7,7 @@ from support import reference
 from support.checkpoints import checkpoint
 from support.data import chat_data
 from support.programs import train
-from support.quantised import quantise_layers
+from support.quantised import dequantised, quantise_layers
 from support.reference import PROJECTIONS, assert_close, assert_same_step, our_step
 
 pytestmark = pytest.mark.reference
@@ -54,6 +54,16 @@ def test_qlora_in_other_families(family, data, tmp_path):
     model = reference.with_adapter(model, adapter, target_modules=PROJECTIONS)
     ours = our_step(folder, data, tmp_path / "out", adapter=adapter, bits=4)
     assert_same_step(ours, model, reference.dump(folder, data, tmp_path / "dump"))
+
+
+def test_qlora_on_a_quantised_tower(data, samples, tmp_path):
+    model, adapter = quantise_layers(reference.load(checkpoint(FAMILY)), 2, bits=4), tmp_path / "adapter"
+    for tensor in model.model.visual.blocks.parameters():
+        if tensor.ndim == 2:
+            tensor.data = dequantised(tensor.data, bits=4)
+    model = reference.with_adapter(model, adapter, target_modules=[*PROJECTIONS, "qkv"])
+    flags = dict(adapter=adapter, bits=4, quantize_vision_tower=True)
+    assert_same_step(our_step(checkpoint(FAMILY), data, tmp_path / "out", **flags), model, samples)
 
 
 def test_merge_says_that_the_adapter_knew_other_weights(data, tmp_path):

@@ -57,6 +57,8 @@ static vl_status describe(const vl_session *session, vl_fingerprint *out, vl_err
     vl_fingerprint_set(out, "bits", "%" PRId64, settings->tuning.bits);
     vl_fingerprint_set(out, "quant_type", "%s", vl_quant_type_name(settings->tuning.quant_type));
     vl_fingerprint_set(out, "double_quant", "%s", settings->tuning.double_quant ? "true" : "false");
+    if (settings->tuning.quantize_vision_tower)
+        vl_fingerprint_set(out, "quantize_vision_tower", "true");
     vl_fingerprint_set(out, "fp8", "%s", settings->training.fp8 ? "true" : "false");
     uint64_t hash = 0;
     VL_TRY(hash_weights(session->loader, &hash, err));

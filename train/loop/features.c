@@ -26,10 +26,13 @@ static const char *obstacle(const vl_run *run)
 static uint64_t identity_of(const vl_run *run)
 {
     const vl_session *session = &run->session;
+    const vl_tuning_options *tuning = &session->settings->tuning;
     vl_fingerprint model = {0};
     vl_model_describe_computation(&session->config, &model);
     vl_buffer text = {0};
     vl_buffer_printf(&text, "%d %s %s", FORMAT, session->config.family->tower, vl_dtype_name(session->k->dtype));
+    if (tuning->quantize_vision_tower)
+        vl_buffer_printf(&text, " %d %s %d", (int)tuning->bits, vl_quant_type_name(tuning->quant_type), tuning->double_quant);
     for (size_t i = 0; i < model.count; i++)
         vl_buffer_printf(&text, " %s=%s", model.items[i].name, model.items[i].value);
     uint64_t hash = XXH3_64bits_withSeed(text.data, text.size, vl_base_weights_visual_checksum(run->base));

@@ -53,6 +53,7 @@ void vl_decoder_declare(vl_decoder *decoder, vl_inventory *inventory, const vl_d
     decoder->embedding = vl_inventory_add_layer(inventory, VL_DECODER, NULL, "%s.embed_tokens", prefix);
     vl_embedding_declare(&decoder->tokens, inventory, decoder->embedding->name, config->vocabulary,
                          config->width);
+    decoder->tokens.weight->only_looked_up = !config->tied_head;
 
     char *layers = vl_format("%s.layers", prefix);
     decoder->blocks = vl_inventory_allocate(inventory, (size_t)config->layers, sizeof *decoder->blocks);

@@ -122,6 +122,39 @@ static bool fit_recomputation(const planner *p, int64_t fewest, vl_memory_plan *
     return false;
 }
 
+/* Each pass has a cost of its own on a GPU, in launches and in reading or dequantising the weights. So packs
+ * are halved only when no degree of recomputation makes room for them. */
+static bool fit_largest(const planner *p, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    int64_t few = (request->gpu ? GPU_PACKS : CPU_PACKS).few;
+    if (fit_recomputation(p, few, plan))
+        return true;
+    for (few = limits_for(request, few).tokens / 2; request->gpu && few > request->largest.tokens; few /= 2)
+        if (fit_recomputation(p, few, plan))
+            return true;
+    return fit_recomputation(p, 0, plan);
+}
+
+/* The table's rows then cross the bus in each pass, which costs less than repeated matmuls or small packs. */
+static bool fit_with_any_embedding(const planner *p, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    plan->state.host_embedding = request->host_embedding;
+    bool fits = fit_largest(p, plan);
+    if (!request->gpu || !request->may_move_embedding ||
+        (fits && plan->model.recomputation <= VL_KEEP_MATMULS &&
+         plan->model.limits.tokens >= limits_for(request, GPU_PACKS.few).tokens))
+        return fits;
+    vl_memory_plan moved = *plan;
+    moved.state.host_embedding = true;
+    bool moved_fits = fit_largest(p, &moved);
+    if (!fits || moved.model.limits.tokens > plan->model.limits.tokens ||
+        moved.model.recomputation < plan->model.recomputation)
+        *plan = moved;
+    return moved_fits;
+}
+
 /* Takes the first degree of recomputation if that makes small packs half as large again, and so fewer. */
 static void trade_for_larger_packs(const planner *p, vl_memory_plan *plan)
 {
@@ -193,10 +226,9 @@ static bool search(const planner *p, vl_memory_plan *plan)
         .workspace_bytes = request->gpu ? VL_CUDA_WORKSPACE_BYTES : 0,
         .budget = request->budget,
     };
-    int64_t few = (request->gpu ? GPU_PACKS : CPU_PACKS).few;
     for (int lowered = request->only_bf16_state; lowered <= !request->only_float32_state; lowered++) {
         plan->state.state_dtype = lowered ? VL_BF16 : VL_F32;
-        if (fit_recomputation(p, few, plan) || fit_recomputation(p, 0, plan)) {
+        if (fit_with_any_embedding(p, plan)) {
             trade_for_larger_packs(p, plan);
             enlarge_cache(p, plan);
             return true;

@@ -8,6 +8,7 @@
 typedef struct {
     const vl_optimizer_kind *optimizer; /* NULL without training */
     bool gpu, offload, fp8;
+    bool host_embedding, may_move_embedding; /* the second leaves the first to the plan */
     /* For generation, unless `new_tokens` is 0. The last two are left to the plan if 0. */
     int32_t new_tokens, copies; /* the longest answer; the answers to each prompt, where 0 means 1 */
     int64_t prompts;

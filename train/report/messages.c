@@ -96,7 +96,8 @@ void vl_report_plan(const vl_memory_plan *plan, const char *device)
                          (long long)cache->pages * VL_PAGE_TOKENS, cache->slots, vl_plural(cache->slots));
     add_row(&text, "buffers", bytes->buffers + plan->workspace_bytes, "");
     add_row(&text, "total", plan->total_bytes, room);
-    add_row(&text, "in host memory", bytes->host, "the optimizer's state");
+    add_row(&text, "in host memory", bytes->host - bytes->host_weights, "the optimizer's state");
+    add_row(&text, "in host memory", bytes->host_weights, "the frozen embedding");
     vl_log("%s", text.data);
     vl_buffer_free(&text);
     free(room);

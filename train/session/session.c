@@ -246,6 +246,8 @@ void vl_request_training(vl_plan_request *request, const vl_training_options *op
 {
     request->optimizer = vl_optimizer_kinds[options->optim];
     request->offload = options->offload_optimizer;
+    request->host_embedding = options->offload_embedding == VL_OFFLOAD_ALWAYS;
+    request->may_move_embedding = options->offload_embedding == VL_OFFLOAD_AUTO;
     request->step_samples = options->per_device_train_batch_size * options->gradient_accumulation_steps;
     request->recomputation = (int)VL_MIN(options->recomputation, INT32_MAX);
     request->only_float32_state = options->state_precision == VL_STATE_FP32;
@@ -257,10 +259,12 @@ typedef struct {
     const char *flags;
     bool lora;
     int64_t bits;
+    bool quantised_tower;
 } lighter_tuning;
 
 static const lighter_tuning lighter[] = {
-    {"--freeze_vision_tower", false, 16}, {"--lora_enable", true, 16}, {"--lora_enable --bits 4", true, 4}};
+    {"--freeze_vision_tower", false, 16}, {"--lora_enable", true, 16}, {"--lora_enable --bits 4", true, 4},
+{"--lora_enable --bits 4 --quantize_vision_tower", true, 4, true}};
 
 static bool fits_with(const vl_session *session, const vl_plan_request *request, lighter_tuning way)
 {
@@ -270,6 +274,7 @@ static bool fits_with(const vl_session *session, const vl_plan_request *request,
     tuning.freeze_vision_tower = true;
     tuning.lora_enable = tuning.freeze_llm = tuning.freeze_merger = way.lora;
     tuning.bits = way.bits;
+    tuning.quantize_vision_tower = way.quantised_tower;
     vl_model_design design = {&session->config, session->objective->head, &tuning};
     vl_parameters *parameters = vl_parameters_create();
     vl_model *model = NULL;
@@ -331,6 +336,11 @@ static vl_status create_store(vl_session *session, vl_error *err)
     int64_t needed = session->plan.store_bytes.host;
     int64_t available = needed ? vl_host_free_bytes(session->k, vl_ranks_launch(session->ranks)) : 0;
     vl_ranks_barrier(session->ranks); /* no rank takes its memory before all have looked */
+    if (needed > available && !session->plan.state.offload)
+        return vl_fail(err, VL_FAILED,
+                       "the embedding needs %s of host memory for each rank, but only %s is free; "
+                       "--offload_embedding never keeps it on the device",
+                       vl_size((double)needed).text, vl_size((double)available).text);
     if (needed > available)
         return vl_fail(err, VL_FAILED,
                        "--offload_optimizer needs %s of host memory for each rank, but only %s is free; "

@@ -180,6 +180,14 @@ static void shard_flat(vl_flat *flat, const vl_state_plan *plan, int rank)
     }
 }
 
+static bool is_only_looked_up(const vl_unit *unit, const vl_flat *flat)
+{
+    for (size_t i = 0; i < unit->parameters.count; i++)
+        if (unit->parameters.items[i]->placement->flat == flat && !unit->parameters.items[i]->only_looked_up)
+            return false;
+    return true;
+}
+
 void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int rank)
 {
     VL_ASSERT(!parameters->store);
@@ -195,6 +203,8 @@ void vl_layout_arrange(vl_parameters *parameters, const vl_state_plan *plan, int
                             &unit->flats[flat_kind(unit->parameters.items[i], plan)]);
         for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++)
             shard_flat(&unit->flats[kind], plan, rank);
+        vl_flat *frozen = &unit->flats[VL_FROZEN_FLAT];
+        frozen->on_host = plan->host_embedding && plan->stage < 3 && is_only_looked_up(unit, frozen);
     }
 }
 

@@ -31,6 +31,7 @@ typedef struct {
     vl_dtype weights_dtype, state_dtype;
     const vl_optimizer_kind *optimizer; /* NULL without training: weights only */
     bool offload;                       /* the master weights and the optimizer's state are in host memory */
+    bool host_embedding; /* so is a frozen table that is only looked up, unless it is sharded */
 } vl_state_plan;
 
 /* The elements [first, first + count) of a flat. */
@@ -65,6 +66,7 @@ typedef struct {
         vl_range *items;
         size_t count, capacity;
     } ranges;
+    bool on_host; /* its weights are in pinned memory, and kernels read them there */
     uint64_t key; /* for stochastic rounding */
     /* The whole arrays, while the unit is held. */
     void *weights, *gradient;

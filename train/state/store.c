@@ -12,7 +12,7 @@ enum { SQUARES_BYTES = 256, ARRAY_ALIGNMENT = 256, MOST_LANE_ELEMENTS = 1 << 23 
 
 static bool is_on_host(const vl_state_plan *plan, const vl_flat *flat, vl_array array)
 {
-    return plan->offload && array >= VL_MASTER && vl_layout_is_separate(flat, array);
+    return (array == VL_WEIGHTS ? flat->on_host : plan->offload && array >= VL_MASTER) && vl_layout_is_separate(flat, array);
 }
 
 bool vl_store_is_on_host(const vl_store *store, const vl_flat *flat, vl_array array)
@@ -55,12 +55,13 @@ static vl_store_bytes count_bytes(const vl_parameters *parameters, const vl_stat
     for (size_t u = 0; u < parameters->units.count; u++) {
         for (vl_flat_kind kind = 0; kind < VL_FLAT_KINDS; kind++) {
             const vl_flat *flat = &parameters->units.items[u]->flats[kind];
-            bytes.weights += own_bytes(flat, VL_WEIGHTS);
+            *(flat->on_host ? &bytes.host_weights : &bytes.weights) += own_bytes(flat, VL_WEIGHTS);
             bytes.gradients += own_bytes(flat, VL_GRADIENT);
             for (vl_array array = VL_MASTER; array < VL_ARRAYS; array++)
                 *(is_on_host(plan, flat, array) ? &bytes.host : &bytes.optimizer) += own_bytes(flat, array);
         }
     }
+    bytes.host += bytes.host_weights;
     bytes.buffers = SQUARES_BYTES + lanes_bytes(parameters, plan) +
                     vl_gatherer_bytes(parameters, plan) + vl_reducer_bytes(parameters, plan);
     return bytes;
@@ -122,7 +123,7 @@ static vl_status allocate_zeros(vl_store *store, vl_error *err)
     if (!bytes.host)
         return VL_OK;
     if (k->allocate(k, VL_PINNED_MEMORY, bytes.host, &store->host_memory, err) != VL_OK)
-        return vl_error_locate(err, "--offload_optimizer needs %s of host memory", vl_size(bytes.host).text);
+        return vl_error_locate(err, "%s needs %s of host memory", store->plan.offload ? "--offload_optimizer" : "--offload_embedding", vl_size(bytes.host).text);
     memset(store->host_memory, 0, (size_t)bytes.host);
     return VL_OK;
 }

@@ -9,7 +9,8 @@
 typedef struct {
     int64_t weights, gradients, optimizer;
     int64_t buffers; /* for whole units where state is sharded, and for offloaded state on its way */
-    int64_t host;    /* offloaded state; not on the device */
+    int64_t host;    /* offloaded state and weights; not on the device */
+    int64_t host_weights; /* of those */
 } vl_store_bytes;
 
 typedef struct {

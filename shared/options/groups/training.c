@@ -57,6 +57,7 @@ static const vl_option rows[] = {
 
     {"zero_stage", VL_INT, FIELD(zero_stage), "-1", .min = -1, .max = 3, .help = "Shard 1: optimizer state, 2: gradients too, 3: weights too; -1 takes the lowest that fits"},
     {"offload_optimizer", VL_SWITCH, FIELD(offload_optimizer), "false", .help = "Keep master weights and moments in host memory"},
+    {"offload_embedding", VL_CHOICE, FIELD(offload_embedding), "auto", .choices = "auto|always|never", .help = "Keep a frozen, untied embedding in host memory; auto does so when a GPU is short of memory"},
     {"deepspeed", VL_JSON, FIELD(deepspeed), .help = "A DeepSpeed file or its content, read for its ZeRO stage and optimizer offload"},
     {"world_size", VL_INT, FIELD(world_size), "0", .max = VL_MAX_RANKS, .help = "With --dry_run, the number of ranks to plan for"},
     {"ddp_timeout", VL_FLOAT, FIELD(ddp_timeout), "1800", .min = 1, .max = 1e9, .help = "Seconds that a rank waits for the others before it gives up"},

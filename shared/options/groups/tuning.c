@@ -51,6 +51,8 @@ static const vl_option rows[] = {
      .help = "The code of --bits 4"},
     {"double_quant", VL_SWITCH, FIELD(double_quant), "true", .changes_results = true,
      .help = "With --bits 4, quantise the blocks' scales too"},
+    {"quantize_vision_tower", VL_SWITCH, FIELD(quantize_vision_tower), "false", .changes_results = true,
+     .help = "Let --bits quantise the frozen projections of the tower's blocks too"},
 
     {"label_smoothing_factor", VL_FLOAT, FIELD(label_smoothing_factor), "0", .max = 1, .changes_results = true,
      .help = "Spread this share of each target over all tokens or classes"},

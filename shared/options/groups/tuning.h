@@ -29,7 +29,7 @@ typedef struct {
 
     int64_t bits;
     vl_quant_type quant_type;
-    bool double_quant;
+    bool double_quant, quantize_vision_tower;
 
     double label_smoothing_factor, router_aux_loss_coef;
     vl_strings loss_names;  /* none means the task's default */

@@ -149,19 +149,25 @@ static vl_status add_adapters(const vl_inventory *inventory, const vl_tuning_opt
 
 static vl_status quantise(const vl_inventory *inventory, const vl_tuning_options *tuning, vl_error *err)
 {
-    bool any = false;
+    bool any = false, any_in_tower = false;
     for (size_t i = 0; i < inventory->modules.count; i++) {
         const vl_module *module = &inventory->modules.items[i];
         vl_parameter *weight = module->weight;
-        if (!vl_is_projection(module) || (module->linear && !module->linear->in_block) ||
+        bool in_tower = tuning->quantize_vision_tower && module->linear && module->layer->part == VL_TOWER;
+        if (!(vl_is_projection(module) || in_tower) || (module->linear && !module->linear->in_block) ||
             vl_parameter_trained(weight))
             continue;
         any = weight->quantised = true;
+        any_in_tower |= in_tower;
         weight->quantisation = tuning->bits == 8                    ? VL_INT8
                                : tuning->quant_type == VL_QUANT_FP4 ? VL_FP4
                                                                     : VL_NF4;
         weight->nested = tuning->bits == 4 && tuning->double_quant;
     }
+    if (tuning->quantize_vision_tower && !any_in_tower)
+        return vl_fail(err, VL_USAGE,
+                       "--quantize_vision_tower quantises the tower's frozen blocks, but all of them are trained; "
+                       "add --freeze_vision_tower");
     if (!any)
         return vl_fail(err, VL_USAGE,
                        "--bits %" PRId64

@@ -76,5 +76,7 @@ vl_status vl_tuning_settle(vl_settings *settings, vl_error *err)
                        "--unfreeze_topk_vision needs --freeze_vision_tower; without it, every block trains");
     if (tuning->bits != 4 && tuning->bits != 8 && tuning->bits != 16)
         return vl_fail(err, VL_USAGE, "--bits is %" PRId64 ", but must be 4, 8 or 16", tuning->bits);
+    if (tuning->quantize_vision_tower && tuning->bits == 16)
+        return vl_fail(err, VL_USAGE, "--quantize_vision_tower needs --bits 4 or --bits 8");
     return settle_loss(&settings->tuning, err);
 }
