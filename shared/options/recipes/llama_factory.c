@@ -57,12 +57,12 @@ static const vl_pair limited[] = {
     {"mix_strategy", "concat"},
     {"freeze_trainable_modules", "all"},
     {"quantization_method", "bnb|bitsandbytes"},
-    {"train_on_prompt|use_rslora|pissa_init|use_galore|use_apollo|use_badam|use_adam_mini|use_muon|use_llama_pro|"
+    {"train_on_prompt|pissa_init|use_galore|use_apollo|use_badam|use_adam_mini|use_muon|use_llama_pro|"
      "use_dft_loss|use_asft_loss|use_eaft_loss|shift_attn|train_from_scratch|create_new_adapter|split_special_tokens|"
      "predict_with_generate|use_audio_in_video", "false"},
     {"ignore_pad_token_for_loss", "true"},
     {"dpo_label_smoothing|pref_bco_weight", "0|0.0"},
-    {"loraplus_lr_ratio|rope_scaling|ref_model|ref_model_adapters|ld_alpha|tokenized_path|add_tokens|interleave_probs", "none"},
+    {"rope_scaling|ref_model|ref_model_adapters|ld_alpha|tokenized_path|add_tokens|interleave_probs", "none"},
     {0},
 };
 // clang-format on

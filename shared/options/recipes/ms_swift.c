@@ -89,7 +89,7 @@ static const vl_pair limited[] = {
     {"template", "qwen2_vl|qwen2_5_vl|qwen3_vl|qwen3_5"},
     {"quant_method", "bnb"},
     {"use_chat_template|init_weights|add_non_thinking_prefix", "true"},
-    {"use_rslora|use_galore|enable_dft_loss|predict_with_generate|resume_only_model", "false"},
+    {"use_galore|enable_dft_loss|predict_with_generate|resume_only_model", "false"},
     {"freeze_parameters_ratio|lisa_activated_layers", "0|0.0"},
     {"lorap_lr_ratio|rope_scaling|ref_model|ref_adapters|ld_alpha|external_plugins|custom_register_path|"
      "cached_dataset|interleave_prob|freeze_parameters|freeze_parameters_regex|trainable_parameters|"
