@@ -153,7 +153,8 @@ static void adamw_8bit(const vl_kernels *k, const vl_adamw_8bit *update)
 void vl_cpu_add_training(vl_kernels *k)
 {
     static const vl_cross_entropy_kernels cross_entropy_kernels = {.run = cross_entropy};
-    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw, .adamw_8bit = adamw_8bit};
+    static const vl_optimizer_kernels optimizer_kernels = {
+        .sum_squares = sum_squares, .adamw = adamw, .adamw_8bit = adamw_8bit};
     k->cross_entropy = &cross_entropy_kernels;
     k->optimizer = &optimizer_kernels;
 }

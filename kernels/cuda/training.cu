@@ -181,10 +181,12 @@ __device__ void update_block(const vl_adamw_8bit &coded, const vl_adamw_factors 
                              const vl_moment_levels &levels, int64_t block)
 {
     const vl_adamw &update = coded.adamw;
-    int64_t column = block * VL_MOMENT_BLOCK + threadIdx.x % WARP * CHUNK, left = update.master.columns - column;
+    int64_t column = block * VL_MOMENT_BLOCK + threadIdx.x % WARP * CHUNK,
+            left = update.master.columns - column;
     place at = {0, column, int(left < 0 ? 0 : left < CHUNK ? left : CHUNK)};
     chunk<false> gradient = load<false>(update.gradient, at), master = load<false>(update.master, at);
-    uint64_t first_codes = load_codes(update.first_moment, at), second_codes = load_codes(update.second_moment, at);
+    uint64_t first_codes = load_codes(update.first_moment, at),
+             second_codes = load_codes(update.second_moment, at);
     float first_scale = coded.first_scales[block], second_scale = coded.second_scales[block];
     float first[CHUNK], second[CHUNK], largest_first = 0, largest_second = 0;
 #pragma unroll
@@ -239,8 +241,8 @@ void adamw_8bit(const vl_kernels *k, const vl_adamw_8bit *update)
     vl_moment_levels levels;
     vl_moment_levels_fill(&levels);
     unsigned grid = unsigned(VL_MIN(vl_divide_up(blocks, CODED_WARPS), 12 * vl_cuda_state(k)->processors));
-    adamw_8bit_kernel<<<grid, CODED_THREADS, 0, vl_cuda_stream(k)>>>(*update, vl_adamw_factors_of(&update->adamw),
-                                                                     levels, blocks);
+    adamw_8bit_kernel<<<grid, CODED_THREADS, 0, vl_cuda_stream(k)>>>(
+        *update, vl_adamw_factors_of(&update->adamw), levels, blocks);
     vl_cuda_check(k, "adamw_8bit", cudaGetLastError());
 }
 
@@ -249,7 +251,8 @@ void adamw_8bit(const vl_kernels *k, const vl_adamw_8bit *update)
 void vl_cuda_add_training(vl_kernels *k)
 {
     static const vl_cross_entropy_kernels cross_entropy_kernels = {.run = cross_entropy};
-    static const vl_optimizer_kernels optimizer_kernels = {.sum_squares = sum_squares, .adamw = adamw, .adamw_8bit = adamw_8bit};
+    static const vl_optimizer_kernels optimizer_kernels = {
+        .sum_squares = sum_squares, .adamw = adamw, .adamw_8bit = adamw_8bit};
     k->cross_entropy = &cross_entropy_kernels;
     k->optimizer = &optimizer_kernels;
 }

@@ -1,4 +1,4 @@
-"""--feature_cache: the same weights as without it, from files that may be shared, stale, damaged or too many."""
+"""--feature_cache: the same weights as without it, from files that may be stale, damaged or too many."""
 
 import functools
 import re
@@ -70,7 +70,10 @@ def test_records_epochs_and_runs_share_features(job, plain, filled, cache, tmp_p
     ("family", "flags"),
     [
         ("qwen3-vl", {}),
-        ("qwen2-vl", dict(max_pixels=6000, min_pixels=3136, num_train_epochs=4)),  # so few rows round differently
+        (
+            "qwen2-vl",
+            dict(max_pixels=6000, min_pixels=3136, num_train_epochs=4),
+        ),  # so few rows round differently
         ("smolvlm", dict(per_device_train_batch_size=5, shuffle=False)),
     ],
 )

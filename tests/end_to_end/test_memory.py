@@ -31,7 +31,9 @@ def state_of(checkpoint):
     return {key: np.concatenate([parts[first] for first in sorted(parts)]) for key, parts in runs.items()}
 
 
-@pytest.mark.parametrize("flags", [{}, dict(lora_enable=True, vision_lora=True, lora_rank=32)], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "flags", [{}, dict(lora_enable=True, vision_lora=True, lora_rank=32)], ids=["full", "lora"]
+)
 def test_8_bit_state_resumes_exactly_and_passes_through_any_layout(flags, job, tmp_path):
     flags = dict(optim="adamw_8bit", save_steps=1, **flags)
     whole = job(tmp_path / "whole", **flags).run()
@@ -39,7 +41,9 @@ def test_8_bit_state_resumes_exactly_and_passes_through_any_layout(flags, job, t
     flags["resume_from_checkpoint"] = whole.folder / "checkpoint-1"
     wanted = state_of(whole.folder / "checkpoint-2")
     assert {values.dtype.name for key, values in wanted.items() if "codes/" in key} == {"uint8"}
-    resumed = job(tmp_path / "resumed", **flags | dict(optim="paged_adamw_8bit", offload_optimizer=True)).run()
+    resumed = job(
+        tmp_path / "resumed", **flags | dict(optim="paged_adamw_8bit", offload_optimizer=True)
+    ).run()
     assert_identical(state_of(resumed.folder / "checkpoint-2"), wanted)
 
     # Other ranks sum the gradient in another order, so a few codes fall the other way.
@@ -62,7 +66,7 @@ def test_8_bit_state_resumes_exactly_and_passes_through_any_layout(flags, job, t
 
 
 def test_the_plan_counts_8_bit_moments():
-    """The 2B decoder's layers have 1,310 million weights in matrices; its tied embedding keeps plain moments."""
+    """Of the matrices in the decoder's layers; the tied embedding keeps plain moments."""
     flags = dict(preset="qwen2-vl-2b", freeze_vision_tower=True, freeze_merger=True)
     saved = plan(**flags)["total_bytes"] - plan(**flags, optim="adamw_8bit")["total_bytes"]
     assert saved == pytest.approx(28 * 1536 * (2 * 1536 + 2 * 256 + 3 * 8960) * (6 - 8 / 256), rel=1e-4)

@@ -142,4 +142,6 @@ def test_quantised_tower(base, folder, data, tmp_path_factory):
     targets["target_modules"] += r"|.*visual\.blocks.*\.qkv"
     model = reference.with_adapter(model, scratch / "adapter", r=16, **targets)
     for yardstick in yardstick_of(model, base[1]):
-        check(yardstick, folder, data, scratch, adapter=scratch / "adapter", bits=4, quantize_vision_tower=True)
+        check(
+            yardstick, folder, data, scratch, adapter=scratch / "adapter", bits=4, quantize_vision_tower=True
+        )

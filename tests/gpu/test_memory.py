@@ -23,7 +23,9 @@ def test_stored_features_give_the_gradients_of_computed_ones(data, tmp_path):
     written = {path: path.stat() for path in tmp_path.glob("cache/*/*.features")}
     warm = reference.our_step(model, data, tmp_path / "warm", **flags)
     assert len(written) == 3
-    assert all(p.stat().st_ino == s.st_ino and p.stat().st_mtime_ns > s.st_mtime_ns for p, s in written.items())
+    assert all(
+        p.stat().st_ino == s.st_ino and p.stat().st_mtime_ns > s.st_mtime_ns for p, s in written.items()
+    )
     for loss, gradients in (cold, warm):
         assert loss == pytest.approx(plain[0], rel=1e-3)
         reference.assert_close(gradients, plain[1], 0.03)

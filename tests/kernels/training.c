@@ -125,8 +125,13 @@ static void adamw_8bit(trial *t, const vl_kernels *k, const int64_t *sizes)
     bool wide = sizes[1] & WIDE;
     vl_dtype dtype = wide ? VL_F32 : VL_BF16;
     int64_t length = sizes[0], blocks = vl_divide_up(length, VL_MOMENT_BLOCK);
-    vl_adamw_8bit coded = {{.learning_rate = 0.01, .beta1 = 0.9, .beta2 = 0.95, .epsilon = 1e-4,
-                            .weight_decay = 0.1, .gradient_scale = 0.7f, .first_element = 512}};
+    vl_adamw_8bit coded = {{.learning_rate = 0.01,
+                            .beta1 = 0.9,
+                            .beta2 = 0.95,
+                            .epsilon = 1e-4,
+                            .weight_decay = 0.1,
+                            .gradient_scale = 0.7f,
+                            .first_element = 512}};
     vl_adamw *update = &coded.adamw;
     update->master = trial_output(t, "master", dtype, 1, length, 1e-3);
     if (wide)

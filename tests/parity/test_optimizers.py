@@ -68,7 +68,9 @@ def test_rslora_with_lora_plus_trains_resumes_and_merges_as_in_peft(data, tmp_pa
 
     flags["resume_from_checkpoint"] = out / "checkpoint-2"
     our_steps(folder, data, tmp_path / "resumed", **flags)
-    assert len({(path / "adapter_model.safetensors").read_bytes() for path in (out, tmp_path / "resumed")}) == 1
+    assert (
+        len({(path / "adapter_model.safetensors").read_bytes() for path in (out, tmp_path / "resumed")}) == 1
+    )
     changed = our_steps(folder, data, tmp_path / "changed", **flags | dict(loraplus_lr_ratio=2), status=1)
     assert "loraplus_lr_ratio is 6" in changed.stderr
     denied = our_steps(folder, data, tmp_path / "denied", adapter=first, use_rslora=False, status=2)
@@ -104,7 +106,13 @@ def test_8_bit_adamw_moves_weights_as_bitsandbytes_does(data, tmp_path):
 
     with torch.compiler.set_stance("force_eager"):
         (start, theirs), (_, plain) = follow(bitsandbytes.optim.AdamW8bit), follow(torch.optim.AdamW)
-    assert {name.split(".")[-2] for name in start} == {"lm_head", "o_proj", "gate_proj", "up_proj", "down_proj"}
+    assert {name.split(".")[-2] for name in start} == {
+        "lm_head",
+        "o_proj",
+        "gate_proj",
+        "up_proj",
+        "down_proj",
+    }
     ours = moved(tmp_path / "out/model.safetensors", start)
     # The median leaves out the few elements whose second moment bitsandbytes rounds to zero.
     for name, change in theirs.items():

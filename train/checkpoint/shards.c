@@ -208,7 +208,8 @@ static vl_status add_file(vl_shards *shards, const char *path, vl_error *err)
         const vl_stored_tensor *tensor = vl_safetensors_at(file, i);
         const char *mark = strrchr(tensor->name, '@');
         int64_t first = mark ? strtoll(mark + 1, NULL, 10) : -1;
-        if (first < 0 || first >= 1LL << 60 || (tensor->dtype != VL_F32 && tensor->dtype != VL_BF16 && tensor->dtype != VL_U8))
+        if (first < 0 || first >= 1LL << 60 ||
+            (tensor->dtype != VL_F32 && tensor->dtype != VL_BF16 && tensor->dtype != VL_U8))
             return vl_fail(err, VL_BAD_DATA, "%s: %s is no tensor of a training state", path, tensor->name);
         char *key = vl_duplicate(tensor->name, (size_t)(mark - tensor->name));
         VL_PUSH(&shards->runs, (stored_run){key, {first, vl_stored_elements(tensor)}, tensor});
@@ -303,10 +304,11 @@ vl_status vl_shards_read_chunk(void *context, const vl_chunk *chunk, void *value
         const stored_run *run = find_run(shards, array_name(chunk), chunk->piece, wanted.first);
         int64_t count = run ? vl_intersect(run->part, wanted).count : 0;
         if (!run && chunk->array >= VL_STATE)
-            return vl_fail(err, VL_FAILED,
-                           "%s has no %s of %s; a run cannot change --optim between 8 bits and more, but a new one "
-                           "can start from the checkpoint's weights",
-                           shards->checkpoint, array_name(chunk), chunk->piece->name);
+            return vl_fail(
+                err, VL_FAILED,
+                "%s has no %s of %s; a run cannot change --optim between 8 bits and more, but a new one "
+                "can start from the checkpoint's weights",
+                shards->checkpoint, array_name(chunk), chunk->piece->name);
         if (!count)
             return vl_fail(err, VL_BAD_DATA, "%s lacks the %s of %s from element %lld on", shards->checkpoint,
                            array_name(chunk), chunk->piece->name, (long long)wanted.first);

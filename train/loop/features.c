@@ -15,11 +15,13 @@ enum { FORMAT = 1 }; /* raise it when the files change, or what a tower computes
 static const char *obstacle(const vl_run *run)
 {
     if (run->session.summary->varies_by_epoch)
-        return "--random_crop, --random_flip or --rand_augment, which show the tower new pictures in every epoch";
+        return "--random_crop, --random_flip or --rand_augment, which show the tower new pictures in every "
+               "epoch";
     if (run->options->fp8)
         return "--fp8, with which a picture's features depend on its pack";
     if (run->options->full_determinism && run->session.k->is_gpu)
-        return "--full_determinism on a GPU, where a picture's features may round differently in another pack";
+        return "--full_determinism on a GPU, where a picture's features may round differently in another "
+               "pack";
     return NULL;
 }
 
@@ -30,9 +32,11 @@ static uint64_t identity_of(const vl_run *run)
     vl_fingerprint model = {0};
     vl_model_describe_computation(&session->config, &model);
     vl_buffer text = {0};
-    vl_buffer_printf(&text, "%d %s %s", FORMAT, session->config.family->tower, vl_dtype_name(session->k->dtype));
+    vl_buffer_printf(&text, "%d %s %s", FORMAT, session->config.family->tower,
+                     vl_dtype_name(session->k->dtype));
     if (tuning->quantize_vision_tower)
-        vl_buffer_printf(&text, " %d %s %d", (int)tuning->bits, vl_quant_type_name(tuning->quant_type), tuning->double_quant);
+        vl_buffer_printf(&text, " %d %s %d", (int)tuning->bits, vl_quant_type_name(tuning->quant_type),
+                         tuning->double_quant);
     for (size_t i = 0; i < model.count; i++)
         vl_buffer_printf(&text, " %s=%s", model.items[i].name, model.items[i].value);
     uint64_t hash = XXH3_64bits_withSeed(text.data, text.size, vl_base_weights_visual_checksum(run->base));
@@ -51,7 +55,8 @@ static void suggest(const vl_run *run)
                    (double)vl_model_frozen_feature_width(session->model) *
                    (double)vl_dtype_size(session->k->dtype) * (double)data->samples;
     if (epochs >= 2 && bytes > 0 && !obstacle(run))
-        vl_log("note: the frozen tower will run %.0f times on each picture; with --feature_cache DIR it would run "
+        vl_log("note: the frozen tower will run %.0f times on each picture; with --feature_cache DIR it "
+               "would run "
                "once, for about %s of disk",
                epochs, vl_size(bytes).text);
 }
@@ -66,9 +71,11 @@ vl_status vl_run_open_features(vl_run *run, vl_error *err)
         return VL_OK;
     if (obstacle(run))
         return vl_fail(err, VL_USAGE, "--feature_cache cannot be used with %s", obstacle(run));
-    vl_feature_place place = {run->options->feature_cache, (int64_t)ceil(run->options->feature_cache_gib * VL_GIB),
-                              session->rank, session->size};
-    return vl_feature_cache_open(cache, session->k, &place, identity_of(run), session->plan.model.limits, err);
+    vl_feature_place place = {run->options->feature_cache,
+                              (int64_t)ceil(run->options->feature_cache_gib * VL_GIB), session->rank,
+                              session->size};
+    return vl_feature_cache_open(cache, session->k, &place, identity_of(run), session->plan.model.limits,
+                                 err);
 }
 
 void vl_run_report_features(const vl_run *run)

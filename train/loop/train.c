@@ -76,7 +76,7 @@ static vl_export describe_export(const vl_session *session)
                                          ? session->settings->model.model_revision
                                          : NULL,
                     .alpha = vl_lora_alpha(tuning),
-.rank_stabilised = tuning->use_rslora,
+                    .rank_stabilised = tuning->use_rslora,
                     .dropout = tuning->lora_dropout,
                     .bias = vl_lora_bias_name(tuning->lora_bias),
                     .bits = (int)tuning->bits,

@@ -52,7 +52,7 @@ typedef struct {
     const vl_model_config *config;
     const vl_head_kind *head;
     const vl_tuning_options *tuning;
-    bool frozen; /* nothing trains; the options only say what is adapted and what is quantised */
+    bool frozen;          /* nothing trains; the options only say what is adapted and what is quantised */
     bool caches_features; /* then its feature cache must be opened before the first pass */
 } vl_model_design;
 

@@ -101,7 +101,8 @@ vl_status vl_session_declare(vl_session *session, vl_error *err)
             VL_TRY(objective->weigh_classes(tuning, summary, &session->class_weights, err));
     }
     session->parameters = vl_parameters_create();
-    vl_model_design design = {&session->config, objective->head, tuning, session->frozen, session->settings->training.feature_cache != NULL};
+    vl_model_design design = {&session->config, objective->head, tuning, session->frozen,
+                              session->settings->training.feature_cache != NULL};
     VL_TRY(vl_model_create(&design, session->parameters, &session->model, err));
     if (!session->frozen && !trains_anything(session->parameters))
         return vl_fail(err, VL_USAGE,
@@ -262,9 +263,10 @@ typedef struct {
     bool quantised_tower;
 } lighter_tuning;
 
-static const lighter_tuning lighter[] = {
-    {"--freeze_vision_tower", false, 16}, {"--lora_enable", true, 16}, {"--lora_enable --bits 4", true, 4},
-{"--lora_enable --bits 4 --quantize_vision_tower", true, 4, true}};
+static const lighter_tuning lighter[] = {{"--freeze_vision_tower", false, 16},
+                                         {"--lora_enable", true, 16},
+                                         {"--lora_enable --bits 4", true, 4},
+                                         {"--lora_enable --bits 4 --quantize_vision_tower", true, 4, true}};
 
 static bool fits_with(const vl_session *session, const vl_plan_request *request, lighter_tuning way)
 {

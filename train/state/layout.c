@@ -86,7 +86,8 @@ vl_interval vl_quantised_interval(const vl_parameter *parameter, int piece)
  * that none is shared between two tensors. */
 static bool can_be_coded(const vl_parameter *parameter)
 {
-    for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count; piece++)
+    for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
+         piece++)
         if (piece->rows * piece->columns < FEWEST_CODED ||
             (piece->first_row * parameter->columns + piece->first_column) % VL_MOMENT_BLOCK)
             return false;

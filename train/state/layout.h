@@ -7,10 +7,10 @@
 #include "train/state/parameters.h"
 
 typedef enum {
-    VL_FROZEN_FLAT,    /* weights only */
-    VL_QUANTISED_FLAT, /* the same, with bytes for elements */
-    VL_LARGE_FLAT,     /* matrices, tables and experts' adapters, with state of the plan's precision */
-    VL_SMALL_FLAT,     /* norms, biases and other adapters, with float32 state */
+    VL_FROZEN_FLAT,      /* weights only */
+    VL_QUANTISED_FLAT,   /* the same, with bytes for elements */
+    VL_LARGE_FLAT,       /* matrices, tables and experts' adapters, with state of the plan's precision */
+    VL_SMALL_FLAT,       /* norms, biases and other adapters, with float32 state */
     VL_CODED_LARGE_FLAT, /* the matrices of those two, where the optimizer codes its state for them */
     VL_CODED_SMALL_FLAT,
     VL_FLAT_KINDS
@@ -53,7 +53,7 @@ typedef struct {
     vl_dtype dtype;
     vl_interval held;
     const char *name; /* of an array of the optimizer */
-    bool by_block; /* it has one entry for each VL_MOMENT_BLOCK elements */
+    bool by_block;    /* it has one entry for each VL_MOMENT_BLOCK elements */
 } vl_holding;
 
 typedef struct {

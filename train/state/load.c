@@ -212,7 +212,8 @@ static void gather_unread(const vl_store *store, const selection *chosen, const 
             holding->held.count == elements_to_read(store, flat, array).count)
             continue;
         vl_tensor shard = vl_holding_view(holding, flat->shard);
-        store->collectives->all_gather(store->collectives, holding->data, shard.data, (int64_t)vl_bytes_of(shard));
+        store->collectives->all_gather(store->collectives, holding->data, shard.data,
+                                       (int64_t)vl_bytes_of(shard));
     }
 }
 

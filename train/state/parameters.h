@@ -64,7 +64,7 @@ typedef struct {
     bool quantised, nested;
     vl_quantisation quantisation;
     bool only_looked_up; /* a pass reads few of its rows, so it may lie in host memory if it is frozen */
-    bool in_layer_norm;             /* as opposed to an RMS norm, which weight decay may treat otherwise */
+    bool in_layer_norm;  /* as opposed to an RMS norm, which weight decay may treat otherwise */
     struct vl_placement *placement; /* the store's own */
 } vl_parameter;
 

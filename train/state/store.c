@@ -12,7 +12,8 @@ enum { SQUARES_BYTES = 256, ARRAY_ALIGNMENT = 256, MOST_LANE_ELEMENTS = 1 << 23 
 
 static bool is_on_host(const vl_state_plan *plan, const vl_flat *flat, vl_array array)
 {
-    return (array == VL_WEIGHTS ? flat->on_host : plan->offload && array >= VL_MASTER) && vl_layout_is_separate(flat, array);
+    return (array == VL_WEIGHTS ? flat->on_host : plan->offload && array >= VL_MASTER) &&
+           vl_layout_is_separate(flat, array);
 }
 
 bool vl_store_is_on_host(const vl_store *store, const vl_flat *flat, vl_array array)
@@ -23,7 +24,8 @@ bool vl_store_is_on_host(const vl_store *store, const vl_flat *flat, vl_array ar
 static int64_t own_bytes(const vl_flat *flat, vl_array array)
 {
     const vl_holding *holding = &flat->arrays[array];
-    int64_t entries = vl_layout_is_separate(flat, array) ? vl_holding_entries(holding, holding->held).count : 0;
+    int64_t entries =
+        vl_layout_is_separate(flat, array) ? vl_holding_entries(holding, holding->held).count : 0;
     return vl_round_up(entries * (int64_t)vl_dtype_size(holding->dtype), ARRAY_ALIGNMENT);
 }
 
@@ -62,8 +64,8 @@ static vl_store_bytes count_bytes(const vl_parameters *parameters, const vl_stat
         }
     }
     bytes.host += bytes.host_weights;
-    bytes.buffers = SQUARES_BYTES + lanes_bytes(parameters, plan) +
-                    vl_gatherer_bytes(parameters, plan) + vl_reducer_bytes(parameters, plan);
+    bytes.buffers = SQUARES_BYTES + lanes_bytes(parameters, plan) + vl_gatherer_bytes(parameters, plan) +
+                    vl_reducer_bytes(parameters, plan);
     return bytes;
 }
 
@@ -123,7 +125,9 @@ static vl_status allocate_zeros(vl_store *store, vl_error *err)
     if (!bytes.host)
         return VL_OK;
     if (k->allocate(k, VL_PINNED_MEMORY, bytes.host, &store->host_memory, err) != VL_OK)
-        return vl_error_locate(err, "%s needs %s of host memory", store->plan.offload ? "--offload_optimizer" : "--offload_embedding", vl_size(bytes.host).text);
+        return vl_error_locate(err, "%s needs %s of host memory",
+                               store->plan.offload ? "--offload_optimizer" : "--offload_embedding",
+                               vl_size(bytes.host).text);
     memset(store->host_memory, 0, (size_t)bytes.host);
     return VL_OK;
 }

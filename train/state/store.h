@@ -8,8 +8,8 @@
 /* Of one rank. */
 typedef struct {
     int64_t weights, gradients, optimizer;
-    int64_t buffers; /* for whole units where state is sharded, and for offloaded state on its way */
-    int64_t host;    /* offloaded state and weights; not on the device */
+    int64_t buffers;      /* for whole units where state is sharded, and for offloaded state on its way */
+    int64_t host;         /* offloaded state and weights; not on the device */
     int64_t host_weights; /* of those */
 } vl_store_bytes;
 
@@ -32,10 +32,10 @@ typedef struct vl_store {
     const vl_collectives *collectives;
     int rank;
     void *device_memory, *host_memory;
-    void *staging;                /* pinned, for one chunk on its way to the host */
-    double *squares;              /* on the device, one for each vl_model_part */
-    float *lanes;                 /* on the device */
-    int64_t lane_elements;        /* of each array in a lane */
+    void *staging;         /* pinned, for one chunk on its way to the host */
+    double *squares;       /* on the device, one for each vl_model_part */
+    float *lanes;          /* on the device */
+    int64_t lane_elements; /* of each array in a lane */
     int lane_arrays;
     struct vl_gatherer *gatherer; /* NULL at stage 0 */
     struct vl_reducer *reducer;   /* NULL with one rank, or without training */

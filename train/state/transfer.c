@@ -16,9 +16,10 @@ void vl_chunks_add(vl_chunks *chunks, const vl_parameter *parameter, const vl_pi
     elements = vl_intersect(elements, whole);
     for (int64_t done = 0; holding->held.count && done < elements.count; done += VL_CHUNK_ELEMENTS) {
         vl_interval window = {elements.first + done, VL_MIN(elements.count - done, VL_CHUNK_ELEMENTS)};
-        vl_interval part = holding->by_block
-                               ? vl_holding_entries(holding, (vl_interval){window.first - whole.first, window.count})
-                               : vl_piece_part(parameter, piece, window);
+        vl_interval part =
+            holding->by_block
+                ? vl_holding_entries(holding, (vl_interval){window.first - whole.first, window.count})
+                : vl_piece_part(parameter, piece, window);
         if (part.count)
             VL_PUSH(chunks, (vl_chunk){parameter, piece, array, part});
     }
@@ -29,7 +30,8 @@ vl_tensor vl_chunk_view(const vl_chunk *chunk)
     const vl_holding *holding = holding_of(chunk);
     if (!holding->by_block)
         return vl_holding_view(holding, vl_flat_part(chunk->parameter, chunk->piece, chunk->part));
-    int64_t first = vl_piece_interval(chunk->parameter, chunk->piece).first + chunk->part.first * VL_MOMENT_BLOCK;
+    int64_t first =
+        vl_piece_interval(chunk->parameter, chunk->piece).first + chunk->part.first * VL_MOMENT_BLOCK;
     return vl_holding_view(holding, (vl_interval){first, chunk->part.count * VL_MOMENT_BLOCK});
 }
 

@@ -71,7 +71,8 @@ static vl_status adopt_numbers(vl_settings *settings, const json_t *config, vl_e
     if (vl_settings_origin(settings, VL_OPTION(tuning.use_rslora)) == VL_BY_USER &&
         settings->tuning.use_rslora != stabilised)
         return vl_fail(err, VL_USAGE, "--use_rslora is %s, but the adapter %s was trained %s it",
-                       stabilised ? "false" : "true", settings->model.adapter, stabilised ? "with" : "without");
+                       stabilised ? "false" : "true", settings->model.adapter,
+                       stabilised ? "with" : "without");
     settings->tuning.use_rslora &= stabilised;
     if (stabilised && !settings->tuning.use_rslora) /* plain LoRA of the same scale */
         alpha *= sqrt(rank);

@@ -333,7 +333,8 @@ static void update(rank_state *r, int64_t number, double rate)
     vl_error err;
     VL_ASSERT(vl_optimizer_measure(r->optimizer, squares, &err) == VL_OK);
     r->squares = squares[VL_DECODER];
-    vl_optimizer_update(r->optimizer, &(vl_update){&options, {rate}, .numbers = {number}, 1, (uint64_t)number});
+    vl_optimizer_update(r->optimizer,
+                        &(vl_update){&options, {rate}, .numbers = {number}, 1, (uint64_t)number});
 }
 
 /* The multiples of all ranks add up to 3, and one of three ranks has no gradient at all. */

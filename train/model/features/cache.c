@@ -18,7 +18,8 @@ typedef struct {
     bool found;
 } lookup;
 
-/* The features have the computed rows first, as the other tower orders them, and then those that were read. */
+/* The features have the computed rows first, as the other tower orders them, and then those that were read.
+ */
 struct vl_feature_cache {
     vl_tower base;
     vl_tower *tower;
@@ -109,7 +110,8 @@ static void list_rest(vl_feature_cache *cache)
     }
 }
 
-/* On the CPU, what is found does not depend on the disk's speed, and has the bits that the tower would give. */
+/* On the CPU, what is found does not depend on the disk's speed, and has the bits that the tower would give.
+ */
 static void find_media(vl_feature_cache *cache)
 {
     size_t count = cache->batch->media.count;
@@ -162,7 +164,8 @@ static void forward(vl_tower *base, vl_runner *run, const vl_batch *batch, const
 {
     vl_feature_cache *cache = (vl_feature_cache *)base;
     int64_t rows = cache->rest.size.features, width = cache->config->decoder.width;
-    vl_tensor stored = vl_matrix(cache->stored.device, run->k->dtype, batch->size.features, row_elements(cache));
+    vl_tensor stored =
+        vl_matrix(cache->stored.device, run->k->dtype, batch->size.features, row_elements(cache));
     vl_features computed = *features;
     for (int set = 0; set < features->count; set++) {
         computed.sets[set].rows = rows;
@@ -183,7 +186,8 @@ static void backward(vl_tower *base, vl_runner *run, const vl_features *gradient
 vl_feature_cache *vl_feature_cache_create(vl_tower **tower, const vl_model_config *config)
 {
     vl_feature_cache *cache = vl_allocate(1, sizeof *cache);
-    *cache = (vl_feature_cache){{(*tower)->feature_sets, reserve, arrange, forward, backward}, *tower, config};
+    *cache =
+        (vl_feature_cache){{(*tower)->feature_sets, reserve, arrange, forward, backward}, *tower, config};
     *tower = &cache->base;
     return cache;
 }

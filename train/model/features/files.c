@@ -110,7 +110,8 @@ vl_status vl_feature_files_open(const vl_feature_place *place, vl_feature_files 
         vl_feature_files_close(files);
         return vl_error_locate(err, "--feature_cache");
     }
-    files->limit = place->limit ? place->limit / place->ranks : (files->bytes + free_bytes / place->ranks) / 2;
+    files->limit =
+        place->limit ? place->limit / place->ranks : (files->bytes + free_bytes / place->ranks) / 2;
     make_room(files, 0);
     *out = files;
     return VL_OK;
@@ -193,7 +194,8 @@ void vl_feature_files_write(vl_feature_files *files, vl_feature_key key, const v
     char *path = path_of(files, key);
     vl_error err;
     if (!files->full && !vl_is_file(path) && add_file(files, path, key, rows, size, &err) != VL_OK) {
-        vl_warn("the feature cache takes no more, so the tower goes on running for what it lacks: %s", err.message);
+        vl_warn("the feature cache takes no more, so the tower goes on running for what it lacks: %s",
+                err.message);
         files->full = true;
     }
     free(path);

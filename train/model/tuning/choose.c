@@ -100,8 +100,7 @@ static vl_status train_token_rows(const vl_inventory *inventory, const vl_tuning
 /* `next_too` says that the following module gets an adapter as well. */
 static void adapt(const vl_module *module, bool next_too, const vl_tuning_options *tuning, uint64_t key)
 {
-    vl_adapter_design design = {tuning->lora_rank, vl_lora_scale(tuning),
-                                (float)tuning->lora_dropout};
+    vl_adapter_design design = {tuning->lora_rank, vl_lora_scale(tuning), (float)tuning->lora_dropout};
     if (module->embedding)
         vl_embedding_adapt(module->embedding, module, design);
     else if (module->stack)
@@ -165,9 +164,10 @@ static vl_status quantise(const vl_inventory *inventory, const vl_tuning_options
         weight->nested = tuning->bits == 4 && tuning->double_quant;
     }
     if (tuning->quantize_vision_tower && !any_in_tower)
-        return vl_fail(err, VL_USAGE,
-                       "--quantize_vision_tower quantises the tower's frozen blocks, but all of them are trained; "
-                       "add --freeze_vision_tower");
+        return vl_fail(
+            err, VL_USAGE,
+            "--quantize_vision_tower quantises the tower's frozen blocks, but all of them are trained; "
+            "add --freeze_vision_tower");
     if (!any)
         return vl_fail(err, VL_USAGE,
                        "--bits %" PRId64

@@ -10,8 +10,8 @@ static vl_status check_without_adapters(const vl_settings *settings, vl_error *e
 {
     static const vl_option_id options[] = {VL_OPTION(tuning.lora_rank),
                                            VL_OPTION(tuning.lora_alpha),
-VL_OPTION(tuning.use_rslora),
-VL_OPTION(tuning.loraplus_lr_ratio),
+                                           VL_OPTION(tuning.use_rslora),
+                                           VL_OPTION(tuning.loraplus_lr_ratio),
                                            VL_OPTION(tuning.lora_dropout),
                                            VL_OPTION(tuning.lora_target_modules),
                                            VL_OPTION(tuning.lora_exclude_modules),

@@ -26,4 +26,5 @@ static void update(const vl_kernels *k, const vl_training_options *options, cons
     vl_op_adamw(k, &adamw);
 }
 
-const vl_optimizer_kind vl_adamw_optimizer = {"adamw_torch", {"first_moment", "second_moment"}, .update = update};
+const vl_optimizer_kind vl_adamw_optimizer = {
+    "adamw_torch", {"first_moment", "second_moment"}, .update = update};
