@@ -127,6 +127,9 @@ def test_a_llama_factory_file_trains_its_data_sets(data, tmp_path):
     assert (adapter["r"], adapter["lora_alpha"], adapter["lora_dropout"]) == (8, 16, 0)
     with safe_open(tmp_path / "out/adapter_model.safetensors", "np") as file:
         assert {name.split(".")[-3] for name in file.keys()} == DECODER  # noqa: SIM118
+    assert "already finished" in train(*factory(data), cwd=tmp_path).stderr
+    tuned, base = (train("eval", *factory(data), cwd=folder).stdout for folder in (tmp_path, data))
+    assert json.loads(tuned)["eval_loss"] < json.loads(base)["eval_loss"]
     assert "user\nAdd.\n0 1<|im_end|>" in run(PREP, "show", *factory(data), record=3).stdout
     assert "12 samples" in planned(factory(data, "dataset=many", "max_samples=100"))[1]
 
@@ -273,6 +276,15 @@ def test_only_the_last_round_can_be_trained(data, tmp_path):
         run(PREP, "show", *swift(data, file=file), loss_scale="last_round", record=n).stdout for n in (0, 1)
     ]
     assert [re.findall(r"⟦(\w)", text) for text in shown] == [["d"], ["f"]]
+
+
+def test_ms_swifts_boxes_and_system_file(data, tmp_path):
+    record = chat("<image>Where?", "<bbox>", images=[str(data / "2.png")], objects={"bbox": [[6, 6, 30, 60]]})
+    (tmp_path / "system.txt").write_text("Be brief.")
+    words = swift(data, "--system", tmp_path / "system.txt", file=write_records(tmp_path / "a.jsonl", [record]))
+    shown = run(PREP, "show", *words).stdout
+    assert "system\nBe brief." in shown and "<|box_start|>(100,100),(500,1000)" in shown
+    assert "[100, 100, 500, 1000]" in run(PREP, "show", *words, env={"QWENVL_BBOX_FORMAT": "new"}).stdout
 
 
 def test_what_cannot_be_honoured_is_refused_at_once(data):

@@ -88,6 +88,7 @@ static const vl_pair limited[] = {
     {"loss_scale", "default|last_round"},
     {"template", "qwen2_vl|qwen2_5_vl|qwen3_vl|qwen3_5"},
     {"quant_method", "bnb"},
+    {"sequence_parallel_size", "1"},
     {"use_chat_template|init_weights|add_non_thinking_prefix", "true"},
     {"use_galore|enable_dft_loss|predict_with_generate|resume_only_model", "false"},
     {"freeze_parameters_ratio|lisa_activated_layers", "0|0.0"},
@@ -105,7 +106,7 @@ static const char unused[] =
     "torch_dtype|attn_impl|experts_impl|padding_free|padding_side|load_from_cache_file|dataset_num_proc|"
     "lazy_tokenize|streaming|dataset_shuffle|val_dataset_shuffle|vit_gradient_checkpointing|model_type|"
     "tuner_backend|template_backend|lora_dtype|bnb_4bit_compute_dtype|bnb_4bit_quant_storage|device_map|"
-    "max_memory|sequence_parallel_size|packing_num_proc|use_logits_to_keep|check_model|add_version|"
+    "max_memory|packing_num_proc|use_logits_to_keep|check_model|add_version|"
     "create_checkpoint_symlink|safe_serialization|max_shard_size|acc_strategy|load_args|load_data_args|"
     "enable_channel_loss|sleep_level|offload_model|model_author|model_name|swanlab_project";
 
@@ -174,6 +175,19 @@ static vl_status derive_datasets(vl_settings *settings, const vl_assignments *wr
     return status;
 }
 
+/* The tool's --system may name a text file. */
+static vl_status read_system(vl_settings *settings, vl_error *err)
+{
+    if (!settings->data.system || !vl_ends_with(settings->data.system, ".txt"))
+        return VL_OK;
+    vl_buffer text = {0};
+    vl_status status = vl_file_read(settings->data.system, VL_MIB, &text, err);
+    if (status == VL_OK)
+        status = vl_settings_set(settings, "system", text.size ? text.data : "", err);
+    vl_buffer_free(&text);
+    return status;
+}
+
 static vl_status derive_data(vl_settings *settings, const vl_assignments *written, vl_error *err)
 {
     bool is_strict = false, packs = false;
@@ -183,6 +197,9 @@ static vl_status derive_data(vl_settings *settings, const vl_assignments *writte
     VL_TRY(vl_recipe_read(written, "strict", VL_SWITCH, &is_strict, err));
     VL_TRY(vl_recipe_read(written, "packing", VL_SWITCH, &packs, err));
     VL_TRY(vl_recipe_read(written, "packing_length", VL_INT, &row_tokens, err));
+    VL_TRY(read_system(settings, err));
+    bool lists_boxes = strcmp(vl_environment("QWENVL_BBOX_FORMAT", "legacy"), "legacy") != 0;
+    VL_TRY(vl_settings_presume(settings, "box_format", lists_boxes ? "list" : "tokens", err));
     if (is_strict)
         VL_TRY(vl_recipe_derive(settings, "on_bad_record", err, "error"));
     if (packs)
