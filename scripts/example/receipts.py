@@ -1,5 +1,6 @@
 """Draws the example's data: till receipts lying on a table, each with its shop, date and total as JSON."""
 
+import csv
 import datetime
 import json
 import random
@@ -63,13 +64,17 @@ def photograph(draw: random.Random, fields: dict[str, str], lines: list[Line]) -
 
 
 def write_set(folder: Path, name: str, count: int) -> None:
+    """The pictures, their records, and a plain table from which the tutorial makes records."""
     draw = random.Random(name)
     (folder / name).mkdir(parents=True, exist_ok=True)
-    with open(folder / f"{name}.jsonl", "w") as records:
+    with open(folder / f"{name}.jsonl", "w") as records, open(folder / f"{name}.csv", "w") as table:
+        rows = csv.DictWriter(table, ["file", "shop", "date", "total"], lineterminator="\n")
+        rows.writeheader()
         for number in range(count):
             fields, lines = invent(draw, PLACES[name])
             image = f"{name}/{number}.jpg"
             photograph(draw, fields, lines).save(folder / image, quality=90)
+            rows.writerow({"file": image, **fields})
             messages = [
                 {"role": "user", "content": f"<image>{QUESTION}"},
                 {"role": "assistant", "content": json.dumps(fields)},

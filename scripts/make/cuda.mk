@@ -7,7 +7,7 @@ ifeq ($(CUDA),1)
 # Ada has code of its own for FP8, and Blackwell wherever the toolkit knows it. The demo and the checks run where they
 # are built, so they save minutes by compiling for this machine's cards alone.
 ALL_ARCHS := 80 89 90 $(patsubst sm_%,%,$(filter sm_100 sm_120,$(shell $(NVCC) --list-gpu-code)))
-ifneq ($(filter demo example test% bench%,$(MAKECMDGOALS)),)
+ifneq ($(filter demo example% test% bench%,$(MAKECMDGOALS)),)
 OWN_ARCHS := $(filter $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d .),$(ALL_ARCHS))
 export CUDA_ARCHS ?= $(or $(OWN_ARCHS),80 90)
 endif

@@ -281,7 +281,9 @@ def test_only_the_last_round_can_be_trained(data, tmp_path):
 def test_ms_swifts_boxes_and_system_file(data, tmp_path):
     record = chat("<image>Where?", "<bbox>", images=[str(data / "2.png")], objects={"bbox": [[6, 6, 30, 60]]})
     (tmp_path / "system.txt").write_text("Be brief.")
-    words = swift(data, "--system", tmp_path / "system.txt", file=write_records(tmp_path / "a.jsonl", [record]))
+    words = swift(
+        data, "--system", tmp_path / "system.txt", file=write_records(tmp_path / "a.jsonl", [record])
+    )
     shown = run(PREP, "show", *words).stdout
     assert "system\nBe brief." in shown and "<|box_start|>(100,100),(500,1000)" in shown
     assert "[100, 100, 500, 1000]" in run(PREP, "show", *words, env={"QWENVL_BBOX_FORMAT": "new"}).stdout

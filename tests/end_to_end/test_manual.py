@@ -1,7 +1,8 @@
 """README.md and docs/ are true: their commands run, and the flags, links and paths that they name exist.
 
 A command is an indented line. Those that start one of the programs run as they stand, in the page's order,
-unless they end in a comment such as `# needs a GPU`. Only a host's port and `init`'s size change.
+unless they end in a comment such as `# needs a GPU`. Only a host's port, `init`'s size and the length of
+answers change. The tutorial's commands are its fenced `sh` blocks.
 """
 
 import functools
@@ -9,10 +10,11 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from support import recipes
-from support.data import chat, picture, write_records
+from support.data import chat, clip, picture, write_records
 from support.hosts import Process, Processes
 from support.inspecting import tiny_model
 from support.programs import BUILD, ROOT, TRAIN, run, train
@@ -32,6 +34,8 @@ MODELS = {
     "Qwen/Qwen2-VL-7B-Instruct": "qwen2-vl",
     "Qwen/Qwen2.5-VL-3B-Instruct": "qwen2.5-vl",
     "Qwen/Qwen2.5-VL-7B-Instruct": "qwen2.5-vl",
+    "Qwen/Qwen3-VL-2B-Instruct": "qwen3-vl",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "smolvlm",
     "pretrained": "mplug-owl",
 }
 LOOPBACK = "tcp://127.0.0.1:5555"
@@ -60,6 +64,25 @@ def write_chats(folder):
     write_records(folder / "classes.jsonl", [{"image": "a.jpg", "prompt": "?", "label": n} for n in "ab"])
 
 
+def write_shown_files(page, folder):
+    """A record that a page shows stands for a data set, and for one to test on."""
+    for name, text in re.findall(r"^```\w+ (\S+)\n(.*?)^```", (ROOT / page).read_text(), flags=re.S | re.M):
+        (folder / name).write_text(text * (2 if name.endswith(".jsonl") else 1))
+        if name.endswith(".jsonl"):
+            (folder / name.replace(".jsonl", "-test.jsonl")).write_text(text)
+        if "page.jpg" in text:
+            picture(folder / "page.jpg", (256, 160))
+        if "match.mp4" in text:
+            clip(folder / "match.mp4")
+
+
+def link_models(folder):
+    for name, family in MODELS.items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).symlink_to(tiny_model(family))
+
+
 def write_project(name, folder):
     """The recipe's test files, under the names that its launch line gives them."""
     recipes.PROJECTS[name](folder)
@@ -75,15 +98,12 @@ def write_project(name, folder):
 
 def prepare(line, folder):
     """Makes what the command takes for granted, and returns the folder in which it starts."""
-    if recipe := re.search(r"--recipe (\S+)", line):
+    if (recipe := re.search(r"--recipe (\S+)", line)) and recipe[1] in recipes.PROJECTS:
         folder /= recipe[1]
         write_project(recipe[1], folder)
     elif not (folder / "a.jpg").exists():
         write_chats(folder)
-    for name, family in MODELS.items():
-        if not (folder / name).exists():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).symlink_to(tiny_model(family))
+    link_models(folder)
     for name in re.findall(r"(?:--model_name_or_path|--adapter|report) (out|lora)\b", line):
         if not (folder / name).exists():
             flags = {"model_name_or_path": "MODEL", "data_path": "train.jsonl", "lora_enable": name == "lora"}
@@ -96,17 +116,39 @@ def prepare(line, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
 def test_commands_run(page, tmp_path):
     address = "tcp://127.0.0.1:*"
+    write_shown_files(page, tmp_path)
     with Processes() as processes:
         for line in runnable(page):
             folder = prepare(line, tmp_path)
             line = line.replace(LOOPBACK, address)
             line = re.sub(r"(init --preset \S+)-\d+b", r"\1-tiny", line)
+            line = re.sub(r"--max_new_tokens \d+", "--max_new_tokens 4", line)
             if line.startswith("vltune-prep serve"):
                 host = processes.add(Process(["bash", "-c", f"cd '{folder}' && exec {line}"], ENVIRONMENT))
                 address = host.stdout.readline().strip()
                 assert address, host.log
             else:
                 run("bash", "-c", line, cwd=folder, env=ENVIRONMENT)
+
+
+@pytest.mark.reference
+def test_the_tutorial_runs(tmp_path):
+    """The tests' Python draws a few receipts in `make`'s place, and the model is a tiny one."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), flags=re.S | re.M)
+    make, script = "".join(blocks).split("\n", 1)
+    example = tmp_path / "build/example"
+    listed = run(
+        "make", "--just-print", *make.split()[1:], "SUBMAKE=true", f"EXAMPLE={example}", cwd=ROOT
+    ).stdout
+    run(sys.executable, *re.search(r"(\S+receipts.py) (\S+) \d+ \d+$", listed, re.M).groups(), 4, 2, cwd=ROOT)
+    (tmp_path / "build/bin").symlink_to(BUILD / "bin")
+    link_models(example)
+    environment = ENVIRONMENT | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    script = re.sub(r"max_new_tokens([ =])64", r"max_new_tokens\g<1>4", script)
+    done = run("bash", "-ec", script, cwd=tmp_path, env=environment)
+    assert done.stdout.count('"eval_json_match"') == 2 and "vllm serve" in done.stderr
+    for name in ("sample.html", "answers.html", "tuned/report.html", "merged/model.safetensors"):
+        assert (example / name).is_file()
 
 
 @functools.cache
@@ -128,7 +170,7 @@ def is_accepted(name, page):
     if "unknown option" not in answer_to(name, None):
         return True
     recipes = re.search(r"is not one of (\S+)", answer_to("seed=1", "none"))[1].split("|")
-    return "recipes" in str(page) and any(
+    return str(page).endswith(("recipes.md", "moving.md")) and any(
         "unknown option" not in answer_to(name, recipe)
         and ("no effect" not in answer_to(name, recipe) or "unknown option" in answer_to("cosine", recipe))
         for recipe in recipes

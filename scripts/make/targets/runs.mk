@@ -1,6 +1,6 @@
 # The demo, the example and the benchmarks. docs/performance.md explains BENCH.
 
-.PHONY: demo example example-check bench bench-prep bench-train bench-generate bench-attention
+.PHONY: demo example example-setup example-data example-check bench bench-prep bench-train bench-generate bench-attention
 
 demo:
 	@scripts/setup.sh build
@@ -10,11 +10,17 @@ demo:
 EXAMPLE ?= $(BUILD)/example
 
 # Of the tests' Python packages, the example needs only Pillow, which draws its receipts.
-example:
+example-setup:
 	@scripts/setup.sh build example
 	@$(SUBMAKE) all
 	@python3 -m venv $(EXAMPLE)/venv
 	@$(EXAMPLE)/venv/bin/pip install -q --disable-pip-version-check -c scripts/packages/python.txt pillow
+
+# Where docs/tutorial.md starts.
+example-data: example-setup
+	$(EXAMPLE)/venv/bin/python scripts/example/receipts.py $(EXAMPLE)/data 64 20
+
+example: example-setup
 	@PYTHON=$(EXAMPLE)/venv/bin/python scripts/example/run.sh $(BUILD)/bin $(EXAMPLE)
 
 example-check: test-packages

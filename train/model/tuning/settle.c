@@ -16,7 +16,8 @@ static vl_status check_without_adapters(const vl_settings *settings, vl_error *e
                                            VL_OPTION(tuning.lora_target_modules),
                                            VL_OPTION(tuning.lora_exclude_modules),
                                            VL_OPTION(tuning.num_lora_modules),
-                                           VL_OPTION(tuning.lora_bias), VL_OPTION(tuning.lora_anywhere)};
+                                           VL_OPTION(tuning.lora_bias),
+                                           VL_OPTION(tuning.lora_anywhere)};
     if (settings->tuning.vision_lora)
         return vl_fail(err, VL_USAGE, "--vision_lora needs --lora_enable");
     if (VL_GIVEN(settings, tuning.lora_enable) || VL_GIVEN(settings, command.recipe))
