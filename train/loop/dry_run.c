@@ -329,7 +329,7 @@ static vl_status report_time(forecast *f, vl_error *err)
     double seconds = vl_work_seconds(f->card, &sum.work, run->options->full_determinism) * tokens /
                          sum.tokens / session->size +
                      steps * vl_update_seconds(f->card, (double)state->gradients, (double)state->optimizer,
-                                               (double)state->host);
+                                               session->plan.state.offload ? (double)state->host : 0);
     bool is_guess = f->card != vl_measured_card() || session->size > 1;
     vl_log("Time: about %s%s%.3g s a step, %.0f tokens/s, on %d x %s; evaluation and saving add to that",
            has_length(f) ? vl_duration(seconds).text : "", has_length(f) ? " in all, " : "", seconds / steps,
