@@ -125,6 +125,7 @@ def test_quantised_weights_and_dropout(case, base, folder, data, tmp_path_factor
     if dropout:
         adapters.use_our_masks(model, samples, dropout)
     for yardstick in yardstick_of(model, samples):
+        assert not [name for name, gradient in yardstick.exact.items() if not gradient.any()]
         check(yardstick, folder, data, scratch, adapter=scratch / "adapter", shuffle=False, **flags)
 
 
