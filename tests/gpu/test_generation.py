@@ -39,6 +39,12 @@ def logits_of(model, sample, answer):
         return model(**reference.inputs(model, whole)).logits[0, length - 1 :].float().cpu()
 
 
+def media_tokens(model):
+    if not hasattr(model, "config"):
+        return [0]  # mPLUG-Owl's
+    return [getattr(model.config, f"{kind}_token_id", -1) for kind in ("image", "video")]
+
+
 @pytest.fixture(scope="module")
 def base(folder, data, tmp_path_factory):
     return reference.load(folder), reference.dump(folder, data, tmp_path_factory.mktemp("dump"))
@@ -57,8 +63,8 @@ def test_each_steps_logits(case, base, folder, data, tmp_path):
         adapters.quantise_decoder(model, flags["bits"])
     if "adapter" in flags:
         flags["adapter"] = tmp_path / "adapter"
-        targets = rf".*(language|text)_model.*\.({'|'.join(reference.PROJECTIONS)})"
-        model = reference.with_adapter(model, flags["adapter"], r=16, target_modules=targets)
+        targets = reference.targets_in(model, reference.DECODER)
+        model = reference.with_adapter(model, flags["adapter"], r=16, **targets)
     flags |= dict(do_sample=True, top_k=0, max_new_tokens=NEW_TOKENS, dump_logits=tmp_path / "logits")
     lines = train(
         "predict", model_name_or_path=folder, data_path=data, device=DEVICE, **flags
@@ -69,21 +75,21 @@ def test_each_steps_logits(case, base, folder, data, tmp_path):
     ours = [load_file(tmp_path / f"logits/{record}-{last}.safetensors") for record in range(len(samples))]
     for found, sample in zip(ours, samples, strict=True):
         # transformers would take a drawn media token for a picture's place.
-        marks = [getattr(model.config, f"{kind}_token_id", -1) for kind in ("image", "video")]
-        count = int((~torch.isin(found["ids"], torch.tensor(marks))).cumprod(0).sum())
+        count = int((~torch.isin(found["ids"], torch.tensor(media_tokens(base[0])))).cumprod(0).sum())
         found.update({name: tensor[: max(count, 1)] for name, tensor in found.items()})
         found["exact"] = logits_of(model, sample, found["ids"])
     for tensor in model.parameters():
         tensor.data = tensor.data.to(torch.bfloat16)
-    ratios = torch.cat(
-        [
-            (found["logits"] - found["exact"]).norm(dim=1)
-            / (logits_of(model, sample, found["ids"]) - found["exact"]).norm(dim=1)
-            for found, sample in zip(ours, samples, strict=True)
-        ]
-    )
-    print(
-        f"\n  {case}: median ratio {ratios.median():.2f} over {len(ratios)} steps, worst {ratios.max():.2f}"
-    )
-    assert len(ratios) > NEW_TOKENS
+    exact = torch.cat([found["exact"] for found in ours])
+    rounded = [logits_of(model, sample, found["ids"]) for found, sample in zip(ours, samples, strict=True)]
+    distances = (torch.cat([found["logits"] for found in ours]) - exact).norm(dim=1)
+    yardstick = (torch.cat(rounded) - exact).norm(dim=1)
+    if any(".experts." in name for name in model.state_dict()):
+        # Rounding changes a close choice of experts, at other steps for PyTorch than for us.
+        levels = torch.tensor([0.25, 0.5, 1])
+        ratios = distances.quantile(levels) / yardstick.quantile(levels)
+    else:
+        ratios = distances / yardstick
+    print(f"\n  {case}: median ratio {ratios.median():.2f} over {len(exact)} steps, worst {ratios.max():.2f}")
+    assert len(exact) > NEW_TOKENS
     assert ratios.max() <= BOUND

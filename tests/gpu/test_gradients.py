@@ -24,13 +24,6 @@ def yardstick_of(model, samples):
     torch.cuda.empty_cache()
 
 
-def targets_in(model, start=".*"):
-    """peft's settings for every projection, and for the experts."""
-    names = "|".join([*reference.PROJECTIONS, r"linear_attn\.(in_proj_\w+|out_proj)"])
-    experts = [name for name, _ in model.named_parameters() if ".experts." in name]
-    return dict(target_modules=rf"{start}\.({names})", target_parameters=experts or None)
-
-
 @pytest.fixture(scope="module")
 def base(folder, data, tmp_path_factory):
     """The model in float32, to be copied, and its samples."""
@@ -45,7 +38,7 @@ def whole(base):
 @pytest.fixture(scope="module")
 def adapted(base, folder):
     model = copy.deepcopy(base[0])
-    model = reference.with_adapter(model, folder / "adapter", r=16, **targets_in(model))
+    model = reference.with_adapter(model, folder / "adapter", r=16, **reference.targets_in(model))
     yield from yardstick_of(model, base[1])
 
 
@@ -116,11 +109,8 @@ def test_quantised_weights_and_dropout(case, base, folder, data, tmp_path_factor
     model, samples = copy.deepcopy(base[0]).to(DEVICE), base[1]
     if "bits" in flags:
         adapters.quantise_decoder(model, flags["bits"])
-    targets, dropout = targets_in(model, ".*(language|text)_model.*"), flags.get("lora_dropout", 0)
-    if dropout and (
-        targets["target_parameters"] or any("linear_attn" in name for name in model.state_dict())
-    ):
-        pytest.skip("the masks are drawn for seven projections in a layer")
+    dropout = flags.get("lora_dropout", 0)
+    targets = reference.targets_in(model, reference.DECODER, experts=not dropout)  # which take no dropout
     model = reference.with_adapter(model, scratch / "adapter", r=16, lora_dropout=dropout, **targets)
     if dropout:
         adapters.use_our_masks(model, samples, dropout)

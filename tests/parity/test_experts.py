@@ -8,12 +8,11 @@ from support import reference
 from support.checkpoints import checkpoint
 from support.data import chat_data
 from support.programs import train
-from support.reference import PROJECTIONS, assert_close, assert_same_step, our_step
+from support.reference import DELTA_NET, PROJECTIONS, assert_close, assert_same_step, our_step
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
 ONE_STEP = dict(max_steps=1, learning_rate=0.01, adam_epsilon=1e-4, save_strategy="no")
 
 

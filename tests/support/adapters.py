@@ -5,12 +5,12 @@ import re
 
 import torch
 
-from support.reference import PROJECTIONS
+from support.reference import DELTA_NET, PROJECTIONS
 
 
 def decoder_modules(model, suffix=""):
-    """The decoder's projections, layer by layer in the order of PROJECTIONS."""
-    ends = tuple(f".{projection}{suffix}" for projection in PROJECTIONS)
+    """The decoder's projections, layer by layer in the order in which vltune numbers their masks."""
+    ends = tuple(f".{projection}{suffix}" for projection in [*DELTA_NET, *PROJECTIONS])
     found = [(name, module) for name, module in model.named_modules() if name.endswith(ends)]
     found = [(name, module) for name, module in found if "language_model" in name or "text_model" in name]
 

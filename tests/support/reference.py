@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 from support.programs import prep, train
@@ -9,6 +10,11 @@ from support.programs import prep, train
 LOSS_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+DELTA_NET = ["out_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"]
+DECODER = ".*(language|text)_model.*"
+
+# transformers would call their kernels, which take minutes to compile and round float32.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 
 def dump(model, data, folder, **flags):
@@ -90,6 +96,13 @@ def train_only(model, chosen):
     for name, tensor in model.named_parameters():
         tensor.requires_grad_(bool(chosen(name)))
     return model
+
+
+def targets_in(model, start=".*", experts=True):
+    """peft's settings for every projection, and for the experts."""
+    names = "|".join([*PROJECTIONS, *(rf"linear_attn\.{name}" for name in DELTA_NET)])
+    tensors = [name for name, _ in model.named_parameters() if experts and ".experts." in name]
+    return dict(target_modules=rf"{start}\.({names})", target_parameters=tensors or None)
 
 
 def with_adapter(model, folder, **config):
