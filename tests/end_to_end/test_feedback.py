@@ -130,7 +130,7 @@ def test_a_killed_run_resumes_to_the_same_bits(unbroken, tmp_path):
 @pytest.mark.parametrize("step", [3, 9])
 def test_a_checkpoint_alone_is_enough(step, unbroken, tmp_path):
     shutil.copytree(unbroken.folder / f"checkpoint-{step}", tmp_path / f"checkpoint-{step}")
-    (tmp_path / "reference_log_probs.bin").write_bytes(b"damaged")
+    (tmp_path / "reference_log_probs").write_bytes(b"damaged")
     job = like(unbroken, tmp_path).run()
     assert_identical(job.weights(), unbroken.weights())
     assert job.history() == unbroken.history()

@@ -28,13 +28,13 @@ def say(role, text):
     return {"role": role, "content": text}
 
 
-def prompts(folder, count, name="train", sizes=SIZES):
+def prompts(folder, count, name="train", sizes=SIZES, question=QUESTION):
     """Records of TRL's shape, each with a picture and its disc's colour."""
     records = []
     for number in range(count):
         colour, file = list(COLOURS)[number % 3], f"{name}/{number}.png"
         picture(Path(folder) / file, sizes[number % len(sizes)], colour, seed=1000 * len(name) + number)
-        records.append({"prompt": [say("user", QUESTION)], "images": [file], "colour": colour})
+        records.append({"prompt": [say("user", question)], "images": [file], "colour": colour})
     return records
 
 

@@ -23,17 +23,19 @@ typedef struct {
 static spread spread_of(const double *values, size_t count, size_t stride)
 {
     spread found = {0, NAN, NAN, NAN, NAN};
-    double squares = 0;
+    double sum = 0, squares = 0;
     for (size_t i = 0; i < count; i++) {
         double value = values[i * stride];
         if (isnan(value))
             continue;
-        double before = found.count++ > 0 ? found.mean : value;
-        found.mean = before + (value - before) / found.count;
-        squares += (value - before) * (value - found.mean);
+        found.count++;
+        sum += value;
         found.least = fmin(found.least, value);
         found.most = fmax(found.most, value);
     }
+    found.mean = found.least == found.most ? found.least : sum / found.count;
+    for (size_t i = 0; i < count; i++)
+        squares += isnan(values[i * stride]) ? 0 : pow(values[i * stride] - found.mean, 2);
     found.deviation = found.count > 1 ? sqrt(squares / (found.count - 1)) : 0;
     return found;
 }

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#define FILE_NAME "reference_log_probs.bin"
+#define FILE_NAME "reference_log_probs"
 enum { FILE_VERSION = 1, SAVE_EVERY_SECONDS = 120 };
 
 /* As it lies in the file. */
