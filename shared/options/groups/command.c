@@ -33,4 +33,4 @@ static const vl_option rows[] = {
 };
 // clang-format on
 
-const vl_option_group vl_command_group = {"This command", rows, VL_COUNT(rows)};
+const vl_option_group vl_command_group = {rows, VL_COUNT(rows)};

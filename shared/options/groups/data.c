@@ -68,4 +68,4 @@ static const vl_option rows[] = {
 };
 // clang-format on
 
-const vl_option_group vl_data_group = {"Data", rows, VL_COUNT(rows)};
+const vl_option_group vl_data_group = {rows, VL_COUNT(rows)};

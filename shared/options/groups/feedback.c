@@ -65,6 +65,6 @@ static const vl_option reward_rows[] = {
 };
 // clang-format on
 
-const vl_option_group vl_feedback_group = {"Preferences and rewards", shared_rows, VL_COUNT(shared_rows)};
-const vl_option_group vl_preference_group = {"Preferences", preference_rows, VL_COUNT(preference_rows)};
-const vl_option_group vl_reward_group = {"Rewards", reward_rows, VL_COUNT(reward_rows)};
+const vl_option_group vl_feedback_group = {shared_rows, VL_COUNT(shared_rows)};
+const vl_option_group vl_preference_group = {preference_rows, VL_COUNT(preference_rows)};
+const vl_option_group vl_reward_group = {reward_rows, VL_COUNT(reward_rows)};

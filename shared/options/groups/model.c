@@ -11,4 +11,4 @@ static const vl_option rows[] = {
 };
 // clang-format on
 
-const vl_option_group vl_model_group = {"Model", rows, VL_COUNT(rows)};
+const vl_option_group vl_model_group = {rows, VL_COUNT(rows)};

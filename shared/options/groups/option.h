@@ -50,7 +50,6 @@ typedef struct {
 } vl_pair;
 
 typedef struct {
-    const char *title;
     const vl_option *rows;
     size_t count;
     vl_pair needs; /* a text option and its value, without which nothing reads these rows; optional */

@@ -24,4 +24,4 @@ static const vl_option rows[] = {
 };
 // clang-format on
 
-const vl_option_group vl_service_group = {"Prep hosts and the cache", rows, VL_COUNT(rows)};
+const vl_option_group vl_service_group = {rows, VL_COUNT(rows)};

@@ -141,4 +141,4 @@ static const vl_option rows[] = {
 };
 // clang-format on
 
-const vl_option_group vl_training_group = {"Training", rows, VL_COUNT(rows)};
+const vl_option_group vl_training_group = {rows, VL_COUNT(rows)};

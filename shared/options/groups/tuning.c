@@ -74,7 +74,7 @@ static const vl_option rows[] = {
 };
 // clang-format on
 
-const vl_option_group vl_tuning_group = {"What trains", rows, VL_COUNT(rows)};
+const vl_option_group vl_tuning_group = {rows, VL_COUNT(rows)};
 
 const char *vl_lora_bias_name(vl_lora_bias bias)
 {

@@ -67,7 +67,7 @@ static const vl_pair limited[] = {
 };
 // clang-format on
 
-const vl_option_group vl_llama_factory_group = {"The llama-factory format", rows, VL_COUNT(rows),
+const vl_option_group vl_llama_factory_group = {rows, VL_COUNT(rows),
                                                 .needs = {"data_format", "llama-factory"}};
 
 static const char unused[] =

@@ -99,8 +99,7 @@ static const vl_pair limited[] = {
 };
 // clang-format on
 
-const vl_option_group vl_ms_swift_group = {"The ms-swift pixel rule", rows, VL_COUNT(rows),
-                                           .needs = {"pixel_rule", "ms-swift"}};
+const vl_option_group vl_ms_swift_group = {rows, VL_COUNT(rows), .needs = {"pixel_rule", "ms-swift"}};
 
 static const char unused[] =
     "torch_dtype|attn_impl|experts_impl|padding_free|padding_side|load_from_cache_file|dataset_num_proc|"

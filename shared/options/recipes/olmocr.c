@@ -80,8 +80,7 @@ static const vl_pair exports[] = {
 };
 // clang-format on
 
-const vl_option_group vl_olmocr_group = {"The olmocr format", rows, VL_COUNT(rows),
-                                         .needs = {"data_format", "olmocr"}};
+const vl_option_group vl_olmocr_group = {rows, VL_COUNT(rows), .needs = {"data_format", "olmocr"}};
 
 static const char unused[] =
     "model.arch|model.dtype|model.use_flash_attn|model.trust_remote_code|model.low_cpu_mem_usage|"

@@ -45,8 +45,7 @@ static const vl_pair aliases[] = {
 };
 // clang-format on
 
-const vl_option_group vl_streaming_vlm_group = {"The streaming-vlm template", rows, VL_COUNT(rows),
-                                                .needs = {"template", "streaming-vlm"}};
+const vl_option_group vl_streaming_vlm_group = {rows, VL_COUNT(rows), .needs = {"template", "streaming-vlm"}};
 
 /* Evaluation that is asked for without data of its own runs on the training data. */
 static vl_status derive_evaluation(vl_settings *settings, vl_error *err)
