@@ -57,17 +57,22 @@ static bool is_misspelt(const vl_strings *typed, const vl_strings *name)
     return typed->count == name->count && typos <= MOST_TYPOS;
 }
 
+static bool is_part(const vl_strings *typed, const vl_strings *name)
+{
+    size_t found = 0;
+    for (size_t i = 0; i < name->count && found < typed->count; i++)
+        found += strcmp(typed->items[found], name->items[i]) == 0;
+    return found == typed->count;
+}
+
 /* As --epochs is of --num_train_epochs. */
 static bool is_shortened(const vl_strings *typed, const vl_strings *name)
 {
-    size_t found = 0;
-    for (size_t i = 0; i < name->count; i++) {
-        if (found < typed->count && strcmp(typed->items[found], name->items[i]) == 0)
-            found++;
-        else if (vl_alternative_index(turning_words, name->items[i]) >= 0)
+    for (size_t i = 0; i < name->count; i++)
+        if (vl_alternative_index(turning_words, name->items[i]) >= 0 &&
+            vl_strings_find(typed, name->items[i]) < 0)
             return false;
-    }
-    return found == typed->count;
+    return is_part(typed, name);
 }
 
 static bool is_run_together(const vl_strings *typed, const vl_strings *name)
@@ -107,7 +112,8 @@ const char *vl_nearest_option(const char *name)
     vl_strings_split(&typed, name, "_");
     const char *nearest = only_one(&typed, is_run_together);
     nearest = nearest ? nearest : only_one(&typed, is_misspelt);
-    nearest = nearest ? nearest : only_one(&typed, is_shortened);
+    if (!nearest && only_one(&typed, is_part))
+        nearest = only_one(&typed, is_shortened);
     vl_strings_free(&typed);
     return nearest;
 }
