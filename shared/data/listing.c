@@ -4,6 +4,7 @@
 #include "shared/files/files.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <fts.h>
 #include <stdlib.h>
 #include <string.h>
@@ -75,7 +76,7 @@ static bool describes_a_tar(const vl_strings *names, const char *name)
 
 /* Splits, by the words that `datasets` knows */
 
-typedef enum { TRAINING, VALIDATION, TEST, UNSAID, SIDES } side;
+typedef enum { TRAINING, VALIDATION, TEST, UNSAID, OTHER, SIDES } side;
 
 static side side_of_word(const char *word, size_t size)
 {
@@ -84,7 +85,7 @@ static side side_of_word(const char *word, size_t size)
                                                  {"test", "testing", "eval", "evaluation"}};
     for (side named = TRAINING; named < UNSAID; named++)
         for (size_t i = 0; i < VL_COUNT(words[0]) && words[named][i]; i++)
-            if (strlen(words[named][i]) == size && strncmp(word, words[named][i], size) == 0)
+            if (strlen(words[named][i]) == size && strncasecmp(word, words[named][i], size) == 0)
                 return named;
     return UNSAID;
 }
@@ -94,29 +95,52 @@ bool vl_is_split_name(const char *name, size_t size)
     return side_of_word(name, size) != UNSAID;
 }
 
-/* Of a medium only the first folder counts, since the others name classes. */
-static side side_of(const char *name, bool is_medium)
+static side side_of_part(const char *part, size_t size)
 {
     static const char separators[] = "/-._ 0123456789";
-    if (is_medium)
-        return side_of_word(name, strcspn(name, "/"));
     side found = UNSAID;
-    for (const char *word = name; *(word += strspn(word, separators)); word += strcspn(word, separators))
+    for (const char *word = part; (word += strspn(word, separators)) < part + size;
+         word += strcspn(word, separators))
         found = VL_MIN(found, side_of_word(word, strcspn(word, separators)));
     return found;
 }
 
-/* Training takes what no name gives to evaluation. Evaluation takes the validation files, or else the test
+/* The first folder that has just a split's name decides, or else the last part of the path with such a word.
+ * A medium's own name does not count, nor does its class's folder, unless that is the only one. */
+static side side_of(const char *name, bool is_medium)
+{
+    const char *file = vl_path_name(name);
+    side found = UNSAID;
+    for (const char *part = name, *end; (end = strchr(part, '/')); part = end + 1) {
+        size_t size = (size_t)(end - part);
+        if (is_medium && end + 1 == file)
+            return part == name ? side_of_word(part, size) : found;
+        if (vl_is_split_name(part, size))
+            return side_of_word(part, size);
+        found = side_of_part(part, size) == UNSAID ? found : side_of_part(part, size);
+    }
+    side own = is_medium ? UNSAID : side_of_part(file, strlen(file));
+    if (own != UNSAID || found != UNSAID || is_medium)
+        return own != UNSAID ? own : found;
+    /* The hub's shards start with their split's name, which may be any, such as "testdev". */
+    return fnmatch("*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9]*", file, 0) == 0 ? OTHER : UNSAID;
+}
+
+/* Training takes what no name gives to another split. Evaluation takes the validation files, or else the test
  * files. Either takes all if that leaves none. */
 static void keep_split(const vl_strings *names, vl_split split, vl_listing *listing)
 {
     size_t counts[SIDES] = {0};
     for (size_t i = 0; i < names->count; i++)
         counts[side_of(names->items[i], listing->are_media)]++;
-    bool kept[SIDES] = {split == VL_TRAIN_SPLIT, split == VL_EVAL_SPLIT,
-                        split == VL_EVAL_SPLIT && !counts[VALIDATION], split == VL_TRAIN_SPLIT};
-    bool keeps_all =
-        split == VL_TRAIN_SPLIT ? !counts[TRAINING] && !counts[UNSAID] : !counts[VALIDATION] && !counts[TEST];
+    bool is_training = split == VL_TRAIN_SPLIT, keeps_all = true;
+    bool kept[SIDES] = {[TRAINING] = is_training,
+                        [VALIDATION] = !is_training,
+                        [TEST] = !is_training && !counts[VALIDATION],
+                        [UNSAID] = is_training,
+                        [OTHER] = is_training && !counts[TRAINING]};
+    for (side each = TRAINING; each < SIDES; each++)
+        keeps_all &= !kept[each] || !counts[each];
     for (size_t i = 0; i < names->count; i++)
         if (keeps_all || kept[side_of(names->items[i], listing->are_media)])
             vl_strings_add(&listing->names, names->items[i]);

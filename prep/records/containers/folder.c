@@ -40,6 +40,13 @@ static const char *name_at(const vl_data_file *file, vl_record_span span)
     return (size_t)span.offset < names_in(file)->count ? names_in(file)->items[span.offset] : "";
 }
 
+/* Beside "car", a folder "train" is a class. The names are sorted. */
+static bool is_class(const vl_strings *names, const char *folder)
+{
+    size_t size = strlen(folder);
+    return !vl_is_split_name(folder, size) || strncmp(names->items[0], names->items[names->count - 1], size + 1) != 0;
+}
+
 static vl_status read_record(const vl_data_file *file, vl_record_span span, vl_record *record, vl_error *err)
 {
     (void)err;
@@ -49,7 +56,7 @@ static vl_status read_record(const vl_data_file *file, vl_record_span span, vl_r
     record->fields = json_pack("{s:o, s:o}", vl_names_a_clip(name) ? "video" : "image",
                                json_string_nocheck(name), "id", vl_json_text(name));
     char *folder = vl_path_folder(name);
-    if (strchr(name, '/') && !vl_is_split_name(folder, strlen(folder)))
+    if (strchr(name, '/') && is_class(names_in(file), folder))
         json_object_set_new(record->fields, "label", vl_json_text(vl_path_name(folder)));
     free(folder);
     return VL_OK;
