@@ -7,6 +7,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -234,7 +235,11 @@ vl_status vl_unpack_file(const char *path, const char *folder, const char *index
         return vl_fail_errno(err, "open", path);
     char *own = vl_format("%s/unpacked-%016" PRIx64, folder, (uint64_t)XXH3_64bits(whole, strlen(whole)));
     *copy = vl_format("%s/%016" PRIx64, own, content);
-    vl_status status = vl_is_file(*copy) ? VL_OK : replace_copy(path, own, *copy, err);
+    bool is_new = !vl_is_file(*copy);
+    vl_status status = is_new ? replace_copy(path, own, *copy, err) : VL_OK;
+    static atomic_flag has_told = ATOMIC_FLAG_INIT;
+    if (is_new && status == VL_OK && !atomic_flag_test_and_set(&has_told))
+        vl_log("note: compressed data such as %s is kept unpacked in %s", path, folder);
     if (status == VL_IO)
         vl_error_advise(err, "%s is unpacked there, and --index_dir names another place", path);
     free(own);

@@ -1,6 +1,7 @@
 #include "prep/samples/boxes.h"
 
 #include "prep/records/choice.h"
+#include "prep/records/fields.h"
 #include "shared/model/family.h"
 
 #include <math.h>
@@ -292,6 +293,13 @@ vl_status vl_boxes_write(const vl_processor *processor, vl_draft *draft, uint32_
         survey_spelled(processor, draft, notices);
     if (draft->conversation.objects)
         return write_objects(processor, draft, err);
-    *notices |= (uint32_t)vl_has_object_marks(&draft->conversation) << VL_NOTICE_BOX_MARKS;
+    if (!vl_has_object_marks(&draft->conversation))
+        return VL_OK;
+    if (!vl_is_empty(vl_member(draft->conversation.record, "objects")))
+        return vl_fail(
+            err, VL_BAD_DATA,
+            "\"objects\" cannot fill the <bbox> or <ref-object> marks; it must be an object with the "
+            "lists \"ref\" and \"bbox\"");
+    *notices |= 1u << VL_NOTICE_BOX_MARKS;
     return VL_OK;
 }

@@ -189,7 +189,10 @@ static vl_status check_answer(const vl_data_options *options, const vl_draft *dr
     if (vl_tasks[options->task].has_pairs && !draft->conversation.rejected.count)
         return vl_fail(err, VL_BAD_DATA, "the %s format has no preference pairs", options->data_format);
     if (vl_tasks[options->task].has_targets)
-        return draft->conversation.label ? VL_OK : vl_fail(err, VL_BAD_DATA, "the record has no \"label\"");
+        return draft->conversation.label ? VL_OK
+                                         : vl_fail(err, VL_BAD_DATA,
+                                                   "the record has no \"label\"; --columns '{\"labels\": "
+                                                   "\"label\"}' would rename a field");
     if (!vl_sequence_labels(sequence))
         return vl_fail(err, VL_BAD_DATA, "the record has no answer to train on, so no labels");
     return VL_OK;

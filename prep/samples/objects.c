@@ -106,6 +106,20 @@ static json_t *filled(const char *text, size_t size, filling kinds[2], vl_conver
     return vl_conversation_hold(conversation, string);
 }
 
+/* In the texts of a tool call, at any depth. */
+static void fill_within(json_t *value, filling kinds[2], vl_conversation *conversation)
+{
+    json_t *text = json_is_string(value)
+                       ? filled(json_string_value(value), json_string_length(value), kinds, conversation)
+                       : NULL;
+    if (text)
+        json_string_setn_nocheck(value, json_string_value(text), json_string_length(text));
+    for (size_t i = 0; i < json_array_size(value); i++)
+        fill_within(json_array_get(value, i), kinds, conversation);
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at))
+        fill_within(json_object_iter_value(at), kinds, conversation);
+}
+
 static void fill_turn(vl_turn *turn, filling kinds[2], vl_conversation *conversation)
 {
     json_t *text = turn->reasoning ? filled(json_string_value(turn->reasoning),
@@ -115,6 +129,7 @@ static void fill_turn(vl_turn *turn, filling kinds[2], vl_conversation *conversa
     for (vl_part *part = turn->parts.items; part && part < turn->parts.items + turn->parts.count; part++)
         if (part->text && (text = filled(part->text, part->size, kinds, conversation)))
             *part = (vl_part){json_string_value(text), json_string_length(text), -1};
+    fill_within(turn->calls, kinds, conversation);
 }
 
 vl_status vl_objects_fill(const vl_strings *names, const vl_strings *places, vl_conversation *conversation,

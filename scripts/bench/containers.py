@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[1, 10])
     parser.add_argument("--only", nargs="+", choices=writers, default=list(writers))
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--samples", type=int, help="for the rate; a few leave only the starts to time")
     args = parser.parse_args()
     photos = []
     for number in range(PHOTOS):
@@ -156,7 +157,7 @@ def main() -> None:
                 # Parquet runs on into a third window, whose groups push out those of the first.
                 windows = 2.9 if name == "parquet" else 0.5
                 samples = round(min(windows * WINDOW_BYTES, gigabytes * 1e9) / photo_bytes)
-                report(f"{name}, {gigabytes:g} GB", programs, folder, args.threads, samples)
+                report(f"{name}, {gigabytes:g} GB", programs, folder, args.threads, args.samples or samples)
                 for made in ("set", "index", "out"):
                     shutil.rmtree(folder / made)
 

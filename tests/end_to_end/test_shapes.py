@@ -144,6 +144,7 @@ def test_columns_and_the_default_prompt(folder):
     [
         ({"image": "a.png", "text": "A cat."}, '"image" (text), "text" (text)', "Describe this."),
         ({"n": 1, "pic": "a.png", "it's": "Who?", "b": "A cat."}, '"n" (a number), "pic" (text)', "Who?"),
+        ({"image": "a.png", "url": "a", "caption": "A cat."}, '"url" (text)', "Describe this."),
         ({"solution": "A cat.", "problem": "Who?", "image": "a.png"}, '"solution" (text)', "Who?"),
         ({"image": "a.png", "problem": "Who?", "answer": "A cat."}, '"problem" (text)', "Who?"),
         ({"img": "a.png", "question": "Who?", "answer": "A cat."}, '"img" (text)', "Who?"),
@@ -175,6 +176,9 @@ def test_fields_that_change_the_meaning_are_refused(folder):
         ({"question": "Hi", "answer": {"a": 1}}, '"answer" must be text, a number, or a list of those'),
         ({"question": 1, "answer": "Ho"}, '"question" must be text or a list of messages, but is a number'),
         ({"messages": str(hi)}, "text that is no JSON list"),
+        ({"question": "Hi", "answers": str(["Ho", "Hey"])}, '"answers" is a list as Python prints it'),
+        ({"question": "Hi", "choices": ["Ho", "Hey"], "answer": 1}, 'is a number beside "choices"'),
+        (chat("Where?", "<bbox>", objects=[{"bbox": [1, 2]}]), '"objects" cannot fill the <bbox>'),
         (chat("Hi", "Ho", system=["Be brief."]), '"system" must be text'),
     ]
     path = write_records(folder / "a.jsonl", [record for record, _ in cases])

@@ -31,8 +31,11 @@ def test_every_way_to_serve_blocks_gives_the_same_weights(plain, tmp_path):
     write_parquet(tmp_path / "set/a.parquet", records[:18], folder, row_group_size=2)
     write_tar(tmp_path / "set/b.tar", members_of(records[18:], folder))
     data = dict(data_path=tmp_path / "set", shuffle_window_mib=0.06, val_size=2)
-    [note] = (summary := index_of(tmp_path / "set", **data)["summary"])["warnings"] + summary.get("notes", [])
+    note, held_out = (summary := index_of(tmp_path / "set", **data)["summary"])["warnings"] + summary.get(
+        "notes", []
+    )
     assert "of the 9 row groups at a time" in note
+    assert held_out.startswith("--val_size makes each evaluation decode ")
 
     log = tmp_path / "decoded"
     alone = weights(tmp_path / "alone", **data, decode_log=log)

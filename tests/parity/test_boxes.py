@@ -96,6 +96,21 @@ def located(image, box=BOX, **more):
     return chat("<image>Where?", "<bbox>", images=[image], objects={"bbox": [box], **more})
 
 
+def test_marks_in_a_tool_call_are_filled_in_their_order(tmp_path):
+    def zoom(first, second, **more):
+        call = {"role": "tool_call", "content": json.dumps({"name": "zoom", "arguments": {"to": [first]}})}
+        question, answer = chat("<image>Where?", second)["messages"]
+        turns = [question, call, {"role": "tool", "content": "Done."}, answer]
+        return {"messages": turns, "image": marked(tmp_path / "a.png"), **more}
+
+    records = [
+        zoom("<bbox>", "<bbox>", objects={"bbox": [[30, 50], [150, 200]]}),
+        zoom("[100, 250]", "[500, 1000]"),
+    ]
+    samples = dumped(write_records(tmp_path / "a.jsonl", records), model_name_or_path=tiny_model("qwen3-vl"))
+    np.testing.assert_array_equal(samples[0]["input_ids"], samples[1]["input_ids"])
+
+
 def test_boxes_follow_exif_turns(tmp_path):
     shares = [number / SIZE[i % 2] for i, number in enumerate(BOX)]
     images = [marked(tmp_path / f"{n}.png", n) for n in range(1, 9)]

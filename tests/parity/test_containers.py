@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import datetime
 import gzip
 import json
 import shutil
@@ -9,7 +10,7 @@ import shutil
 import pyarrow as pa
 import pytest
 from support.data import chat, clip, picture, write_records
-from support.inspecting import assert_all_equal, dumped, index_of, on
+from support.inspecting import assert_all_equal, dumped, index_of, on, refusal
 from support.media import needs_ffmpeg
 from support.shards import embedded, members_of, questions, write_parquet, write_tar
 
@@ -83,6 +84,15 @@ def test_parquet_in_each_codec_encoding_and_type(plain, tmp_path):
     assert_same(reference, *paths)
 
 
+def test_parquet_answers_that_are_no_text(tmp_path):
+    def answering(name, values):
+        return write_parquet(tmp_path / name, pa.table({"question": ["What?"], "answer": values}))
+
+    reference = write_records(tmp_path / "a.jsonl", [chat("What?", "0.1")])
+    assert_same(reference, answering("float", pa.array([0.1], pa.float32())))
+    assert 'row 0: "answer" must be text' in refusal(answering("date", [datetime.date(2024, 2, 1)]))
+
+
 def test_tar_in_each_format_and_layout(plain, tmp_path):
     import tarfile
 
@@ -152,6 +162,8 @@ def test_tables_and_compressed_json(plain):
     for name, content in packed.items():
         (folder / name).write_bytes(content)
     assert_same(reference, *(folder / name for name in [*forms, *packed]))
+    done = on("check", folder / "a.*.gz", index_dir=folder / "index")
+    assert done.stderr.count(f"is kept unpacked in {folder}/index/data") == 1
 
 
 def test_tables_that_are_typed_by_hand(tmp_path):
@@ -227,6 +239,31 @@ def test_folders(plain, tmp_path):
     done = on("check", tmp_path / "shards", eval_path=tmp_path / "shards")
     assert "--data_path leaves out 2 files named for another split" in done.stderr
     assert "validation-00000" in done.stderr and "evaluation: 1 sample;" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "training, evaluation, others",
+    [
+        ("Train/a/0.png Train/test/0.png", "Test/a/0.png", ""),
+        ("data/train/a/0.png data/train/val/0.png", "data/val/a/0.png", "data/test/a/0.png"),
+        ("seg_train/a/0.png seg_train/test_tube/0.png", "seg_test/a/0.png", ""),
+        ("car/0.png train/0.png", "val/car/0.png", ""),
+        ("train-00000-of-00001.json more.json", "val-00000-of-00001.json", "testB-00000-of-00001.json"),
+        ("data-00000-of-00002.json data-00001-of-00002.json", "test.json", ""),
+        ("train/coco_val2014.json train_test/train.json", "train_test/test.json", ""),
+    ],
+)
+def test_a_folder_keeps_its_splits_apart(tmp_path, training, evaluation, others):
+    for number, name in enumerate(f"{training} {evaluation} {others}".split()):
+        if name.endswith(".png"):
+            picture(tmp_path / name, seed=number)
+        else:
+            write_records(tmp_path / name, [{"prompt": name, "label": number % 2}])
+    index = index_of(tmp_path, eval_path=tmp_path, task="classify")
+    assert (index["train"], index["eval"]) == ([0, 1], [2])
+    for record, name in enumerate([*sorted(training.split()), evaluation]):
+        done = on("show", tmp_path, eval_path=tmp_path, task="classify", record=record)
+        assert f" at {tmp_path / name}:" in done.stdout
 
 
 @pytest.mark.reference

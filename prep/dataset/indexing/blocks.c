@@ -24,7 +24,20 @@ static size_t run_of(const vl_record_runs *runs, size_t near, int64_t record)
     return near;
 }
 
-static void describe(int64_t blocks, int64_t bytes, vl_index *index)
+/* The blocks, up to the last one of training, that hold a record for evaluation. */
+static int64_t count_held_out(const vl_record_runs *runs, size_t last, const vl_index *index)
+{
+    int64_t count = 0;
+    size_t run = 0;
+    for (int64_t i = 0; i < index->summary.splits[VL_EVAL_SPLIT].samples; i++) {
+        size_t own = run_of(runs, run, index->members[VL_EVAL_SPLIT][i]);
+        count += (!i || own != run) && own <= last && runs->items[own].block.bytes;
+        run = own;
+    }
+    return count;
+}
+
+static void describe(int64_t blocks, int64_t bytes, int64_t held_out, vl_index *index)
 {
     enum { FEW = 4 };
     int64_t in_window = VL_MAX(blocks / vl_divide_up(bytes, index->window_bytes), 1);
@@ -32,6 +45,11 @@ static void describe(int64_t blocks, int64_t bytes, vl_index *index)
                     vl_format("a shuffle mixes about %" PRId64 " of the %" PRId64
                               " row groups at a time; if the data is sorted, raise --shuffle_window_mib",
                               in_window, blocks));
+    if (held_out)
+        vl_strings_take(&index->summary.notes,
+                        vl_format("--val_size makes each evaluation decode %" PRId64 " row group%s again; "
+                                  "--eval_path or a cache avoids that",
+                                  held_out, vl_plural(held_out)));
 }
 
 void vl_blocks_make(const vl_record_runs *runs, int64_t window_bytes, vl_index *index)
@@ -50,7 +68,7 @@ void vl_blocks_make(const vl_record_runs *runs, int64_t window_bytes, vl_index *
     }
     if (blocks > 1 && bytes > 2 * window_bytes) {
         index->window_bytes = window_bytes;
-        describe(blocks, bytes, index);
+        describe(blocks, bytes, count_held_out(runs, run, index), index);
     } else {
         index->blocks.count = 0;
     }

@@ -44,7 +44,8 @@ static const char *name_at(const vl_data_file *file, vl_record_span span)
 static bool is_class(const vl_strings *names, const char *folder)
 {
     size_t size = strlen(folder);
-    return !vl_is_split_name(folder, size) || strncmp(names->items[0], names->items[names->count - 1], size + 1) != 0;
+    return !vl_is_split_name(folder, size) ||
+           strncmp(names->items[0], names->items[names->count - 1], size + 1) != 0;
 }
 
 static vl_status read_record(const vl_data_file *file, vl_record_span span, vl_record *record, vl_error *err)

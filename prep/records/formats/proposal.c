@@ -56,6 +56,18 @@ static bool propose_by_place(proposal *draft, bool last, const char *ours)
     return chosen;
 }
 
+/* A caption answers no question, so the other texts beside it, such as its address, are none. */
+static bool has_caption(const proposal *draft)
+{
+    const char *name;
+    json_t *ours;
+    json_object_foreach (draft->taken, name, ours)
+        if (strcmp(json_string_value(ours), "answer") == 0 &&
+            (strcasestr(name, "caption") || strcmp(name, "txt") == 0))
+            return true;
+    return false;
+}
+
 static bool propose_messages(proposal *draft)
 {
     const char *name;
@@ -163,8 +175,8 @@ vl_status vl_propose_columns(const vl_shaping *shaping, const char *question, co
     if (lacks_answer && !is_chat && !propose_by_name(&draft, answer_words, "answer"))
         propose_by_place(&draft, true, "answer");
     bool has_media = propose_media(&draft);
-    has_question =
-        has_question || (has_media && options->default_prompt) || propose_by_place(&draft, false, "question");
+    has_question = has_question || (has_media && options->default_prompt) ||
+                   (!(has_media && has_caption(&draft)) && propose_by_place(&draft, false, "question"));
     json_object_del(draft.taken, question ? question : "");
     json_object_del(draft.taken, answer ? answer : "");
 

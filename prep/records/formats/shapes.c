@@ -150,6 +150,28 @@ static bool is_part_list(const json_t *value)
     return vl_member(json_array_get(value, 0), "type");
 }
 
+/* pandas writes a list into a CSV cell as Python prints it. */
+static bool is_printed_list(const char *name, const json_t *value)
+{
+    const char *text = json_string_value(value);
+    return strcmp(name, "answers") == 0 && text &&
+           (vl_starts_with(text, "['") || vl_starts_with(text, "[\"")) && vl_ends_with(text, "]");
+}
+
+/* The number of a choice means nothing in a prompt without the choices. */
+static vl_status check_choices(const vl_shaping *shaping, const char *answer, vl_error *err)
+{
+    for (const char *const *name = (const char *const[]){"choices", "options", NULL}; *name; name++)
+        if (json_array_size(vl_member(shaping->unread, *name)) &&
+            json_is_integer(vl_member(shaping->unread, answer)))
+            return vl_fail(
+                err, VL_BAD_DATA,
+                "\"%s\" is a number beside \"%s\", which the prompt would lack; write them into the "
+                "question, and pass --columns '{\"%s\": null}'",
+                answer, *name, *name);
+    return VL_OK;
+}
+
 static vl_status add_answer(vl_shaping *shaping, const char *name, json_t *messages, vl_error *err)
 {
     vl_conversation *conversation = shaping->conversation;
@@ -160,6 +182,9 @@ static vl_status add_answer(vl_shaping *shaping, const char *name, json_t *messa
         add_message(messages, "assistant", vl_take_field(shaping, name));
         return VL_OK;
     }
+    if (is_printed_list(name, answer))
+        return vl_fail(err, VL_BAD_DATA, "\"%s\" is a list as Python prints it; write it with json.dumps()",
+                       name);
     conversation->references = references_in(conversation, vl_take_field(shaping, name));
     if (!conversation->references)
         return vl_fail(err, VL_BAD_DATA, "\"%s\" must be text, a number, or a list of those, but is %s", name,
@@ -173,7 +198,8 @@ static void take_references(vl_shaping *shaping)
 {
     for (const char *const *name = (const char *const[]){"answers", "answer", NULL}; *name; name++) {
         json_t *answer = vl_member(shaping->unread, *name);
-        json_t *references = answer ? references_in(shaping->conversation, answer) : NULL;
+        json_t *references =
+            answer && !is_printed_list(*name, answer) ? references_in(shaping->conversation, answer) : NULL;
         if (references) {
             vl_take_field(shaping, *name);
             shaping->conversation->references = references;
@@ -287,6 +313,8 @@ static vl_status add_exchange(vl_shaping *shaping, bool has_media, json_t *messa
         return vl_propose_columns(shaping, question, answer, err);
     if (!has_media && vl_is_empty(vl_member(record, question)) && vl_is_empty(vl_member(record, "input")))
         return vl_fail(err, VL_BAD_DATA, "\"%s\" is empty, and the record has no media", question);
+    if (answer && !vl_answers_are_optional(options))
+        VL_TRY(check_choices(shaping, answer, err));
 
     if (json_array_size(vl_member(record, "history")) && learns_answers)
         VL_TRY(add_list(shaping, "history", messages, err));

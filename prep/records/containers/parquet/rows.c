@@ -2,7 +2,10 @@
 #include "prep/records/blob.h"
 #include "prep/records/containers/parquet/reader.h"
 
+#include <float.h>
 #include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_VALUES_IN_ROW = 1 << 22, VALUE_BYTES = 8 };
@@ -71,14 +74,10 @@ static const char *bytes_at(column values, int64_t at, size_t *size)
     return *size ? (const char *)buffers[has_format(values, "w") ? 1 : 2] + bytes.first : "";
 }
 
-/* Dates and times count as the numbers that stand for them. */
 static bool integer_at(column values, int64_t at, json_int_t *number)
 {
     const void *data = values.array->n_buffers > 1 ? values.array->buffers[1] : NULL;
     char format = values.schema->format[0];
-    if (format == 't' && !has_format(values, "ti"))
-        format =
-            has_format(values, "tdD") || has_format(values, "tts") || has_format(values, "ttm") ? 'i' : 'l';
     if (!data || !strchr("cCsSiIlL", format))
         return false;
     *number = format == 'c'   ? ((const int8_t *)data)[at]
@@ -123,6 +122,15 @@ static json_t *text_at(column values, int64_t at)
     if (!value && strpbrk(values.schema->format, "uU"))
         value = json_stringn(bytes, size);
     return value ? value : vl_blob(bytes, size);
+}
+
+/* As its writer typed it: 0.1, and not 0.10000000149011612. */
+static json_t *float_at(column values, int64_t at)
+{
+    float number = ((const float *)values.array->buffers[1])[at];
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.*g", FLT_DIG, number);
+    return json_real(strtof(digits, NULL) == number ? strtod(digits, NULL) : number);
 }
 
 static json_t *struct_at(column values, int64_t at, int64_t *room)
@@ -182,10 +190,10 @@ static json_t *value_of(column values, int64_t row, int64_t *room)
     if (has_format(values, "b"))
         return json_boolean(bit_at(values.array->buffers[1], at));
     if (has_format(values, "f"))
-        return json_real(((const float *)values.array->buffers[1])[at]);
+        return float_at(values, at);
     if (has_format(values, "g"))
         return json_real(((const double *)values.array->buffers[1])[at]);
-    return vl_blob("", 0); /* a decimal or the like, which only harms where it is used */
+    return vl_blob("", 0); /* a decimal, a date or the like, which only harms where it is used */
 }
 
 static vl_status read_row(const vl_row_group *group, int64_t row, json_t **fields, vl_error *err)
