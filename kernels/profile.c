@@ -23,14 +23,8 @@ typedef struct {
 } timing;
 
 typedef struct vl_profile {
-    struct {
-        line *items;
-        size_t count, capacity;
-    } lines;
-    struct {
-        timing *items;
-        size_t count, capacity;
-    } timings;
+    VL_LIST(line) lines;
+    VL_LIST(timing) timings;
     size_t timed; /* the timings after these are spare */
 } profile;
 

@@ -24,10 +24,7 @@ static const double smallest_shard_bytes = 8.0 * VL_MIB, largest_shard_bytes = 4
                     usual_shards = 64;
 static const double spare_share = 0.1;
 
-typedef struct {
-    int64_t *items;
-    size_t count, capacity;
-} numbers;
+typedef VL_LIST(int64_t) numbers;
 
 typedef struct {
     const vl_service_options *options;

@@ -8,10 +8,7 @@
 typedef struct {
     uint64_t data_id;
     vl_cache_pixels pixels;
-    struct {
-        int64_t *items; /* the record after each shard's last; the first shard starts at 0 */
-        size_t count, capacity;
-    } ends;
+    VL_LIST(int64_t) ends; /* the record after each shard's last; the first shard starts at 0 */
 } vl_cache_layout;
 
 bool vl_layout_exists(const char *folder);

@@ -16,10 +16,7 @@ typedef struct {
     int64_t start, end;
 } span;
 
-typedef struct {
-    span *items;
-    size_t count, capacity;
-} spans;
+typedef VL_LIST(span) spans;
 
 /* The file's last bytes. Before them come the spans, and before those LMDB's pages. */
 typedef struct {

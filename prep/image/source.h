@@ -19,10 +19,7 @@ static inline vl_source vl_source_loaded(vl_source source, const vl_buffer *file
 }
 
 /* Owns its locations. Start from {0}. */
-typedef struct {
-    vl_source *items;
-    size_t count, capacity;
-} vl_sources;
+typedef VL_LIST(vl_source) vl_sources;
 
 void vl_sources_free(vl_sources *sources);
 

@@ -27,10 +27,7 @@ typedef struct {
     int64_t longest[VL_SPLITS];   /* the place in `members` of the greatest `length` */
     /* They cover the training members in their order, and are shuffled in windows of about `window_bytes`.
      * There are none if all members are shuffled at once. */
-    struct {
-        vl_member_block *items;
-        size_t count, capacity;
-    } blocks;
+    VL_LIST(vl_member_block) blocks;
     int64_t window_bytes;
 } vl_index;
 

@@ -51,10 +51,7 @@ struct vl_member_shuffle {
     int64_t count, blocked; /* all members, and those in blocks */
     run *runs;              /* NULL without blocks */
     size_t run_count;
-    struct {
-        window *items; /* and one more, where the last ends */
-        size_t count, capacity;
-    } windows;
+    VL_LIST(window) windows; /* and one more, where the last ends */
 };
 
 /* Returns the number of blocks, which come first. */

@@ -88,10 +88,7 @@ extern const vl_container vl_json_array_container, vl_json_lines_container, vl_c
     vl_tar_container, vl_parquet_container, vl_folder_container;
 
 /* Owns its files. Start from {0}. */
-typedef struct {
-    vl_data_file *items;
-    size_t count, capacity;
-} vl_data_files;
+typedef VL_LIST(vl_data_file) vl_data_files;
 
 /* Adds a file with the weight 1, and returns it for changes until the next call. Relative media paths start
  * at `media_folder`, or beside the file if that is NULL. Those of a folder of media start in it. */

@@ -23,10 +23,7 @@ typedef enum { VL_SYSTEM, VL_USER, VL_ASSISTANT, VL_TOOL } vl_role;
 
 typedef struct {
     vl_role role;
-    struct {
-        vl_part *items;
-        size_t count, capacity;
-    } parts;
+    VL_LIST(vl_part) parts;
     /* Of tools, or NULL: an array of {"id", "type": "function", "function": {"name", "arguments"}}. The id
      * may be absent, and the arguments are an object or its text, as in the record. The turn owns it. */
     json_t *calls;
@@ -35,10 +32,7 @@ typedef struct {
     json_t *message;   /* as in the record, for keys that only one template reads; may be NULL */
 } vl_turn;
 
-typedef struct {
-    vl_turn *items;
-    size_t count, capacity;
-} vl_turns;
+typedef VL_LIST(vl_turn) vl_turns;
 
 /* Owns its lists and its record. The parts' text lies in the record, in `held` or in `texts`. Start from {0}.
  */
@@ -49,10 +43,7 @@ typedef struct {
      * in the other. */
     vl_turns rejected;
     size_t prompt_turns;
-    struct {
-        vl_media_request *items;
-        size_t count, capacity;
-    } media;
+    VL_LIST(vl_media_request) media;
     json_t *tools; /* an array of their declarations, or NULL */
     vl_strings texts;
     json_t *held;                 /* an array of what a reader has made of the record */

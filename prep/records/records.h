@@ -19,10 +19,7 @@ typedef struct {
     atomic_uint_fast64_t columns_met; /* by first readings, as vl_columns_apply() gives them */
     vl_data_files files;
     vl_block_cache *blocks;
-    struct {
-        vl_record_location *items;
-        size_t count, capacity;
-    } locations; /* from vl_records_find(), or from a stored index */
+    VL_LIST(vl_record_location) locations; /* from vl_records_find(), or from a stored index */
 } vl_records;
 
 /* The first only lists the files, and the second also opens them. Call vl_records_close() even if they fail.

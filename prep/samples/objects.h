@@ -10,10 +10,7 @@ typedef struct {
     double numbers[4]; /* x and y by turns */
 } vl_marked_region;
 
-typedef struct {
-    vl_marked_region *items;
-    size_t count, capacity;
-} vl_marked_regions;
+typedef VL_LIST(vl_marked_region) vl_marked_regions;
 
 typedef enum { VL_IN_STORED_PIXELS, VL_IN_UPRIGHT_PIXELS, VL_IN_SHARES } vl_region_units;
 

@@ -45,7 +45,14 @@ enum { VL_REUSED_MAX_BYTES = 32 * VL_MIB }; /* glibc reuses no larger block */
 /* Returns `items` with room for `needed` of them, and updates `capacity`. New room is not zeroed. */
 VL_NEVER_NULL void *vl_grow(void *items, size_t *capacity, size_t needed, size_t size);
 
-/* Appends to any struct with `items`, `count` and `capacity`. */
+/* A growing array. Start from {0}; free `items`. */
+#define VL_LIST(type)           \
+    struct {                    \
+        type *items;            \
+        size_t count, capacity; \
+    }
+
+/* Appends to a VL_LIST, or any other struct with `items`, `count` and `capacity`. */
 #define VL_PUSH(list, ...)                                                                                   \
     do {                                                                                                     \
         (list)->items = vl_grow((list)->items, &(list)->capacity, (list)->count + 1, sizeof *(list)->items); \
@@ -69,10 +76,7 @@ void vl_buffer_truncate(vl_buffer *buffer, size_t size);
 void vl_buffer_free(vl_buffer *buffer);
 
 /* A list that owns its strings. Start from {0}. */
-typedef struct {
-    char **items;
-    size_t count, capacity;
-} vl_strings;
+typedef VL_LIST(char *) vl_strings;
 
 void vl_strings_add(vl_strings *list, const char *text);
 void vl_strings_take(vl_strings *list, char *text);

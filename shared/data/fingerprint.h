@@ -10,10 +10,7 @@ typedef struct {
 } vl_fingerprint_field;
 
 /* Owns its fields. Start from {0}. */
-typedef struct {
-    vl_fingerprint_field *items;
-    size_t count, capacity;
-} vl_fingerprint;
+typedef VL_LIST(vl_fingerprint_field) vl_fingerprint;
 
 /* Adds the field, or replaces its value. */
 void vl_fingerprint_set(vl_fingerprint *fingerprint, const char *name, const char *format, ...) VL_PRINTF(3);

@@ -42,10 +42,7 @@ typedef struct {
     vl_pack_entry *entries;
 } vl_pack;
 
-typedef struct {
-    vl_pack *items;
-    size_t count, capacity;
-} vl_pack_list;
+typedef VL_LIST(vl_pack) vl_pack_list;
 
 /* Both also zero it. */
 void vl_pack_free(vl_pack *pack);

@@ -47,14 +47,11 @@ typedef struct {
     bool varies_by_epoch; /* training samples are augmented at random, so a cache must not hold them */
 
     int64_t skipped_count;
-    struct {
-        vl_skipped *items;
-        size_t count, capacity;
-    } skipped;               /* the first VL_MAX_LISTED_SKIPS of them */
-    int64_t bad_count;       /* those among them that are bad */
-    int64_t overlong_count;  /* those that are too long */
-    bool skip_bad_records;   /* --on_bad_record, which also governs samples that arrive with a fault */
-    int64_t max_bad_records; /* the cap on `bad_count` plus the records that arrive with a fault */
+    VL_LIST(vl_skipped) skipped; /* the first VL_MAX_LISTED_SKIPS of them */
+    int64_t bad_count;           /* those among them that are bad */
+    int64_t overlong_count;      /* those that are too long */
+    bool skip_bad_records;       /* --on_bad_record, which also governs samples that arrive with a fault */
+    int64_t max_bad_records;     /* the cap on `bad_count` plus the records that arrive with a fault */
 
     int task;              /* a row of vl_tasks */
     vl_strings classes;    /* names by class number; none for a regression, or a task without targets */

@@ -27,10 +27,7 @@ struct vl_client {
     vl_packs *packs;
     int64_t batches_left;
     json_t *skipped; /* the places of the records that arrived with a fault, as keys */
-    struct {
-        vl_model_inputs *items;
-        size_t count, capacity;
-    } samples;
+    VL_LIST(vl_model_inputs) samples;
     vl_named_arrays arrays;
 };
 

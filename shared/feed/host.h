@@ -17,10 +17,7 @@ typedef struct {
     vl_monitor handshakes;
     const char *rejection; /* why it has turned this trainer away since it last answered, or NULL */
     bool rejects_keys;     /* for certain */
-    struct {
-        vl_debt *items;
-        size_t count, capacity;
-    } debts;
+    VL_LIST(vl_debt) debts;
 
     bool answers, was_lost, has_lacked_a_record;
     uint64_t data_id, media_id; /* while it answers */

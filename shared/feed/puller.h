@@ -22,10 +22,7 @@ typedef struct {
     pthread_cond_t changed;
     vl_host *hosts;
     size_t host_count;
-    struct {
-        vl_window **items; /* the newest is last */
-        size_t count, capacity;
-    } windows;
+    VL_LIST(vl_window *) windows; /* the newest is last */
     uint64_t tickets;
 
     /* The first host to answer decides what the data is. These never change once `decided_by` is set. */

@@ -14,11 +14,8 @@ typedef struct {
     int32_t passes; /* 0 while they are a guess */
     bool filled;
     vl_pack pack; /* until it is filled: the best so far, if a host has sent one with a fault */
-    struct {
-        const void **items;
-        size_t count, capacity;
-    } senders;         /* the hosts that have */
-    vl_error *refusal; /* in place of the pack */
+    VL_LIST(const void *) senders; /* the hosts that have */
+    vl_error *refusal;             /* in place of the pack */
 } vl_slot;
 
 /* Pointers to slots last until the window next changes. */

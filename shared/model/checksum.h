@@ -13,10 +13,7 @@ typedef struct {
     uint64_t hash; /* XXH3 of its bytes */
 } vl_stored_block;
 
-typedef struct {
-    vl_stored_block *items;
-    size_t count, capacity;
-} vl_stored_blocks;
+typedef VL_LIST(vl_stored_block) vl_stored_blocks;
 
 void vl_stored_blocks_add(vl_stored_blocks *blocks,
                           const vl_stored_tensor *tensor); /* without their hashes */

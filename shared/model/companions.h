@@ -14,10 +14,7 @@ typedef struct {
 /* Owns everything. Start from {0}. */
 typedef struct {
     vl_model_documents documents;
-    struct {
-        vl_text_file *items;
-        size_t count, capacity;
-    } texts;
+    VL_LIST(vl_text_file) texts;
     /* With the adapter and without it. NULL where there is none. */
     char *chat_template, *base_template;
     bool hold_template; /* the texts as they are give `chat_template` to transformers */

@@ -20,14 +20,8 @@ typedef struct {
 } shard;
 
 struct vl_safetensors {
-    struct {
-        shard *items;
-        size_t count, capacity;
-    } shards;
-    struct {
-        vl_stored_tensor *items;
-        size_t count, capacity;
-    } tensors;
+    VL_LIST(shard) shards;
+    VL_LIST(vl_stored_tensor) tensors;
 };
 
 int64_t vl_stored_elements(const vl_stored_tensor *tensor)

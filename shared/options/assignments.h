@@ -9,10 +9,7 @@ typedef struct {
     char *place;      /* for messages: "--max-steps" or "run.yaml: max_steps" */
 } vl_assignment;
 
-typedef struct {
-    vl_assignment *items;
-    size_t count, capacity;
-} vl_assignments;
+typedef VL_LIST(vl_assignment) vl_assignments;
 
 vl_assignment *vl_assignments_add(vl_assignments *list, char *name, char *place); /* takes over both */
 vl_status vl_assignments_from_flags(vl_assignments *list, int count, char *const *arguments, vl_error *err);

@@ -22,10 +22,7 @@ struct vl_tokenizer {
     vl_byte_level *byte_level; /* one of these two */
     vl_sentencepiece *sentencepiece;
     vl_buffer rules;
-    struct {
-        added_token *items; /* by id */
-        size_t count, capacity;
-    } added;
+    VL_LIST(added_token) added; /* by id */
     bool starts_added[256];
 };
 

@@ -29,10 +29,7 @@ bool vl_socket_send(void *socket, vl_frame frame, bool more);
 typedef struct {
     vl_frame *items;
     size_t count, capacity;
-    struct {
-        zmq_msg_t **items;
-        size_t count, capacity;
-    } parts;
+    VL_LIST(zmq_msg_t *) parts;
 } vl_message;
 
 /* False if none is waiting. Frames beyond the first `max_frames` are dropped. */

@@ -11,10 +11,7 @@ vl_status vl_folder_lock_take(const char *folder, vl_folder_lock **out, vl_error
 /* Also removes the folder, if the lock made it and it is still empty. NULL is fine. */
 void vl_folder_lock_release(vl_folder_lock *lock);
 
-typedef struct {
-    int64_t *items;
-    size_t count, capacity;
-} vl_step_list;
+typedef VL_LIST(int64_t) vl_step_list;
 
 char *vl_checkpoint_path(const char *folder, int64_t step);
 vl_status vl_checkpoint_list(const char *folder, vl_step_list *steps, vl_error *err); /* newest first */

@@ -181,14 +181,8 @@ typedef struct {
 
 struct vl_shards {
     char *checkpoint;
-    struct {
-        vl_safetensors **items;
-        size_t count, capacity;
-    } files;
-    struct {
-        stored_run *items; /* by key, then by first element */
-        size_t count, capacity;
-    } runs;
+    VL_LIST(vl_safetensors *) files;
+    VL_LIST(stored_run) runs; /* by key, then by first element */
 };
 
 static int compare_runs(const void *a, const void *b)

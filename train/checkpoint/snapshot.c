@@ -14,10 +14,7 @@ struct vl_snapshot {
     const vl_kernels *k;
     const vl_chunks *chunks;
     char **places; /* of each chunk */
-    struct {
-        void **items;
-        size_t count, capacity;
-    } blocks;
+    VL_LIST(void *) blocks;
     pthread_t thread;
     atomic_bool ready, cancelled;
 };

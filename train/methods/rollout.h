@@ -41,11 +41,8 @@ bool vl_rollout_restore(vl_rollout *rollout, const json_t *kept, int32_t most_to
 /* Packs of groups, which borrow the rollout's media. */
 typedef struct {
     vl_pack_list packs;
-    struct {
-        vl_rolled_answer **items; /* in the packs' order */
-        size_t count, capacity;
-    } answers;
-    vl_pack_limits used; /* in the last pack */
+    VL_LIST(vl_rolled_answer *) answers; /* in the packs' order */
+    vl_pack_limits used;                 /* in the last pack */
 } vl_group_packs;
 
 /* Adds a prompt with its answers: as one group, unless even an empty pack has no room for them all. */

@@ -7,10 +7,7 @@ typedef struct {
     double step, value;
 } vl_point;
 
-typedef struct {
-    vl_point *items;
-    size_t count, capacity;
-} vl_series;
+typedef VL_LIST(vl_point) vl_series;
 
 extern const char VL_CHART_STYLE[];
 

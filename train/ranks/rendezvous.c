@@ -47,10 +47,7 @@ typedef struct {
     invitation invitation;
     uint64_t *processes;
     int missing; /* sockets */
-    struct {
-        caller *items;
-        size_t count, capacity;
-    } callers;
+    VL_LIST(caller) callers;
 } meeting;
 
 static double seconds_left(const meeting *m)

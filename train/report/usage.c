@@ -19,10 +19,7 @@ typedef struct {
     vl_kernels table; /* first, so that the table leads to its counter */
     vl_kernels *inner;
     pthread_mutex_t lock;
-    struct {
-        block *items;
-        size_t count, capacity;
-    } blocks;
+    VL_LIST(block) blocks;
     int64_t bytes, most_bytes;
 } counter;
 

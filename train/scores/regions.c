@@ -6,10 +6,7 @@
 #include <string.h>
 
 typedef struct {
-    struct {
-        double *items;
-        size_t count, capacity;
-    } run;
+    VL_LIST(double) run;
     bool closed, opened; /* brackets, since the last number */
     vl_regions found;
 } scanner;

@@ -13,10 +13,7 @@ typedef struct {
     bool is_point;
 } vl_region;
 
-typedef struct {
-    vl_region *items;
-    size_t count, capacity;
-} vl_regions;
+typedef VL_LIST(vl_region) vl_regions;
 
 /* In the text's order. Free `items`. */
 vl_regions vl_regions_in(vl_passage text);

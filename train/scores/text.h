@@ -19,10 +19,7 @@ vl_passage vl_trimmed(vl_passage passage);
 bool vl_is_space(uint64_t character);
 
 /* Code points, or a hash for each word. Start from {0}; free `items`. */
-typedef struct {
-    uint64_t *items;
-    size_t count, capacity;
-} vl_symbols;
+typedef VL_LIST(uint64_t) vl_symbols;
 
 vl_symbols vl_characters(vl_passage passage);
 vl_symbols vl_lower_characters(vl_passage passage);

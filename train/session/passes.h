@@ -28,14 +28,8 @@ typedef struct {
 
 /* Of this rank. Start from {0}; it serves for step after step. */
 typedef struct {
-    struct {
-        vl_sample_result *items;
-        size_t count, capacity;
-    } samples;
-    struct {
-        vl_outcome **items; /* an array for each pass */
-        size_t count, capacity;
-    } outcomes;
+    VL_LIST(vl_sample_result) samples;
+    VL_LIST(vl_outcome *) outcomes; /* an array for each pass */
     double tokens, media, flops, waited_seconds;
     /* A rank whose feed or model refuses a later pack runs empty ones, so that the others can finish. */
     vl_status status;

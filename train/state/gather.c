@@ -9,10 +9,7 @@ typedef struct {
     vl_unit *unit; /* whose current weights it has, or is getting */
 } weight_slot;
 
-typedef struct {
-    vl_unit **items;
-    size_t count, capacity;
-} unit_order;
+typedef VL_LIST(vl_unit *) unit_order;
 
 struct vl_gatherer {
     const vl_store *store;

@@ -62,10 +62,7 @@ typedef struct {
     vl_interval shard; /* what this rank loads, measures and saves */
     vl_interval owned; /* what it updates: the shard, or at stage 0 everything */
     vl_holding arrays[VL_ARRAYS];
-    struct {
-        vl_range *items;
-        size_t count, capacity;
-    } ranges;
+    VL_LIST(vl_range) ranges;
     bool on_host; /* its weights are in pinned memory, and kernels read them there */
     uint64_t key; /* for stochastic rounding */
     /* The whole arrays, while the unit is held. */
@@ -79,10 +76,7 @@ struct vl_placement {
     bool has_gradient; /* something was written since the gradient was last cleared */
 };
 
-typedef struct {
-    vl_parameter **items;
-    size_t count, capacity;
-} vl_parameter_list;
+typedef VL_LIST(vl_parameter *) vl_parameter_list;
 
 struct vl_unit {
     char *name;
@@ -96,10 +90,7 @@ struct vl_unit {
 
 struct vl_parameters {
     vl_parameter_list all;
-    struct {
-        vl_unit **items;
-        size_t count, capacity;
-    } units;
+    VL_LIST(vl_unit *) units;
     struct vl_store *store; /* once memory is allocated */
 };
 

@@ -12,10 +12,7 @@ typedef struct {
     vl_interval part; /* of the piece's elements, or of its blocks if the array goes by those */
 } vl_chunk;
 
-typedef struct {
-    vl_chunk *items;
-    size_t count, capacity;
-} vl_chunks;
+typedef VL_LIST(vl_chunk) vl_chunks;
 
 /* Appends the chunks of what the piece has among `elements` of its flat, if that has the array. */
 void vl_chunks_add(vl_chunks *chunks, const vl_parameter *parameter, const vl_piece *piece, vl_array array,

@@ -19,14 +19,8 @@ struct vl_loader {
     vl_model_config config;
     char *folder, *adapter;
     vl_safetensors *files[FILE_SETS];
-    struct {
-        vl_origin *items;
-        size_t count, capacity;
-    } origins;
-    struct {
-        const vl_stored_tensor **items;
-        size_t count, capacity;
-    } unused;
+    VL_LIST(vl_origin) origins;
+    VL_LIST(const vl_stored_tensor *) unused;
     json_t *places; /* each origin's index, by its name and by its piece's */
 };
 

@@ -13,10 +13,7 @@ typedef struct {
 } vl_answer_span;
 
 /* Start from {0}; free `items`. */
-typedef struct {
-    vl_answer_span *items;
-    size_t count, capacity;
-} vl_answer_spans;
+typedef VL_LIST(vl_answer_span) vl_answer_spans;
 
 /* `chat` renders all of the context's turns. The answers come in order, and do not overlap. */
 void vl_find_answers(vl_chat_context *context, const vl_rendering *chat, bool has_open_prompt,

@@ -10,10 +10,7 @@ typedef struct {
 } vl_tokenized_phrase;
 
 /* Start from {0}. */
-typedef struct {
-    vl_tokenized_phrase *items;
-    size_t count, capacity;
-} vl_phrases;
+typedef VL_LIST(vl_tokenized_phrase) vl_phrases;
 
 void vl_phrases_add(vl_phrases *phrases, const vl_buffer *text, const int32_t *ids, size_t count);
 /* If the text is one of them, appends its ids and returns true. `phrases` may be NULL. */

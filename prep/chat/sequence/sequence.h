@@ -33,14 +33,8 @@ typedef struct {
     bool trained; /* whether tokens added from now on are labels; change it with vl_sequence_train() */
     vl_tokens ids;
     vl_buffer roles; /* a vl_token_role for each id */
-    struct {
-        vl_placed_medium *items;
-        size_t count, capacity;
-    } media;
-    struct {
-        vl_token_grid *items;
-        size_t count, capacity;
-    } grids;
+    VL_LIST(vl_placed_medium) media;
+    VL_LIST(vl_token_grid) grids;
     int32_t prompt_tokens;
     int32_t kept_tail;   /* tokens at the end that truncation keeps, since an open prompt needs them */
     int32_t length;      /* for grouping by length; 0 means the token count */

@@ -12,10 +12,7 @@ typedef struct {
 } vl_record_run;
 
 /* Start from {0}, and free the items. */
-typedef struct {
-    vl_record_run *items;
-    size_t count, capacity;
-} vl_record_runs;
+typedef VL_LIST(vl_record_run) vl_record_runs;
 
 /* For each usable record, in their order. */
 void vl_record_runs_add(vl_record_runs *runs, int64_t record, uint32_t file, vl_block_place block);

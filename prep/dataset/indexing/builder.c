@@ -43,10 +43,7 @@ typedef struct {
     vl_strings unused;
     uint32_t notices;
     tally counts;
-    struct {
-        media_use *items;
-        size_t count, capacity;
-    } uses;
+    VL_LIST(media_use) uses;
 } finding;
 
 typedef struct {

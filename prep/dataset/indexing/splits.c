@@ -10,10 +10,7 @@
 enum { HOLD_OUT_STREAM, SELECTION_STREAM };
 enum { MAX_SAMPLES = INT32_MAX };
 
-typedef struct {
-    uint32_t *items;
-    size_t count, capacity;
-} record_list;
+typedef VL_LIST(uint32_t) record_list;
 
 /* Groups: a forest in which each tree's root is its lowest record. */
 

@@ -19,10 +19,7 @@ typedef struct {
     size_t first, end; /* its files: those of the results, then those of the requests */
     int64_t size;      /* the most requests with an answer to take; 0 takes all */
     json_t *places;    /* in `results`, by id */
-    struct {
-        result *items;
-        size_t count, capacity;
-    } results;
+    VL_LIST(result) results;
     int64_t answered;
     const vl_data_file *last_file; /* with the next: the last request within the size; NULL if all are */
     int64_t last_offset;
@@ -30,10 +27,7 @@ typedef struct {
 
 typedef struct {
     const vl_data_files *files;
-    struct {
-        source *items;
-        size_t count, capacity;
-    } sources;
+    VL_LIST(source) sources;
 } batches;
 
 /* Files */

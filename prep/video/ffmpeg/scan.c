@@ -23,14 +23,8 @@ typedef struct {
 typedef struct {
     vl_demuxer demuxer;
     AVCodecParserContext *parser;
-    struct {
-        packet_facts *items;
-        size_t count, capacity;
-    } packets;
-    struct {
-        shown_frame *items;
-        size_t count, capacity;
-    } frames;
+    VL_LIST(packet_facts) packets;
+    VL_LIST(shown_frame) frames;
     size_t first_key;
 } scanner;
 
@@ -206,10 +200,7 @@ static void fill_frames(const scanner *self, vl_timeline *timeline)
 /* After the first, a key must hold a later frame than the one before it, and be recognisable after a seek. */
 static void fill_keys(const scanner *self, vl_timeline *timeline)
 {
-    struct {
-        vl_video_key *items;
-        size_t count, capacity;
-    } keys = {0};
+    VL_LIST(vl_video_key) keys = {0};
     bool paints_over = self->demuxer.stream->codecpar->codec_id == AV_CODEC_ID_GIF;
     int64_t last_frame = -1, last_position = -1;
     for (size_t i = self->first_key; i < self->packets.count; i++) {

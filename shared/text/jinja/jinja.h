@@ -30,21 +30,15 @@ typedef struct {
 } vl_jinja_source;
 
 typedef struct {
-    json_t *variables; /* an object */
-    struct {
-        vl_jinja_source *items;
-        size_t count, capacity;
-    } sources;     /* rendering reorders them */
-    struct tm now; /* for strftime_now() */
+    json_t *variables;                /* an object */
+    VL_LIST(vl_jinja_source) sources; /* rendering reorders them */
+    struct tm now;                    /* for strftime_now() */
 } vl_jinja_input;
 
 /* Start from {0}. The origins cover the text in order. None is empty, and neighbours differ. */
 typedef struct {
     vl_buffer text;
-    struct {
-        vl_text_origin *items;
-        size_t count, capacity;
-    } origins;
+    VL_LIST(vl_text_origin) origins;
     bool asked_the_time;
     bool was_refused; /* it failed because the template called raise_exception() */
 } vl_rendering;

@@ -10,10 +10,7 @@
 typedef struct {
     jinja_run *run;
     const char *start, *at, *end; /* a NUL stands at the end */
-    struct {
-        jinja_token *items;
-        size_t count, capacity;
-    } tokens;
+    VL_LIST(jinja_token) tokens;
 } lexer;
 
 static jinja_value between(const char *first, const char *end)

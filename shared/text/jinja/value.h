@@ -27,10 +27,7 @@ typedef enum {
 
 typedef struct jinja_value jinja_value;
 
-typedef struct {
-    jinja_value *items;
-    size_t count, capacity;
-} jinja_list;
+typedef VL_LIST(jinja_value) jinja_list;
 
 /* Text of this origin starts here. */
 typedef struct {

@@ -24,10 +24,7 @@ static int by_class(const void *a, const void *b)
 /* utf8proc's own ordering takes time with the square of a run, so that one record could stall a host. */
 static void order_marks(int32_t *characters, size_t count)
 {
-    struct {
-        mark *items;
-        size_t count, capacity;
-    } run = {0};
+    VL_LIST(mark) run = {0};
     for (size_t at = 0; at <= count; at++) {
         int32_t combining_class = at < count ? utf8proc_get_property(characters[at])->combining_class : 0;
         if (combining_class) {

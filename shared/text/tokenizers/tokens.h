@@ -4,7 +4,4 @@
 #include "shared/base/memory.h"
 
 /* Start from {0}; free `items`. */
-typedef struct {
-    int32_t *items;
-    size_t count, capacity;
-} vl_tokens;
+typedef VL_LIST(int32_t) vl_tokens;

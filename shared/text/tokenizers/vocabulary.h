@@ -23,14 +23,8 @@ typedef struct {
 /* Start from {0}. */
 typedef struct {
     vl_buffer bytes;
-    struct {
-        vl_spelling *items;
-        size_t count, capacity;
-    } spellings;
-    struct {
-        vl_merge *items;
-        size_t count, capacity;
-    } merges;
+    VL_LIST(vl_spelling) spellings;
+    VL_LIST(vl_merge) merges;
     vl_hash_index by_bytes, by_pair;
 } vl_vocabulary;
 

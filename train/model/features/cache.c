@@ -41,10 +41,7 @@ struct vl_feature_cache {
     lookup *lookups; /* one for each medium */
     vl_batch rest;   /* the media to compute; of the arrays it has only the pixels */
     int32_t *rest_rows;
-    struct {
-        vl_feature_run *items;
-        size_t count, capacity;
-    } rest_runs;
+    VL_LIST(vl_feature_run) rest_runs;
 };
 
 static int64_t row_elements(const vl_feature_cache *cache)

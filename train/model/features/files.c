@@ -26,11 +26,8 @@ typedef struct {
 
 struct vl_feature_files {
     char *folder;
-    int64_t bytes, limit; /* of this rank's share */
-    struct {
-        old_file *items; /* the least recently used last */
-        size_t count, capacity;
-    } old;
+    int64_t bytes, limit;  /* of this rank's share */
+    VL_LIST(old_file) old; /* the least recently used last */
     atomic_bool full, has_warned;
 };
 

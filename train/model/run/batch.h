@@ -46,10 +46,7 @@ typedef struct {
     vl_staged weights;        /* float for each output */
     vl_staged feature_tokens; /* int32 for each feature */
     vl_staged pixels;
-    struct {
-        vl_batch_medium *items;
-        size_t count, capacity;
-    } media;
+    VL_LIST(vl_batch_medium) media;
 } vl_batch;
 
 typedef struct {

@@ -18,18 +18,9 @@ typedef struct {
 /* Start from the parameters alone. */
 typedef struct {
     vl_parameters *parameters;
-    struct {
-        vl_layer **items;
-        size_t count, capacity;
-    } layers;
-    struct {
-        vl_module *items;
-        size_t count, capacity;
-    } modules;
-    struct {
-        void **items;
-        size_t count, capacity;
-    } owned;
+    VL_LIST(vl_layer *) layers;
+    VL_LIST(vl_module) modules;
+    VL_LIST(void *) owned;
 } vl_inventory;
 
 void vl_inventory_free(vl_inventory *inventory);

@@ -37,16 +37,10 @@ typedef struct {
 
 typedef struct {
     const vl_export *export;
-    struct {
-        output *items;
-        size_t count, capacity;
-    } outputs;
+    VL_LIST(output) outputs;
     vl_strings shard_names;
     vl_safetensors_writer **writers;
-    struct {
-        task *items;
-        size_t count, capacity;
-    } tasks;
+    VL_LIST(task) tasks;
     vl_pool *pool;
     worker_state *workers;
 } job;
