@@ -1,6 +1,7 @@
 /* The CPU table itself: its memory, and streams on which everything has always finished. */
 #include "kernels/cpu/operations.h"
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -29,27 +30,10 @@ static void release(const vl_kernels *k, vl_memory kind, void *memory)
     free(memory);
 }
 
-/* The number after `label` at the start of a line, or -1. */
-static int64_t number_in(const char *path, const char *label)
-{
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return -1;
-    int64_t number = -1;
-    for (char line[256], *end; number < 0 && fgets(line, sizeof line, file);) {
-        if (!vl_starts_with(line, label))
-            continue;
-        int64_t value = strtoll(line + strlen(label), &end, 10);
-        number = end > line + strlen(label) ? value : -1;
-    }
-    fclose(file);
-    return number;
-}
-
 static int64_t group_number(const char *mount, const char *group, const char *name, const char *label)
 {
     char *path = vl_format("/sys/fs/cgroup%s%s/%s", mount, group, name);
-    int64_t number = number_in(path, label);
+    int64_t number = vl_file_number(path, label);
     free(path);
     return number;
 }
@@ -71,7 +55,7 @@ static int64_t room_in_group(char *group, bool version_1)
 static int64_t free_bytes(const vl_kernels *k)
 {
     (void)k;
-    int64_t available = number_in("/proc/meminfo", "MemAvailable:") * VL_KIB;
+    int64_t available = vl_file_number("/proc/meminfo", "MemAvailable:") * VL_KIB;
     if (available < 0)
         available = sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
     FILE *groups = fopen("/proc/self/cgroup", "re");

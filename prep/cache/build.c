@@ -44,7 +44,6 @@ typedef struct {
     vl_shard_writer *writer;
 
     pthread_mutex_t lock; /* for what a loop finds */
-    vl_error failure;
     int64_t faults;
     vl_error first_fault;
     double tried_bytes, stored_bytes;
@@ -73,10 +72,9 @@ static const char *choose_scratch(const vl_service_options *options)
     struct statfs disk;
     if (options->cache_scratch || statfs(options->lmdb, &disk) != 0)
         return options->cache_scratch;
-    const char *temporary = getenv("TMPDIR");
     for (size_t i = 0; i < VL_COUNT(remote); i++)
         if ((uint32_t)disk.f_type == remote[i])
-            return temporary && *temporary ? temporary : "/tmp";
+            return vl_environment("TMPDIR", "/tmp");
     return NULL;
 }
 
@@ -147,17 +145,7 @@ static void plan_layout(builder *b)
         vl_data_id(&b->index->summary), b->options->cache_pixels, {ends.items, ends.count, ends.capacity}};
 }
 
-/* The tasks of the pool. The first failure makes the rest of a loop do nothing. */
-
-static bool carry_on(builder *b, vl_status status, const vl_error *err)
-{
-    pthread_mutex_lock(&b->lock);
-    if (status != VL_OK && b->failure.status == VL_OK)
-        b->failure = *err;
-    bool sound = b->failure.status == VL_OK;
-    pthread_mutex_unlock(&b->lock);
-    return sound;
-}
+/* The tasks of the pool. */
 
 static void count_fault(builder *b, const vl_sample *sample)
 {
@@ -188,23 +176,24 @@ static vl_status make_entry(builder *b, vl_entry *entry, vl_error *err)
     return status;
 }
 
-static void write_batch(void *context, int64_t batch, int worker)
+static vl_status write_batch(void *context, int64_t batch, int worker, vl_error *err)
 {
     (void)worker;
     builder *b = context;
     vl_entry entries[BATCH_RECORDS + 1] = {0};
     size_t count = 0;
-    vl_error err;
-    bool sound = carry_on(b, VL_OK, NULL);
-    for (int64_t record = b->cuts.items[batch]; record < b->cuts.items[batch + 1] && sound; record++)
+    vl_status status = VL_OK;
+    for (int64_t record = b->cuts.items[batch]; record < b->cuts.items[batch + 1] && status == VL_OK;
+         record++)
         if (is_used(b, record)) {
             entries[count].record = record;
-            sound = carry_on(b, make_entry(b, &entries[count++], &err), &err);
+            status = make_entry(b, &entries[count++], err);
         }
-    if (sound && carry_on(b, vl_shard_writer_put(b->writer, entries, count, &err), &err))
+    if (status == VL_OK && (status = vl_shard_writer_put(b->writer, entries, count, err)) == VL_OK)
         vl_progress_add(b->progress, (int64_t)count);
     for (size_t i = 0; i < count; i++)
         vl_buffer_free(&entries[i].bytes);
+    return status;
 }
 
 static vl_status verify_record(builder *b, int64_t record, vl_error *err)
@@ -226,23 +215,23 @@ static vl_status verify_record(builder *b, int64_t record, vl_error *err)
     return status;
 }
 
-static void verify_batch(void *context, int64_t batch, int worker)
+static vl_status verify_batch(void *context, int64_t batch, int worker, vl_error *err)
 {
     (void)worker;
     builder *b = context;
-    vl_error err;
-    bool sound = carry_on(b, VL_OK, NULL);
-    for (int64_t record = b->cuts.items[batch]; record < b->cuts.items[batch + 1] && sound; record++)
-        sound = !is_used(b, record) || carry_on(b, verify_record(b, record, &err), &err);
+    for (int64_t record = b->cuts.items[batch]; record < b->cuts.items[batch + 1]; record++)
+        if (is_used(b, record))
+            VL_TRY(verify_record(b, record, err));
+    return VL_OK;
 }
 
-static void try_record(void *context, int64_t item, int worker)
+static vl_status try_record(void *context, int64_t item, int worker, vl_error *err)
 {
     (void)worker;
     builder *b = context;
     vl_entry entry = {b->cuts.items[item]};
-    vl_error err;
-    if (carry_on(b, make_entry(b, &entry, &err), &err)) {
+    vl_status status = make_entry(b, &entry, err);
+    if (status == VL_OK) {
         /* LMDB gives a long value whole pages, and fills the pages of short ones by half at least. */
         int64_t size = (int64_t)entry.bytes.size;
         pthread_mutex_lock(&b->lock);
@@ -251,22 +240,15 @@ static void try_record(void *context, int64_t item, int worker)
         pthread_mutex_unlock(&b->lock);
     }
     vl_buffer_free(&entry.bytes);
+    return status;
 }
 
-static vl_status run_loop(builder *b, size_t count, vl_pool_task *task, vl_error *err)
-{
-    b->failure.status = VL_OK;
-    vl_pool_run(b->pool, (int64_t)count, task, b);
-    *err = b->failure;
-    return err->status;
-}
-
-static vl_status for_each_batch(builder *b, const vl_shard_label *label, vl_pool_task *task, vl_error *err)
+static vl_status for_each_batch(builder *b, const vl_shard_label *label, vl_pool_attempt *task, vl_error *err)
 {
     b->cuts.count = 0;
     VL_PUSH(&b->cuts, label->first);
     cut(b, label->first, label->end, BATCH_BYTES, BATCH_RECORDS, &b->cuts);
-    return run_loop(b, b->cuts.count - 1, task, err);
+    return vl_pool_try(b->pool, (int64_t)b->cuts.count - 1, task, b, err);
 }
 
 /* The steps of a build. */
@@ -323,7 +305,7 @@ static vl_status estimate(builder *b, const numbers *shards, int64_t *records, v
     for (int64_t record = 0; record < all; record++)
         if (is_used(b, record) && record * TRIAL_RECORDS >= (int64_t)b->cuts.count * all)
             VL_PUSH(&b->cuts, record);
-    VL_TRY(run_loop(b, b->cuts.count, try_record, err));
+    VL_TRY(vl_pool_try(b->pool, (int64_t)b->cuts.count, try_record, b, err));
 
     double total = 0, largest = 0;
     for (size_t i = 0; i < shards->count; i++) {

@@ -13,10 +13,7 @@ static const char manifest_name[] = "cache.json", index_name[] = "index", stamps
 
 bool vl_layout_exists(const char *folder)
 {
-    char *path = vl_path_join(folder, manifest_name);
-    bool exists = vl_is_file(path);
-    free(path);
-    return exists;
+    return vl_folder_has(folder, manifest_name);
 }
 
 vl_status vl_layout_write(const char *folder, const vl_cache_layout *layout, const vl_index *index,
@@ -31,12 +28,9 @@ vl_status vl_layout_write(const char *folder, const vl_cache_layout *layout, con
                                  layout->pixels == VL_JPEG_PIXELS ? "jpeg" : "raw", "shard_ends", ends);
     vl_buffer bytes = {0};
     vl_index_write(index, &bytes);
-    char *index_path = vl_path_join(folder, index_name), *manifest_path = vl_path_join(folder, manifest_name);
-    vl_status status = vl_file_write(index_path, bytes.data, bytes.size, err);
+    vl_status status = vl_file_write_in(folder, index_name, bytes.data, bytes.size, err);
     if (status == VL_OK)
-        status = vl_json_write(manifest_path, manifest, err);
-    free(manifest_path);
-    free(index_path);
+        status = vl_json_write_in(folder, manifest_name, manifest, err);
     vl_buffer_free(&bytes);
     json_decref(manifest);
     return status;
@@ -112,10 +106,7 @@ vl_status vl_layout_read(const char *folder, vl_cache_layout *layout, vl_index *
 
 vl_status vl_layout_write_stamps(const char *folder, const vl_buffer *stamps, vl_error *err)
 {
-    char *path = vl_path_join(folder, stamps_name);
-    vl_status status = vl_file_write(path, stamps->data, stamps->size, err);
-    free(path);
-    return status;
+    return vl_file_write_in(folder, stamps_name, stamps->data, stamps->size, err);
 }
 
 vl_status vl_layout_read_stamps(const char *folder, vl_buffer *stamps, vl_error *err)

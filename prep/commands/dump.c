@@ -92,9 +92,8 @@ static vl_status list_skipped(dumping *dump, vl_error *err)
     vl_faults_sort(&dump->faults);
     for (size_t i = 0; i < dump->faults.count; i++)
         vl_skipped_append_line(&dump->faults.items[i], &lines);
-    char *path = vl_path_join(dump->folder, "skipped.jsonl");
-    vl_status status = lines.size ? vl_file_write(path, lines.data, lines.size, err) : VL_OK;
-    free(path);
+    vl_status status =
+        lines.size ? vl_file_write_in(dump->folder, "skipped.jsonl", lines.data, lines.size, err) : VL_OK;
     vl_buffer_free(&lines);
     return status;
 }

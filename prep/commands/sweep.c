@@ -4,7 +4,6 @@
 #include "shared/base/pool.h"
 #include "shared/base/progress.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
 vl_draw vl_first_draw(const vl_settings *settings)
@@ -17,40 +16,35 @@ typedef struct {
     vl_dataset *dataset;
     vl_draw draw;
     vl_progress *progress;
-    atomic_bool has_failed;
-    vl_error *failure; /* the first */
 } sweeping;
 
-static void sweep_record(void *context, int64_t item, int worker)
+static vl_status sweep_record(void *context, int64_t item, int worker, vl_error *err)
 {
     (void)worker;
     sweeping *work = context;
     int64_t record = work->sweep->first + item;
-    if (work->has_failed)
-        return;
+    vl_status status = VL_OK;
     if (work->sweep->skipped_too || vl_dataset_index(work->dataset)->sizes[record].tokens) {
         vl_sample sample;
-        vl_error err;
-        vl_status status = vl_dataset_prepare(work->dataset, record, work->draw, &sample, &err);
+        status = vl_dataset_prepare(work->dataset, record, work->draw, &sample, err);
         if (status == VL_OK)
-            status = work->sweep->visit(work->sweep->context, &sample, &err);
-        if (status != VL_OK && !atomic_exchange(&work->has_failed, true))
-            *work->failure = err;
+            status = work->sweep->visit(work->sweep->context, &sample, err);
         vl_sample_free(&sample);
     }
     vl_progress_add(work->progress, 1);
+    return status;
 }
 
 vl_status vl_sweep_run(const vl_sweep *sweep, vl_dataset *dataset, const vl_settings *settings, vl_error *err)
 {
     int64_t count = sweep->end - sweep->first;
     sweeping work = {sweep, dataset, vl_first_draw(settings),
-                     vl_progress_start(sweep->what, "records", count), .failure = err};
+                     vl_progress_start(sweep->what, "records", count)};
     vl_pool *pool = vl_pool_create((int)settings->data.threads);
-    vl_pool_run(pool, count, sweep_record, &work);
+    vl_status status = vl_pool_try(pool, count, sweep_record, &work, err);
     vl_pool_destroy(pool);
     vl_progress_finish(work.progress);
-    return work.has_failed ? err->status : VL_OK;
+    return status;
 }
 
 size_t vl_faults_add(vl_faults *faults, const vl_sample *sample)

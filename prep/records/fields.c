@@ -46,13 +46,6 @@ const char *vl_kind_of(json_t *value)
     return kinds[value ? json_typeof(value) : JSON_NULL];
 }
 
-bool vl_is_one_of(const char *word, const char *const *words)
-{
-    while (*words && strcmp(*words, word) != 0)
-        words++;
-    return *words;
-}
-
 void vl_add_other_keys(json_t *object, const char *const *known, const char *prefix, vl_strings *keys)
 {
     enum { MAX_KEYS = 256 };

@@ -12,9 +12,6 @@ bool vl_is_empty(const json_t *value); /* absent, null, or text, a list or an ob
 bool vl_holds_blob(json_t *value);
 const char *vl_kind_of(json_t *value); /* for messages: "text", "a number", "a list" and so on */
 
-/* Whether `word` is in a list that ends with NULL. */
-bool vl_is_one_of(const char *word, const char *const *words);
-
 /* Adds the keys of the object's members that are neither empty nor `known`, each after `prefix` and once. */
 void vl_add_other_keys(json_t *object, const char *const *known, const char *prefix, vl_strings *keys);
 

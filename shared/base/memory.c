@@ -188,6 +188,13 @@ bool vl_ends_with(const char *text, const char *suffix)
     return size >= suffix_size && strcmp(text + size - suffix_size, suffix) == 0;
 }
 
+bool vl_is_one_of(const char *word, const char *const *words)
+{
+    while (*words && strcmp(*words, word) != 0)
+        words++;
+    return *words;
+}
+
 void vl_tune_allocator(void)
 {
 #ifdef __GLIBC__

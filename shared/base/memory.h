@@ -89,3 +89,4 @@ void vl_strings_free(vl_strings *list);
 
 bool vl_starts_with(const char *text, const char *prefix);
 bool vl_ends_with(const char *text, const char *suffix);
+bool vl_is_one_of(const char *word, const char *const *words); /* which end with NULL */

@@ -115,6 +115,29 @@ void vl_pool_run(vl_pool *pool, int64_t count, vl_pool_task *task, void *context
     pthread_mutex_unlock(&pool->turn);
 }
 
+typedef struct {
+    vl_pool_attempt *attempt;
+    void *context;
+    vl_error *err; /* belongs to the worker that sets `failed` */
+    atomic_bool failed;
+} trial;
+
+static void try_item(void *context, int64_t item, int worker)
+{
+    trial *loop = context;
+    vl_error err;
+    if (!loop->failed && loop->attempt(loop->context, item, worker, &err) != VL_OK &&
+        !atomic_exchange(&loop->failed, true))
+        *loop->err = err;
+}
+
+vl_status vl_pool_try(vl_pool *pool, int64_t count, vl_pool_attempt *attempt, void *context, vl_error *err)
+{
+    trial loop = {attempt, context, err};
+    vl_pool_run(pool, count, try_item, &loop);
+    return loop.failed ? err->status : VL_OK;
+}
+
 void vl_pool_destroy(vl_pool *pool)
 {
     if (!pool)

@@ -1,6 +1,8 @@
 /* Threads that share the items of a loop. */
 #pragma once
 
+#include "shared/base/error.h"
+
 #include <stdint.h>
 
 typedef struct vl_pool vl_pool;
@@ -15,4 +17,7 @@ int vl_pool_size(const vl_pool *pool);
 /* Runs items 0 to count - 1, started in order, and returns when all are done. Loops of several threads
  * take turns; a task must not start one on the same pool. */
 void vl_pool_run(vl_pool *pool, int64_t count, vl_pool_task *task, void *context);
+/* The same for tasks that can fail. Gives the first failure, after which no more items start. */
+typedef vl_status vl_pool_attempt(void *context, int64_t item, int worker, vl_error *err);
+vl_status vl_pool_try(vl_pool *pool, int64_t count, vl_pool_attempt *attempt, void *context, vl_error *err);
 void vl_pool_destroy(vl_pool *pool);

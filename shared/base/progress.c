@@ -56,6 +56,8 @@ static void report(const vl_progress *progress, double now)
 
 void vl_progress_add(vl_progress *progress, int64_t done)
 {
+    if (!progress)
+        return;
     double now = vl_seconds();
     pthread_mutex_lock(&progress->lock);
     progress->done += done;
@@ -69,6 +71,8 @@ void vl_progress_add(vl_progress *progress, int64_t done)
 
 void vl_progress_finish(vl_progress *progress)
 {
+    if (!progress)
+        return;
     if (progress->reported)
         vl_log("%s: %s in %s", progress->what, amount(progress, progress->done).text,
                vl_duration(vl_seconds() - progress->started).text);

@@ -50,12 +50,8 @@ static bool shapes_samples(const char *option)
     static const char *const others[] = {
         "data_path",    "eval_path",         "image_folder",     "eval_image_folder", "index_dir",
         "threads",      "allow_http",        "on_bad_record",    "max_bad_records",   "answers_optional",
-        "results_path", "eval_results_path", "keep_media_paths", "chat_template",
-    };
-    for (size_t i = 0; i < VL_COUNT(others); i++)
-        if (strcmp(option, others[i]) == 0)
-            return false;
-    return true;
+        "results_path", "eval_results_path", "keep_media_paths", "chat_template",     NULL};
+    return !vl_is_one_of(option, others);
 }
 
 static bool is_set(const json_t *value)

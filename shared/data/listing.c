@@ -30,12 +30,11 @@ bool vl_names_data(const char *name)
     static const char *const extensions[] = {".parquet", ".tar", ".tgz", ".jsonl", ".ndjson",
                                              ".json",    ".csv", ".tsv", ".arrow"};
     /* What `datasets` and `webdataset` write about the data. */
-    static const char *const others[] = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json",
-                                         "state.json",        "config.json",        "sizes.json",
-                                         "_info.json"};
-    for (size_t i = 0; i < VL_COUNT(others); i++)
-        if (strcmp(vl_path_name(name), others[i]) == 0)
-            return false;
+    static const char *const others[] = {
+        "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json",
+        "config.json",       "sizes.json",         "_info.json",        NULL};
+    if (vl_is_one_of(vl_path_name(name), others))
+        return false;
     for (size_t i = 0; i < VL_COUNT(extensions); i++)
         if (vl_has_data_extension(name, extensions[i]))
             return true;

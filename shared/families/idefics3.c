@@ -302,12 +302,11 @@ static vl_status write_tokenizer(const vl_model_config *config, const char *fold
         snprintf(marks[i], sizeof marks[i], "<row_%d_col_%d>", i / MARKS_A_SIDE + 1, i % MARKS_A_SIDE + 1);
         special[FIRST_MARK + i] = marks[i];
     }
-    json_t *digits = json_pack("{s:s, s:b}", "type", "Digits", "individual_digits", true);
-    VL_TRY(
-        vl_tokenizer_file_write(folder, "tokenizer.json",
-                                vl_letters_byte_level(special, SPECIAL_TOKENS, config->tokens.image - IMAGE,
-                                                      NULL, digits, vl_byte_level_step(true)),
-                                err));
+    json_t *steps = json_pack("{s:s, s:[{s:s, s:b}, o]}", "type", "Sequence", "pretokenizers", "type",
+                              "Digits", "individual_digits", true, vl_byte_level_step(true));
+    VL_TRY(vl_tokenizer_file_write(
+        folder, "tokenizer.json",
+        vl_letters_byte_level(special, SPECIAL_TOKENS, config->tokens.image - IMAGE, NULL, steps), err));
     VL_TRY(vl_tokenizer_file_write(folder, "chat_template.json",
                                    json_pack("{s:s}", "chat_template", chat_template), err));
     return vl_tokenizer_file_write(folder, "tokenizer_config.json",

@@ -402,16 +402,10 @@ vl_status vl_qwen_add_preset_files(const vl_preset *preset, vl_model_documents *
     return VL_OK;
 }
 
-static const char word_pattern[] =
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|"
-    "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
-
 static json_t *tokenizer_file(const vl_model_config *config)
 {
-    json_t *split = json_pack("{s:s, s:{s:s}, s:s, s:b}", "type", "Split", "pattern", "Regex", word_pattern,
-                              "behavior", "Isolated", "invert", false);
     return vl_letters_byte_level(added_tokens, VL_COUNT(added_tokens), config->tokens.video - VIDEO,
-                                 json_pack("{s:s}", "type", "NFC"), split, vl_byte_level_step(false));
+                                 json_pack("{s:s}", "type", "NFC"), vl_qwen_pre_tokenizer());
 }
 
 vl_status vl_qwen_write_tokenizer(const vl_model_config *config, const char *folder, vl_error *err)

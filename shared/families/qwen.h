@@ -48,6 +48,9 @@ vl_status vl_qwen_write_tokenizer(const vl_model_config *config, const char *fol
     .tell_vllm = vl_qwen_tell_vllm
 
 /* What Qwen2.5-VL keeps of Qwen2-VL. */
+#define VL_QWEN2_FAMILY                                                                     \
+    VL_QWEN_FAMILY, .pixel_rule = "qwen2-vl", .media_form = "qwen", .template = "qwen2-vl", \
+                    .chat_template = VL_QWEN_JINJA(VL_QWEN_SYSTEM), .publishes_stored_names = true
 #define VL_QWEN2_PROCESSOR(class_name)                                                    \
     {                                                                                     \
         class_name, "Qwen2VLVideoProcessor", &vl_clip_colours, {56 * 56, 1280 * 28 * 28}, \

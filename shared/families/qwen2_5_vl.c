@@ -65,16 +65,11 @@ static vl_status describe_preset(const vl_family *family, const vl_preset *prese
 static const vl_qwen_processor processor = VL_QWEN2_PROCESSOR("Qwen2_5_VLProcessor");
 
 const vl_family vl_qwen2_5_vl_family = {
-    VL_QWEN_FAMILY,
+    VL_QWEN2_FAMILY,
     .name = "qwen2.5-vl",
     .model_type = "qwen2_5_vl",
     .read = read_config,
     .tower = "qwen2.5-vl",
-    .pixel_rule = "qwen2-vl",
-    .media_form = "qwen",
-    .template = "qwen2-vl",
-    .chat_template = VL_QWEN_JINJA(VL_QWEN_SYSTEM),
-    .publishes_stored_names = true,
     .presets = presets,
     .describe_preset = describe_preset,
     .coordinates =

@@ -88,20 +88,15 @@ vl_status vl_qwen3_5_describe(const vl_family *family, const vl_preset *preset, 
     return vl_qwen_add_preset_files(preset, documents, err);
 }
 
-#define VALUE_HEADS(count) \
-    &(const int)           \
-    {                      \
-        count              \
-    }
-
+/* A preset's details are its number of value heads. */
 // clang-format off
 static const vl_preset presets[] = {
-    {"qwen3.5-tiny", { 2,  128,   384,  2}, 1, VL_TINY_VOCABULARY, true,  { 2,  128,  512,  2}, VALUE_HEADS(4)},
-    {"qwen3.5-0.8b", {24, 1024,  3584,  8}, 2, 248320,             true,  {12,  768, 3072, 12}, VALUE_HEADS(16)},
-    {"qwen3.5-2b",   {24, 2048,  6144,  8}, 2, 248320,             true,  {24, 1024, 4096, 16}, VALUE_HEADS(16)},
-    {"qwen3.5-4b",   {32, 2560,  9216, 16}, 4, 248320,             true,  {24, 1024, 4096, 16}, VALUE_HEADS(32)},
-    {"qwen3.5-9b",   {32, 4096, 12288, 16}, 4, 248320,             false, {27, 1152, 4304, 16}, VALUE_HEADS(32)},
-    {"qwen3.5-27b",  {64, 5120, 17408, 24}, 4, 248320,             false, {27, 1152, 4304, 16}, VALUE_HEADS(48)},
+    {"qwen3.5-tiny", { 2,  128,   384,  2}, 1, VL_TINY_VOCABULARY, true,  { 2,  128,  512,  2}, &(const int){4}},
+    {"qwen3.5-0.8b", {24, 1024,  3584,  8}, 2, 248320,             true,  {12,  768, 3072, 12}, &(const int){16}},
+    {"qwen3.5-2b",   {24, 2048,  6144,  8}, 2, 248320,             true,  {24, 1024, 4096, 16}, &(const int){16}},
+    {"qwen3.5-4b",   {32, 2560,  9216, 16}, 4, 248320,             true,  {24, 1024, 4096, 16}, &(const int){32}},
+    {"qwen3.5-9b",   {32, 4096, 12288, 16}, 4, 248320,             false, {27, 1152, 4304, 16}, &(const int){32}},
+    {"qwen3.5-27b",  {64, 5120, 17408, 24}, 4, 248320,             false, {27, 1152, 4304, 16}, &(const int){48}},
     {0},
 };
 // clang-format on

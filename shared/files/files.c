@@ -94,6 +94,14 @@ bool vl_is_folder(const char *path)
     return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
 }
 
+bool vl_folder_has(const char *folder, const char *file)
+{
+    char *path = vl_path_join(folder, file);
+    bool found = vl_is_file(path);
+    free(path);
+    return found;
+}
+
 bool vl_is_same_path(const char *one, const char *other)
 {
     struct stat a, b;
@@ -149,6 +157,22 @@ vl_status vl_file_read(const char *path, size_t max_bytes, vl_buffer *out, vl_er
     return status;
 }
 
+int64_t vl_file_number(const char *path, const char *label)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return -1;
+    int64_t number = -1;
+    for (char line[256], *end; number < 0 && fgets(line, sizeof line, file);) {
+        if (!vl_starts_with(line, label))
+            continue;
+        int64_t value = strtoll(line + strlen(label), &end, 10);
+        number = end > line + strlen(label) ? value : -1;
+    }
+    fclose(file);
+    return number;
+}
+
 char *vl_path_partial(const char *path)
 {
     uint64_t unique = 0;
@@ -199,6 +223,15 @@ vl_status vl_file_write(const char *path, const void *bytes, size_t size, vl_err
     if (status != VL_OK)
         unlink(partial);
     free(partial);
+    return status;
+}
+
+vl_status vl_file_write_in(const char *folder, const char *name, const void *bytes, size_t size,
+                           vl_error *err)
+{
+    char *path = vl_path_join(folder, name);
+    vl_status status = vl_file_write(path, bytes, size, err);
+    free(path);
     return status;
 }
 

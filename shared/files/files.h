@@ -17,10 +17,13 @@ char *vl_user_cache_folder(const char *name); /* $XDG_CACHE_HOME/NAME, or ~/.cac
 
 bool vl_is_file(const char *path);
 bool vl_is_folder(const char *path);
+bool vl_folder_has(const char *folder, const char *file);
 bool vl_is_same_path(const char *one, const char *other); /* both exist, and are one file or folder */
 
 /* Replaces the buffer's content with the file's. A file over `max_bytes` is refused unread. */
 vl_status vl_file_read(const char *path, size_t max_bytes, vl_buffer *out, vl_error *err);
+/* The number after `label` at the start of a line, as in the files of /proc, or -1. */
+int64_t vl_file_number(const char *path, const char *label);
 
 /* Reads or writes all of `size` at `offset`; `path` is for the message. */
 vl_status vl_read_at(int fd, const char *path, void *bytes, size_t size, int64_t offset, vl_error *err);
@@ -38,8 +41,10 @@ char *vl_path_partial(const char *path);
 void vl_folder_list_partial(const char *folder, const char *prefix, vl_strings *paths);
 /* Renames a synced file or folder into place, and syncs the folder that holds it. */
 vl_status vl_publish(const char *partial, const char *path, vl_error *err);
-/* These two make the file appear whole and synced, or not at all. */
+/* These three make the file appear whole and synced, or not at all. */
 vl_status vl_file_write(const char *path, const void *bytes, size_t size, vl_error *err);
+vl_status vl_file_write_in(const char *folder, const char *name, const void *bytes, size_t size,
+                           vl_error *err);
 vl_status vl_file_copy(const char *from, const char *to, vl_error *err);
 
 vl_status vl_folder_make(const char *path, vl_error *err);                    /* with its parents */

@@ -116,6 +116,23 @@ vl_status vl_json_write(const char *path, const json_t *value, vl_error *err)
     return status;
 }
 
+vl_status vl_json_read_in(const char *folder, const char *name, json_t **out, vl_error *err)
+{
+    char *path = vl_path_join(folder, name);
+    *out = NULL;
+    vl_status status = vl_is_file(path) ? vl_json_read(path, out, err) : VL_OK;
+    free(path);
+    return status;
+}
+
+vl_status vl_json_write_in(const char *folder, const char *name, const json_t *value, vl_error *err)
+{
+    char *path = vl_path_join(folder, name);
+    vl_status status = vl_json_write(path, value, err);
+    free(path);
+    return status;
+}
+
 json_t *vl_json_number(double value)
 {
     return isfinite(value) ? json_real(value) : json_null();

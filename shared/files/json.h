@@ -17,3 +17,6 @@ json_t *vl_json_number(double value); /* null unless it is finite */
 
 vl_status vl_json_read(const char *path, json_t **out, vl_error *err);         /* must hold an object */
 vl_status vl_json_write(const char *path, const json_t *value, vl_error *err); /* whole or not at all */
+/* The same for a file in a folder. Reading gives NULL if the file is absent. */
+vl_status vl_json_read_in(const char *folder, const char *name, json_t **out, vl_error *err);
+vl_status vl_json_write_in(const char *folder, const char *name, const json_t *value, vl_error *err);

@@ -78,14 +78,6 @@ static char *api_address(const vl_repository *self, const char *question, const 
     return address.data;
 }
 
-static bool is_file_in(const char *folder, const char *name)
-{
-    char *path = vl_path_join(folder, name);
-    bool found = vl_is_file(path);
-    free(path);
-    return found;
-}
-
 static vl_status make_parent(const char *path, vl_error *err)
 {
     char *parent = vl_path_folder(path);
@@ -207,7 +199,7 @@ const char *vl_repository_folder(const vl_repository *self)
 
 bool vl_repository_has(const vl_repository *self, const char *file)
 {
-    return is_file_in(self->snapshot, file);
+    return vl_folder_has(self->snapshot, file);
 }
 
 vl_status vl_repository_fail_without(const vl_repository *self, const char *what, vl_error *err)
@@ -358,7 +350,7 @@ static vl_status run_batch(vl_pool *pool, batch *job, vl_error *err)
 static bool is_settled(const vl_repository *self, const char *file)
 {
     return vl_repository_has(self, file) ||
-           (self->tree ? !json_object_get(self->tree, file) : is_file_in(self->absences, file));
+           (self->tree ? !json_object_get(self->tree, file) : vl_folder_has(self->absences, file));
 }
 
 vl_status vl_repository_fetch(const vl_repository *self, const vl_strings *files, vl_fetching which,

@@ -5,7 +5,6 @@
 #include "shared/hub/repository.h"
 #include "shared/model/documents.h"
 #include "shared/model/family.h"
-#include "shared/model/folder.h"
 #include "shared/model/safetensors.h"
 #include "shared/options/catalog.h"
 #include "shared/text/chat_files.h"

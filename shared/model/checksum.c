@@ -5,7 +5,6 @@
 #include "shared/files/files.h"
 
 #include <inttypes.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -59,20 +58,15 @@ vl_status vl_stored_block_hash(vl_stored_block *block, vl_error *err)
 typedef struct {
     vl_stored_block *blocks;
     vl_progress *progress;
-    atomic_bool failed;
-    vl_error *err; /* belongs to the worker that sets `failed` */
 } hashing;
 
-static void hash_task(void *context, int64_t item, int worker)
+static vl_status hash_task(void *context, int64_t item, int worker, vl_error *err)
 {
     (void)worker;
     hashing *job = context;
-    vl_error err;
-    if (!job->failed && vl_stored_block_hash(&job->blocks[item], &err) != VL_OK &&
-        !atomic_exchange(&job->failed, true))
-        *job->err = err;
-    if (job->progress)
-        vl_progress_add(job->progress, vl_stored_block_bytes(&job->blocks[item]));
+    VL_TRY(vl_stored_block_hash(&job->blocks[item], err));
+    vl_progress_add(job->progress, vl_stored_block_bytes(&job->blocks[item]));
+    return VL_OK;
 }
 
 vl_status vl_stored_blocks_hash(vl_stored_block *blocks, size_t count, bool show_progress, vl_error *err)
@@ -80,14 +74,13 @@ vl_status vl_stored_blocks_hash(vl_stored_block *blocks, size_t count, bool show
     int64_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         bytes += vl_stored_block_bytes(&blocks[i]);
-    hashing job = {blocks, show_progress ? vl_progress_start("Checking", NULL, bytes) : NULL, .err = err};
+    hashing job = {blocks, show_progress ? vl_progress_start("Checking", NULL, bytes) : NULL};
     int threads = vl_cpu_count();
     vl_pool *pool = vl_pool_create(VL_MIN(threads, MOST_THREADS));
-    vl_pool_run(pool, (int64_t)count, hash_task, &job);
+    vl_status status = vl_pool_try(pool, (int64_t)count, hash_task, &job, err);
     vl_pool_destroy(pool);
-    if (job.progress)
-        vl_progress_finish(job.progress);
-    return job.failed ? err->status : VL_OK;
+    vl_progress_finish(job.progress);
+    return status;
 }
 
 json_t *vl_checksum_to_json(uint64_t checksum)

@@ -1,8 +1,6 @@
 #include "shared/model/documents.h"
 
 #include "shared/files/files.h"
-#include "shared/files/json.h"
-#include "shared/model/folder.h"
 
 #include <stdlib.h>
 
@@ -99,22 +97,5 @@ vl_status vl_documents_write(const vl_model_documents *documents, const char *fo
     for (vl_document i = 0; i < VL_DOCUMENTS && status == VL_OK; i++)
         if (documents->files[i])
             status = vl_json_write_in(folder, vl_document_name(i), documents->files[i], err);
-    return status;
-}
-
-vl_status vl_json_write_in(const char *folder, const char *name, const json_t *value, vl_error *err)
-{
-    char *path = vl_path_join(folder, name);
-    vl_status status = vl_json_write(path, value, err);
-    free(path);
-    return status;
-}
-
-vl_status vl_json_read_in(const char *folder, const char *name, json_t **out, vl_error *err)
-{
-    char *path = vl_path_join(folder, name);
-    *out = NULL;
-    vl_status status = vl_is_file(path) ? vl_json_read(path, out, err) : VL_OK;
-    free(path);
     return status;
 }

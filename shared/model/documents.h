@@ -1,9 +1,8 @@
 /* The JSON files that describe a model, from a folder or from a preset. */
 #pragma once
 
+#include "shared/files/json.h"
 #include "shared/model/config.h"
-
-#include <jansson.h>
 
 typedef enum {
     VL_CONFIG_FILE,
@@ -36,7 +35,3 @@ json_t *vl_documents_processor(const vl_model_documents *documents, bool video, 
 /* An error names the file, but not its folder. */
 vl_status vl_model_config_parse(const vl_model_documents *documents, vl_model_config *config, vl_error *err);
 vl_status vl_documents_write(const vl_model_documents *documents, const char *folder, vl_error *err);
-
-/* For the other JSON files of a model's folder. Reading gives NULL if the file is absent. */
-vl_status vl_json_read_in(const char *folder, const char *name, json_t **out, vl_error *err);
-vl_status vl_json_write_in(const char *folder, const char *name, const json_t *value, vl_error *err);

@@ -17,14 +17,6 @@ const char *const vl_text_files[] = {"tokenizer.json",
                                      "chat_template.jinja",
                                      NULL};
 
-bool vl_folder_has(const char *folder, const char *file)
-{
-    char *path = vl_path_join(folder, file);
-    bool found = vl_is_file(path);
-    free(path);
-    return found;
-}
-
 vl_status vl_model_folder(const vl_model_options *options, vl_model_files files, char **folder, vl_error *err)
 {
     const char *name = options->model_name_or_path;

@@ -13,7 +13,5 @@ typedef enum {
 vl_status vl_model_folder(const vl_model_options *options, vl_model_files files, char **folder,
                           vl_error *err);
 
-bool vl_folder_has(const char *folder, const char *file);
-
 /* The tokenizer's and the template's files, up to a NULL. */
 extern const char *const vl_text_files[];

@@ -1,7 +1,7 @@
 #include "shared/model/score_head.h"
 
+#include "shared/files/files.h"
 #include "shared/model/documents.h"
-#include "shared/model/folder.h"
 #include "shared/model/sections.h"
 
 #include <stdio.h>

@@ -94,13 +94,11 @@ vl_status vl_special_tokens_read(const char *folder, json_t **out, vl_error *err
     vl_status status = VL_OK;
     *out = json_object();
     for (size_t i = 0; i < VL_COUNT(names) && status == VL_OK; i++) {
-        char *path = vl_path_join(folder, names[i]);
-        json_t *file = NULL;
-        status = vl_is_file(path) ? vl_json_read(path, &file, err) : VL_OK;
+        json_t *file;
+        status = vl_json_read_in(folder, names[i], &file, err);
         gather_tokens(json_object_get(file, "extra_special_tokens"), *out);
         gather_tokens(file, *out);
         json_decref(file);
-        free(path);
     }
     return status;
 }

@@ -187,18 +187,12 @@ vl_status vl_record_write(json_t *json, const vl_record_contents *contents, cons
     json_object_set_new(own, "contents",
                         json_pack("{s:O*, s:O*}", "state", contents->state, "model", contents->model));
     json_object_set_new(own, "checksum", checksum_of(json));
-    char *path = vl_path_join(folder, VL_RECORD_FILE);
-    vl_status status = vl_json_write(path, json, err);
-    free(path);
-    return status;
+    return vl_json_write_in(folder, VL_RECORD_FILE, json, err);
 }
 
 bool vl_record_exists(const char *folder)
 {
-    char *path = vl_path_join(folder, VL_RECORD_FILE);
-    bool exists = vl_is_file(path);
-    free(path);
-    return exists;
+    return vl_folder_has(folder, VL_RECORD_FILE);
 }
 
 static bool read_field(const json_t *json, const field *f, vl_run_record *record)

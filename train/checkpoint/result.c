@@ -4,7 +4,6 @@
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/model/documents.h"
-#include "shared/model/folder.h"
 #include "shared/options/catalog.h"
 #include "train/checkpoint/folder.h"
 #include "train/checkpoint/record.h"

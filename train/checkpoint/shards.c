@@ -143,12 +143,10 @@ static vl_status write_values(shard_file *file, const vl_store *store, const vl_
         vl_chunk_squeeze(chunk, values);
         file->values = values;
         vl_pool_run(pair, 2, write_or_hash, file);
-        if (progress)
-            vl_progress_add(progress, vl_chunk_bytes(chunk));
+        vl_progress_add(progress, vl_chunk_bytes(chunk));
     }
     vl_pool_destroy(pair);
-    if (progress)
-        vl_progress_finish(progress);
+    vl_progress_finish(progress);
     return file->status;
 }
 

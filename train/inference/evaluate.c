@@ -98,11 +98,9 @@ static vl_status evaluate_steps(vl_method *method, const vl_route *route, vl_met
     vl_status status = VL_OK;
     for (int64_t done = 0; status == VL_OK && done < route->steps; done++) {
         status = evaluate_step(method, &step, skipped, sums, means, err);
-        if (progress)
-            vl_progress_add(progress, 1);
+        vl_progress_add(progress, 1);
     }
-    if (progress)
-        vl_progress_finish(progress);
+    vl_progress_finish(progress);
     json_decref(step.values);
     vl_step_results_free(&results);
     vl_packs_close(packs);

@@ -33,8 +33,7 @@ static vl_status take(void *context, const vl_answered *answered, vl_error *err)
 {
     (void)err;
     scorer *self = context;
-    if (self->progress)
-        vl_progress_add(self->progress, 1);
+    vl_progress_add(self->progress, 1);
     if (!answered->answers)
         return VL_OK;
     const json_t *text = json_array_get(answered->texts, 0);
@@ -120,8 +119,7 @@ vl_status vl_score_split(vl_session *session, vl_split split, json_t *metrics, j
         self.progress = vl_progress_start(session->size > 1 ? "Answering on rank 0" : "Answering", "records",
                                           vl_divide_up(route.epoch_samples, session->size));
     vl_status status = vl_answer_route(session, &route, &(vl_answer_sink){&self, 1, take}, err);
-    if (self.progress)
-        vl_progress_finish(self.progress);
+    vl_progress_finish(self.progress);
     vl_ranks_be_patient(session->ranks, true); /* another rank's answers may be much longer */
     status = vl_session_agree(session, status, err);
     if (status == VL_OK)

@@ -129,15 +129,13 @@ static vl_status complete_split(builder *self, vl_split split, vl_error *err)
     for (double saved_at = vl_seconds();
          done < route.epoch_samples && (status = run_step(self, packs, err)) == VL_OK;) {
         self->table->done[split] = (double)(done += batch);
-        if (progress)
-            vl_progress_add(progress, 1);
+        vl_progress_add(progress, 1);
         if (vl_seconds() - saved_at > SAVE_EVERY_SECONDS) {
             write_table(self);
             saved_at = vl_seconds();
         }
     }
-    if (progress)
-        vl_progress_finish(progress);
+    vl_progress_finish(progress);
     vl_packs_close(packs);
     write_table(self);
     return status;

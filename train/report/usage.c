@@ -1,6 +1,7 @@
 #include "train/report/usage.h"
 
 #include "shared/base/memory.h"
+#include "shared/files/files.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -76,16 +77,8 @@ vl_kernels *vl_counting_kernels(vl_kernels *inner)
 /* getrusage() would count what the parent had before the exec. */
 static int64_t host_peak_bytes(void)
 {
-    const char *key = "VmHWM:";
-    FILE *file = fopen("/proc/self/status", "re");
-    if (!file)
-        return 0;
-    int64_t kib = 0;
-    for (char line[256]; fgets(line, sizeof line, file);)
-        if (vl_starts_with(line, key))
-            kib = strtoll(line + strlen(key), NULL, 10);
-    fclose(file);
-    return kib * VL_KIB;
+    int64_t kib = vl_file_number("/proc/self/status", "VmHWM:");
+    return VL_MAX(kib, 0) * VL_KIB;
 }
 
 vl_memory_usage vl_measure_usage(const vl_kernels *counting, int64_t free_at_start)

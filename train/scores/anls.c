@@ -11,7 +11,7 @@ static vl_symbols normalised(vl_passage passage)
     vl_symbols text = vl_lower_characters(passage);
     size_t kept = 0;
     for (size_t i = 0; i < text.count; i++) {
-        if (!vl_is_space(text.items[i]))
+        if (!vl_is_space((int32_t)text.items[i]))
             text.items[kept++] = text.items[i];
         else if (kept && text.items[kept - 1] != ' ')
             text.items[kept++] = ' ';

@@ -26,7 +26,7 @@ static double number_in(const vl_symbols *text)
     while (count && text->items[count - 1] == '%')
         count--;
     double divisor = count < text->count ? 100 : 1;
-    while (count && vl_is_space(text->items[count - 1]))
+    while (count && vl_is_space((int32_t)text->items[count - 1]))
         count--;
     char *plain = vl_allocate(count + 1, 1), *end;
     for (size_t i = 0; i < count; i++)

@@ -23,7 +23,9 @@ vl_passage vl_scored_text(const json_t *text)
     vl_passage rest = {json_string_value(text), json_string_length(text)};
     for (const char *at; (at = memmem(rest.text, rest.size, end, strlen(end)));)
         rest = vl_passage_from(rest, (size_t)(at - rest.text) + strlen(end));
-    return vl_trimmed(rest);
+    const char *last = rest.text + rest.size;
+    vl_trim_spaces(&rest.text, &last);
+    return (vl_passage){rest.text, (size_t)(last - rest.text)};
 }
 
 vl_grade vl_score_answer(const vl_score *score, const json_t *answer, const json_t *references)

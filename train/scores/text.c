@@ -15,25 +15,6 @@ static int32_t next_character(vl_passage passage, size_t *at)
     return character;
 }
 
-bool vl_is_space(uint64_t character)
-{
-    const utf8proc_property_t *property = utf8proc_get_property((int32_t)character);
-    return property->category == UTF8PROC_CATEGORY_ZS || property->bidi_class == UTF8PROC_BIDI_CLASS_WS ||
-           property->bidi_class == UTF8PROC_BIDI_CLASS_B || property->bidi_class == UTF8PROC_BIDI_CLASS_S;
-}
-
-vl_passage vl_trimmed(vl_passage passage)
-{
-    size_t first = 0, end = 0;
-    for (size_t at = 0; at < passage.size;) {
-        if (!vl_is_space((uint64_t)next_character(passage, &at)))
-            end = at;
-        else if (!end)
-            first = at;
-    }
-    return (vl_passage){passage.text + first, end ? end - first : 0};
-}
-
 vl_symbols vl_characters(vl_passage passage)
 {
     vl_symbols characters = {0};

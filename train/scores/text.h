@@ -2,7 +2,7 @@
  * scores come from there. */
 #pragma once
 
-#include "shared/base/memory.h"
+#include "shared/text/tokenizers/spaces.h"
 
 /* Borrowed UTF-8, which may hold NULs and need not end in one. */
 typedef struct {
@@ -14,9 +14,6 @@ static inline vl_passage vl_passage_from(vl_passage whole, size_t first)
 {
     return (vl_passage){whole.text + first, whole.size - first};
 }
-
-vl_passage vl_trimmed(vl_passage passage);
-bool vl_is_space(uint64_t character);
 
 /* Code points, or a hash for each word. Start from {0}; free `items`. */
 typedef VL_LIST(uint64_t) vl_symbols;

@@ -10,7 +10,7 @@ static vl_symbols words_of(vl_passage passage)
     size_t first = 0;
     for (size_t at = 0; at < text.count;) {
         size_t end = at;
-        while (end < text.count && vl_is_space(text.items[end]))
+        while (end < text.count && vl_is_space((int32_t)text.items[end]))
             end++;
         if (end - at > 1 || text.items[at] == ' ') {
             vl_add_word(&words, &text, first, at);

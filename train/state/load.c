@@ -48,8 +48,7 @@ static void close_uploader(chunk_uploader *uploader)
     if (!uploader)
         return;
     const vl_kernels *k = uploader->k;
-    if (uploader->progress)
-        vl_progress_finish(uploader->progress);
+    vl_progress_finish(uploader->progress);
     for (int i = 0; i < vl_pool_size(uploader->pool); i++)
         k->event_destroy(k, uploader->copied[i]);
     vl_pool_destroy(uploader->pool);
@@ -71,8 +70,7 @@ static vl_status upload_chunk(chunk_uploader *uploader, const vl_chunk *chunk, i
         vl_chunk_spread(chunk, buffer);
     k->copy(k, VL_UPLOAD_STREAM, to.data, buffer, bytes);
     k->event_record(k, uploader->copied[worker], VL_UPLOAD_STREAM);
-    if (uploader->progress)
-        vl_progress_add(uploader->progress, bytes);
+    vl_progress_add(uploader->progress, bytes);
     return VL_OK;
 }
 

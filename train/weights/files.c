@@ -53,13 +53,10 @@ static bool is_marker(const char *name)
 
 static bool is_model_file(const char *name)
 {
-    for (const char *const *text_file = vl_text_files; *text_file; text_file++)
-        if (strcmp(name, *text_file) == 0)
-            return true;
     for (vl_document document = 0; document < VL_DOCUMENTS; document++)
         if (strcmp(name, vl_document_name(document)) == 0)
             return true;
-    return is_marker(name) || strcmp(name, "model.safetensors") == 0 ||
+    return vl_is_one_of(name, vl_text_files) || is_marker(name) || strcmp(name, "model.safetensors") == 0 ||
            strcmp(name, "model.safetensors.index.json") == 0 ||
            strcmp(name, "adapter_model.safetensors") == 0 ||
            (vl_starts_with(name, "model-0") && vl_ends_with(name, ".safetensors"));

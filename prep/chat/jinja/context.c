@@ -104,11 +104,9 @@ static json_t *calls(const vl_chat_template *template, const vl_turn *turn)
 static bool is_passed_on(const char *key, const json_t *value)
 {
     static const char *const read[] = {"role",          "from",   "content", "value", "tool_calls",
-                                       "function_call", "weight", "loss",    "train"};
-    for (size_t i = 0; i < VL_COUNT(read); i++)
-        if (strcmp(key, read[i]) == 0)
-            return false;
-    return !json_is_null(value) && !key[strspn(key, "abcdefghijklmnopqrstuvwxyz_0123456789")];
+                                       "function_call", "weight", "loss",    "train", NULL};
+    return !vl_is_one_of(key, read) && !json_is_null(value) &&
+           !key[strspn(key, "abcdefghijklmnopqrstuvwxyz_0123456789")];
 }
 
 static json_t *message(vl_chat_context *context, int64_t number)

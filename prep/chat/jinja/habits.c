@@ -111,12 +111,9 @@ vl_status vl_learn_habits(vl_chat_template *template, vl_chat_habits *habits, vl
 /* These stand within a turn, so a record may hold them. */
 static bool marks_content(const char *token)
 {
-    static const char *const tags[] = {"<think>",      "</think>",        "<tool_call>",
-                                       "</tool_call>", "<tool_response>", "</tool_response>"};
-    for (size_t i = 0; i < VL_COUNT(tags); i++)
-        if (strcmp(token, tags[i]) == 0)
-            return true;
-    return false;
+    static const char *const tags[] = {"<think>",         "</think>",         "<tool_call>", "</tool_call>",
+                                       "<tool_response>", "</tool_response>", NULL};
+    return vl_is_one_of(token, tags);
 }
 
 static void add_tokens_of(const char *text, size_t size, const vl_tokenizer *tokenizer, vl_framing *framing)

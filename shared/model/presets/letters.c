@@ -41,14 +41,8 @@ static json_t *byte_level_model(int32_t size)
     return json_pack("{s:s, s:o, s:o}", "type", "BPE", "vocab", vocabulary, "merges", merges);
 }
 
-json_t *vl_byte_level_step(bool splits_words)
-{
-    return json_pack("{s:s, s:b, s:b, s:b}", "type", "ByteLevel", "add_prefix_space", false, "trim_offsets",
-                     false, "use_regex", splits_words);
-}
-
 json_t *vl_letters_byte_level(const char *const *special, int count, int32_t first, json_t *normalizer,
-                              json_t *split, json_t *byte_level)
+                              json_t *pre_tokenizer)
 {
     json_t *added = json_array();
     for (int i = 0; i < count; i++) {
@@ -56,10 +50,10 @@ json_t *vl_letters_byte_level(const char *const *special, int count, int32_t fir
         json_object_set_new(entry, "id", json_integer(first + i));
         json_array_append_new(added, entry);
     }
-    return json_pack("{s:s, s:o, s:o?, s:{s:s, s:[oo]}, s:o, s:o, s:o}", "version", "1.0", "added_tokens",
-                     added, "normalizer", normalizer, "pre_tokenizer", "type", "Sequence", "pretokenizers",
-                     split, byte_level, "post_processor", vl_byte_level_step(false), "decoder",
-                     vl_byte_level_step(false), "model", byte_level_model(first));
+    return json_pack("{s:s, s:o, s:o?, s:o, s:o, s:o, s:o}", "version", "1.0", "added_tokens", added,
+                     "normalizer", normalizer, "pre_tokenizer", pre_tokenizer, "post_processor",
+                     vl_byte_level_step(false), "decoder", vl_byte_level_step(false), "model",
+                     byte_level_model(first));
 }
 
 vl_status vl_tokenizer_file_write(const char *folder, const char *name, json_t *content, vl_error *err)
@@ -87,9 +81,7 @@ vl_status vl_letters_sentencepiece_write(int32_t vocabulary, const char *folder,
         }
     }
     vl_sentencepiece_append_settings(&file);
-    char *path = vl_path_join(folder, "tokenizer.model");
-    vl_status status = vl_file_write(path, file.data, file.size, err);
-    free(path);
+    vl_status status = vl_file_write_in(folder, "tokenizer.model", file.data, file.size, err);
     vl_buffer_free(&file);
     VL_TRY(status);
     return vl_tokenizer_file_write(folder, "tokenizer_config.json",

@@ -2,16 +2,12 @@
  * every run of small letters, shortest first. */
 #pragma once
 
-#include "shared/base/error.h"
-
-#include <jansson.h>
-#include <stdbool.h>
+#include "shared/text/tokenizers/description.h"
 
 /* The content of a tokenizer.json, whose `count` special tokens have the ids from `first` on. It takes the
- * normalizer, which may be NULL, and the pre-tokenizer's two steps. */
+ * normalizer, which may be NULL, and the pre-tokenizer. */
 json_t *vl_letters_byte_level(const char *const *special, int count, int32_t first, json_t *normalizer,
-                              json_t *split, json_t *byte_level);
-json_t *vl_byte_level_step(bool splits_words);
+                              json_t *pre_tokenizer);
 
 /* Writes Llama's tokenizer.model and tokenizer_config.json. */
 vl_status vl_letters_sentencepiece_write(int32_t vocabulary, const char *folder, vl_error *err);

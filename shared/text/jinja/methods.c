@@ -99,7 +99,7 @@ static size_t find_space(jinja_run *run, jinja_value string, int side, size_t *s
         size_t first = side == JINJA_LEFT ? at : jinja_previous(string, at), end = jinja_next(string, first);
         jinja_spend_bytes(run, 8);
         *size = end - first;
-        if (jinja_is_space(jinja_character(string, first)))
+        if (vl_is_space(jinja_character(string, first)))
             return first;
         at = side == JINJA_LEFT ? end : first;
     }
@@ -227,7 +227,7 @@ static int kinds_in(jinja_call *call)
         else if (category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO)
             kinds |= category == UTF8PROC_CATEGORY_ND ? DIGIT : NUMERAL;
         else
-            kinds |= jinja_is_space(character) ? SPACE : OTHER;
+            kinds |= vl_is_space(character) ? SPACE : OTHER;
     }
     return kinds;
 }

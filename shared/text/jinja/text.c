@@ -119,13 +119,6 @@ int jinja_shown(jinja_value string)
     return (int)(string.size <= MOST ? string.size : jinja_previous(string, MOST));
 }
 
-bool jinja_is_space(int32_t character)
-{
-    const utf8proc_property_t *kind = utf8proc_get_property(character);
-    return kind->category == UTF8PROC_CATEGORY_ZS || kind->bidi_class == UTF8PROC_BIDI_CLASS_WS ||
-           kind->bidi_class == UTF8PROC_BIDI_CLASS_B || kind->bidi_class == UTF8PROC_BIDI_CLASS_S;
-}
-
 size_t jinja_find(jinja_run *run, jinja_value whole, jinja_value part, size_t from)
 {
     const char *found = memmem(whole.text + from, whole.size - from, part.text, part.size);
@@ -148,7 +141,7 @@ static bool is_stripped(jinja_run *run, jinja_value string, size_t at, jinja_val
 {
     jinja_spend_bytes(run, CHARACTER_COST);
     if (characters.kind == JINJA_NONE)
-        return jinja_is_space(jinja_character(string, at));
+        return vl_is_space(jinja_character(string, at));
     return jinja_find(run, characters, jinja_part(string, at, jinja_next(string, at)), 0) != JINJA_ABSENT;
 }
 
@@ -273,7 +266,7 @@ static bool is_raised(jinja_case wanted, size_t at, int32_t before)
     if (wanted == JINJA_TITLE_METHOD)
         return !has_case(before);
     if (wanted == JINJA_TITLE_FILTER)
-        return jinja_is_space(before) || (before > 0 && before < 0x80 && strchr("-({[<", before));
+        return vl_is_space(before) || (before > 0 && before < 0x80 && strchr("-({[<", before));
     return wanted == JINJA_UPPER || (wanted == JINJA_CAPITALIZED && at == 0);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shared/text/jinja/value.h"
+#include "shared/text/tokenizers/spaces.h"
 
 /* A string in the making. Set `run` and zero the rest. */
 typedef struct {
@@ -37,7 +38,6 @@ size_t jinja_place(jinja_run *run, jinja_value string, int64_t characters); /* t
 int32_t jinja_character(jinja_value string, size_t at);
 int32_t jinja_origin(jinja_value string, size_t at);
 int jinja_shown(jinja_value string); /* how many bytes a message quotes */
-bool jinja_is_space(int32_t character);
 
 #define JINJA_ABSENT SIZE_MAX
 size_t jinja_find(jinja_run *run, jinja_value whole, jinja_value part, size_t from);

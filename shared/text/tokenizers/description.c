@@ -6,19 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Leaves `out` NULL if there is no such file. */
-static vl_status read_optional(const char *folder, const char *name, json_t **out, vl_error *err)
-{
-    char *path = vl_path_join(folder, name);
-    *out = NULL;
-    vl_status status = vl_is_file(path) ? vl_json_read(path, out, err) : VL_OK;
-    free(path);
-    return status;
-}
-
 /* The classes */
 
-static json_t *byte_level_step(bool cuts)
+json_t *vl_byte_level_step(bool cuts)
 {
     return json_pack("{s:s, s:b, s:b, s:b}", "type", "ByteLevel", "add_prefix_space", false, "trim_offsets",
                      false, "use_regex", cuts);
@@ -28,7 +18,7 @@ static json_t *split_then_bytes(const char *pattern)
 {
     return json_pack("{s:s, s:[{s:s, s:{s:s}, s:s, s:b}, o]}", "type", "Sequence", "pretokenizers", "type",
                      "Split", "pattern", "Regex", pattern, "behavior", "Isolated", "invert", false,
-                     byte_level_step(false));
+                     vl_byte_level_step(false));
 }
 
 json_t *vl_qwen_pre_tokenizer(void)
@@ -59,7 +49,7 @@ static vl_status describe_class(const json_t *settings, json_t *description, vl_
     if (json_is_true(json_object_get(settings, "add_prefix_space")))
         return vl_fail(err, VL_BAD_DATA, "add_prefix_space is not supported");
     if (has_class(settings, "GPT2Tokenizer")) {
-        json_object_set_new(description, "pre_tokenizer", byte_level_step(true));
+        json_object_set_new(description, "pre_tokenizer", vl_byte_level_step(true));
         return VL_OK;
     }
     bool keeps_marks = has_class(settings, "Qwen3_5Tokenizer");
@@ -142,9 +132,9 @@ static vl_status read_added_tokens(const char *folder, const json_t *settings, c
                                    json_t *list, vl_error *err)
 {
     json_t *special = json_object(), *map = NULL, *added = NULL, *value;
-    vl_status status = read_optional(folder, "special_tokens_map.json", &map, err);
+    vl_status status = vl_json_read_in(folder, "special_tokens_map.json", &map, err);
     if (status == VL_OK)
-        status = read_optional(folder, "added_tokens.json", &added, err);
+        status = vl_json_read_in(folder, "added_tokens.json", &added, err);
     gather_special_names(settings, special);
     gather_special_names(map, special);
     const char *text;
@@ -162,7 +152,7 @@ static vl_status read_added_tokens(const char *folder, const json_t *settings, c
 static vl_status read_parts(const char *folder, const json_t *settings, json_t *description, vl_error *err)
 {
     json_t *vocabulary;
-    VL_TRY(read_optional(folder, "vocab.json", &vocabulary, err));
+    VL_TRY(vl_json_read_in(folder, "vocab.json", &vocabulary, err));
     if (!vocabulary)
         return vl_fail(
             err, VL_BAD_DATA,
@@ -182,7 +172,7 @@ vl_status vl_tokenizer_describe(const char *folder, const json_t *settings, json
                                 const char **source, vl_error *err)
 {
     *source = "tokenizer.json";
-    VL_TRY(read_optional(folder, *source, description, err));
+    VL_TRY(vl_json_read_in(folder, *source, description, err));
     if (*description) {
         follow_class(settings, *description);
         return VL_OK;

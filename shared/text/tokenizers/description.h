@@ -8,4 +8,6 @@
 vl_status vl_tokenizer_describe(const char *folder, const json_t *settings, json_t **description,
                                 const char **source, vl_error *err);
 
-json_t *vl_qwen_pre_tokenizer(void); /* the caller's */
+/* Parts of such a description, which are the caller's. */
+json_t *vl_qwen_pre_tokenizer(void);
+json_t *vl_byte_level_step(bool cuts);

@@ -2,15 +2,20 @@
 
 #include <utf8proc.h>
 
+bool vl_is_space(int32_t character)
+{
+    const utf8proc_property_t *property = utf8proc_get_property(character);
+    return property->category == UTF8PROC_CATEGORY_ZS || property->bidi_class == UTF8PROC_BIDI_CLASS_WS ||
+           property->bidi_class == UTF8PROC_BIDI_CLASS_B || property->bidi_class == UTF8PROC_BIDI_CLASS_S;
+}
+
 /* Steps over one character, or over one byte that starts none. */
 static bool passes_space(const char **at, const char *end)
 {
     utf8proc_int32_t point;
     utf8proc_ssize_t size = utf8proc_iterate((const utf8proc_uint8_t *)*at, end - *at, &point);
     *at += size > 0 ? size : 1;
-    const utf8proc_property_t *kind = utf8proc_get_property(point);
-    return kind->category == UTF8PROC_CATEGORY_ZS || kind->bidi_class == UTF8PROC_BIDI_CLASS_WS ||
-           kind->bidi_class == UTF8PROC_BIDI_CLASS_B || kind->bidi_class == UTF8PROC_BIDI_CLASS_S;
+    return vl_is_space(point);
 }
 
 void vl_trim_spaces(const char **start, const char **end)

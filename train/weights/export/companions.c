@@ -100,24 +100,16 @@ static vl_status edit_text_files(const changes *change, const char *folder, vl_e
     return status;
 }
 
-static vl_status write_in(const char *folder, const char *name, const char *text, size_t size, vl_error *err)
-{
-    char *path = vl_path_join(folder, name);
-    vl_status status = vl_file_write(path, text, size, err);
-    free(path);
-    return status;
-}
-
 static vl_status write_text_files(const changes *change, const vl_companions *source, const char *folder,
                                   vl_error *err)
 {
     for (size_t i = 0; i < source->texts.count; i++) {
         const vl_text_file *file = &source->texts.items[i];
-        VL_TRY(write_in(folder, file->name, file->content.data, file->content.size, err));
+        VL_TRY(vl_file_write_in(folder, file->name, file->content.data, file->content.size, err));
     }
     const char *template = change->chat_template;
     if (template)
-        VL_TRY(write_in(folder, "chat_template.jinja", template, strlen(template), err));
+        VL_TRY(vl_file_write_in(folder, "chat_template.jinja", template, strlen(template), err));
     if (change->added_count || change->settings->end_token || template)
         return edit_text_files(change, folder, err);
     return VL_OK;

@@ -32,7 +32,6 @@ typedef struct {
 typedef struct {
     void *values;
     uint64_t checksum; /* of the blocks that it wrote */
-    vl_error err;
 } worker_state;
 
 typedef struct {
@@ -175,27 +174,25 @@ static vl_status read_frozen(const vl_export *export, const task *work, void *va
                           target->tensor.dtype, err);
 }
 
-static void run_task(void *context, int64_t item, int worker)
+static vl_status run_task(void *context, int64_t item, int worker, vl_error *err)
 {
     job *self = context;
     const task *work = &self->tasks.items[item];
     const output *target = work->target;
     worker_state *state = &self->workers[worker];
-    if (state->err.status != VL_OK)
-        return;
     if (!state->values)
         state->values = vl_allocate_raw(TASK_ELEMENTS, sizeof(int64_t));
     if (work->values)
         vl_convert(state->values, target->tensor.dtype, work->values, VL_F32, (size_t)work->count);
-    else if (read_frozen(self->export, work, state->values, &state->err) != VL_OK)
-        return;
+    else
+        VL_TRY(read_frozen(self->export, work, state->values, err));
     if (self->export->checksum) {
         vl_stored_block block = {&target->tensor, work->first};
         block.hash = XXH3_64bits(state->values, (size_t)vl_stored_block_bytes(&block));
         state->checksum += vl_stored_block_term(&block, target->tensor.name);
     }
-    vl_safetensors_write(self->writers[target->shard], target->place, work->first, work->count, state->values,
-                         &state->err);
+    return vl_safetensors_write(self->writers[target->shard], target->place, work->first, work->count,
+                                state->values, err);
 }
 
 static void add_tasks(job *self, const output *target, int64_t first, int64_t count, const float *values)
@@ -207,14 +204,9 @@ static void add_tasks(job *self, const output *target, int64_t first, int64_t co
 
 static vl_status run_tasks(job *self, vl_error *err)
 {
-    vl_pool_run(self->pool, (int64_t)self->tasks.count, run_task, self);
+    vl_status status = vl_pool_try(self->pool, (int64_t)self->tasks.count, run_task, self, err);
     self->tasks.count = 0;
-    for (int i = 0; i < vl_pool_size(self->pool); i++)
-        if (self->workers[i].err.status != VL_OK) {
-            *err = self->workers[i].err;
-            return err->status;
-        }
-    return VL_OK;
+    return status;
 }
 
 static bool is_trained(const vl_export *export, const output *entry)
