@@ -1,5 +1,6 @@
 /* Matmuls, as fixed tiles of the result that OpenBLAS computes on one thread each. */
 #include "kernels/cpu/operations.h"
+#include "kernels/operations/grouped_matmul.h"
 
 #include <cblas.h>
 #include <stdlib.h>
@@ -109,6 +110,42 @@ static void matmul_activate(const vl_kernels *k, const vl_matmul *matmul, vl_act
     vl_matmul_then_activate(k, matmul, kind, activated);
 }
 
+/* Grouped matmuls, as one plain matmul for each group. */
+
+static vl_tensor rows_of(vl_tensor x, vl_row_groups groups, int group)
+{
+    VL_ASSERT(groups.offsets[groups.count] == x.rows);
+    return vl_rows(x, groups.offsets[group], groups.offsets[group + 1] - groups.offsets[group]);
+}
+
+static vl_tensor matrix_of(vl_tensor stack, vl_row_groups groups, int group)
+{
+    VL_ASSERT(stack.rows % groups.count == 0);
+    return vl_rows(stack, group * (stack.rows / groups.count), stack.rows / groups.count);
+}
+
+static void multiply_groups(const vl_kernels *k, const vl_grouped_matmul *m)
+{
+    for (int group = 0; group < m->groups.count; group++) {
+        vl_matmul matmul = {rows_of(m->out.tensor, m->groups, group), rows_of(m->a, m->groups, group),
+                            matrix_of(m->b, m->groups, group), .transpose_b = m->transpose_b,
+                            .scale = m->scale};
+        if (!m->out.empty)
+            matmul.addend = matmul.out;
+        k->matmul->plain(k, &matmul);
+    }
+}
+
+static void accumulate_groups(const vl_kernels *k, vl_row_groups groups, vl_accumulator sum, vl_tensor a,
+                              vl_tensor b, float scale)
+{
+    for (int group = 0; group < groups.count; group++) {
+        vl_accumulator own = {matrix_of(sum.tensor, groups, group), sum.empty,
+                              sum.rounding_key ? vl_random(sum.rounding_key, (uint64_t)group) | 1 : 0};
+        k->matmul->accumulate(k, own, rows_of(a, groups, group), rows_of(b, groups, group), scale);
+    }
+}
+
 void vl_cpu_add_matmuls(vl_kernels *k)
 {
     openblas_set_num_threads(1);
@@ -120,5 +157,8 @@ void vl_cpu_add_matmuls(vl_kernels *k)
                                                      .activate_backward = vl_matmul_then_activate_backward,
                                                      .rotary = vl_matmul_then_rotary,
                                                      .and_gradient = vl_matmul_then_gradient};
+    static const vl_grouped_matmul_kernels grouped_kernels = {.plain = multiply_groups,
+                                                              .accumulate = accumulate_groups};
     k->matmul = &matmul_kernels;
+    k->grouped_matmul = &grouped_kernels;
 }

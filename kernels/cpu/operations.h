@@ -73,7 +73,6 @@ void vl_cpu_from_fp8(float *values, vl_tensor x, vl_cpu_run run);
 /* Each fills in its part of the table. */
 void vl_cpu_add_matmuls(vl_kernels *k);
 void vl_cpu_add_attention(vl_kernels *k);
-void vl_cpu_add_prefix_attention(vl_kernels *k);
 void vl_cpu_add_norms(vl_kernels *k);
 void vl_cpu_add_layers(vl_kernels *k);
 void vl_cpu_add_rows(vl_kernels *k);
@@ -84,6 +83,5 @@ void vl_cpu_add_convolution(vl_kernels *k);
 void vl_cpu_add_delta_rule(vl_kernels *k);
 void vl_cpu_add_gates(vl_kernels *k);
 void vl_cpu_add_routing(vl_kernels *k);
-void vl_cpu_add_grouped_matmuls(vl_kernels *k);
 void vl_cpu_add_kv_cache(vl_kernels *k);
 void vl_cpu_add_sampling(vl_kernels *k);

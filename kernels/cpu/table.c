@@ -172,7 +172,6 @@ vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings)
     snprintf(k->name, sizeof k->name, "CPU, %d thread%s", threads, vl_plural(threads));
     vl_cpu_add_matmuls(k);
     vl_cpu_add_attention(k);
-    vl_cpu_add_prefix_attention(k);
     vl_cpu_add_norms(k);
     vl_cpu_add_layers(k);
     vl_cpu_add_rows(k);
@@ -183,7 +182,6 @@ vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings)
     vl_cpu_add_delta_rule(k);
     vl_cpu_add_gates(k);
     vl_cpu_add_routing(k);
-    vl_cpu_add_grouped_matmuls(k);
     vl_cpu_add_kv_cache(k);
     vl_cpu_add_sampling(k);
     return k;

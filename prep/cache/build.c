@@ -8,7 +8,6 @@
 #include "prep/dataset/dataset.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
-#include "shared/base/progress.h"
 #include "shared/data/media_digest.h"
 #include "shared/files/files.h"
 #include "shared/wire/message.h"

@@ -4,8 +4,7 @@
 #include "prep/cache/shard.h"
 #include "prep/dataset/indexing/stamps.h"
 #include "shared/base/log.h"
-#include "shared/base/progress.h"
-#include "shared/data/patterns.h"
+#include "shared/data/listing.h"
 #include "shared/files/files.h"
 #include "shared/model/identity.h"
 

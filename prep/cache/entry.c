@@ -1,6 +1,6 @@
 #include "prep/cache/entry.h"
 
-#include "prep/image/formats/encode.h"
+#include "prep/image/formats/format.h"
 #include "prep/image/image.h"
 #include "proto/cache.pb-c.h"
 #include "shared/files/files.h"

@@ -1,6 +1,7 @@
 /* Opens a chat writer: chooses its templates, and finds their framing tokens. */
-#include "prep/chat/jinja/probe.h"
-#include "prep/chat/standard.h"
+#include "prep/chat/jinja/habits.h"
+#include "prep/chat/jinja/tokens.h"
+#include "prep/chat/writer.h"
 #include "shared/files/files.h"
 #include "shared/model/adapted.h"
 #include "shared/model/family.h"
@@ -10,6 +11,61 @@
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
+
+/* A standard template is one that writes what the family's built-in template does. Runs, caches and indexes
+ * that were made with the built-in one then stay valid. */
+
+/* Whether it is, byte for byte, one of the texts that the family's models are published with. The built-in
+ * template writes in its place, which takes less time. */
+static bool is_published_standard(const vl_template *built_in, const char *text)
+{
+    uint64_t hash = XXH3_64bits(text, strlen(text));
+    for (const uint64_t *known = built_in->jinja_hashes; known && *known; known++)
+        if (*known == hash)
+            return true;
+    return false;
+}
+
+static void write_placeholder(const vl_writing *writing, vl_sequence *sequence, int32_t medium)
+{
+    const char *text =
+        vl_placeholder(writing->media_form, writing->conversation->media.items[medium].is_video);
+    vl_sequence_markup(sequence, text, strlen(text));
+}
+
+static bool agree_on(const vl_chat_writer *writer, const char *letters)
+{
+    vl_conversation chat = vl_probe_chat(letters);
+    vl_media_form form = *writer->media_form;
+    form.write = write_placeholder;
+    vl_writing writing = vl_chat_writing(writer, &chat, NULL);
+    writing.media_form = &form;
+    writing.options = &(const vl_data_options){.answers_optional = true};
+
+    vl_sequence built = {writer->tokenizer, &writer->framing}, rendered = built;
+    vl_error err;
+    bool agree =
+        writer->template->write(&writing, &built, &err) == VL_OK &&
+        vl_jinja_write(&writer->own, &writing, &rendered, &err) == VL_OK &&
+        vl_sequence_break(&built) == vl_sequence_break(&rendered) &&
+        memcmp(built.ids.items, rendered.ids.items, built.ids.count * sizeof *built.ids.items) == 0 &&
+        memcmp(built.roles.data, rendered.roles.data, built.roles.size) == 0;
+    vl_sequence_free(&built);
+    vl_sequence_free(&rendered);
+    vl_conversation_free(&chat);
+    return agree;
+}
+
+/* Whether the writer's two templates give the same tokens and labels on a range of small chats. */
+static bool writes_as_built_in(const vl_chat_writer *writer)
+{
+    static const char *const chats[] = {"u",       "ua",     "sua",      "suauaua", "suau",    "SwUwAw",
+                                        "UwAwuar", "uAkuAk", "uaruarua", "UixaUia", "Uixvxia", "sUvauvia"};
+    for (size_t i = 0; i < VL_COUNT(chats); i++)
+        if (!agree_on(writer, chats[i]))
+            return false;
+    return true;
+}
 
 static bool is_given(const char *option)
 {
@@ -165,9 +221,9 @@ static void compare_with_built_in(vl_chat_writer *writer)
         return;
     writer->uses_built_in = !writer->options->chat_template &&
                             !is_given(writer->options->chat_template_kwargs) &&
-                            (vl_is_published_standard(writer->template, writer->jinja) ||
+                            (is_published_standard(writer->template, writer->jinja) ||
                              (family_text && strcmp(writer->jinja, family_text) == 0));
-    writer->is_standard = writer->uses_built_in || vl_writes_as_built_in(writer);
+    writer->is_standard = writer->uses_built_in || writes_as_built_in(writer);
 }
 
 /* With the special tokens that it may write. */
@@ -235,7 +291,7 @@ vl_status vl_chat_writer_open(vl_chat_writer *writer, const char *folder, const 
 
 void vl_chat_append_key(const vl_chat_writer *writer, vl_buffer *key)
 {
-    if (writer->is_standard && !vl_is_published_standard(writer->template, writer->jinja))
+    if (writer->is_standard && !is_published_standard(writer->template, writer->jinja))
         vl_buffer_printf(key, "\n%016" PRIx64, jinja_hash(writer));
 }
 

@@ -19,7 +19,7 @@ typedef struct {
     char *jinja; /* the Jinja template in force; if NULL, the rest is zero */
     vl_chat_template own;
     vl_chat_habits habits;
-    bool is_standard, uses_built_in; /* see standard.h */
+    bool is_standard, uses_built_in; /* see opening.c */
 } vl_chat_writer;
 
 /* Set the first three fields, whose objects must outlast the writer, and zero the rest. `adapter` may be

@@ -2,7 +2,6 @@
 #include "prep/dataset/indexing/obtain.h"
 #include "prep/dataset/indexing/stamps.h"
 #include "prep/samples/annotation.h"
-#include "prep/samples/missing_folder.h"
 #include "shared/base/log.h"
 #include "shared/base/random.h"
 #include "shared/files/files.h"

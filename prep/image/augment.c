@@ -1,6 +1,5 @@
 #include "prep/image/augment.h"
 
-#include "prep/image/pixels/orient.h"
 #include "shared/base/random.h"
 
 #include <math.h>

@@ -3,7 +3,7 @@
  * host is VL_IO, and a missing module is VL_FAILED. A function that fails leaves nothing to free. */
 #pragma once
 
-#include "prep/image/pixels/orient.h"
+#include "prep/image/pixels/pixels.h"
 #include "prep/image/source.h"
 
 /* All zero is plain use. */

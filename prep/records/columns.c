@@ -1,6 +1,6 @@
 #include "prep/records/columns.h"
 
-#include "shared/data/media_names.h"
+#include "shared/data/listing.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,7 @@
 #include "prep/records/compression.h"
 
 #include "shared/base/log.h"
-#include "shared/base/progress.h"
-#include "shared/data/file_hash.h"
+#include "shared/data/fingerprint.h"
 #include "shared/files/files.h"
 
 #include <fcntl.h>

@@ -1,6 +1,5 @@
 #include "prep/samples/annotation.h"
 
-#include "shared/files/files.h"
 #include "shared/text/html.h"
 #include "shared/text/json_text.h"
 

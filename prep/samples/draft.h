@@ -59,3 +59,7 @@ vl_record_size vl_draft_size(const vl_processor *processor, const vl_draft *draf
 vl_status vl_draft_finish(const vl_processor *processor, const vl_draft *draft, vl_sample *sample,
                           vl_error *err);
 void vl_draft_free(vl_draft *draft);
+
+/* Tells a lost file from a lost folder, such as a mount that has dropped. For a draft that has failed with
+ * `err`. True if the folder of one of its media is gone or empty, and then the message says so. */
+bool vl_draft_misses_folder(const vl_draft *draft, vl_error *err);

@@ -4,7 +4,7 @@
 #include "shared/model/adapted.h"
 #include "shared/model/folder.h"
 #include "shared/model/identity.h"
-#include "shared/model/score_head.h"
+#include "shared/model/sections.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -5,7 +5,6 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
 enum { DEFAULT_FPS = 2, DEFAULT_MIN_FRAMES = 4, DEFAULT_MAX_FRAMES = 768 };
 enum { FRAME_MIN_TOKENS = 128, FRAME_MAX_TOKENS = 768, CLIP_TOKENS = 16384 };

@@ -2,7 +2,6 @@
  * file. */
 #pragma once
 
-#include "prep/image/pixels/orient.h"
 #include "prep/video/video.h"
 
 enum { VL_VIDEO_MODULE_VERSION = 2 }; /* raise it with any change to the types below or in video.h */

@@ -33,3 +33,10 @@ vl_status vl_fingerprint_compare(const vl_fingerprint *first, const char *first_
 json_t *vl_fingerprint_to_json(const vl_fingerprint *fingerprint); /* an object of strings */
 vl_status vl_fingerprint_from_json(json_t *json, vl_fingerprint *out, vl_error *err);
 void vl_fingerprint_free(vl_fingerprint *fingerprint);
+
+/* The hash of a data file's whole content. That of a large file is remembered in the folder of the indexes,
+ * by the file's inode, size and times, so that only the first start reads it. Seeded by `hash`. `index_dir`
+ * is NULL for the usual one. */
+vl_status vl_data_file_hash(const char *path, const char *index_dir, uint64_t *hash, vl_error *err);
+
+char *vl_index_folder(const char *index_dir); /* the caller's */

@@ -1,4 +1,5 @@
-/* Which of a folder's files are its data, wherever the folder lies. */
+/* From the names and patterns in --data_path to files: which of a folder's files are its data, wherever the
+ * folder lies. */
 #pragma once
 
 #include "shared/data/pack.h"
@@ -20,6 +21,23 @@ bool vl_has_data_extension(const char *name, const char *extension);
 bool vl_names_data(const char *name);
 bool vl_names_metadata(const char *name); /* an imagefolder's table */
 bool vl_names_media(const char *name);
+/* By the extension, in any case. A bare extension such as "jpg" counts. */
+bool vl_names_a_picture(const char *name);
+bool vl_names_a_clip(const char *name);
 
 /* Whether the first `size` characters are just a split's name, such as "train". */
 bool vl_is_split_name(const char *name, size_t size);
+
+/* Appends `pattern` itself if a file has that name, and else the files that match it, in sorted order.
+ * Patterns are the shell's: * ? [a-c] {a,b} {00..15}. No match is an error. A folder stands for its shards of
+ * the split, or for itself if it holds only media. `left_out` counts those of other splits. */
+vl_status vl_pattern_expand(const char *pattern, vl_split split, vl_strings *paths, size_t *left_out,
+                            vl_error *err);
+
+/* Appends the pattern once for each number of its first range, such as {00..15}; or as it is. */
+void vl_pattern_unroll(const char *pattern, vl_strings *patterns);
+
+/* Appends the chosen shards' paths, or the folder's own. `place` names it in the error that it has no data.
+ */
+vl_status vl_listing_add_paths(const vl_listing *listing, const char *folder, const char *place,
+                               vl_strings *paths, vl_error *err);

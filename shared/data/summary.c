@@ -1,7 +1,7 @@
 #include "shared/data/summary.h"
 
 #include "shared/base/log.h"
-#include "shared/data/patterns.h"
+#include "shared/data/listing.h"
 #include "shared/files/files.h"
 #include "shared/options/catalog.h"
 #include "shared/text/chat_files.h"

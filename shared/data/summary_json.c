@@ -2,8 +2,6 @@
 #include "shared/data/summary.h"
 #include "shared/text/json_text.h"
 
-#include <stdlib.h>
-
 enum { SUMMARY_VERSION = 1 };
 
 /* An object that is being read or written. */

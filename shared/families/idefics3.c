@@ -1,6 +1,5 @@
 /* Idefics3 and SmolVLM, which share a model type, and SmolVLM2, which adds video: SigLIP on square tiles, one
  * linear layer on blocks of its patches, and Llama. */
-#include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
 #include "shared/model/processor.h"
 #include "shared/model/sections.h"

@@ -1,5 +1,4 @@
 /* mPLUG-Owl: CLIP, an abstractor that sums a picture up in a few tokens, and LLaMA. */
-#include "shared/model/presets/letters.h"
 #include "shared/model/presets/presets.h"
 #include "shared/model/processor.h"
 #include "shared/model/sections.h"

@@ -1,9 +1,6 @@
 #include "shared/families/qwen.h"
 
-#include "shared/model/presets/letters.h"
-
 #include <inttypes.h>
-#include <math.h>
 
 const vl_rename vl_qwen_renames[] = {{"visual.", "model.visual."}, {"model.", "model.language_model."}, {0}};
 

@@ -61,3 +61,12 @@ vl_status vl_qwen_write_tokenizer(const vl_model_config *config, const char *fol
 extern const vl_decoder_config vl_qwen2_decoder;
 /* Its config.json has the decoder's keys at the top. Takes `root` and `tower`. */
 json_t *vl_qwen2_config(const vl_preset *preset, json_t *root, int max_positions, json_t *tower);
+
+/* What Qwen3.5 keeps of Qwen3-VL: the tower, and the files of the processor. */
+void vl_qwen3_read_tower(vl_fields root, vl_tower_config *tower);
+extern const vl_qwen_processor vl_qwen3_processor;
+json_t *vl_qwen3_tower_entries(const vl_preset *preset);
+
+#define VL_QWEN3_FAMILY                                                                          \
+    VL_QWEN_FAMILY, .tower = "qwen3-vl", .pixel_rule = "qwen3-vl", .media_form = "qwen-stamped", \
+                    .coordinates = VL_QWEN_THOUSANDTHS, .details = &vl_qwen3_processor

@@ -1,6 +1,8 @@
 /* Qwen3.5, whose model type its successors share: Qwen3-VL's tower without DeepStack, and a decoder in which
  * three layers of Gated DeltaNet come before each layer of gated attention. */
-#include "shared/families/qwen3.h"
+#include "shared/families/qwen.h"
+
+#include <string.h>
 
 enum { ATTENTION_INTERVAL = 4 };
 
@@ -17,7 +19,8 @@ static void read_delta_net(vl_fields text, vl_decoder_config *decoder)
                        net->key_heads, net->value_heads);
 }
 
-void vl_qwen3_5_read(vl_fields root, vl_fields text, vl_model_config *config)
+/* `config->decoder` comes with the model type's default sizes. */
+static void read_both(vl_fields root, vl_fields text, vl_model_config *config)
 {
     vl_decoder_config *decoder = &config->decoder;
     decoder->vocabulary = VL_QWEN3_5_VOCABULARY;
@@ -42,11 +45,11 @@ void vl_qwen3_5_read(vl_fields root, vl_fields text, vl_model_config *config)
 static void read_config(vl_fields root, vl_fields text, vl_model_config *config)
 {
     config->decoder = (vl_decoder_config){32, 4096, 12288, 16, 4};
-    vl_qwen3_5_read(root, text, config);
+    read_both(root, text, config);
 }
 
 /* An answer after the last question begins with its thinking, and earlier ones lose theirs. */
-const char vl_qwen3_5_chat_template[] = VL_QWEN_JINJA_PARTS
+static const char chat_template[] = VL_QWEN_JINJA_PARTS
     "{% if tools or messages | selectattr('tool_calls') | list %}"
     "{{ raise_exception('tools need the published template; pass --chat_template') }}{% endif %}"
     "{% set last = namespace(question=0) %}"
@@ -68,8 +71,9 @@ static json_t *layer_types(int layers)
     return types;
 }
 
-vl_status vl_qwen3_5_describe(const vl_family *family, const vl_preset *preset, const char *architecture,
-                              int value_heads, json_t *more, vl_model_documents *documents, vl_error *err)
+/* Takes `more`, further entries for text_config, which may be NULL. */
+static vl_status describe(const vl_family *family, const vl_preset *preset, const char *architecture,
+                          int value_heads, json_t *more, vl_model_documents *documents, vl_error *err)
 {
     bool tiny = vl_preset_is_tiny(preset);
     json_t *rotary = json_pack("{s:s, s:f, s:f, s:b, s:o}", "rope_type", "default", "rope_theta", 1e7,
@@ -104,11 +108,53 @@ static const vl_preset presets[] = {
 static vl_status describe_preset(const vl_family *family, const vl_preset *preset,
                                  vl_model_documents *documents, vl_error *err)
 {
-    return vl_qwen3_5_describe(family, preset, "Qwen3_5", *(const int *)preset->details, NULL, documents,
-                               err);
+    return describe(family, preset, "Qwen3_5", *(const int *)preset->details, NULL, documents, err);
 }
 
+#define BOTH_TYPES VL_QWEN3_FAMILY, .chat_template = chat_template, .unused_prefix = "mtp."
+
 const vl_family vl_qwen3_5_family = {
-    VL_QWEN3_5_FAMILY,   .name = "qwen3.5",  .model_type = "qwen3_5",
+    BOTH_TYPES,          .name = "qwen3.5",  .model_type = "qwen3_5",
     .read = read_config, .presets = presets, .describe_preset = describe_preset,
+};
+
+/* Qwen3.5 with a mixture of experts in every layer, and a shared expert beside them. */
+
+static void read_moe_config(vl_fields root, vl_fields text, vl_model_config *config)
+{
+    vl_decoder_config *decoder = &config->decoder;
+    *decoder = (vl_decoder_config){40, 2048, 512, 16, 2, .experts = {256, 8, 512}};
+    read_both(root, text, config);
+    vl_read_experts(text, &decoder->experts);
+    decoder->experts.shared_width = vl_field_size(text, "shared_expert_intermediate_size", 512, VL_MAX_WIDTH);
+    memset(decoder->feed_forwards, VL_EXPERTS, (size_t)decoder->layers);
+}
+
+// clang-format off
+static const vl_preset moe_presets[] = {
+    {"qwen3.5-moe-tiny", { 2,  128,  64,  2}, 1, VL_TINY_VOCABULARY, false, { 2,  128,  512,  2}},
+    {"qwen3.5-35b-a3b",  {40, 2048, 512, 16}, 2, 248320,             false, {27, 1152, 4304, 16}},
+    {0},
+};
+// clang-format on
+
+/* A preset's MLP width is that of each expert. */
+static vl_status describe_moe_preset(const vl_family *family, const vl_preset *preset,
+                                     vl_model_documents *documents, vl_error *err)
+{
+    bool tiny = vl_preset_is_tiny(preset);
+    int width = preset->decoder.mlp_width;
+    json_t *experts =
+        json_pack("{s:i, s:i, s:i, s:i}", "num_experts", tiny ? 8 : 256, "num_experts_per_tok", tiny ? 2 : 8,
+                  "moe_intermediate_size", width, "shared_expert_intermediate_size", width);
+    return describe(family, preset, "Qwen3_5Moe", tiny ? 4 : 32, experts, documents, err);
+}
+
+const vl_family vl_qwen3_5_moe_family = {
+    BOTH_TYPES,
+    .name = "qwen3.5-moe",
+    .model_type = "qwen3_5_moe",
+    .read = read_moe_config,
+    .presets = moe_presets,
+    .describe_preset = describe_moe_preset,
 };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "shared/wire/keys.h"
-#include "shared/wire/monitor.h"
+#include "shared/wire/socket.h"
 
 typedef struct {
     uint64_t ticket;

@@ -1,4 +1,4 @@
-#include "shared/hub/environment.h"
+#include "shared/hub/transfer.h"
 
 #include "shared/files/files.h"
 

@@ -3,7 +3,7 @@
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 #include "shared/files/files.h"
-#include "shared/hub/blob.h"
+#include "shared/hub/transfer.h"
 
 #include <stdlib.h>
 #include <string.h>

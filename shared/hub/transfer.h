@@ -1,11 +1,23 @@
-/* Requests to the hub. The token goes only to the endpoint's own scheme, host and port, wherever redirects
- * lead. A busy server or a broken network is tried five more times, over 23 s or as long as the server asks,
- * and then gives VL_IO. Safe from any thread. */
+/* Requests to the hub, and downloads into its cache. The token goes only to the endpoint's own scheme, host
+ * and port, wherever redirects lead. A busy server or a broken network is tried five more times, over 23 s or
+ * as long as the server asks, and then gives VL_IO. Safe from any thread. */
 #pragma once
 
-#include "shared/base/progress.h"
+#include "shared/base/log.h"
 #include "shared/files/json.h"
-#include "shared/hub/environment.h"
+
+/* What huggingface_hub's environment variables say, read as it reads them. */
+typedef struct {
+    char *endpoint, *cache;
+    char *token;         /* NULL if there is none */
+    const char *offline; /* the variable that forbids requests, or NULL */
+    bool without_links;
+    long answer_seconds, stall_seconds; /* for a description, and for a download */
+} vl_hub_environment;
+
+/* `cache_dir`, which may be NULL, goes before the variables. */
+vl_hub_environment vl_hub_environment_read(const char *cache_dir, bool for_dataset);
+void vl_hub_environment_free(vl_hub_environment *hub);
 
 typedef struct {
     enum {
@@ -32,3 +44,16 @@ vl_status vl_hub_download(const vl_hub_environment *hub, const char *address, co
 /* An answer of the hub's API. `next_page` is NULL after the last page. Both are the caller's. */
 vl_status vl_hub_query(const vl_hub_environment *hub, const char *address, json_t **out, char **next_page,
                        vl_error *err);
+
+/* Brings one file into the cache: its content to ROOT/blobs/DIGEST, with a link to that in the snapshot, or
+ * straight to the snapshot on a mount without links. Any number of processes may do so at once. Where locks
+ * work one of them downloads, and where they do not, each downloads under a name of its own. */
+typedef struct {
+    const char *root, *snapshot; /* of the repository, and of its commit */
+    const char *name;
+    char *address;
+    vl_hub_file facts;
+} vl_hub_blob;
+
+vl_status vl_hub_blob_fetch(const vl_hub_environment *hub, const vl_hub_blob *blob, vl_progress *progress,
+                            vl_error *err);

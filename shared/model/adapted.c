@@ -9,7 +9,6 @@
 #include "shared/options/catalog.h"
 #include "shared/text/chat_files.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

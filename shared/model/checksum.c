@@ -1,7 +1,7 @@
 #include "shared/model/checksum.h"
 
+#include "shared/base/log.h"
 #include "shared/base/pool.h"
-#include "shared/base/progress.h"
 #include "shared/files/files.h"
 
 #include <inttypes.h>

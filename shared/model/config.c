@@ -1,6 +1,5 @@
 #include "shared/files/files.h"
 #include "shared/model/family.h"
-#include "shared/model/score_head.h"
 #include "shared/model/sections.h"
 
 #include <stdio.h>

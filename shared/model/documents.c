@@ -2,8 +2,6 @@
 
 #include "shared/files/files.h"
 
-#include <stdlib.h>
-
 const char *vl_document_name(vl_document document)
 {
     static const char *const names[VL_DOCUMENTS] = {"config.json", "generation_config.json",

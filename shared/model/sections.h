@@ -29,3 +29,10 @@ int32_t vl_head_size_of(vl_fields fields, const char *heads_key, int32_t width, 
 
 /* A token's id, which must be in the decoder's vocabulary, or -1. */
 int32_t vl_read_token(vl_fields fields, const char *key, int32_t fallback, const vl_model_config *config);
+
+/* How config.json describes a score head, in the keys that transformers reads. */
+void vl_score_head_read(vl_fields root, vl_score_head_config *head);
+/* `labels` names its outputs, and may be NULL. */
+void vl_score_head_write(const vl_score_head_config *head, const vl_strings *labels, json_t *file);
+/* Those names, if a model's files have them. `adapter` may be NULL. */
+vl_status vl_score_head_labels(const char *folder, const char *adapter, vl_strings *labels, vl_error *err);

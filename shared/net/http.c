@@ -2,7 +2,6 @@
 #include "shared/files/files.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 
 enum { CONNECT_SECONDS = 30, STALL_SECONDS = 60, STALL_BYTES_PER_SECOND = 100, MAX_REDIRECTS = 8 };
 

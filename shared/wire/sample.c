@@ -1,7 +1,6 @@
 #include "shared/wire/sample.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 Vl__Sample *vl_sample_to_proto(const vl_sample *sample)
 {

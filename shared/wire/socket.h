@@ -35,3 +35,18 @@ typedef struct {
 /* False if none is waiting. Frames beyond the first `max_frames` are dropped. */
 bool vl_socket_receive(void *socket, size_t max_frames, vl_message *message);
 void vl_message_free(vl_message *message); /* and zeroes it */
+
+/* What happens to a socket's connections, which ZeroMQ otherwise keeps to itself. */
+typedef struct {
+    void *watched, *events; /* NULL until it is open */
+} vl_monitor;
+
+typedef struct {
+    int kind;  /* a ZMQ_EVENT_ */
+    int value; /* a file descriptor or a code, by the kind */
+} vl_socket_event;
+
+/* Before the socket binds or connects. `kinds` is a mask. */
+vl_status vl_monitor_open(vl_monitor *monitor, void *context, void *socket, int kinds, vl_error *err);
+bool vl_monitor_next(const vl_monitor *monitor, vl_socket_event *event); /* false if none is waiting */
+void vl_monitor_close(vl_monitor *monitor);                              /* before the socket */

@@ -1,5 +1,5 @@
 /* The parsers that vltune has of its own for images: EXIF, XMP, signatures and the formats' headers. */
-#include "prep/image/formats/exif.h"
+#include "prep/image/formats/format.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* A data file's bytes: the scanner, which must not care where its pieces end, then the parser and the reader.
  */
 #include "prep/records/containers/json_scanner.h"
-#include "prep/records/parse.h"
+#include "prep/records/fields.h"
 #include "prep/records/reader.h"
 #include "shared/data/task.h"
 

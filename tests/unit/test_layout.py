@@ -31,27 +31,33 @@ VARYING = {
 }
 TEXT_COMPARISON = r"(?:cmp|str(?:case)?str|_starts_with|_ends_with)\("
 
+
 @functools.cache
 def code(text):
     """Without comments."""
     literal = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
     return re.sub(rf"({literal})|/\*.*?\*/|//[^\n]*", lambda found: found[1] or "", text, flags=re.S)
 
+
 @functools.cache
 def matches(patterns, text):
     return [match for pattern in patterns for match in re.findall(pattern, code(text), re.M)]
 
+
 def includes(sources):
     return [(path, name) for path, text in sources.items() for name in re.findall(r'#include "(.+)"', text)]
+
 
 def wrong_includes(sources):
     return [
         pair for pair in includes(sources) if pair[1].split("/")[0] not in MAY_INCLUDE[pair[0].split("/")[0]]
     ]
 
+
 def stray_cuda(sources):
     using = [path for path, text in sources.items() if re.search("#include <cu[db]", text)]
     return [path for path in using if not path.startswith("kernels/cuda/")]
+
 
 def folder_cycle(sources):
     """The includes along one cycle. A folder and its subfolder are two folders."""
@@ -66,6 +72,7 @@ def folder_cycle(sources):
         folders = error.args[1]
         return [graph[including][included] for included, including in zip(folders, folders[1:], strict=False)]
     return []
+
 
 def comparisons(sources):
     """Outside its home, no code names a row or its name, or compares the selecting field with a constant."""
@@ -91,6 +98,7 @@ def comparisons(sources):
                 found += [(path, match) for match in matches(tuple(patterns), text)]
     return found
 
+
 def ambiguous_types(sources):
     """Of those that other files can see. The two back ends each define the kernels' opaque types."""
     places = defaultdict(set)
@@ -109,10 +117,12 @@ def ambiguous_types(sources):
         if len(paths) > 1 and sorted("/".join(path.split("/")[:2]) for path in paths) != sorted(back_ends)
     }
 
+
 def spread_of_classification(sources):
     naming = [path for path, text in sources.items() if "classif" in text.lower()]
     outside = [path for path in naming if not path.startswith("train/objectives/")]
     return outside if len(outside) > 5 else []
+
 
 FAULTS = [
     (wrong_includes, {"shared/base/a.c": '#include "prep/main.h"'}),
@@ -137,9 +147,11 @@ FAULTS = [
     (spread_of_classification, {f"train/{n}.c": "/* A classifier. */" for n in range(6)}),
 ]
 
+
 @pytest.mark.parametrize("rule", dict.fromkeys(rule for rule, _ in FAULTS))
 def test_the_sources_keep_the_rule(rule):
     assert not rule(SOURCES)
+
 
 @pytest.mark.parametrize(("rule", "fault"), FAULTS)
 def test_a_planted_fault_is_found(rule, fault):

@@ -5,7 +5,6 @@
 #include "shared/model/checksum.h"
 #include "train/checkpoint/folder.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>

@@ -2,7 +2,6 @@
 
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
-#include "shared/base/progress.h"
 #include "shared/files/files.h"
 #include "shared/model/checksum.h"
 

@@ -1,7 +1,6 @@
 #include "train/inference/inference.h"
 
 #include "shared/base/log.h"
-#include "shared/base/progress.h"
 #include "shared/files/json.h"
 #include "train/inference/scoring.h"
 #include "train/page/answers.h"

@@ -1,7 +1,6 @@
 #include "train/inference/inference.h"
 
 #include "shared/base/log.h"
-#include "shared/base/progress.h"
 #include "shared/files/files.h"
 #include "shared/model/safetensors.h"
 #include "shared/options/catalog.h"

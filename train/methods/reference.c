@@ -1,7 +1,6 @@
 #include "train/methods/reference.h"
 
 #include "shared/base/log.h"
-#include "shared/base/progress.h"
 #include "shared/files/files.h"
 
 #include <math.h>

@@ -2,7 +2,6 @@
  * next steps then learns from one part of it, through all parts as often as --num_iterations says. */
 #include "shared/base/log.h"
 #include "shared/base/random.h"
-#include "shared/files/json.h"
 #include "train/methods/advantages.h"
 #include "train/objectives/grpo.h"
 #include "train/session/signals.h"

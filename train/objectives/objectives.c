@@ -2,7 +2,6 @@
 
 #include "shared/options/catalog.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static const vl_objective *const objectives[VL_TASKS] = {&vl_sft_objective, &vl_classify_objective,

@@ -1,9 +1,6 @@
 #include "train/ranks/collectives.h"
 
-#include "train/ranks/nccl.h"
-
 #include <stdlib.h>
-#include <string.h>
 
 enum { CHUNK_VALUES = 1 << 18 };
 

@@ -25,3 +25,10 @@ struct vl_collectives {
 /* All ranks call it together. NCCL takes device memory of its own here, so ask for free_bytes afterwards. */
 vl_status vl_collectives_open(vl_ranks *ranks, const vl_kernels *kernels, vl_collectives **out,
                               vl_error *err);
+
+/* The table of collectives over NCCL 2.14 or newer. The library is loaded here, so one GPU needs none. */
+
+/* Changes the environment, so it must come before any thread is started. */
+void vl_nccl_set_defaults(void);
+
+vl_status vl_nccl_open(vl_ranks *ranks, const vl_kernels *kernels, vl_collectives **out, vl_error *err);

@@ -1,4 +1,4 @@
-#include "train/ranks/nccl.h"
+#include "train/ranks/collectives.h"
 
 #include "shared/base/log.h"
 #include "train/ranks/watch.h"

@@ -1,8 +1,8 @@
 #include "train/ranks/ranks.h"
 
 #include "shared/files/files.h"
-#include "train/ranks/nccl.h"
-#include "train/ranks/rendezvous.h"
+#include "train/ranks/collectives.h"
+#include "train/ranks/link.h"
 #include "train/ranks/watch.h"
 
 #include <math.h>

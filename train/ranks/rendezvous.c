@@ -1,4 +1,4 @@
-#include "train/ranks/rendezvous.h"
+#include "train/ranks/link.h"
 
 #include "shared/base/log.h"
 #include "shared/files/files.h"

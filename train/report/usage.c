@@ -4,9 +4,7 @@
 #include "shared/files/files.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 /* More than the driver takes for kernels that it loads on first use. */
 enum { MOST_DRIVER_BYTES = VL_GIB };

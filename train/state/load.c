@@ -3,7 +3,6 @@
 #include "kernels/operations/add.h"
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
-#include "shared/base/progress.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

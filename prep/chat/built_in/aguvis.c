@@ -1,7 +1,7 @@
 /* Aguvis's template: a turn's pictures come first, and an answer names its recipient and says whether it
  * ends the agent's turn. An answer is trained with its heading. */
 #include "prep/chat/built_in/qwen.h"
-#include "prep/records/parse.h"
+#include "prep/records/fields.h"
 #include "shared/text/tokenizers/spaces.h"
 
 static const char *const framing[] = {VL_QWEN_FRAMING, "<|recipient|>", "<|diff_marker|>", NULL};

@@ -1,8 +1,8 @@
 /* StreamingVLM's template: the transcript so far, and then a turn for each chunk of the clip, which is
  * answered by the words spoken in it. A record without a transcript is a chat after that history. */
 #include "prep/chat/built_in/qwen.h"
-#include "prep/chat/media/qwen.h"
-#include "prep/records/parse.h"
+#include "prep/chat/media/forms.h"
+#include "prep/records/fields.h"
 #include "shared/text/tokenizers/spaces.h"
 
 #include <stdio.h>

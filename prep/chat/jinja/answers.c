@@ -1,4 +1,4 @@
-#include "prep/chat/jinja/answers.h"
+#include "prep/chat/jinja/tokens.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "prep/chat/jinja/losses.h"
+#include "prep/chat/jinja/tokens.h"
 
 #include "shared/text/tokenizers/spaces.h"
 

@@ -1,7 +1,5 @@
 #include "prep/chat/jinja/tokens.h"
 
-#include "prep/chat/jinja/answers.h"
-#include "prep/chat/jinja/losses.h"
 #include "shared/base/log.h"
 
 #include <stdlib.h>

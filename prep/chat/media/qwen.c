@@ -1,5 +1,3 @@
-#include "prep/chat/media/qwen.h"
-
 #include "prep/chat/media/forms.h"
 
 #include <stdio.h>

@@ -3,7 +3,6 @@
 
 #include "prep/chat/sequence/framing.h"
 #include "prep/chat/sequence/notices.h"
-#include "prep/chat/sequence/phrases.h"
 #include "shared/model/config.h"
 
 /* One of the sample's media: all of a conversation's medium, or some frames of a clip. */

@@ -3,7 +3,6 @@
 #include "shared/base/log.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 void vl_record_runs_add(vl_record_runs *runs, int64_t record, uint32_t file, vl_block_place block)
 {

@@ -7,7 +7,6 @@
 #include "prep/dataset/indexing/unused.h"
 #include "prep/image/source.h"
 #include "shared/base/log.h"
-#include "shared/base/progress.h"
 #include "shared/base/random.h"
 #include "shared/data/media_digest.h"
 

@@ -1,14 +1,13 @@
 #include "prep/dataset/indexing/index_file.h"
 
 #include "shared/base/log.h"
-#include "shared/data/file_hash.h"
+#include "shared/data/fingerprint.h"
 #include "shared/files/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 #include "prep/dataset/indexing/splits.h"
 
-#include "prep/index/shuffle.h"
+#include "prep/index/order.h"
 #include "shared/base/random.h"
 
 #include <inttypes.h>

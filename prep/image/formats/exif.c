@@ -1,4 +1,4 @@
-#include "prep/image/formats/exif.h"
+#include "prep/image/formats/format.h"
 
 #include <ctype.h>
 

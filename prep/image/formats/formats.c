@@ -1,6 +1,7 @@
 /* Tells formats apart by content, and names the files that people take for pictures and vltune cannot read.
  */
 #include "prep/image/formats/format.h"
+#include "prep/image/formats/module.h"
 
 #include <ctype.h>
 
@@ -95,4 +96,21 @@ vl_status vl_image_format_find(vl_bytes file, const vl_image_format **format, vl
     if (other)
         return vl_fail(err, VL_BAD_DATA, "not an image but %s", other);
     return vl_fail(err, VL_BAD_DATA, "not a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF image, nor a PDF");
+}
+
+/* Modules */
+
+vl_status vl_module_read_header(vl_lazy_module *module, vl_bytes file, vl_image_header *header, vl_error *err)
+{
+    const vl_picture_module *entries;
+    VL_TRY(vl_module_get(module, (const void **)&entries, err));
+    return entries->read_header ? entries->read_header(file, header, err) : VL_OK;
+}
+
+vl_status vl_module_decode(vl_lazy_module *module, vl_bytes file, const vl_image_header *header,
+                           vl_raster *raster, vl_error *err)
+{
+    const vl_picture_module *entries;
+    VL_TRY(vl_module_get(module, (const void **)&entries, err));
+    return entries->decode(file, header, raster, err);
 }

@@ -1,6 +1,5 @@
 /* JPEG through libjpeg-turbo, with the settings that Pillow uses. */
-#include "prep/image/formats/encode.h"
-#include "prep/image/formats/exif.h"
+#include "prep/image/formats/format.h"
 
 #include <setjmp.h>
 #include <stdio.h>

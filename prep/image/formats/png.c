@@ -1,6 +1,5 @@
 /* PNG through libpng. As in Pillow, gamma and colour profiles are ignored. */
 #include "prep/image/formats/png.h"
-#include "prep/image/formats/encode.h"
 
 #include <png.h>
 #include <string.h>

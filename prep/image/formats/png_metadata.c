@@ -1,5 +1,5 @@
 /* A PNG's orientation. It may lie in three kinds of chunk, before or after the pixels. */
-#include "prep/image/formats/exif.h"
+#include "prep/image/formats/format.h"
 #include "prep/image/formats/png.h"
 
 #include <ctype.h>

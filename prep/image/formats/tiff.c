@@ -1,5 +1,5 @@
 /* TIFF through libtiff: the first picture of a file. */
-#include "prep/image/formats/exif.h"
+#include "prep/image/formats/format.h"
 
 #include <pthread.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* WebP through libwebp. An animation gives its first frame. */
-#include "prep/image/formats/exif.h"
+#include "prep/image/formats/format.h"
 
 #include <webp/demux.h>
 

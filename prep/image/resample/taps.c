@@ -1,4 +1,4 @@
-#include "prep/image/resample/taps.h"
+#include "prep/image/resample/passes.h"
 
 #include <math.h>
 #include <stdlib.h>

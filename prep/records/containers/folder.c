@@ -2,7 +2,6 @@
  * that it lies in. A span's offset is its place among them. */
 #include "prep/records/container.h"
 #include "shared/data/listing.h"
-#include "shared/data/media_names.h"
 #include "shared/files/files.h"
 #include "shared/text/json_text.h"
 

@@ -1,6 +1,6 @@
 /* A JSON array, and JSON lines. A span is a record's bytes, and the line on which they start. */
 #include "prep/records/containers/json_scanner.h"
-#include "prep/records/parse.h"
+#include "prep/records/fields.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -4,7 +4,7 @@
 #include "prep/records/compression.h"
 #include "prep/records/container.h"
 #include "prep/records/containers/tar_fields.h"
-#include "prep/records/parse.h"
+#include "prep/records/fields.h"
 #include "shared/files/files.h"
 
 #include <archive.h>

@@ -1,7 +1,7 @@
 #include "prep/records/containers/tar_fields.h"
 
-#include "prep/records/parse.h"
-#include "shared/data/media_names.h"
+#include "prep/records/fields.h"
+#include "shared/data/listing.h"
 #include "shared/files/files.h"
 #include "shared/text/json_text.h"
 

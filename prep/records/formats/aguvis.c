@@ -1,6 +1,6 @@
 /* Aguvis's format: "conversations" whose answers have a recipient, in files that a YAML mix may list. */
+#include "prep/records/fields.h"
 #include "prep/records/formats/media.h"
-#include "prep/records/parse.h"
 #include "prep/records/reader.h"
 #include "prep/records/remote.h"
 #include "shared/files/files.h"

@@ -1,11 +1,10 @@
 #include "prep/records/formats/batches.h"
 
-#include "prep/records/parse.h"
+#include "prep/records/fields.h"
 #include "prep/records/remote.h"
 #include "shared/base/log.h"
 #include "shared/options/value.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,12 +1,6 @@
 /* The default format: a chat in any of the shapes of shapes.c, with its media beside it or within it. */
-#include "prep/records/formats/messages.h"
-#include "prep/records/formats/pairs.h"
-#include "prep/records/formats/proposal.h"
-#include "prep/records/formats/shapes.h"
-#include "prep/records/formats/tools.h"
+#include "prep/records/formats/chat.h"
 #include "shared/data/task.h"
-
-#include <string.h>
 
 static bool is_filled(const json_t *value)
 {

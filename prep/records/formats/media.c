@@ -1,7 +1,7 @@
 #include "prep/records/formats/media.h"
 
 #include "shared/base/log.h"
-#include "shared/data/media_names.h"
+#include "shared/data/listing.h"
 
 #include <limits.h>
 #include <string.h>

@@ -1,7 +1,6 @@
-#include "prep/records/formats/messages.h"
+#include "prep/records/formats/chat.h"
 
-#include "prep/records/formats/tools.h"
-#include "shared/data/media_names.h"
+#include "shared/data/listing.h"
 
 #include <stdlib.h>
 #include <string.h>

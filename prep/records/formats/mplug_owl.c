@@ -1,6 +1,6 @@
 /* mPLUG-Owl's format: one "text" with "Human: " and "AI: " at the starts of lines, and its "image". */
+#include "prep/records/fields.h"
 #include "prep/records/formats/media.h"
-#include "prep/records/parse.h"
 #include "prep/records/reader.h"
 
 #include <string.h>

@@ -1,7 +1,7 @@
 /* olmOCR's format: a request with a page's picture and a prompt, and as its answer the batch's result. */
+#include "prep/records/fields.h"
 #include "prep/records/formats/batches.h"
 #include "prep/records/formats/media.h"
-#include "prep/records/parse.h"
 #include "shared/data/task.h"
 #include "shared/files/json.h"
 #include "shared/text/tokenizers/spaces.h"

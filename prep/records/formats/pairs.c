@@ -1,6 +1,4 @@
-#include "prep/records/formats/pairs.h"
-
-#include "prep/records/formats/messages.h"
+#include "prep/records/formats/chat.h"
 
 static json_t *role_in(const json_t *message)
 {

@@ -1,7 +1,7 @@
-#include "prep/records/formats/proposal.h"
+#include "prep/records/formats/chat.h"
 
 #include "prep/records/formats/media.h"
-#include "shared/data/media_names.h"
+#include "shared/data/listing.h"
 #include "shared/data/task.h"
 #include "shared/text/json_text.h"
 

@@ -1,6 +1,6 @@
 /* Qwen2-VL-Finetune's format: the default one, but that a mark swallows a line end on either side, an image
  * hides a video, and paths are tried as they stand. */
-#include "prep/records/parse.h"
+#include "prep/records/fields.h"
 #include "prep/records/reader.h"
 
 #include <string.h>

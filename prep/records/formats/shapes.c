@@ -1,8 +1,7 @@
-#include "prep/records/formats/shapes.h"
+#include "prep/records/formats/chat.h"
 
+#include "prep/records/fields.h"
 #include "prep/records/formats/media.h"
-#include "prep/records/formats/proposal.h"
-#include "prep/records/parse.h"
 #include "shared/data/task.h"
 #include "shared/text/json_text.h"
 

@@ -1,11 +1,10 @@
 /* StreamingVLM's format: each line is a list of messages, and a file beside it lists the lines' offsets. An
  * answer with a "text_stream" is a timed transcript, which the template deals to the clip's frames. */
+#include "prep/records/fields.h"
 #include "prep/records/formats/media.h"
-#include "prep/records/parse.h"
 #include "prep/records/reader.h"
 #include "shared/base/log.h"
 #include "shared/files/files.h"
-#include "shared/files/json.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

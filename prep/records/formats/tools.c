@@ -1,6 +1,6 @@
-#include "prep/records/formats/tools.h"
+#include "prep/records/formats/chat.h"
 
-#include "prep/records/parse.h"
+#include "prep/records/fields.h"
 
 typedef vl_status item_reader(json_t *item, json_t **out, vl_error *err);
 

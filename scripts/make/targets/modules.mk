@@ -8,7 +8,7 @@ PDF ?= $(call has_package,poppler-glib)
 
 comma := ,
 run_path = $(patsubst -L%,-Wl$(comma)-rpath$(comma)%,$(shell pkg-config --libs-only-L $(1)))
-MODULE_BASE := $(call objects,prep/image/pixels/orient.c prep/image/pixels/pixels.c shared/base/error.c shared/base/memory.c)
+MODULE_BASE := $(call objects,prep/image/pixels/pixels.c shared/base/error.c shared/base/memory.c)
 
 # $(call module,NAME,SOURCES,PACKAGES). Its packages' headers come first, since another package may name a folder that
 # also holds the system's release of them.

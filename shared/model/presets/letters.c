@@ -1,13 +1,10 @@
-#include "shared/model/presets/letters.h"
+#include "shared/model/presets/presets.h"
 
 #include "shared/files/files.h"
-#include "shared/model/documents.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "shared/text/tokenizers/sentencepiece.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { LETTERS = 26, STARTS = LETTERS + 1, LONGEST_RUN = 8 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shared/model/family.h"
+#include "shared/text/tokenizers/description.h"
 
 /* `name` is such as "qwen2-vl-2b" or "qwen3-vl-tiny"; the error for any other lists them all. */
 vl_status vl_preset_config(const char *name, vl_model_config *config, vl_error *err);
@@ -26,3 +27,17 @@ json_t *vl_stack_entries(const vl_stack_sizes *sizes);
 json_t *vl_decoder_entries(const vl_preset *preset, int max_positions, int begin, int end);
 /* `architecture` is transformers' class without "ForConditionalGeneration". */
 json_t *vl_root_entries(const vl_preset *preset, const char *model_type, const char *architecture);
+
+/* Tokenizers for models with random weights. Beside a family's special tokens, they have the bytes and then
+ * every run of small letters, shortest first. */
+
+/* The content of a tokenizer.json, whose `count` special tokens have the ids from `first` on. It takes the
+ * normalizer, which may be NULL, and the pre-tokenizer. */
+json_t *vl_letters_byte_level(const char *const *special, int count, int32_t first, json_t *normalizer,
+                              json_t *pre_tokenizer);
+
+/* Writes Llama's tokenizer.model and tokenizer_config.json. */
+vl_status vl_letters_sentencepiece_write(int32_t vocabulary, const char *folder, vl_error *err);
+
+/* Takes `content`. */
+vl_status vl_tokenizer_file_write(const char *folder, const char *name, json_t *content, vl_error *err);

@@ -1,6 +1,6 @@
 #include "shared/text/jinja/builtins.h"
 
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 const jinja_builtin *jinja_find_in(const jinja_builtin *table, jinja_value name)
 {

@@ -1,5 +1,5 @@
 /* The % operator and str.format(), with widths, precisions and the usual conversions. */
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 #include <ctype.h>
 #include <inttypes.h>

@@ -1,7 +1,6 @@
 #include "shared/text/jinja/interpreter.h"
 
 #include "shared/text/jinja/builtins.h"
-#include "shared/text/jinja/print.h"
 
 typedef struct {
     uint64_t key;

@@ -1,4 +1,4 @@
-#include "shared/text/jinja/lexer.h"
+#include "shared/text/jinja/parser.h"
 
 #include "shared/text/jinja/text.h"
 #include "shared/text/tokenizer.h"

@@ -1,7 +1,7 @@
 /* Filters of lists, dicts and whatever else a loop can read. */
 #include "shared/text/jinja/builtins.h"
 #include "shared/text/jinja/operators.h"
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 static jinja_value collection_of(jinja_run *run, jinja_kind kind, jinja_list items)
 {

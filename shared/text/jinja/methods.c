@@ -1,7 +1,7 @@
 /* The methods of strings, lists, dicts and loops. The sandbox allows none that changes its object. */
 #include "shared/text/jinja/builtins.h"
 #include "shared/text/jinja/operators.h"
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 #include <utf8proc.h>
 

@@ -1,7 +1,7 @@
 #include "shared/text/jinja/operators.h"
 
 #include "shared/text/jinja/builtins.h"
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 #include <math.h>
 

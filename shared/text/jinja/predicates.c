@@ -1,7 +1,7 @@
 /* Jinja's tests, which follow `is`. */
 #include "shared/text/jinja/builtins.h"
 #include "shared/text/jinja/operators.h"
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 #define KIND(name) (1 << JINJA_##name)
 

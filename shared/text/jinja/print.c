@@ -1,4 +1,4 @@
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 #include "shared/text/json_text.h"
 

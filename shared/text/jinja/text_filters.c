@@ -1,7 +1,7 @@
 /* Filters of one value: text, numbers, defaults and JSON. */
 #include "shared/text/jinja/builtins.h"
 #include "shared/text/jinja/operators.h"
-#include "shared/text/jinja/print.h"
+#include "shared/text/jinja/text.h"
 
 #include <errno.h>
 #include <math.h>

@@ -1,7 +1,5 @@
 #include "shared/text/tokenizers/byte_level.h"
 
-#include "shared/files/json.h"
-#include "shared/text/tokenizers/nfc.h"
 #include "shared/text/tokenizers/pre_tokenizer.h"
 
 #include <stdatomic.h>

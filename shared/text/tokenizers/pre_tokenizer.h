@@ -1,5 +1,5 @@
-/* The pre-tokenizer of tokenizer.json: steps that cut a text into the words within which BPE merges. Each
- * step cuts the pieces that the one before it left. */
+/* What comes before BPE in tokenizer.json: normalisation, and the pre-tokenizer, whose steps cut a text into
+ * the words within which BPE merges. Each step cuts the pieces that the one before it left. */
 #pragma once
 
 #include "shared/base/memory.h"
@@ -17,3 +17,6 @@ typedef void vl_word_taker(void *context, const char *word, size_t size);
 /* Hands over the words of a valid UTF-8 text in their order. None is empty, and no byte is left out. */
 vl_status vl_pre_tokenize(const vl_pre_tokenizer *self, const char *text, size_t size, vl_word_taker *take,
                           void *context, vl_error *err);
+
+/* Unicode's normalisation form C. Takes valid UTF-8, and returns a copy to free, whose size it stores. */
+char *vl_nfc(const char *text, size_t *size);

@@ -2,7 +2,7 @@
  * request. Its answer is a line of JSON, and then as many bytes as that line's "bytes" says. */
 #include "prep/image/augment.h"
 #include "prep/image/fit.h"
-#include "prep/image/formats/encode.h"
+#include "prep/image/formats/format.h"
 #include "prep/image/source.h"
 #include "prep/video/video.h"
 

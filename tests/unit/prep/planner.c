@@ -1,6 +1,5 @@
 #include "prep/index/planner.h"
 #include "prep/index/order.h"
-#include "prep/index/shuffle.h"
 #include "prep/samples/cost.h"
 #include "shared/base/random.h"
 #include "shared/model/presets/presets.h"

@@ -1,4 +1,3 @@
-#include "prep/index/shuffle.h"
 #include "prep/index/order.h"
 #include "shared/files/files.h"
 

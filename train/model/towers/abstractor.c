@@ -1,6 +1,5 @@
 #include "train/model/towers/abstractor.h"
 
-#include "train/model/towers/row_map.h"
 #include "train/model/towers/vit.h"
 
 #define TORCH_NORM ((vl_norm_design){VL_LAYER_NORM, 1e-5})

@@ -1,7 +1,6 @@
 /* mPLUG-Owl's tower: CLIP, with a class token, learned positions and a norm at each end; then the abstractor.
  */
 #include "train/model/towers/abstractor.h"
-#include "train/model/towers/row_map.h"
 #include "train/model/towers/tower.h"
 #include "train/model/towers/vit.h"
 

@@ -1,9 +1,136 @@
 /* The towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: patches, blocks, and mergers that make one token of
  * merge x merge patches. The second has windows. The third has a position embedding, and taps some blocks
  * with mergers of their own (DeepStack). */
-#include "train/model/towers/qwen_grid.h"
+#include "train/model/layers/rotary.h"
+#include "train/model/run/batch.h"
 #include "train/model/towers/tower.h"
 #include "train/model/towers/vit.h"
+
+#include <math.h>
+
+/* Where each patch of a batch lies. The tower's rows go window by window, if there are
+ * windows, and the merge x merge patches of one token always stay together. */
+
+enum { VL_POSITION_TAPS = 4 };
+
+typedef struct {
+    vl_spans frames, windows;
+    vl_rotary rotary;
+    vl_staged positions;               /* float, 2 x patches: row and column */
+    vl_staged sources;                 /* int32 for each row: its patch as the pixels give them */
+    vl_staged patch_keys, merged_keys; /* uint64 for each row, before and after merging */
+    vl_staged taps, tap_scales; /* int32 and float, VL_POSITION_TAPS x patches: in the position embedding */
+} qwen_grid;
+
+static void qwen_grid_reserve(qwen_grid *grid, const vl_tower_config *tower, vl_staging *stage,
+                              vl_batch_size size)
+{
+    int64_t taps = tower->position_rows ? VL_POSITION_TAPS * size.patches : 0;
+    grid->frames = vl_stage_spans(stage, size.features);
+    grid->windows = vl_stage_spans(stage, size.features);
+    vl_rotary_reserve(&grid->rotary, stage, tower->head_size);
+    grid->positions = vl_stage_take(stage, 2 * size.patches, sizeof(float));
+    grid->sources = vl_stage_take(stage, size.patches, sizeof(int32_t));
+    grid->patch_keys = vl_stage_take(stage, size.patches, sizeof(uint64_t));
+    grid->merged_keys = vl_stage_take(stage, size.features, sizeof(uint64_t));
+    grid->taps = vl_stage_take(stage, taps, sizeof(int32_t));
+    grid->tap_scales = vl_stage_take(stage, taps, sizeof(float));
+}
+
+typedef struct {
+    qwen_grid *grid;
+    const vl_tower_config *tower;
+    int64_t patches; /* in the batch */
+    int32_t *feature_rows;
+    const vl_batch_medium *medium;
+    int32_t first_row; /* the medium's */
+    int32_t row;       /* the next to fill */
+} filling;
+
+/* The two entries, of `side`, that place `index` of `size` lies between, corners aligned. */
+typedef struct {
+    int32_t entries[2];
+    float scales[2];
+} neighbours;
+
+static neighbours interpolate(int32_t index, int32_t size, int32_t side)
+{
+    float place = (float)index * (float)(side - 1) / (float)VL_MAX(size - 1, 1);
+    int32_t below = VL_MIN((int32_t)place, side - 1);
+    float beyond = place - (float)below;
+    return (neighbours){{below, VL_MIN(below + 1, side - 1)}, {1 - beyond, beyond}};
+}
+
+static void fill_taps(const filling *at, int32_t y, int32_t x)
+{
+    int32_t side = (int32_t)sqrt(at->tower->position_rows);
+    neighbours down = interpolate(y, at->medium->grid.rows, side);
+    neighbours across = interpolate(x, at->medium->grid.columns, side);
+    for (int tap = 0; tap < VL_POSITION_TAPS; tap++) {
+        int64_t place = tap * at->patches + at->row;
+        ((int32_t *)at->grid->taps.host)[place] = down.entries[tap / 2] * side + across.entries[tap % 2];
+        ((float *)at->grid->tap_scales.host)[place] = down.scales[tap / 2] * across.scales[tap % 2];
+    }
+}
+
+/* Adds the patches of the token at (y, x) of a frame, counted in tokens. */
+static void add_token(filling *at, int32_t frame, int32_t y, int32_t x)
+{
+    qwen_grid *grid = at->grid;
+    int32_t merge = at->tower->merge_size, group = merge * merge;
+    int32_t token = (frame * (at->medium->grid.rows / merge) + y) * (at->medium->grid.columns / merge) + x;
+    at->feature_rows[at->first_row / group + token] = at->row / group;
+    ((uint64_t *)grid->merged_keys.host)[at->row / group] = vl_random(at->medium->key, (uint64_t)token);
+
+    for (int32_t i = 0; i < group; i++, at->row++) {
+        int32_t patch = token * group + i, patch_y = y * merge + i / merge, patch_x = x * merge + i % merge;
+        ((int32_t *)grid->sources.host)[at->row] = at->first_row + patch;
+        ((uint64_t *)grid->patch_keys.host)[at->row] = vl_random(at->medium->key, (uint64_t)patch);
+        ((float *)grid->positions.host)[at->row] = (float)patch_y;
+        ((float *)grid->positions.host)[at->patches + at->row] = (float)patch_x;
+        if (at->tower->position_rows)
+            fill_taps(at, patch_y, patch_x);
+    }
+}
+
+static void add_frame(filling *at, int32_t frame)
+{
+    const vl_tower_config *tower = at->tower;
+    int32_t rows = at->medium->grid.rows / tower->merge_size,
+            columns = at->medium->grid.columns / tower->merge_size;
+    int32_t side = tower->window_size ? VL_MAX(tower->window_size / tower->patch_size / tower->merge_size, 1)
+                                      : VL_MAX(rows, columns);
+    int32_t frame_start = at->row;
+    for (int32_t top = 0; top < rows; top += side) {
+        for (int32_t left = 0; left < columns; left += side) {
+            int32_t window_start = at->row;
+            for (int32_t y = top; y < VL_MIN(top + side, rows); y++)
+                for (int32_t x = left; x < VL_MIN(left + side, columns); x++)
+                    add_token(at, frame, y, x);
+            vl_spans_add_rows(&at->grid->windows, window_start, at->row - window_start);
+        }
+    }
+    vl_spans_add_rows(&at->grid->frames, frame_start, at->row - frame_start);
+}
+
+static void qwen_grid_fill(qwen_grid *grid, const vl_tower_config *tower, const vl_batch *batch,
+                           int32_t *feature_rows)
+{
+    int steps = grid->rotary.pairs / 2;
+    for (int pair = 0; pair < grid->rotary.pairs; pair++)
+        vl_rotary_set(&grid->rotary, pair, pair / steps, tower->rotary_base, pair % steps, steps);
+
+    filling at = {grid, tower, batch->size.patches, feature_rows};
+    grid->frames.count = grid->windows.count = 0;
+    for (size_t i = 0; i < batch->media.count; i++) {
+        at.medium = &batch->media.items[i];
+        at.first_row = at.row;
+        for (int32_t frame = 0; frame < at.medium->grid.time; frame++)
+            add_frame(&at, frame);
+    }
+}
+
+/* The tower itself */
 
 typedef struct {
     vl_norm_kind norm;
@@ -25,7 +152,7 @@ typedef struct {
     vl_patch_embedding embedding;
     vl_block *blocks;
     merger *mergers; /* one for each set of features */
-    vl_qwen_grid grid;
+    qwen_grid grid;
     int64_t rows;
 } qwen_tower;
 
@@ -33,13 +160,13 @@ static void reserve(vl_tower *base, vl_staging *stage, vl_batch_size size)
 {
     qwen_tower *tower = (qwen_tower *)base;
     tower->rows = size.patches;
-    vl_qwen_grid_reserve(&tower->grid, &tower->config->tower, stage, size);
+    qwen_grid_reserve(&tower->grid, &tower->config->tower, stage, size);
 }
 
 static void arrange(vl_tower *base, const vl_batch *batch, int32_t *feature_rows)
 {
     qwen_tower *tower = (qwen_tower *)base;
-    vl_qwen_grid_fill(&tower->grid, &tower->config->tower, batch, feature_rows);
+    qwen_grid_fill(&tower->grid, &tower->config->tower, batch, feature_rows);
 }
 
 static void merge_forward(qwen_tower *tower, vl_runner *run, merger *merging, vl_tensor features, vl_tensor x)
@@ -73,7 +200,7 @@ static void forward(vl_tower *base, vl_runner *run, const vl_batch *batch, const
 {
     qwen_tower *tower = (qwen_tower *)base;
     const vl_tower_config *config = &tower->config->tower;
-    const vl_qwen_grid *grid = &tower->grid;
+    const qwen_grid *grid = &tower->grid;
     vl_block_context context = {.angles =
                                     vl_rotary_angles(run, &grid->rotary, grid->positions, 2, tower->rows)};
     vl_lookup places = {VL_POSITION_TAPS, grid->taps.device, grid->tap_scales.device};

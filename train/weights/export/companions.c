@@ -1,14 +1,12 @@
 #include "shared/files/files.h"
 #include "shared/model/carried.h"
 #include "shared/model/family.h"
-#include "shared/model/score_head.h"
+#include "shared/model/sections.h"
 #include "shared/text/tokenizer.h"
 #include "shared/text/tokenizers/byte_level.h"
 #include "train/weights/export/parts.h"
-#include "train/weights/files.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 typedef struct {

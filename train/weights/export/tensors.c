@@ -1,7 +1,6 @@
 #include "shared/base/pool.h"
 #include "shared/files/files.h"
 #include "shared/model/checksum.h"
-#include "shared/model/documents.h"
 #include "train/weights/experts.h"
 #include "train/weights/export/parts.h"
 #include "train/weights/names.h"

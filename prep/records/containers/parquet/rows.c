@@ -1,6 +1,6 @@
 /* From a decoded row group, in the layout of Arrow's C data interface, to a row's fields. */
-#include "prep/records/blob.h"
 #include "prep/records/containers/parquet/reader.h"
+#include "prep/records/fields.h"
 
 #include <float.h>
 #include <stdbool.h>

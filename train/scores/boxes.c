@@ -1,10 +1,12 @@
-/* Intersection over union. Several boxes are paired off, the best overlap first, and one left over counts 0.
- */
+/* The scores of boxes and points. */
 #include "train/scores/regions.h"
 #include "train/scores/score.h"
 
 #include <math.h>
 #include <stdlib.h>
+
+/* Intersection over union. Several boxes are paired off, the best overlap first, and one left over counts 0.
+ */
 
 static double area(vl_region box)
 {
@@ -38,7 +40,7 @@ static double take_best_pair(vl_regions *given, vl_regions *wanted)
     return best;
 }
 
-static vl_grade compare(vl_passage answer, vl_passage reference)
+static vl_grade compare_boxes(vl_passage answer, vl_passage reference)
 {
     vl_regions given = vl_boxes_in(answer), wanted = vl_boxes_in(reference);
     double sum = 0;
@@ -49,4 +51,26 @@ static vl_grade compare(vl_passage answer, vl_passage reference)
     return wanted.count ? vl_graded(sum / (double)VL_MAX(given.count, wanted.count)) : (vl_grade){0};
 }
 
-const vl_score vl_iou_score = {"iou", compare, .reads_boxes = true, .needs = "a box"};
+const vl_score vl_iou_score = {"iou", compare_boxes, .reads_boxes = true, .needs = "a box"};
+
+/* ScreenSpot's accuracy: whether the answer's first point, or the centre of its first box, lies in one of the
+ * reference's boxes or on its edge. */
+
+static bool holds_centre(vl_region box, vl_region region)
+{
+    double x = (region.left + region.right) / 2, y = (region.top + region.bottom) / 2;
+    return box.left <= x && x <= box.right && box.top <= y && y <= box.bottom;
+}
+
+static vl_grade compare_point(vl_passage answer, vl_passage reference)
+{
+    vl_regions given = vl_regions_in(answer), wanted = vl_boxes_in(reference);
+    bool hits = false;
+    for (size_t i = 0; given.count && i < wanted.count; i++)
+        hits |= holds_centre(wanted.items[i], given.items[0]);
+    free(given.items);
+    free(wanted.items);
+    return wanted.count ? vl_graded(hits) : (vl_grade){0};
+}
+
+const vl_score vl_point_in_box_score = {"point_in_box", compare_point, .reads_boxes = true, .needs = "a box"};

@@ -1,7 +1,23 @@
-/* The word error rate. */
+/* The character error rate and the word error rate. */
 #include "train/scores/score.h"
 
 #include <stdlib.h>
+
+/* Frees both. */
+static vl_grade rate(vl_symbols given, vl_symbols wanted)
+{
+    vl_grade grade = {1, (double)vl_edit_distance(&given, &wanted), (double)wanted.count};
+    free(given.items);
+    free(wanted.items);
+    return grade;
+}
+
+static vl_grade compare_characters(vl_passage answer, vl_passage reference)
+{
+    return rate(vl_characters(answer), vl_characters(reference));
+}
+
+const vl_score vl_cer_score = {"cer", compare_characters, .is_error = true};
 
 /* As in jiwer, a space or a run of white space parts two words, and a lone line break or tab does not. */
 static vl_symbols words_of(vl_passage passage)
@@ -23,13 +39,9 @@ static vl_symbols words_of(vl_passage passage)
     return words;
 }
 
-static vl_grade compare(vl_passage answer, vl_passage reference)
+static vl_grade compare_words(vl_passage answer, vl_passage reference)
 {
-    vl_symbols given = words_of(answer), wanted = words_of(reference);
-    vl_grade grade = {1, (double)vl_edit_distance(&given, &wanted), (double)wanted.count};
-    free(given.items);
-    free(wanted.items);
-    return grade;
+    return rate(words_of(answer), words_of(reference));
 }
 
-const vl_score vl_wer_score = {"wer", compare, .is_error = true};
+const vl_score vl_wer_score = {"wer", compare_words, .is_error = true};
