@@ -3,6 +3,7 @@
 
 #include "shared/base/memory.h"
 
-/* Each row points to a struct that starts with its name. The error names `option` and lists the rows. */
-vl_status vl_choose(const char *option, const char *name, const void *const *rows, size_t count,
-                    size_t *chosen, vl_error *err);
+/* Each row points to a struct that starts with its name. Without a match, gives NULL and a VL_USAGE error
+ * that names `option` and lists the rows. */
+const void *vl_choose(const char *option, const char *name, const void *const *rows, size_t count,
+                      vl_error *err);

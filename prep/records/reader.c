@@ -14,10 +14,8 @@ static const void *const readers[] = {
 
 vl_status vl_reader_find(const char *name, const vl_reader **out, vl_error *err)
 {
-    size_t chosen;
-    VL_TRY(vl_choose("data_format", name, readers, VL_COUNT(readers), &chosen, err));
-    *out = readers[chosen];
-    return VL_OK;
+    *out = vl_choose("data_format", name, readers, VL_COUNT(readers), err);
+    return *out ? VL_OK : VL_USAGE;
 }
 
 static vl_status add_matches(const vl_data_options *options, const char *pattern, const char *media_folder,

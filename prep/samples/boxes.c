@@ -25,10 +25,8 @@ static const box_format list_format = {"list", "", "", "[", ", ", ", ", "]"};
 static vl_status find_format(const char *name, const box_format **format, vl_error *err)
 {
     static const void *const formats[] = {&token_format, &list_format};
-    size_t chosen;
-    VL_TRY(vl_choose("box_format", name, formats, VL_COUNT(formats), &chosen, err));
-    *format = formats[chosen];
-    return VL_OK;
+    *format = vl_choose("box_format", name, formats, VL_COUNT(formats), err);
+    return *format ? VL_OK : VL_USAGE;
 }
 
 vl_status vl_boxes_check_options(const vl_data_options *options, vl_error *err)

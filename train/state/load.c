@@ -4,7 +4,6 @@
 #include "shared/base/log.h"
 #include "shared/base/pool.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { MOST_THREADS = 12 };
@@ -21,8 +20,6 @@ typedef struct {
 
     const vl_chunks *chunks;
     vl_tensor piece;
-    atomic_bool failed;
-    vl_error err; /* belongs to the worker that sets `failed` */
 } chunk_uploader;
 
 /* `bytes` is about what all its runs will move. */
@@ -55,8 +52,10 @@ static void close_uploader(chunk_uploader *uploader)
     free(uploader);
 }
 
-static vl_status upload_chunk(chunk_uploader *uploader, const vl_chunk *chunk, int worker, vl_error *err)
+static vl_status upload_chunk(void *context, int64_t item, int worker, vl_error *err)
 {
+    const chunk_uploader *uploader = context;
+    const vl_chunk *chunk = &uploader->chunks->items[item];
     const vl_kernels *k = uploader->k;
     bool to_store = !uploader->piece.data;
     vl_tensor to =
@@ -73,15 +72,6 @@ static vl_status upload_chunk(chunk_uploader *uploader, const vl_chunk *chunk, i
     return VL_OK;
 }
 
-static void upload_task(void *context, int64_t item, int worker)
-{
-    chunk_uploader *uploader = context;
-    vl_error err;
-    if (!uploader->failed && upload_chunk(uploader, &uploader->chunks->items[item], worker, &err) != VL_OK &&
-        !atomic_exchange(&uploader->failed, true))
-        uploader->err = err;
-}
-
 /* Waits until the device is idle, before and after. The chunks go to their places in the store; or, if
  * `piece` has data, they are all of one piece and go there, without padding. */
 static vl_status run_uploader(chunk_uploader *uploader, const vl_chunks *chunks, vl_tensor piece,
@@ -91,12 +81,9 @@ static vl_status run_uploader(chunk_uploader *uploader, const vl_chunks *chunks,
     VL_TRY(k->host_wait(k, NULL, err));
     uploader->chunks = chunks;
     uploader->piece = piece;
-    vl_pool_run(uploader->pool, (int64_t)chunks->count, upload_task, uploader);
+    vl_status status = vl_pool_try(uploader->pool, (int64_t)chunks->count, upload_chunk, uploader, err);
     VL_TRY(k->host_wait(k, NULL, err));
-    if (!uploader->failed)
-        return VL_OK;
-    *err = uploader->err;
-    return err->status;
+    return status;
 }
 
 typedef struct {

@@ -9,10 +9,8 @@ static const void *const templates[] = {
 
 vl_status vl_template_find(const char *name, const vl_template **out, vl_error *err)
 {
-    size_t chosen;
-    VL_TRY(vl_choose("template", name, templates, VL_COUNT(templates), &chosen, err));
-    *out = templates[chosen];
-    return VL_OK;
+    *out = vl_choose("template", name, templates, VL_COUNT(templates), err);
+    return *out ? VL_OK : VL_USAGE;
 }
 
 bool vl_has_tools(const vl_writing *writing)

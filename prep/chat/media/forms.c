@@ -8,8 +8,6 @@ static const void *const forms[] = {
 
 vl_status vl_media_form_find(const char *name, const vl_media_form **out, vl_error *err)
 {
-    size_t chosen;
-    VL_TRY(vl_choose("media form", name, forms, VL_COUNT(forms), &chosen, err));
-    *out = forms[chosen];
-    return VL_OK;
+    *out = vl_choose("media form", name, forms, VL_COUNT(forms), err);
+    return *out ? VL_OK : VL_USAGE;
 }

@@ -48,11 +48,12 @@ vl_status vl_sizing_settle(const vl_settings *settings, const vl_model_config *c
                            vl_error *err)
 {
     const vl_data_options *options = &settings->data;
-    size_t chosen;
-    VL_TRY(vl_choose("pixel_rule", options->pixel_rule ? options->pixel_rule : config->family->pixel_rule,
-                     rules, VL_COUNT(rules), &chosen, err));
+    const char *name = options->pixel_rule ? options->pixel_rule : config->family->pixel_rule;
+    const vl_pixel_rule *rule = vl_choose("pixel_rule", name, rules, VL_COUNT(rules), err);
+    if (!rule)
+        return VL_USAGE;
     *sizing =
-        (vl_sizing){.rule = rules[chosen],
+        (vl_sizing){.rule = rule,
                     .options = options,
                     .config = config,
                     .reading = {.ignore_exif = options->ignore_exif,
