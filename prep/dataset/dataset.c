@@ -1,5 +1,5 @@
 #include "prep/dataset/dataset.h"
-#include "prep/dataset/indexing/obtain.h"
+#include "prep/dataset/indexing/builder.h"
 #include "prep/dataset/indexing/stamps.h"
 #include "prep/samples/annotation.h"
 #include "shared/base/log.h"

@@ -17,3 +17,9 @@ typedef struct {
  * without the records. Bad records are listed, not refused. The media files' stamps go to the store. */
 vl_status vl_index_build(vl_workshop *workshop, vl_pool *pool, vl_index_file *store, vl_index *index,
                          vl_media_facts *media, vl_error *err);
+
+/* Gets a data set's index: from the store if it is there and still true, else by building it. On entry, the
+ * index's summary holds what is known without the records. That, with the few other things that an index
+ * depends on, names it in the store. `path` gets that name, which the caller frees. */
+vl_status vl_index_obtain(vl_workshop *workshop, vl_index *index, vl_media_facts *media, char **path,
+                          vl_error *err);

@@ -1,4 +1,4 @@
-#include "prep/dataset/indexing/obtain.h"
+#include "prep/dataset/indexing/builder.h"
 
 #include "prep/dataset/indexing/stamps.h"
 #include "prep/samples/cost.h"

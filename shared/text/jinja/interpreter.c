@@ -1,4 +1,4 @@
-#include "shared/text/jinja/interpreter.h"
+#include "shared/text/jinja/tree.h"
 
 #include "shared/text/jinja/builtins.h"
 

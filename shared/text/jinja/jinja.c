@@ -1,6 +1,6 @@
 #include "shared/text/jinja/jinja.h"
 
-#include "shared/text/jinja/interpreter.h"
+#include "shared/text/jinja/tree.h"
 
 #include <stdlib.h>
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shared/text/jinja/operators.h"
+#include "shared/text/jinja/text.h"
 
 /* Each comment lists the fields that the kind uses. Lists are chained by `next`. */
 typedef enum {
@@ -49,3 +50,6 @@ struct jinja_node {
 
 uint64_t jinja_key(jinja_value name);
 const jinja_node *jinja_parse(jinja_run *run, const char *text, size_t size); /* its statements */
+
+/* Runs a parsed template. `variables` is a dict. */
+void jinja_interpret(const jinja_node *statements, jinja_value variables, jinja_text *out);
