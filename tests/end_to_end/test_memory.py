@@ -32,7 +32,7 @@ def state_of(checkpoint):
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, dict(lora_enable=True, vision_lora=True, lora_rank=32)], ids=["full", "lora"]
+    "flags", [{}, dict(lora_enable=True, vision_lora=True, lora_rank=33)], ids=["full", "lora"]
 )
 def test_8_bit_state_resumes_exactly_and_passes_through_any_layout(flags, job, tmp_path):
     flags = dict(optim="adamw_8bit", save_steps=1, **flags)
