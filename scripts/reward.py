@@ -64,7 +64,7 @@ def prompt_of(line: Line) -> Any:
     """As TRL has it: text that came as text, and lists of parts only in a chat with media."""
     if "plain_prompt" in line:
         return line["plain_prompt"]
-    messages = line["prompt"]
+    messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in line["prompt"]]
     if any(part["type"] != "text" for message in messages for part in message["content"]):
         return messages
     return [
@@ -92,6 +92,29 @@ def columns_of(batch: list[Line], known: set[str]) -> dict[str, list[Any]]:
         "completions": [completion_of(line) for line in batch],
         "completion_ids": [line["completion_ids"] for line in batch],
     }
+
+
+def needed_by(function: Any) -> list[str]:
+    """The keywords that a call must give."""
+    try:
+        parameters = inspect.signature(function, follow_wrapped=False).parameters
+    except ValueError:  # compiled code may have no signature
+        return []
+    return [
+        name
+        for name, parameter in parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+
+
+def add_unseen(name: str, function: Any, columns: Line, known: set[str], context: Line) -> None:
+    """A column may be empty in the first records, and is then known only from the function."""
+    for field in needed_by(function):
+        if field not in columns and field not in context:
+            print(f'warning: {name} gets None for "{field}", since no record so far has that field')
+            columns[field] = [None] * len(columns["prompts"])
+            known.add(field)
 
 
 def number(name: str, value: Any, line: Line) -> float | None:
@@ -159,6 +182,8 @@ def serve(names: list[str], send: Any) -> None:
             "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: None,
         }
+        for i, name in enumerate(names):
+            add_unseen(name, functions[i], columns, known, context)
         results = [call(name, functions[i], copy.deepcopy(columns) | context) for i, name in enumerate(names)]
         results = loop.run_until_complete(finish_all(names, results))
         rewards = [checked(name, results[i], batch) for i, name in enumerate(names)]

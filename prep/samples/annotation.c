@@ -1,5 +1,6 @@
 #include "prep/samples/annotation.h"
 
+#include "prep/records/fields.h"
 #include "shared/text/html.h"
 #include "shared/text/json_text.h"
 
@@ -108,9 +109,23 @@ static bool holds_data_uri(json_t *value)
     return found;
 }
 
-static json_t *fields_of(const vl_conversation *conversation)
+/* Rewards also get the media's names as the record has them. What is longer is bare base64. */
+static void add_media_names(const json_t *record, json_t *fields)
+{
+    enum { LONGEST_NAMES = 64 * VL_KIB };
+    static const char *const names[] = {"image", "images", "video", "videos"};
+    for (size_t i = 0; i < VL_COUNT(names); i++) {
+        json_t *value = vl_member(record, names[i]);
+        if (value && !vl_holds_blob(value) && json_dumpb(value, NULL, 0, JSON_ENCODE_ANY) <= LONGEST_NAMES)
+            json_object_set(fields, names[i], value);
+    }
+}
+
+static json_t *fields_of(const vl_data_options *options, const vl_conversation *conversation)
 {
     json_t *fields = vl_conversation_fields(conversation), *value;
+    if (vl_tasks[options->task].rolls_out)
+        add_media_names(conversation->record, fields);
     const char *name;
     void *following;
     json_object_foreach_safe(fields, following, name, value) if (holds_data_uri(value))
@@ -170,10 +185,11 @@ static json_t *list_media(const vl_draft *draft, bool videos)
 char *vl_draft_annotate(const vl_data_options *options, const vl_draft *draft, bool whole)
 {
     const vl_conversation *conversation = &draft->conversation;
-    json_t *annotation = whole ? json_pack("{s:o*, s:o, s:O*, s:o, s:o}", "references", references_of(draft),
-                                           "prompt", prompt_of(conversation), "tools", conversation->tools,
-                                           "fields", fields_of(conversation), "sizes", sizes_of(draft))
-                               : json_object();
+    json_t *annotation = whole
+                             ? json_pack("{s:o*, s:o, s:O*, s:o, s:o}", "references", references_of(draft),
+                                         "prompt", prompt_of(conversation), "tools", conversation->tools,
+                                         "fields", fields_of(options, conversation), "sizes", sizes_of(draft))
+                             : json_object();
     set_if_any(annotation, "id", conversation->id);
     json_t *prompt = json_object_get(conversation->record, "prompt");
     if (vl_tasks[options->task].rolls_out && json_is_string(prompt) && !conversation->media.count)

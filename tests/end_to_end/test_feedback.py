@@ -73,6 +73,7 @@ def test_check_names_each_record_that_is_no_pair(model, tmp_path):
         "must share a prompt": {"chosen": [hello, GOOD], "rejected": [say("user", "Hey"), BAD]},
         "other pictures": chat("Hi", "Ho", rejected_response="Ha", rejected_images=["b.png"]),
         "does not end in an answer": {"prompt": [hello], "chosen": [GOOD, hello], "rejected": [BAD]},
+        "cannot continue one": {"prompt": [hello, GOOD], "chosen": "Ho", "rejected": "Ha"},
         "no question": {"chosen": "The sky is blue.", "rejected": "The sky is green."},
         "with the rejected answer": {"prompt": "Hi", "chosen": "Ho", "rejected": "long " * 200},
     }
@@ -189,6 +190,7 @@ def test_what_cannot_be_combined_is_refused_before_step_1(job, tmp_path):
         (dict(reward_funcs="absent.py:f"), 1, "absent.py:f: FileNotFoundError"),
         (dict(reward_weights="1,2"), 2, "has 2 weights, but needs 1"),
         (dict(num_generations=3), 2, "a multiple of --num_generations 3"),
+        (dict(steps_per_generation=1, generation_batch_size=64), 2, "contradicts --generation_batch_size"),
         (dict(beta=0.1), 2, "pass --lora_enable alone"),
         (dict(loss_type="ipo"), 2, "--loss_type ipo is for --task dpo"),
         (dict(loss_reduction="samples"), 2, "--loss_reduction does not apply"),
@@ -233,6 +235,24 @@ def test_a_command_gets_each_answer_as_a_line_of_json(job, tmp_path):
     assert entry["reward"] == pytest.approx(expected) and entry["own"] == 2 and entry["learning_rate"] == 1e-6
     parts = [entry[f"{part}_seconds"] for part in ("prompt", "decoding", "reward", "update", "data_wait")]
     assert min(parts[:4]) > 0 and sum(parts) == pytest.approx(entry["seconds"])
+
+
+def test_a_function_gets_the_columns_as_trl_gives_them(job, tmp_path):
+    """The first record lacks `tests`, and neither has an answer for `cer`."""
+    asked = [say("user", "Hi"), GOOD, say("user", "And?")]
+    records = [{"prompt": asked, "solution": 4}, {"prompt": asked, "image": "train/0.png", "tests": ["t"]}]
+    (tmp_path / "own.py").write_text(
+        "import json\n"
+        "def reward(prompts, tests, image, solution=None, **kwargs):\n"
+        "    print('got', json.dumps([prompts[0][1], tests, image, solution]))\n"
+        "    return [0, 1]\n"
+    )
+    flags = dict(data_path=write_records(tmp_path / "own.jsonl", records), shuffle_dataset=False, max_steps=2)
+    job.run(reward_funcs=[f"{tmp_path}/own.py:reward", "cer"], per_device_train_batch_size=2, **flags)
+    first, second = (json.loads(line[4:]) for line in job.log.splitlines() if line.startswith("got "))
+    assert first == [GOOD, [None] * 2, [None] * 2, [4, 4]]
+    assert second[1:] == [[["t"]] * 2, ["train/0.png"] * 2, [None] * 2]
+    assert job.log.count('gets None for "tests"') == job.log.count("the reward cer finds no") == 1
 
 
 FAILING_FUNCTIONS = {

@@ -69,7 +69,7 @@ HINTS = {
     "model": "model_name_or_path",
     # These are near a flag that means something else, or the opposite.
     **dict.fromkeys(["vision_tower", "llm", "exif", "min_steps", "min_grad_norm", "top_n"]),
-    **dict.fromkeys(["lora_disable", "trust_remote_code", "packing", "attn_impl", "teacher_model"]),
+    **dict.fromkeys(["lora_disable", "packing", "attn_impl", "teacher_model"]),
 }
 
 

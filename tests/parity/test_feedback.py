@@ -197,3 +197,18 @@ def test_grpo(case, model, tmp_path, monkeypatch):
     assert 0 < log[0]["completions/clipped_ratio"] < 1 and 0 < log[1]["clip_ratio/region_mean"] < 1
     assert_same_log(log, theirs[0], set())
     reference.assert_close(gradients, theirs[1][1])
+
+
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_the_json_of_trls_config_is_a_config_file(kind, model, tmp_path):
+    import trl
+    from support.programs import train
+
+    arguments = getattr(trl, f"{kind}Config")(tmp_path / "out", use_cpu=True, bf16=False, beta=0.25)
+    (tmp_path / "trl.json").write_text(arguments.to_json_string())
+    flags = dict(task=kind.lower(), model_name_or_path=model, lora_enable=True, dry_run=True)
+    if kind == "GRPO":
+        flags |= dict(data_path=feedback.prompt_data(tmp_path, 2), reward_funcs="cer")
+    else:
+        flags |= dict(data_path=feedback.pair_data(tmp_path, 2))
+    assert "Steps: " in train(config=tmp_path / "trl.json", **flags).stderr

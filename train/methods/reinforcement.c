@@ -63,10 +63,10 @@ static vl_status start_learner(vl_method *method, const vl_method_start *start, 
     (void)err;
     learner *self = (learner *)method;
     self->kept = json_deep_copy(start->kept);
+    int64_t prompts = (int64_t)method->micro_batch * method->session->size;
     if (method->session->rank == 0)
-        vl_log("Rollouts: %lld prompts with %lld answers each, for %lld step%s",
-               (long long)method->micro_batch * method->session->size,
-               (long long)method->session->settings->tuning.rewards.num_generations,
+        vl_log("Rollouts: %lld prompt%s with %lld answers each, for %lld step%s", (long long)prompts,
+               vl_plural(prompts), (long long)method->session->settings->tuning.rewards.num_generations,
                (long long)method->updates, vl_plural(method->updates));
     return VL_OK;
 }

@@ -106,6 +106,8 @@ vl_status vl_rollout_shape_read(const vl_settings *settings, int ranks, vl_rollo
                       : options->steps_per_generation ? options->steps_per_generation * micro_batch * ranks
                                                       : in_step;
     *shape = (vl_rollout_shape){VL_MAX(answers / (copies * ranks), 1), VL_MAX(answers / in_step, 1)};
+    if (options->steps_per_generation && answers != options->steps_per_generation * micro_batch * ranks)
+        return vl_contradiction("--steps_per_generation", "--generation_batch_size", err);
     if (answers % in_step)
         return vl_fail(err, VL_USAGE,
                        "--steps_per_generation or --generation_batch_size asks for %" PRId64
@@ -124,8 +126,6 @@ vl_status vl_rollout_shape_read(const vl_settings *settings, int ranks, vl_rollo
 static vl_status settle(vl_settings *settings, vl_error *err)
 {
     vl_reward_options *options = &settings->tuning.rewards;
-    if (options->steps_per_generation && options->generation_batch_size)
-        return vl_contradiction("--steps_per_generation", "--generation_batch_size", err);
     if (!VL_GIVEN(settings, command.top_k))
         settings->command.top_k = 0;
     if (!VL_GIVEN(settings, tuning.rewards.epsilon_high))

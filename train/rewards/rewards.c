@@ -1,5 +1,6 @@
 #include "train/rewards/rewards.h"
 
+#include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/text/json_text.h"
 #include "train/objectives/feedback.h"
@@ -137,14 +138,20 @@ static vl_status ask(vl_judge *judge, json_t *answers, json_t *replies, json_t *
 }
 
 /* An error rate counts down from 1, so that more is better for every score. */
-static double score_of(const vl_score *score, const json_t *answer)
+static double score_of(vl_rewards *rewards, const vl_score *score, const json_t *answer)
 {
     double value = vl_grade_value(
         vl_score_answer(score, json_object_get(answer, "text"), json_object_get(answer, "references")));
+    if (isnan(value) && !rewards->has_lacked_reference) {
+        rewards->has_lacked_reference = true;
+        vl_warn("%s: the reward %s finds no \"answer\" to compare with, and is left out for such records; "
+                "--columns '{\"solution\": \"answer\"}' would rename a field",
+                place_of(answer), score->name);
+    }
     return score->is_error ? 1 - value : value;
 }
 
-static vl_status fill_row(const vl_rewards *rewards, const json_t *answer, json_t *from_python,
+static vl_status fill_row(vl_rewards *rewards, const json_t *answer, json_t *from_python,
                           json_t *from_command, double *row, vl_error *err)
 {
     const vl_strings *functions = &rewards->options->reward_funcs;
@@ -157,7 +164,7 @@ static vl_status fill_row(const vl_rewards *rewards, const json_t *answer, json_
     for (size_t i = 0, called = 0; i < functions->count; i++) {
         const vl_score *score = vl_score_find(functions->items[i]);
         if (score)
-            row[i] = score_of(score, answer);
+            row[i] = score_of(rewards, score, answer);
         else
             VL_TRY(naming(functions->items[i],
                           read_value(json_array_get(json_object_get(from_python, "rewards"), called++),

@@ -10,6 +10,7 @@ typedef struct {
     vl_strings names; /* for the log: those of --reward_funcs, and then the command's */
     double *weights;
     vl_judge *python, *command;
+    bool has_lacked_reference; /* which is said once */
 } vl_rewards;
 
 /* Fails if a function cannot be imported. Close the rewards after a failure too. */

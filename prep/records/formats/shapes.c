@@ -231,6 +231,12 @@ static json_t *with_input(vl_shaping *shaping, json_t *instruction)
 static vl_status add_prompt_messages(vl_shaping *shaping, const char *name, json_t *messages, vl_error *err)
 {
     VL_TRY(add_list(shaping, name, messages, err));
+    if ((shaping->is_pair || vl_tasks[shaping->options->task].rolls_out) &&
+        vl_message_is_answer(json_array_get(messages, json_array_size(messages) - 1)))
+        return vl_fail(err, VL_BAD_DATA,
+                       "\"%s\" ends in an assistant's message, but an answer starts a turn of its own and "
+                       "cannot continue one; remove that message",
+                       name);
     for (size_t i = 0; i < json_array_size(messages); i++) {
         json_t *context = json_copy(json_array_get(messages, i));
         json_object_set_new(context, "loss", json_false());

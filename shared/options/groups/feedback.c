@@ -11,6 +11,8 @@ static const vl_option shared_rows[] = {
     {"disable_dropout", VL_SWITCH, SHARED(disable_dropout), .changes_results = true,
      .help = "Train without dropout; by default true for dpo, and false for grpo"},
     {"sync_ref_model", VL_UNUSED, .choices = "false", .help = "The reference is always the starting model"},
+    {"ref_model_mixup_alpha", VL_UNUSED, .aliases = "ref_model_sync_steps", .help = "The reference is always the starting model"},
+    {"trust_remote_code", VL_UNUSED, .help = "No code of a model's is run"},
 };
 
 static const vl_option preference_rows[] = {
@@ -25,6 +27,10 @@ static const vl_option preference_rows[] = {
     {"label_smoothing", VL_UNUSED, .choices = "0|0.0", .help = "Every pair is taken as it is labelled"},
     {"f_divergence_type", VL_UNUSED, .choices = "reverse_kl", .help = "The divergence is DPO's own"},
     {"use_weighting", VL_UNUSED, .choices = "false", .help = "All pairs weigh the same"},
+    {"f_alpha_divergence_coef", VL_UNUSED, .aliases = "discopop_tau", .help = "It belongs to a loss that vltune lacks"},
+    {"truncation_mode", VL_UNUSED, .choices = "keep_start", .help = "--on_overlength truncate cuts a sample's end"},
+    {"padding_free", VL_UNUSED, .aliases = "pad_token", .help = "Samples are packed, and never padded"},
+    {"activation_offloading", VL_UNUSED, .aliases = "precompute_ref_batch_size", .help = "The memory plan fits any batch size"},
 };
 
 static const vl_option reward_rows[] = {
@@ -60,8 +66,13 @@ static const vl_option reward_rows[] = {
     {"use_bias_correction_kl", VL_SWITCH, REWARD(use_bias_correction_kl), "true", .changes_results = true,
      .help = "Multiply the reference term by each token's ratio"},
     {"multi_objective_aggregation", VL_UNUSED, .choices = "sum_then_normalize", .help = "Rewards are summed first"},
-    {"use_vllm", VL_UNUSED, .aliases = "vllm_mode|vllm_gpu_memory_utilization|vllm_tensor_parallel_size", .help = "The trainer generates with its own live weights"},
-    {"log_completions", VL_UNUSED, .aliases = "num_completions_to_print", .help = "`vltune-train report` always shows some answers"},
+    {"entropy_coef", VL_UNUSED, .choices = "0|0.0", .help = "The loss has no entropy bonus"},
+    {"use_adaptive_entropy", VL_UNUSED, .choices = "false", .help = "The loss has no entropy bonus"},
+    {"top_entropy_quantile", VL_UNUSED, .choices = "1|1.0", .help = "Every token of an answer is learned from"},
+    {"cast_lm_head_to_fp32", VL_UNUSED, .choices = "false", .help = "The head has the precision of the other layers"},
+    {"entropy_target", VL_UNUSED, .aliases = "entropy_coef_min|entropy_coef_max|entropy_coef_delta|sapo_temperature_neg|sapo_temperature_pos|vespo_k_pos|vespo_lambda_pos|vespo_k_neg|vespo_lambda_neg", .help = "It belongs to a loss that vltune lacks"},
+    {"use_vllm", VL_UNUSED, .aliases = "vllm_mode|vllm_gpu_memory_utilization|vllm_tensor_parallel_size|vllm_model_impl|vllm_enable_sleep_mode|vllm_server_host|vllm_server_port|vllm_server_timeout|vllm_group_port|vllm_importance_sampling_correction|vllm_importance_sampling_mode|vllm_importance_sampling_clip_max|use_transformers_continuous_batching|use_transformers_paged|ds3_gather_for_generation", .help = "The trainer generates with its own live weights"},
+    {"log_completions", VL_UNUSED, .aliases = "num_completions_to_print|log_multimodal|log_unique_prompts", .help = "`vltune-train report` always shows some answers"},
 };
 // clang-format on
 

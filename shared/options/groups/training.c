@@ -21,7 +21,7 @@ static const vl_option rows[] = {
     {"average_tokens_across_devices", VL_SWITCH, FIELD(average_tokens_across_devices), "true", .changes_results = true, .help = "False means --loss_reduction rank"},
     {"dataloader_drop_last", VL_SWITCH, FIELD(dataloader_drop_last), "false", .changes_results = true, .help = "Leave out an epoch's last samples if they do not fill a micro-batch on every rank"},
     {"train_sampling_strategy", VL_CHOICE, FIELD(train_sampling_strategy), "random", .choices = "random|sequential|group_by_length", .changes_results = true, .help = "The order of the samples"},
-    {"shuffle", VL_SWITCH, FIELD(shuffle), "true", .changes_results = true, .help = "False means --train_sampling_strategy sequential"},
+    {"shuffle", VL_SWITCH, FIELD(shuffle), "true", .aliases = "shuffle_dataset", .changes_results = true, .help = "False means --train_sampling_strategy sequential"},
     {"group_by_length", VL_SWITCH, FIELD(group_by_length), "false", .changes_results = true, .help = "The same as --train_sampling_strategy group_by_length"},
 
     {"learning_rate", VL_FLOAT, FIELD(learning_rate), "5e-5", .changes_results = true, .help = "AdamW's highest rate; by default 1e-6 for dpo and grpo"},
