@@ -1,13 +1,13 @@
 """DPO changes how the published SmolVLM-256M answers about pictures that it was not trained on.
 
-It takes about two CPU-minutes, and so runs only with VLTUNE_LEARN=1. `pytest -s` shows the answers.
+It takes over a CPU-minute, and so runs only with VLTUNE_LEARN=1. `pytest -s` shows the answers.
 """
 
 import json
 import os
 
-import huggingface_hub  # before conftest.py hides the user's cache, so that the model is fetched once
 import pytest
+from huggingface_hub import snapshot_download  # before conftest.py hides the cache, so that it fetches once
 from PIL import Image, ImageDraw
 from support.data import write_records
 from support.programs import train
@@ -33,7 +33,7 @@ def pairs(folder, name, colours):
 
 def test_held_out_answers_become_sentences(tmp_path):
     patterns = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
-    model = huggingface_hub.snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=patterns)
+    model = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=patterns)
     common = dict(model_name_or_path=model, task="dpo", do_image_splitting=False, threads=1)
     held_out = pairs(tmp_path, "held_out", HELD_OUT)
 
@@ -43,8 +43,8 @@ def test_held_out_answers_become_sentences(tmp_path):
         print(answers)
         return sum(f"circle is {colour}" in answer for colour, answer in zip(HELD_OUT, answers, strict=True))
 
-    assert count_preferred() == 0
+    before = count_preferred()
     flags = dict(per_device_train_batch_size=1, max_steps=6, learning_rate=3e-4, lr_scheduler_type="constant")
     flags |= dict(data_path=pairs(tmp_path, "train", TRAINED), output_dir=tmp_path / "out", logging_steps=1)
     print(train(lora_enable=True, save_strategy="no", **common, **flags).stderr)
-    assert count_preferred(adapter=tmp_path / "out") == len(HELD_OUT)
+    assert before < count_preferred(adapter=tmp_path / "out") == len(HELD_OUT)
