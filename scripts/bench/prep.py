@@ -31,7 +31,7 @@ from transformers import Qwen2VLImageProcessor, Qwen2VLImageProcessorPil, Qwen2V
 from workloads import Shape
 
 MIN_PIXELS, MAX_PIXELS = 200_704, 937_664
-ROUNDS, ALTERNATIONS = 3, 5
+ROUNDS, ALTERNATIONS = 3, 7
 FLOAT_FILTER = 2
 
 
@@ -45,7 +45,7 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 def report(what: str, ours: float, theirs: float, peer: str) -> None:
-    print(f"| {what} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.1f}x | {peer} |", flush=True)
+    print(f"| {what} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.2f}x | {peer} |", flush=True)
 
 
 def ask(build: Path, **request: object) -> dict[str, Any]:

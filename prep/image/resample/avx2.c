@@ -67,7 +67,8 @@ AVX2 static inline __m256i load_halves(const uint8_t *first, const uint8_t *seco
 
 /* Across with a plan, in which every lane makes a byte of the output. */
 
-enum { LANES = 16, QUARTER = 4, HALF_BYTES = 16 };
+enum { LANES = 16, QUARTER = 4, HALF_BYTES = 16, PAIR_BYTES = 6 };
+enum { NOTHING = INT8_MIN }; /* a place that gives 0, also after a pair's bytes are added to it */
 
 typedef struct {
     int16_t low[2][2][QUARTER][2]; /* left and right, each in halves */
@@ -78,6 +79,7 @@ typedef struct {
 typedef struct {
     int8_t places[2][2][QUARTER][4]; /* in that load, as two words; ordered as `low` */
     int32_t offsets[LANES / QUARTER];
+    bool is_wide;       /* or else a load also holds the next pair of taps */
     int32_t pair_count; /* no lane has more */
     _Alignas(STEP) plan_weights pairs[];
 } plan_step;
@@ -102,14 +104,15 @@ static bool plan_lane(const vl_taps *taps, size_t byte, plan_step *step)
             step->offsets[quarter] = VL_MIN(step->offsets[quarter], first_input(taps, byte + next));
     }
     int32_t place = first_input(taps, byte) - step->offsets[quarter];
-    memcpy(step->places[side][half][lane % QUARTER], (int8_t[]){(int8_t)place, -1, (int8_t)(place + 3), -1},
-           4);
+    memcpy(step->places[side][half][lane % QUARTER],
+           (int8_t[]){(int8_t)place, NOTHING, (int8_t)(place + 3), NOTHING}, 4);
     step->pair_count = VL_MAX(step->pair_count, (taps->counts[byte / 3] + 1) / 2);
     const vl_tap_pair *pairs = taps->pairs + byte / 3 * (size_t)taps->stride / 2;
     for (int32_t i = 0; i < taps->stride / 2; i++) {
         memcpy(step->pairs[i].low[side][half][lane % QUARTER], pairs[i].low, sizeof pairs[i].low);
         memcpy(step->pairs[i].high[lane], pairs[i].high_twice, 2);
     }
+    step->is_wide |= place + 3 + PAIR_BYTES >= HALF_BYTES;
     return place + 3 < HALF_BYTES;
 }
 
@@ -131,37 +134,39 @@ AVX2 static inline __m256i load(const void *bytes)
     return _mm256_loadu_si256(bytes);
 }
 
-AVX2 UNROLLED static inline sixteen weigh_step(const plan_step *step, int32_t pair, const uint8_t *row)
+AVX2 UNROLLED static inline sixteen weigh_step(const plan_step *step, int32_t pair, bool is_wide,
+                                               const uint8_t *row, const int32_t *at)
 {
-    const int32_t *at = step->offsets;
     const plan_weights *weights = &step->pairs[pair];
-    row += pair * 6;
-    sixteen inputs =
-        from_words(_mm256_shuffle_epi8(load_halves(row + at[0], row + at[2]), load(step->places[0])),
-                   _mm256_shuffle_epi8(load_halves(row + at[1], row + at[3]), load(step->places[1])));
+    int32_t within = is_wide ? 0 : pair % 2;
+    __m256i shift = _mm256_set1_epi8((char)(within * PAIR_BYTES));
+    __m256i left = _mm256_add_epi8(load(step->places[0]), shift),
+            right = _mm256_add_epi8(load(step->places[1]), shift);
+    row += (ptrdiff_t)(pair - within) * PAIR_BYTES;
+    sixteen inputs = from_words(_mm256_shuffle_epi8(load_halves(row + at[0], row + at[2]), left),
+                                _mm256_shuffle_epi8(load_halves(row + at[1], row + at[3]), right));
     return multiply(inputs, (sixteen){load(weights->low[0]), load(weights->low[1]), load(weights->high)});
 }
 
-AVX2 UNROLLED static inline __m256i sum_step(const plan_step *step, int32_t pairs, const uint8_t *row)
+AVX2 UNROLLED static inline __m256i sum_step(const plan_step *step, int32_t pairs, bool is_wide,
+                                             const uint8_t *row, const int32_t *at)
 {
-    sixteen sums = weigh_step(step, 0, row);
+    sixteen sums = weigh_step(step, 0, is_wide, row, at);
 #pragma GCC unroll 4
     for (int32_t pair = 1; pair < pairs; pair++)
-        sums = add(sums, weigh_step(step, pair, row));
+        sums = add(sums, weigh_step(step, pair, is_wide, row, at));
     return finish(sums);
 }
 
-AVX2 UNROLLED static inline void take_step(const plan_step *step, int32_t pairs, vl_band from, vl_band to)
+AVX2 UNROLLED static inline void take_step(const plan_step *step, int32_t pairs, bool is_wide, vl_band from,
+                                           vl_band to)
 {
-    __m256i words[VL_BAND_ROWS];
-#pragma GCC unroll 4
-    for (size_t y = 0; y < VL_BAND_ROWS; y++)
-        words[y] = sum_step(step, pairs, from.rows + y * from.stride);
-#pragma GCC unroll 2
-    for (size_t y = 0; y < VL_BAND_ROWS; y += 2) {
-        __m256i bytes = _mm256_packus_epi16(words[y], words[y + 1]);
-        _mm256_storeu2_m128i((__m128i *)(to.rows + (y + 1) * to.stride), (__m128i *)(to.rows + y * to.stride),
-                             _mm256_permute4x64_epi64(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
+    const int32_t at[] = {step->offsets[0], step->offsets[1], step->offsets[2], step->offsets[3]};
+#pragma GCC unroll 1
+    for (int y = 0; y < VL_BAND_ROWS; y++, from.rows += from.stride, to.rows += to.stride) {
+        __m256i words = sum_step(step, pairs, is_wide, from.rows, at);
+        _mm_storeu_si128((__m128i *)to.rows,
+                         _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
     }
 }
 
@@ -170,12 +175,12 @@ AVX2 static void across_by_plan(const vl_taps *taps, const char *plan, vl_band f
     size_t plan_stride = step_bytes(taps);
     for (const uint8_t *end = to.rows + (size_t)taps->outputs * 3; to.rows < end; to.rows += LANES) {
         const plan_step *step = (const plan_step *)plan;
-        if (step->pair_count == 2)
-            take_step(step, 2, from, to);
-        else if (step->pair_count == 3)
-            take_step(step, 3, from, to);
+        if (step->pair_count == 2 && !step->is_wide)
+            take_step(step, 2, false, from, to);
+        else if (step->pair_count == 3 && !step->is_wide)
+            take_step(step, 3, false, from, to);
         else
-            take_step(step, step->pair_count, from, to);
+            take_step(step, step->pair_count, true, from, to);
         plan += plan_stride;
     }
 }
@@ -208,7 +213,7 @@ AVX2 static void across_by_pixel(const vl_taps *taps, vl_band from, vl_band to)
         const vl_tap_pair *pair = own.pairs + x * (size_t)own.stride / 2;
         const uint8_t *inputs = from.rows + (size_t)own.first[x] * 3;
         sixteen sums = {0};
-        for (int32_t tap = 0; tap < own.counts[x]; tap += 2, pair++, inputs += 6) {
+        for (int32_t tap = 0; tap < own.counts[x]; tap += 2, pair++, inputs += PAIR_BYTES) {
             __m256i upper = _mm256_shuffle_epi8(load_two_rows(inputs, from.stride), by_channel);
             __m256i lower =
                 _mm256_shuffle_epi8(load_two_rows(inputs + 2 * from.stride, from.stride), by_channel);
@@ -246,10 +251,10 @@ AVX2 UNROLLED static inline void down_row(const vl_tap_pair *restrict weights, i
                                           const uint8_t *const *restrict rows, size_t size,
                                           uint8_t *restrict to)
 {
-    for (size_t i = 0; i < size; i += STEP) {
-        size_t at = VL_MIN(i, size - STEP);
+    size_t last = size - STEP;
+    for (size_t at = 0; at < last; at += STEP)
         _mm256_storeu_si256((__m256i *)(to + at), down_step(weights, pairs, rows, at));
-    }
+    _mm256_storeu_si256((__m256i *)(to + last), down_step(weights, pairs, rows, last));
 }
 
 AVX2 static void down(const vl_taps *taps, int32_t output, const uint8_t *const *rows, size_t size,

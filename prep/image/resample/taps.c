@@ -40,11 +40,11 @@ static double as_held(vl_filter filter, double value)
     return filter == VL_FILTER_BICUBIC_FLOAT ? (double)(float)value : value;
 }
 
-static window find_window(const axis *along, int32_t output)
+static inline window find_window(const axis *along, int32_t output)
 {
     double centre = as_held(along->filter, (output + 0.5) * along->scale);
-    int32_t first = (int32_t)fmax(centre - along->reach + 0.5, 0);
-    int32_t end = (int32_t)fmin(centre + along->reach + 0.5, along->inputs);
+    int32_t first = (int32_t)VL_MAX(centre - along->reach + 0.5, 0);
+    int32_t end = (int32_t)VL_MIN(centre + along->reach + 0.5, along->inputs);
     return (window){centre, first, end - first};
 }
 
@@ -60,15 +60,17 @@ static void weigh(const axis *along, window span, double *weights)
         weights[i] /= total;
 }
 
-static void store_fixed(vl_taps *taps, size_t at, double real)
+/* The taps come by value, since a store of a byte could alias their pointers. */
+static inline void store_fixed(vl_taps taps, size_t at, double real)
 {
-    int32_t weight = (int32_t)(real * (1 << VL_WEIGHT_BITS) + (real < 0 ? -0.5 : 0.5));
-    taps->weights[at] = weight;
-    taps->pairs[at / 2].low[at % 2] = (int16_t)weight;
-    int8_t *high = taps->pairs[at / 2].high_twice + at % 2;
+    int32_t weight = (int32_t)(real * (1 << VL_WEIGHT_BITS) + copysign(0.5, real));
+    taps.weights[at] = weight;
+    taps.pairs[at / 2].low[at % 2] = (int16_t)weight;
+    int8_t *high = taps.pairs[at / 2].high_twice + at % 2;
     high[0] = high[2] = (int8_t)((weight - (int16_t)weight) / 65536);
+#pragma GCC unroll 3
     for (int digit = 0; digit < 3; digit++) {
-        taps->quads[at / 4].digits[digit][at % 4] = (int8_t)weight;
+        taps.quads[at / 4].digits[digit][at % 4] = (int8_t)weight;
         weight = (weight - (int8_t)weight) / 256;
     }
 }
@@ -112,7 +114,7 @@ vl_taps vl_taps_create(int32_t inputs, int32_t outputs, vl_filter filter)
             if (filter == VL_FILTER_BICUBIC_FLOAT)
                 taps.reals[at] = (float)weights[i];
             else
-                store_fixed(&taps, at, weights[i]);
+                store_fixed(taps, at, weights[i]);
         }
     }
     free(weights);
