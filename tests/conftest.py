@@ -6,6 +6,9 @@ import pytest
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault(
+    "LSAN_OPTIONS", f"suppressions={os.path.dirname(__file__)}/support/lsan.supp:print_suppressions=0"
+)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
