@@ -1,4 +1,5 @@
 /* The tokenizers. The input is tried as a text, as tokenizer.json, and as the end of a tokenizer.model. */
+#include "shared/text/tokenizer.h"
 #include "shared/files/files.h"
 #include "shared/model/presets/presets.h"
 #include "shared/text/tokenizers/byte_level.h"
