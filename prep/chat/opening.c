@@ -210,7 +210,10 @@ static vl_status open_jinja(vl_chat_writer *writer, const char *folder, const ch
         adopt_family_jinja(writer, "writes no chats, as a base model's", summary);
         VL_TRY(study_jinja(writer, err));
     }
-    vl_learn_framing(&writer->own, writer->tokenizer, &writer->framing);
+    if (!vl_learn_framing(&writer->own, writer->tokenizer, &writer->framing))
+        vl_strings_add(&summary->warnings,
+                       "the chat template writes no end token after a chat's last answer, so the model does not "
+                       "learn to stop; pass one that does as --chat_template");
     return VL_OK;
 }
 

@@ -148,6 +148,37 @@ def test_tokens_that_only_this_template_frames_turns_with_stay_text(tmp_path):
     assert ids.count(tokenizer_of(tiny_model()).token_to_id("<|quad_end|>")) == 2
 
 
+TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content + '' }}<|im_end|>\n{% endfor %}"
+ODD_FRAMES = {
+    "one round only": "{{ raise_exception('No') if messages | length > 2 }}" + TURNS,
+    "a picture is needed": "{{ raise_exception('No') if 'image' not in messages[0].content | string }}"
+    + TURNS.replace("m.content + ''", "m.content if m.content is string else PARTS").replace(
+        "PARTS", "'<|vision_start|><|image_pad|><|vision_end|>' + m.content[-1].text"
+    ),
+    "long instructions": TURNS.replace("<|im_start|>", "Be good.\n" * 20 + "<|im_start|>"),
+    "an instruction names tokens": "Put it in <|quad_start|>...<|quad_end|>:\n<|box_start|>\n" + TURNS,
+}
+
+
+@pytest.mark.parametrize("case", ODD_FRAMES)
+def test_frames_are_told_from_the_tokens_that_an_instruction_names(case, tmp_path):
+    """In a family without a built-in template, which would know the frames."""
+    model = with_template(tmp_path / "model", ODD_FRAMES[case], "qwen3.5")
+    added = {"<|im_start|>": 0, "<|im_end|>": 0, "<|quad_start|>": 1, "<|quad_end|>": 1, "<|box_start|>": 1}
+    images = [picture(tmp_path / "a.png").name]
+    records = [chat("<image>a", answer, images=images) for answer in ("b", "".join(added))]
+    samples = dumped(write_records(tmp_path / "a.jsonl", records), model_name_or_path=model)
+    plain, other = (samples[record]["input_ids"].tolist() for record in (0, 1))
+    ids = {token: tokenizer_of(model).token_to_id(token) for token in added}
+    assert {token: other.count(number) - plain.count(number) for token, number in ids.items()} == added
+
+
+def test_a_template_that_leaves_the_last_answer_open_is_reported(data, tmp_path):
+    for name, end in {"closed": "<|im_end|>", "open": "{{ '<|im_end|>' if not loop.last }}"}.items():
+        (tmp_path / name).write_text(TURNS.replace("<|im_end|>", end))
+        assert ("does not learn to stop" in warnings(data, chat_template=tmp_path / name)) == (name == "open")
+
+
 def test_files_count_in_transformers_order(data, tmp_path):
     model = with_template(tmp_path / "model", None)
     for name in [

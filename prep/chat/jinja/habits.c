@@ -2,6 +2,7 @@
 
 #include "prep/chat/jinja/tokens.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -168,36 +169,53 @@ vl_status vl_learn_habits(vl_chat_template *template, vl_chat_habits *habits, vl
 static bool marks_content(const char *token)
 {
     static const char *const tags[] = {"<think>",         "</think>",         "<tool_call>", "</tool_call>",
-                                       "<tool_response>", "</tool_response>", NULL};
+                                       "<tool_response>", "</tool_response>", "<|box_start|>", "<|box_end|>", "<|object_ref_start|>", "<|object_ref_end|>", NULL};
     return vl_is_one_of(token, tags);
 }
 
+/* A token that follows a word and a space is named by an instruction, as is the rest of its line. So may any
+ * in a long text be, but for the heading of the next turn at its end. */
 static void add_tokens_of(const char *text, size_t size, const vl_tokenizer *tokenizer, vl_framing *framing)
 {
+    enum { LONGEST_FRAME = 120, LONGEST_HEADING = 60 };
+    const char *at = text, *end = text + size, *named_until = text;
+    const char *earliest = size > LONGEST_FRAME ? end - LONGEST_HEADING : text;
     vl_tokens ids = {0};
     vl_tokenizer_encode(tokenizer, text, size, VL_ALL_ADDED, &ids, &(vl_error){0});
     for (size_t i = 0; i < ids.count; i++) {
         char *token = vl_tokenizer_added_text(tokenizer, ids.items[i]);
-        if (token && token[strspn(token, " \t\n")] && !marks_content(token))
-            vl_framing_add(framing, tokenizer, token);
+        const char *found = token ? memmem(at, (size_t)(end - at), token, strlen(token)) : NULL;
+        if (found && token[strspn(token, " \t\n")]) {
+            if (found >= text + 2 && found[-1] == ' ' && isalpha((unsigned char)found[-2]))
+                named_until = found + strcspn(found, "\n");
+            if (found >= named_until && found >= earliest && !marks_content(token))
+                vl_framing_add(framing, tokenizer, token);
+            at = found + strlen(token);
+        }
         free(token);
     }
     free(ids.items);
 }
 
-void vl_learn_framing(const vl_chat_template *template, const vl_tokenizer *tokenizer, vl_framing *framing)
+bool vl_learn_framing(const vl_chat_template *template, const vl_tokenizer *tokenizer, vl_framing *framing)
 {
-    enum { LONGEST_FRAME = 120 }; /* a longer text is an instruction, which may name any token */
-    static const char *const chats[] = {"suaua", "uaua", "uActa", "TuActa"};
+    /* The last three are for templates that take one round only, or insist on a picture. */
+    static const char *const chats[] = {"suaua", "uaua", "uActa", "TuActa", "ua", "Uixa", "sUixa"};
+    bool ends_answers = true;
     trial last = {0};
+    add_tokens_of(template->generation_prompt, strlen(template->generation_prompt), tokenizer, framing);
     for (size_t i = 0; i < VL_COUNT(chats); i++) {
-        bool renders = try_chat(template, chats[i], false, &last);
-        for (size_t k = 0; renders && k < last.rendering.origins.count; k++) {
-            const vl_text_origin *span = &last.rendering.origins.items[k];
-            if (span->origin == VL_OWN_TEXT && span->end - span->first <= LONGEST_FRAME)
-                add_tokens_of(last.rendering.text.data + span->first, span->end - span->first, tokenizer,
-                              framing);
+        if (!try_chat(template, chats[i], false, &last))
+            continue;
+        const vl_rendering *chat = &last.rendering;
+        for (size_t k = 0; k < chat->origins.count; k++) {
+            const vl_text_origin *span = &chat->origins.items[k];
+            if (span->origin == VL_OWN_TEXT)
+                add_tokens_of(chat->text.data + span->first, span->end - span->first, tokenizer, framing);
         }
+        size_t tail = vl_record_text_end(chat);
+        ends_answers = vl_framing_search(framing, chat->text.data + tail, chat->text.size - tail).size > 0;
     }
     vl_rendering_free(&last.rendering);
+    return ends_answers;
 }

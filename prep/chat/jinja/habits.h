@@ -20,5 +20,5 @@ typedef struct {
 /* Fills the template's fields from `takes` on. Fails if it cannot run at all. */
 vl_status vl_learn_habits(vl_chat_template *template, vl_chat_habits *habits, vl_error *err);
 
-/* Adds the tokens that the template frames turns with. */
-void vl_learn_framing(const vl_chat_template *template, const vl_tokenizer *tokenizer, vl_framing *framing);
+/* Adds the tokens that the template frames turns with. Returns whether one follows a chat's last answer. */
+bool vl_learn_framing(const vl_chat_template *template, const vl_tokenizer *tokenizer, vl_framing *framing);
