@@ -211,9 +211,10 @@ static vl_status open_jinja(vl_chat_writer *writer, const char *folder, const ch
         VL_TRY(study_jinja(writer, err));
     }
     if (!vl_learn_framing(&writer->own, writer->tokenizer, &writer->framing))
-        vl_strings_add(&summary->warnings,
-                       "the chat template writes no end token after a chat's last answer, so the model does not "
-                       "learn to stop; pass one that does as --chat_template");
+        vl_strings_add(
+            &summary->warnings,
+            "the chat template writes no end token after a chat's last answer, so the model does not "
+            "learn to stop; pass one that does as --chat_template");
     return VL_OK;
 }
 

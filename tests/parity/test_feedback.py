@@ -19,7 +19,7 @@ TARGETS = r".*language_model.*\.(q|k|v|o|gate|up|down)_proj"
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def model(request, tmp_path_factory):
     """Tuned a little, so that its answers have different lengths, and no placeholder of a picture."""
     folder = tmp_path_factory.mktemp("model")
     images = feedback.prompts(folder, 1)[0]["images"]
@@ -27,7 +27,8 @@ def model(tmp_path_factory):
     chats = [chat(feedback.QUESTION, text, images=images) for text in texts]
     flags = dict(data_path=write_records(folder / "train.jsonl", chats), learning_rate=6e-3, max_steps=30)
     flags |= dict(per_device_train_batch_size=6, freeze_vision_tower=True, lr_scheduler_type="constant")
-    Job(folder / "out", model_name_or_path=checkpoint("qwen2-vl"), save_strategy="no", **flags).run()
+    source = checkpoint(getattr(request, "param", "qwen2-vl"))
+    Job(folder / "out", model_name_or_path=source, save_strategy="no", **flags).run()
     return folder / "out"
 
 
@@ -47,6 +48,7 @@ def train_in_trl(kind, folder, network, data, scratch, settings, prepare=lambda 
     processor = transformers.AutoProcessor.from_pretrained(folder, padding_side="left")
     processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     quiet = dict(report_to="none", save_strategy="no", disable_tqdm=True, gradient_checkpointing=False)
+    quiet["router_aux_loss_coef"] = 0  # TRL would take the checkpoint's
     arguments = getattr(trl, f"{kind}Config")(scratch, use_cpu=True, bf16=False, **quiet, **settings)
     trainer = getattr(trl, f"{kind}Trainer")(
         network, args=arguments, train_dataset=rows(data), processing_class=processor, **more
@@ -212,3 +214,10 @@ def test_the_json_of_trls_config_is_a_config_file(kind, model, tmp_path):
     else:
         flags |= dict(data_path=feedback.pair_data(tmp_path, 2))
     assert "Steps: " in train(config=tmp_path / "trl.json", **flags).stderr
+
+
+@pytest.mark.parametrize("model", ["qwen3.5-moe"], indirect=True)
+def test_both_with_a_recurrent_state_and_experts(model, tmp_path_factory, monkeypatch):
+    """The answers go on from the prompt's state, and the reference leaves out the experts' adapters."""
+    test_dpo("sigmoid_in_full", model, tmp_path_factory.mktemp("dpo"))
+    test_grpo("grpo_with_a_reference", model, tmp_path_factory.mktemp("grpo"), monkeypatch)

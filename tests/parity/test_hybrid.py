@@ -13,6 +13,7 @@ from support.inspecting import tiny_model
 from support.jinja import CHATS, trl_templates
 from support.programs import train
 from support.reference import assert_close, assert_same_step, our_step
+from support.templates import tokenizer_of
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -44,8 +45,6 @@ def test_every_gradient_at_every_degree_of_recomputation(family, data, samples, 
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_lengths_around_a_chunk_and_far_beyond_in_one_pack(family, tmp_path):
-    """tests/unit/train/model.c has a sample of one token, which no chat can be."""
-
     def digits(count):
         return chat("Hi", ("0123456789" * 300)[:count])
 
@@ -57,6 +56,24 @@ def test_lengths_around_a_chunk_and_far_beyond_in_one_pack(family, tmp_path):
     assert [len(sample["input_ids"]) for sample in samples] == lengths
     ours = our_step(folder, data, tmp_path / "out", pack_tokens=sum(lengths))
     assert_same_step(ours, reference.load(folder), samples)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_sample_of_one_token_is_answered_as_in_transformers(family, tmp_path):
+    """It has no label, so its logits are compared. The template leaves a prompt its one token."""
+    from safetensors.torch import load_file
+
+    folder, template = checkpoint(family), tmp_path / "bare.jinja"
+    template.write_text("{% for m in messages %}{{ m.content + '' }}{% endfor %}")
+    data = write_records(tmp_path / "a.jsonl", [chat(text) for text in ("7", "123", "4")])
+    flags = dict(chat_template=template, max_new_tokens=1, dump_logits=tmp_path / "logits")
+    train("predict", model_name_or_path=folder, data_path=data, **flags)
+    model, tokenizer = reference.load(folder), tokenizer_of(folder)
+    for record, text in enumerate(("7", "123", "4")):
+        ids = model.lm_head.weight.new_tensor([tokenizer.encode(text).ids]).long()
+        assert ids.shape == (1, len(text))
+        ours = load_file(tmp_path / f"logits/{record}-0.safetensors")
+        assert_close({"logits": ours["logits"]}, {"logits": model(input_ids=ids).logits[0, -1:]}, 1e-4)
 
 
 def test_parts_of_a_layer_train_alone(data, samples, tmp_path):

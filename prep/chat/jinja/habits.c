@@ -168,8 +168,17 @@ vl_status vl_learn_habits(vl_chat_template *template, vl_chat_habits *habits, vl
 /* These stand within a turn, so a record may hold them. */
 static bool marks_content(const char *token)
 {
-    static const char *const tags[] = {"<think>",         "</think>",         "<tool_call>", "</tool_call>",
-                                       "<tool_response>", "</tool_response>", "<|box_start|>", "<|box_end|>", "<|object_ref_start|>", "<|object_ref_end|>", NULL};
+    static const char *const tags[] = {"<think>",
+                                       "</think>",
+                                       "<tool_call>",
+                                       "</tool_call>",
+                                       "<tool_response>",
+                                       "</tool_response>",
+                                       "<|box_start|>",
+                                       "<|box_end|>",
+                                       "<|object_ref_start|>",
+                                       "<|object_ref_end|>",
+                                       NULL};
     return vl_is_one_of(token, tags);
 }
 

@@ -234,6 +234,36 @@ static void a_sample_of_one_token_changes_nothing(void **state)
     close_bench(self);
 }
 
+/* Under a router of zeros all logits tie, so all rows crowd into the same few experts. */
+static void a_full_pack_fits_when_every_token_picks_the_same_experts(void **state)
+{
+    (void)state;
+    for (int degree = 0; degree <= VL_MOST_RECOMPUTATION; degree++) {
+        bench *self = open_bench(degree % 2 ? "qwen3-vl-moe-tiny" : "qwen3.5-moe-tiny", degree);
+        vl_experts_config experts = self->config.decoder.experts;
+        const vl_parameter *stack = NULL;
+        for (int64_t i = 0; i < vl_parameters_count(self->parameters); i++) {
+            const vl_parameter *parameter = vl_parameters_at(self->parameters, i);
+            if (vl_ends_with(parameter->pieces[0].name, "mlp.gate.weight"))
+                vl_op_zero(self->cpu, vl_whole_view(parameter, VL_WEIGHTS));
+            if (vl_ends_with(parameter->pieces[0].name, "layers.0.mlp.experts.down_proj"))
+                stack = parameter;
+        }
+        VL_ASSERT(stack);
+        int64_t planned = self->device_bytes, rows = stack->rows / experts.count, used = 0;
+        assert_true(isfinite(step(self, &self->pack)));
+        assert_int_equal(self->device_bytes, planned);
+        for (int64_t expert = 0; expert < experts.count; expert++) {
+            double squares = 0;
+            vl_op_sum_squares(self->cpu, &squares,
+                              vl_rows(vl_whole_view(stack, VL_GRADIENT), expert * rows, rows));
+            used += squares > 0;
+        }
+        assert_true(used == experts.chosen && used < experts.count);
+        close_bench(self);
+    }
+}
+
 static void assert_refused(bench *self, const char *message)
 {
     assert_int_equal(vl_model_run(self->model, &self->pack, (vl_pass){0}, self->outcomes, &self->err),
@@ -541,6 +571,7 @@ int main(void)
         cmocka_unit_test(every_pack_enters_the_same_layers),
         cmocka_unit_test(a_sample_does_not_see_its_neighbour),
         cmocka_unit_test(a_sample_of_one_token_changes_nothing),
+        cmocka_unit_test(a_full_pack_fits_when_every_token_picks_the_same_experts),
         cmocka_unit_test(a_pack_that_does_not_fit_the_model_is_refused),
         cmocka_unit_test(flops_follow_the_formula),
         cmocka_unit_test(a_group_gives_the_gradients_of_separate_samples),
