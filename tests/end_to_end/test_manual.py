@@ -211,7 +211,7 @@ def test_links_paths_and_targets_exist(page):
 
     code = commands(page) + re.findall(r"`([^`]+)`", text)
     in_the_tree = (
-        r"(?<!\S)((?:\.ci|docs|kernels|prep|proto|scripts|shared|tests|train)/\S*?)(?:::(\w+))?(?!\S)"
+        r"(?<!\S)((?:\.ci|docs|kernels|prep|proto|scripts|shared|tests|train)/\S*?)(?:::(\w+))?'?(?!\S)"
     )
     for name, test in re.findall(in_the_tree, "\n".join(code)):
         found = list(ROOT.glob(name.replace("NAME", "*")))
