@@ -41,3 +41,13 @@ def test_bf16_gradients_are_reduced(tmp_path, stage):
     job = job_of(tmp_path / "ranks", model, 2, **flags).run_ranks(2, env=as_own_host)
     assert job.column("loss") == pytest.approx(alone.column("loss"), rel=0.01)
     assert job.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=0.05)
+
+
+def test_generating_between_steps_changes_no_weight(tmp_path):
+    """Its graphs are recorded while the update's weights are still being gathered."""
+    model, flags = random_model(tmp_path / "model"), dict(max_steps=4, zero_stage=2, val_size=4, eval_steps=1)
+    plain = job_of(tmp_path / "plain", model, 2, **flags).run_ranks(2, env=as_own_host)
+    scored = job_of(tmp_path / "scored", model, 2, metrics="cer", max_new_tokens=8, **flags)
+    scored = scored.run_ranks(2, env=as_own_host)
+    assert len(scored.column("eval_cer")) == 4
+    assert_identical(scored.weights(), plain.weights())
