@@ -129,7 +129,7 @@ def test_quantised_tower(base, folder, data, tmp_path_factory):
     for tensor in model.model.visual.blocks.parameters():
         if tensor.ndim == 2:
             tensor.data = adapters.dequantised(tensor.data, 4)
-    targets = targets_in(model)
+    targets = reference.targets_in(model, reference.DECODER)
     targets["target_modules"] += r"|.*visual\.blocks.*\.qkv"
     model = reference.with_adapter(model, scratch / "adapter", r=16, **targets)
     for yardstick in yardstick_of(model, base[1]):
