@@ -37,7 +37,7 @@ def differences(media, path, expected):
         (4, None, {"alpha_premultiplied": True}),
         (3, None, {"save_all": True, "append_images": [Image.new("RGB", (53, 37))]}),
     ],
-    ids=str,
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
 def test_avif_differs_only_by_rounding(media, tmp_path, channels, mode, options):
     options = {"subsampling": "4:4:4", "speed": 10, **options}
