@@ -202,6 +202,7 @@ const vl_recipe vl_mplug_owl_recipe = {
     .data_format = "mplug-owl",
     .defaults = defaults,
     .aliases = aliases,
+    .unused = "max_completion_length", /* which is not the length of a sampled answer */
     .tolerates_unknown = true,
     .own = "mm_config|seq_length|min_lr|train_iters|num_training_steps",
     .derive = derive,
