@@ -84,6 +84,13 @@ void vl_intake_note(vl_intake *intake, const vl_message *message)
         inlet->heard = true;
 }
 
+/* With a reset at the close, since a sender that waits for room would not notice an orderly end. */
+static bool cut_off(int fd)
+{
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
+    return shutdown(fd, SHUT_RDWR) == 0;
+}
+
 bool vl_intake_enforce(vl_intake *intake)
 {
     follow_connections(intake);
@@ -91,7 +98,7 @@ bool vl_intake_enforce(vl_intake *intake)
     for (size_t i = 0; i < intake->count; i++) {
         vl_inlet *inlet = &intake->items[i];
         if (!inlet->heard && inlet->unfinished_bytes > MAX_UNFINISHED_BYTES) {
-            cut |= shutdown(inlet->fd, SHUT_RDWR) == 0;
+            cut |= cut_off(inlet->fd);
             inlet->unfinished_bytes = 0;
         }
     }

@@ -224,6 +224,7 @@ def test_a_message_that_never_ends_is_cut_off(processes, data, expected, tmp_pat
         client.connect(("127.0.0.1", int(place.partition(":")[2])) if transport == "tcp" else place)
         client.sendall(greeting + bytes([4, len(ready)]) + ready)
         client.recv(len(greeting) + len(ready), socket.MSG_WAITALL)
+        client.settimeout(20)
         with pytest.raises(ConnectionError):
             for _ in range((512 << 20 if frame_bytes else 32 << 20) // len(frames)):
                 client.sendall(frames)
