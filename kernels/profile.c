@@ -9,6 +9,7 @@
 #include <string.h>
 
 enum { LABEL_SIZE = 64 };
+enum { FLOPS_PER_BYTE = 240 }; /* below which memory bounds an operation, such as an adapter's matmul */
 
 /* Calls of one operation that differ at most in their rows. */
 typedef struct {
@@ -96,8 +97,10 @@ void vl_profile_add_work(const vl_kernels *k, vl_work *work)
                         : vl_starts_with(l->label, "attention")        ? &work->attention_flops
                         : vl_ends_with(l->label, " fp8")               ? &work->fp8_flops
                                                                        : &work->matmul_flops;
-        *flops += l->flops;
-        work->bytes += l->bytes;
+        if (l->flops > FLOPS_PER_BYTE * l->bytes)
+            *flops += l->flops;
+        else
+            work->bytes += l->bytes;
         work->calls += (double)l->calls;
     }
 }

@@ -19,9 +19,14 @@ static inline double vl_matmul_flops(const vl_matmul *matmul)
     return 2 * (double)(matmul->a.rows * matmul->a.columns) * (double)matmul->out.columns;
 }
 
+static inline double vl_matmul_bytes(vl_tensor out, vl_tensor a, vl_tensor b)
+{
+    return vl_bytes_of(out) + vl_bytes_of(a) + vl_bytes_of(b);
+}
+
 static inline bool vl_begin_matmul(const vl_kernels *k, const char *name, const vl_matmul *m)
 {
-    return vl_begin(k, vl_matmul_flops(m), 0, "%s %d -> %d%s%s%s", name,
+    return vl_begin(k, vl_matmul_flops(m), vl_matmul_bytes(m->out, m->a, m->b), "%s %d -> %d%s%s%s", name,
                     (int)(m->transpose_a ? m->a.rows : m->a.columns), (int)m->out.columns,
                     m->transpose_b ? "" : " back", m->addend.data ? " +" : "",
                     vl_is_fp8(m->a.dtype) ? " fp8" : "");
@@ -51,8 +56,9 @@ static inline void vl_op_accumulate_matmul(const vl_kernels *k, vl_accumulator s
                                            float scale)
 {
     vl_matmul shape = {sum.tensor, a};
-    if (!vl_begin(k, vl_matmul_flops(&shape), 0, "accumulate_matmul %d x %d%s", (int)sum.tensor.rows,
-                  (int)sum.tensor.columns, vl_is_fp8(a.dtype) ? " fp8" : ""))
+    if (!vl_begin(k, vl_matmul_flops(&shape), vl_matmul_bytes(sum.tensor, a, b),
+                  "accumulate_matmul %d x %d%s", (int)sum.tensor.rows, (int)sum.tensor.columns,
+                  vl_is_fp8(a.dtype) ? " fp8" : ""))
         return;
     k->matmul->accumulate(k, sum, a, b, scale);
     vl_end(k);
@@ -98,7 +104,8 @@ static inline void vl_op_matmul_and_gradient(const vl_kernels *k, const vl_matmu
                                              vl_tensor x)
 {
     vl_matmul second = {sum.tensor, matmul->a};
-    if (!vl_begin(k, vl_matmul_flops(matmul) + vl_matmul_flops(&second), 0, "matmul_and_gradient %d -> %d",
+    if (!vl_begin(k, vl_matmul_flops(matmul) + vl_matmul_flops(&second),
+                  vl_matmul_bytes(matmul->out, matmul->a, x), "matmul_and_gradient %d -> %d",
                   (int)matmul->a.columns, (int)matmul->out.columns))
         return;
     k->matmul->and_gradient(k, matmul, sum, x);

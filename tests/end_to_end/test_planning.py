@@ -92,7 +92,8 @@ def question_length(preset, shape):
         return SHORT_QUESTION
     with tempfile.TemporaryDirectory() as folder:
         data = write_records_for([shape], Path(folder), 1)
-        return shape.tokens + 1 - forecast(preset=preset, data_path=data, num_train_epochs=1)[0]["tokens"]
+        plan, _ = forecast(preset=preset, data_path=data, num_train_epochs=1, lora_enable=True)
+        return shape.tokens + 1 - plan["tokens"]
 
 
 @pytest.mark.reference

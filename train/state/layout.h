@@ -122,8 +122,7 @@ vl_interval vl_piece_interval(const vl_parameter *parameter, const vl_piece *pie
 vl_interval vl_piece_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval elements);
 vl_interval vl_flat_part(const vl_parameter *parameter, const vl_piece *piece, vl_interval part);
 
-/* A quantised piece without its address, and the bytes that it has in its flat. */
-vl_quantised vl_quantised_form(const vl_parameter *parameter, int piece);
+/* The bytes that a quantised piece has in its flat. */
 vl_interval vl_quantised_interval(const vl_parameter *parameter, int piece);
 
 /* A parameter's weights or gradient, while its unit is held. */

@@ -88,6 +88,7 @@ void vl_unit_release(vl_unit *unit);
 
 vl_tensor vl_weights(const vl_parameter *parameter);                         /* in the kernels' dtype */
 vl_quantised vl_quantised_weights(const vl_parameter *parameter, int piece); /* in place of that */
+vl_quantised vl_quantised_form(const vl_parameter *parameter, int piece);    /* without an address */
 /* In the backward direction. Call it once for each operation that adds to the whole gradient: it is `empty`
  * only the first time. Its tensor has no data if the parameter is frozen. */
 vl_accumulator vl_gradient(const vl_parameter *parameter);

@@ -54,9 +54,10 @@ void vl_dequantise(const vl_runner *run, const vl_parameter *weight, vl_tensor o
         elements += weight->pieces[i].rows * weight->pieces[i].columns;
     if (elements < weight->rows * weight->columns)
         vl_op_zero(run->k, out);
-    for (int i = 0; i < weight->piece_count && !run->k->rehearses; i++) {
+    for (int i = 0; i < weight->piece_count; i++) {
         const vl_piece *piece = &weight->pieces[i];
-        vl_quantised codes = vl_quantised_weights(weight, i);
+        vl_quantised codes =
+            run->k->rehearses ? vl_quantised_form(weight, i) : vl_quantised_weights(weight, i);
         vl_op_dequantise(run->k, vl_columns(vl_rows(out, piece->first_row, piece->rows), 0, piece->columns),
                          &codes);
     }
