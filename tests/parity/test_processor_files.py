@@ -129,7 +129,8 @@ def test_an_edit_renews_the_index_and_leaves_a_checkpoint_usable(tmp_path):
     before = train(**flags, output_dir=tmp_path / "before", save_steps=1).stderr
     (model / IMAGE).write_text(json.dumps({**json.loads((model / IMAGE).read_text()), "do_resize": False}))
     flags["resume_from_checkpoint"] = tmp_path / "before/checkpoint-1"
-    after = train(**flags, output_dir=tmp_path / "after").stderr
+    assert "--allow_changes" in train(**flags, output_dir=tmp_path / "after", status=1).stderr
+    after = train(**flags, output_dir=tmp_path / "after", allow_changes=True).stderr
     largest = [int(re.search(r"largest (\d+)", said)[1]) for said in (before, after)]
     assert largest[1] - largest[0] == 9 * 7 - 6 * 4 and "Resuming" in after
 

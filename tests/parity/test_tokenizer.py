@@ -209,7 +209,9 @@ def test_vocabulary_and_merges_in_files_of_their_own(tmp_path, name, listed):
     for file, value in files.items():
         (tmp_path / file).write_text(json.dumps(value))
     (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, content["merges"]), ""]))
-    reference = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
+    paths = dict(vocab=str(tmp_path / "vocab.json"), merges=str(tmp_path / "merges.txt"))
+    told = paths if name == "Qwen3_5Tokenizer" else {}  # that class does not look for the files itself
+    reference = AutoTokenizer.from_pretrained(tmp_path, **told).backend_tokenizer
     texts = ["a<|endoftext|><|done|> <é> <e\u0301>", *NUMBERS, *mixed_texts(40)]
     for text, answer in zip(texts, ask(tmp_path, [{"text": text} for text in texts]), strict=False):
         assert answer["ids"] == reference.encode(text).ids, repr(text)
