@@ -65,6 +65,7 @@ static void attend_group(void *context, int64_t task, int worker)
                         vl_columns(page, column, a->head_size), true, a->scale, 0);
     for (int64_t head = 0; head < group; head++)
         softmax(vl_cpu_row(scores, head), tokens);
+    VL_ASSERT(out.data);
     memset(out.data, 0, (size_t)vl_bytes_of(out));
     for (int64_t i = 0, first = 0; (page = page_of(a, sequence, i)).rows; i++, first += page.rows)
         vl_cpu_multiply(out, vl_columns(scores, first, page.rows), false,

@@ -72,12 +72,11 @@ static json_t *convert_map(reader *self, const yaml_node_t *node, int depth)
             return NULL;
         }
         const char *name = (const char *)key->data.scalar.value;
-        if (strcmp(name, "<<") != 0)
-            json_object_set(map, name, value);
-        else if (json_is_array(value))
+        bool merges = strcmp(name, "<<") == 0;
+        if (merges && json_is_array(value))
             for (size_t i = 0; i < json_array_size(value); i++)
                 json_object_update_missing(map, json_array_get(value, i));
-        else if (json_object_update_missing(map, value) != 0)
+        else if (!merges || json_object_update_missing(map, value) != 0)
             json_object_set(map, name, value);
         json_decref(value);
     }

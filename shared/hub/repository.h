@@ -17,13 +17,13 @@ bool vl_is_hub_name(const char *name); /* "owner/name" */
 
 /* Settles the commit. */
 vl_status vl_repository_open(const vl_repository_name *name, vl_repository **out, vl_error *err);
-void vl_repository_close(vl_repository *repository); /* NULL is fine */
+void vl_repository_close(vl_repository *self); /* NULL is fine */
 
-const char *vl_repository_folder(const vl_repository *repository); /* where the commit's files come to lie */
-bool vl_repository_has(const vl_repository *repository, const char *file); /* in that folder, now */
+const char *vl_repository_folder(const vl_repository *self); /* where the commit's files come to lie */
+bool vl_repository_has(const vl_repository *self, const char *file); /* in that folder, now */
 
 /* Adds the paths of all the commit's files, sorted. */
-vl_status vl_repository_list(vl_repository *repository, vl_strings *files, vl_error *err);
+vl_status vl_repository_list(vl_repository *self, vl_strings *files, vl_error *err);
 
 typedef enum {
     VL_FETCH_ALL,      /* fails if the commit lacks one */
@@ -32,8 +32,8 @@ typedef enum {
 } vl_fetching;
 
 /* Downloads those of the files that the cache lacks. */
-vl_status vl_repository_fetch(const vl_repository *repository, const vl_strings *files, vl_fetching which,
+vl_status vl_repository_fetch(const vl_repository *self, const vl_strings *files, vl_fetching which,
                               vl_error *err);
 
 /* Fails with the reason why `what` is not in the folder after a fetch. */
-vl_status vl_repository_fail_without(const vl_repository *repository, const char *what, vl_error *err);
+vl_status vl_repository_fail_without(const vl_repository *self, const char *what, vl_error *err);

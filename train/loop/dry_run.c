@@ -320,7 +320,7 @@ static vl_status report_time(forecast *f, vl_error *err)
         VL_TRY(rehearse_data(f, &sum, err));
     else if (f->card)
         rehearse_assumed(f, &sum);
-    if (!sum.work.calls || !sum.tokens) {
+    if (!f->card || !sum.work.calls || !sum.tokens) {
         vl_log("Time: no estimate%s", f->card ? "" : " for this device; --gpu names a card to plan for");
         return VL_OK;
     }
