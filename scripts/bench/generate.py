@@ -9,11 +9,11 @@ import random
 import re
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from command import new_parser, print_rows
 from samples import write_samples
 from workloads import Shape
 
@@ -87,7 +87,7 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
         "predict",
         *(f"--{key}={value}" for key, value in flags.items()),
     ]
-    done = subprocess.run([*words, *options.predict_flags], capture_output=True, text=True)
+    done = subprocess.run([*words, *options.train_flags], capture_output=True, text=True)
     sys.stderr.write(done.stderr)
     found = re.search(r"Generated (\d+) tokens? in ([\d.]+) s", done.stderr)
     if done.returncode or not found:
@@ -114,25 +114,9 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; by default all")
+    parser = new_parser(__doc__)
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
-    parser.add_argument(
-        "--folder", type=Path, help="keeps the random models and pictures there for the next run"
-    )
-    words = sys.argv[1:]
-    own = words.index("--") if "--" in words else len(words)
-    options = parser.parse_args(words[:own])
-    options.predict_flags = words[own + 1 :]
-    if unknown := set(options.rows) - set(ROWS):
-        parser.error(f"unknown row {unknown.pop()}; there are {', '.join(ROWS)}")
-    with tempfile.TemporaryDirectory() as passing:
-        options.folder = options.folder or Path(passing)
-        for name in options.rows or ROWS:
-            print(json.dumps(measure(options, name)), flush=True)
+    print_rows(parser, list(ROWS), measure)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from command import new_parser, print_rows
 from samples import write_samples
 from workloads import SAMPLES_PER_STEP, SCREENSHOTS
 
@@ -103,27 +104,11 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; by default all")
+    parser = new_parser(__doc__)
     parser.add_argument("--no_peer", action="store_true")
     parser.add_argument("--preset", help="in place of each row's own")
     parser.add_argument("--steps", type=int, default=4, help="timed steps")
-    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
-    parser.add_argument(
-        "--folder", type=Path, help="keeps the random models and pictures there for the next run"
-    )
-    words = sys.argv[1:]
-    own = words.index("--") if "--" in words else len(words)
-    options = parser.parse_args(words[:own])
-    options.train_flags = words[own + 1 :]
-    if unknown := set(options.rows) - set(ROWS):
-        parser.error(f"unknown row {unknown.pop()}; there are {', '.join(ROWS)}")
-    with tempfile.TemporaryDirectory() as passing:
-        options.folder = options.folder or Path(passing)
-        for name in options.rows or ROWS:
-            print(json.dumps(measure(options, name)), flush=True)
+    print_rows(parser, list(ROWS), measure)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from command import new_parser, print_rows
 from samples import write_samples
 from workloads import SAMPLES_PER_STEP, WORKLOADS, Workload
 
@@ -130,33 +131,13 @@ def measure(options: argparse.Namespace, name: str, peers: dict[tuple[str, str],
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all"
-    )
+    parser = new_parser(__doc__)
     parser.add_argument(
         "--peers", nargs="*", choices=["recipe", "tuned", "compiled"], help="in place of each workload's own"
     )
     parser.add_argument("--steps", type=int, default=4, help="timed steps")
-    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
-    parser.add_argument(
-        "--folder", type=Path, help="keeps the random models and pictures there for the next run"
-    )
-    words = sys.argv[1:]
-    own = words.index("--") if "--" in words else len(words)
-    options = parser.parse_args(words[:own])
-    options.train_flags = words[own + 1 :]
-    if unknown := set(options.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
-
-    kept = options.folder
     peers: dict[tuple[str, str], Any] = {}
-    for name in options.workloads or sorted(WORKLOADS):
-        with tempfile.TemporaryDirectory() as passing:
-            options.folder = kept or Path(passing)
-            print(json.dumps(measure(options, name, peers)), flush=True)
+    print_rows(parser, sorted(WORKLOADS), lambda options, name: measure(options, name, peers))
 
 
 if __name__ == "__main__":
