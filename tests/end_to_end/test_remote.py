@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from support.data import chat_data
-from support.programs import train
+from support.launchers import mpirun
+from support.programs import TRAIN, run, train
 from support.s3 import SECRET
 
 pytest_plugins = ["support.s3"]
@@ -101,16 +102,15 @@ def test_a_damaged_copy_is_passed_over_and_replaced(job, tmp_path):
     assert state.read_bytes() == whole
 
 
-@pytest.mark.reference
-def test_wandb_gets_every_logged_loss(job, tmp_path):
+def offline_wandb(home):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(home), "PATH": path}
+
+
+def wandb_losses(path):
+    """The file is a LevelDB log after a header: a checksum, a length and a kind before each record."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    train(**job, output_dir=tmp_path / "out", report_to="wandb", run_name="a name", env=env)
-
-    # The file is a LevelDB log after a header: a checksum, a length and a kind before each record.
-    (path,) = (tmp_path / "out").glob("wandb/offline-run-*/*.wandb")
     content, at, sent = path.read_bytes(), 7, []
     while at < len(content):
         size = int.from_bytes(content[at + 4 : at + 6], "little")
@@ -119,5 +119,27 @@ def test_wandb_gets_every_logged_loss(job, tmp_path):
             float(item.value_json) for item in history.item if "train/loss" in (item.key, *item.nested_key)
         ]
         at += 7 + size
-    logged = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
-    assert sent == [entry["loss"] for entry in logged if "loss" in entry] and len(sent) == 6
+    return sent
+
+
+def logged_losses(folder):
+    logged = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [entry["loss"] for entry in logged if "loss" in entry]
+
+
+@pytest.mark.reference
+def test_wandb_gets_every_logged_loss(job, tmp_path):
+    out = tmp_path / "out"
+    train(**job, output_dir=out, report_to="wandb", run_name="a name", env=offline_wandb(tmp_path))
+    (path,) = out.glob("wandb/offline-run-*/*.wandb")
+    assert wandb_losses(path) == logged_losses(out) and len(logged_losses(out)) == 6
+
+
+@pytest.mark.reference
+def test_wandb_has_the_last_loss_of_a_stop_before_any_rank_exits(job, tmp_path):
+    out = tmp_path / "out"
+    copy = f'"$@"; cat {out}/wandb/offline-run-*/*.wandb > {tmp_path}/seen-$OMPI_COMM_WORLD_RANK; true'
+    flags = dict(output_dir=out, report_to="wandb", max_run_minutes=1e-9, device="cpu")
+    run(*mpirun(), "sh", "-c", copy, "sh", TRAIN, **job, **flags, env=offline_wandb(tmp_path))
+    assert [wandb_losses(tmp_path / f"seen-{rank}") for rank in (0, 1)] == [logged_losses(out)] * 2
+    assert len(logged_losses(out)) == 1

@@ -4,12 +4,15 @@ import json
 import re
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.data import chat_data
 from support.hub import COMMIT, TOKEN, Hub
-from support.programs import preloading, run, tool, train
+from support.launchers import mpirun
+from support.programs import TRAIN, preloading, run, tool, train
 
 NAME = "some/model"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -169,6 +172,23 @@ def test_processes_share_a_cache_whose_locks_keep_nobody_out(hub, odd):
         folders = list(pool.map(lambda _: hub.fetch(env=env), range(3)))
     assert all(contents(folder) == hub.files for folder in folders)
     assert not list(folders[0].parents[1].glob("blobs/*.*"))
+
+
+def test_a_nodes_ranks_download_once_even_without_locks(hub, tmp_path):
+    train("init", preset="qwen2-vl-tiny", output_dir=tmp_path / "model")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+    downloads = []
+
+    def hold_up(request):
+        if request.path == "/large/model.safetensors":
+            downloads.append(request.path)
+            time.sleep(1)
+
+    hub.intercept = hold_up
+    env = {**hub.environment(), **hub.mount, "MOUNT_LOCKS": "pretend"}
+    flags = dict(data_path=chat_data(tmp_path), output_dir=tmp_path / "out", max_steps=1, device="cpu")
+    run(*mpirun(), "env", *map("=".join, env.items()), TRAIN, model_name_or_path=NAME, **flags)
+    assert len(downloads) == 1
 
 
 @pytest.mark.parametrize("env", [{"MOUNT_LINKS": "fail"}, {"HF_HUB_DISABLE_SYMLINKS": "1"}])
