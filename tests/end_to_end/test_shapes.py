@@ -57,6 +57,7 @@ def test_every_shape(folder):
         {"messages": json.dumps([user("Who?"), assistant("A cat.")]), "images": '["a.png"]'},
         {"conversations": {"from": ["human", "gpt"], "value": ["Who?", "A cat."]}, "image": png},
         {"messages": [user("Who?")], "answer": "A cat.", "image": "a.png"},
+        {"conversations": [{"from": "Human", "value": "Who?"}], "answer": "A cat.", "image": "a.png"},
         {"images": ["a.png"], "texts": pairs[:1], "relevance_min": 5},
         {"images": ["a.png"], "prompt": [user([part, text])], "completion": [assistant("A cat.")]},
         {"image": "a.png", "prompt": "Who?", "completion": "A cat.", "label": True},

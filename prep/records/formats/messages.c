@@ -46,6 +46,12 @@ static const role_name *role_of(const json_t *message)
     return NULL;
 }
 
+bool vl_message_is_question(const json_t *message)
+{
+    const role_name *role = role_of(message);
+    return role && role->role == VL_USER;
+}
+
 bool vl_message_is_answer(const json_t *message)
 {
     const role_name *role = role_of(message);

@@ -333,18 +333,12 @@ static vl_status add_exchange(vl_shaping *shaping, bool has_media, json_t *messa
     return answer ? add_answer(shaping, answer, messages, err) : VL_OK;
 }
 
-static bool ends_in_question(const json_t *messages)
-{
-    const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
-    const char *role = json_string_value(vl_either_member(last, "role", "from"));
-    return role && vl_is_one_of(role, (const char *const[]){"user", "human", NULL});
-}
-
 static vl_status add_chat(vl_shaping *shaping, const char *name, json_t *messages, vl_error *err)
 {
     VL_TRY(add_list(shaping, name, messages, err));
     int row = answer_row(shaping, shaping->unread);
-    if (row >= 0 && ends_in_question(messages) && vl_tasks[shaping->options->task].learns_answers)
+    bool ends_in_question = vl_message_is_question(json_array_get(messages, json_array_size(messages) - 1));
+    if (row >= 0 && ends_in_question && vl_tasks[shaping->options->task].learns_answers)
         return add_answer(shaping, exchanges[row].answer, messages, err);
     return VL_OK;
 }
