@@ -22,9 +22,9 @@ typedef struct {
     vl_error *failure;
 } timing;
 
-static vl_status prepare_next(timing *run, vl_error *err)
+static vl_status prepare_at(timing *run, int64_t place, vl_error *err)
 {
-    int64_t place = run->next++, count = run->index->summary.splits[run->draw.split].samples;
+    int64_t count = run->index->summary.splits[run->draw.split].samples;
     vl_draw draw = {run->draw.split, run->draw.seed, place / count};
     uint32_t record;
     vl_order_records(run->index,
@@ -48,10 +48,12 @@ static void prepare_until_deadline(void *context, int64_t item, int worker)
     (void)item, (void)worker;
     timing *run = context;
     vl_error err;
-    do
-        if (prepare_next(run, &err) != VL_OK && !atomic_exchange(&run->has_failed, true))
+    for (int64_t place; (place = run->next++) < run->most_samples;) {
+        if (prepare_at(run, place, &err) != VL_OK && !atomic_exchange(&run->has_failed, true))
             *run->failure = err;
-    while (!run->has_failed && vl_seconds() < run->deadline && run->next < run->most_samples);
+        if (run->has_failed || vl_seconds() >= run->deadline)
+            return;
+    }
 }
 
 static double cpu_seconds(void)

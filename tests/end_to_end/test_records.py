@@ -316,3 +316,8 @@ def test_a_truncated_class_prompt_keeps_its_end(tmp_path):
 def test_bench_ends_with_its_figures(tmp_path):
     figures = json.loads(on("bench", chat_data(tmp_path), threads=2, seconds=0.05).stdout.splitlines()[-1])
     assert figures["threads"] == 2 and figures["samples"] >= 2 and figures["samples_per_second"] > 0
+
+
+def test_bench_prepares_the_samples_asked_for(tmp_path):
+    figures = json.loads(on("bench", chat_data(tmp_path), threads=4, samples=3).stdout.splitlines()[-1])
+    assert figures["samples"] == 3
