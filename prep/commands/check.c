@@ -26,18 +26,16 @@ static void count_in(histogram bins, int32_t value)
     bins[value ? 32 - __builtin_clz((unsigned)value) : 0]++;
 }
 
-static vl_status check_sample(void *context, const vl_sample *sample, vl_error *err)
+static vl_status check_sample(void *context, const vl_sample *sample, vl_skip_kind kind, vl_error *err)
 {
     (void)err;
     checking *check = context;
-    const vl_skipped *skipped = vl_summary_find_skipped(check->summary, sample->record);
     if (!sample->fault) {
         check->good++;
         count_in(check->tokens, sample->tokens);
         count_in(check->labels, vl_sample_count_role(sample, VL_TOKEN_LABEL));
         count_in(check->media_tokens, vl_sample_count_role(sample, VL_TOKEN_MEDIA));
-    } else if (skipped && (skipped->kind == VL_SKIP_BY_FORMAT ||
-                           (skipped->kind == VL_SKIP_TOO_LONG && check->skips_overlong))) {
+    } else if (kind == VL_SKIP_BY_FORMAT || (kind == VL_SKIP_TOO_LONG && check->skips_overlong)) {
         check->left_out++;
     } else {
         vl_faults_add(&check->faults, sample);

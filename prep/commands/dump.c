@@ -72,8 +72,9 @@ static vl_status write_answer(dumping *dump, const vl_sample *pair, int32_t firs
     return status;
 }
 
-static vl_status dump_sample(void *context, const vl_sample *sample, vl_error *err)
+static vl_status dump_sample(void *context, const vl_sample *sample, vl_skip_kind kind, vl_error *err)
 {
+    (void)kind;
     dumping *dump = context;
     if (sample->fault)
         return note_fault(dump, sample, err);

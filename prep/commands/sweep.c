@@ -22,12 +22,17 @@ static vl_status sweep_record(void *context, int64_t item, int worker, vl_error 
     (void)worker;
     sweeping *work = context;
     int64_t record = work->sweep->first + item;
+    const vl_index *index = vl_dataset_index(work->dataset);
     vl_status status = VL_OK;
-    if (work->sweep->skipped_too || vl_dataset_index(work->dataset)->sizes[record].tokens) {
+    if (work->sweep->skipped_too || index->sizes[record].tokens) {
+        vl_draft draft;
         vl_sample sample;
-        status = vl_dataset_prepare(work->dataset, record, work->draw, &sample, err);
+        status = vl_dataset_inspect(work->dataset, record, work->draw, &draft, &sample, err);
+        const vl_skipped *listed = vl_summary_find_skipped(&index->summary, record);
+        vl_skip_kind kind = listed ? listed->kind : draft.refusal; /* only the first skips are listed */
+        vl_draft_free(&draft);
         if (status == VL_OK)
-            status = work->sweep->visit(work->sweep->context, &sample, err);
+            status = work->sweep->visit(work->sweep->context, &sample, kind, err);
         vl_sample_free(&sample);
     }
     vl_progress_add(work->progress, 1);

@@ -5,8 +5,9 @@
 
 #include <pthread.h>
 
-/* Gets each sample, with or without a fault, on the thread that prepared it. A failure ends the sweep. */
-typedef vl_status vl_sample_visitor(void *context, const vl_sample *sample, vl_error *err);
+/* Gets each sample, with or without a fault, on the thread that prepared it. `kind` is the fault's. A failure
+ * ends the sweep. */
+typedef vl_status vl_sample_visitor(void *context, const vl_sample *sample, vl_skip_kind kind, vl_error *err);
 
 /* The draw of a training record in the first epoch. */
 vl_draw vl_first_draw(const vl_settings *settings);

@@ -178,6 +178,21 @@ def test_a_file_that_is_gone_never_blocks_a_resume(folder):
     assert "a.png: cannot open" in (folder / "out/skipped.jsonl").read_text()
 
 
+def test_check_leaves_out_more_records_than_the_index_lists(tmp_path):
+    long = json.dumps({"question": "?", "answer": "1" * 9})
+    path = write_records(tmp_path / "a.jsonl", [{"question": "?", "answer": "1"}] + [long] * 100_001)
+    limit = index_of(path, max_samples=1)["sizes"][0]["tokens"]
+    report = on("check", path, model_max_length=limit, on_overlength="skip").stdout
+    assert "1 good, 0 bad, 100001 left out" in report
+
+
+def test_a_clip_over_the_pixel_limit(tmp_path):
+    Image.new("1", (4096, 4096)).save(tmp_path / "a.png")
+    path = write_records(tmp_path / "a.jsonl", [chat("<video>", "Yes.", video=["a.png"] * 258)])
+    error = refusal(path, model_name_or_path=tiny_model("qwen3-vl"), video_total_pixels=10**10)
+    assert "258 frames of 4096x4096 are over the limit of 4294967296 pixels" in error
+
+
 def test_records_that_are_too_long(tmp_path):
     picture(tmp_path / "a.png", (280, 280))
     path = write_records(tmp_path / "a.jsonl", [GOOD, of_image("a.png")])

@@ -71,8 +71,10 @@ static vl_status refit_qwen3_clip(const vl_sizing *sizing, const vl_video_rule *
     if (vl_limits_size(rule))
         return VL_OK;
     const vl_processor_config *files = &sizing->config->processor;
-    if (files->video_unresized_by && rule->total_pixels <= 0)
-        return vl_keep_size(sizing, files->video_unresized_by, source, size, err);
+    if (files->video_unresized_by && rule->total_pixels <= 0) {
+        VL_TRY(vl_keep_size(sizing, files->video_unresized_by, source, size, err));
+        return vl_clip_check_size(frames, *size, err);
+    }
 
     double factor = rule->factor, count = VL_MAX(frames, rule->frame_factor);
     if (VL_MIN(source.height, source.width) < factor)
@@ -96,7 +98,7 @@ static vl_status refit_qwen3_clip(const vl_sizing *sizing, const vl_video_rule *
         size->height = (int32_t)(ceil(source.height * grow / factor) * factor);
         size->width = (int32_t)(ceil(source.width * grow / factor) * factor);
     }
-    return VL_OK;
+    return vl_clip_check_size(frames, *size, err);
 }
 
 const vl_pixel_rule vl_qwen3_pixels = {
