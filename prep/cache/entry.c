@@ -14,7 +14,7 @@
 #include <zstd.h>
 
 enum { ZSTD_LEVEL = 1, JPEG_QUALITY = 95 };
-/* Screenshots and pages pass this. Photos shrink less, and take much longer to decompress as to read. */
+/* Screenshots and pages pass this. Photos shrink less, and take much longer to decompress than to read. */
 static const double worthwhile_share = 0.35;
 
 typedef struct {

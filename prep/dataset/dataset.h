@@ -16,7 +16,7 @@ typedef struct {
 /* Reads the model's tokenizer and settings, and loads the index or builds it. Fails on a bad record,
  * unless the settings say to skip it. `settings` must outlive the data set. */
 vl_status vl_dataset_open(const vl_settings *settings, vl_dataset **out, vl_error *err);
-void vl_dataset_close(vl_dataset *dataset);
+void vl_dataset_close(vl_dataset *dataset); /* NULL is fine */
 
 const vl_index *vl_dataset_index(const vl_dataset *dataset); /* with the summary; the data set's own */
 

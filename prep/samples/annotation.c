@@ -43,10 +43,8 @@ static json_t *media_part(const vl_media_request *request)
 
 static json_t *message_of(const vl_conversation *conversation, const vl_turn *turn)
 {
-    static const char *const roles[] = {
-        [VL_SYSTEM] = "system", [VL_USER] = "user", [VL_ASSISTANT] = "assistant", [VL_TOOL] = "tool"};
     json_t *content = json_array(),
-           *message = json_pack("{s:s, s:o}", "role", roles[turn->role], "content", content);
+           *message = json_pack("{s:s, s:o}", "role", vl_role_name(turn->role), "content", content);
     for (size_t i = 0; i < turn->parts.count; i++) {
         const vl_part *part = &turn->parts.items[i];
         json_array_append_new(

@@ -13,7 +13,7 @@
 typedef struct {
     vl_sources sources;
     vl_timeline timeline;       /* of a video file */
-    vl_buffer file;             /* of a picture, in a draft that will be finished */
+    vl_buffer file;             /* of a picture, if the draft will be finished or has boxes on it */
     vl_augment_rule augmenting; /* the flags', as far as the picture's boxes allow */
 } vl_medium_origin;
 

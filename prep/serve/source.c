@@ -24,7 +24,6 @@ vl_status vl_sample_source_get(const vl_sample_source *source, int64_t record, v
 void vl_sample_source_close(vl_sample_source *source)
 {
     vl_cache_close(source->cache);
-    if (source->dataset)
-        vl_dataset_close(source->dataset);
+    vl_dataset_close(source->dataset);
     *source = (vl_sample_source){0};
 }

@@ -5,17 +5,14 @@ const char *vl_notice_text(vl_notice notice)
     static const char *const texts[VL_NOTICES] = {
         [VL_NOTICE_REASONING] =
             "the chat template leaves out the last answer's reasoning_content or <think> block, so that is "
-            "not "
-            "trained; to train it, use a thinking model, or pass its template as --chat_template",
+            "not trained; to train it, use a thinking model, or pass its template as --chat_template",
         [VL_NOTICE_EARLIER_REASONING] =
             "the chat template leaves out an earlier answer's reasoning_content or <think> block, so that is "
-            "not "
-            "trained; a thinking model learns it from a record that ends with that answer",
+            "not trained; a thinking model learns it from a record that ends with that answer",
         [VL_NOTICE_PART_OF_TEXT] = "the chat template leaves out part of a turn's text",
         [VL_NOTICE_OTHER_OPENING] =
             "the last answer does not start as the chat template's generation prompt ends, so the model will "
-            "be "
-            "prompted otherwise than it is trained; --chat_template_kwargs may switch thinking on or off",
+            "be prompted otherwise than it is trained; --chat_template_kwargs may switch thinking on or off",
         [VL_NOTICE_MEDIA_AS_TEXT] = "the chat template has no form for a picture or clip, so its placeholder "
                                     "is put into the turn's text; "
                                     "a server must do the same",

@@ -42,11 +42,8 @@ static const vl_strings *choose_names(const vl_data_options *options, const vl_s
 {
     if (options->labels.count)
         return &options->labels;
-    /* transformers calls the classes of a head without names LABEL_0, LABEL_1 and so on. */
-    bool is_named = inherited->count && strcmp(inherited->items[0], "LABEL_0") != 0;
     bool fits = !options->num_labels || options->num_labels == (int64_t)inherited->count;
-    bool defaults_serve = !is_named && options->default_labels.count == inherited->count;
-    return inherited->count && fits && !defaults_serve ? inherited : &options->default_labels;
+    return inherited->count && fits ? inherited : &options->default_labels;
 }
 
 vl_status vl_classes_start(vl_classes *classes, const vl_data_options *options, const vl_strings *inherited,

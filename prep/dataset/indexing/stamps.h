@@ -23,5 +23,5 @@ int64_t vl_stamps_compare(const vl_records *records, const vl_buffer *stamps, bo
                           vl_pool *pool, char **first);
 
 /* Of a written draft's media, and never 0: a blob's bytes, a picture's size and three samples of its bytes,
- * and a clip's size and frame times. */
+ * and a clip's size, frame count and keyframes. */
 vl_status vl_media_hash(const vl_draft *draft, uint32_t *hash, vl_error *err);

@@ -76,10 +76,9 @@ static inline vl_extent vl_header_extent(int64_t height, int64_t width)
     return (vl_extent){(int32_t)VL_MIN(height, INT32_MAX), (int32_t)VL_MIN(width, INT32_MAX)};
 }
 
-/* The orientation in an EXIF block, which is a TIFF structure, or in XMP. Any bytes are safe. */
 bool vl_is_tiff(vl_bytes bytes);
-/* Takes the block with or without "Exif\0\0" before it. As in Pillow, the XMP counts only if the block has no
- * orientation. Either may be empty, and damage gives VL_ORIENT_KEEP. */
+/* The orientation in an EXIF block, which is a TIFF structure with or without "Exif\0\0" before it. As in
+ * Pillow, the XMP counts only if the block has none. Any bytes are safe, and damage gives VL_ORIENT_KEEP. */
 vl_orientation vl_find_orientation(vl_bytes exif, vl_bytes xmp);
 
 /* Pictures as files. These two replace the buffer's content. The JPEG keeps colour at full resolution;
