@@ -2,12 +2,15 @@
 
 import json
 import re
+from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 from support.data import chat, picture, write_records
 from support.inspecting import dumped, index_of, on, pictures_in, shown, tiny_model
+from support.installed import installed_classes
 from support.programs import train
 from tokenizers import Tokenizer
 
@@ -19,9 +22,36 @@ def texts_of(samples, family, name="labels"):
     return [tokenizer.decode([int(i) for i in samples[n][name] if i >= 0], False) for n in sorted(samples)]
 
 
-@pytest.mark.parametrize("family", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"])
-def test_the_rule_of_ms_swift(tmp_path, family):
-    """A number is divided by its side, multiplied by the frame's, and rounded by Python."""
+SWIFT_TEMPLATES = {
+    "qwen2-vl": "Qwen2VLTemplate",
+    "qwen2.5-vl": "Qwen2_5VLTemplate",
+    "qwen3-vl": "Qwen3VLTemplate",
+}
+
+
+def written_by_ms_swift(family, syntax, record, folder, max_pixels):
+    """The record's first name and all its boxes, from the methods of ms-swift's template in their order."""
+    paths = ["swift/template/base.py", "swift/template/templates/qwen.py"]
+    members = {"norm_bbox", "version", "_get_height_width", "normalize_bbox", "_get_bbox_str"}
+    members |= {"replace_tag", "replace_ref", "replace_bbox"}
+    classes = installed_classes("ms-swift", paths, ["Template", *SWIFT_TEMPLATES.values()], members)
+    template = classes[SWIFT_TEMPLATES[family]]()
+    template.mode, template.bbox_format = "train", syntax
+    template.processor = SimpleNamespace(image_processor=SimpleNamespace(patch_size=16))
+
+    images, objects = [Image.open(folder / name) for name in record["images"]], deepcopy(record["objects"])
+    inputs = SimpleNamespace(images=images, objects=objects, chat_template_kwargs={"max_pixels": max_pixels})
+    template._get_height_width(inputs)
+    for number in range(len(images)):
+        template.replace_tag("image", number, inputs)
+    template.normalize_bbox(inputs)
+    boxes = [template.replace_bbox(box, n, inputs)[0] for n, box in enumerate(objects["bbox"])]
+    return template.replace_ref(objects["ref"][0], 0, inputs)[0], "".join(boxes)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("family", SWIFT_TEMPLATES)
+def test_boxes_equal_ms_swifts(tmp_path, family):
     sizes = [(400, 200), (131, 97)]
     images = [picture(tmp_path / f"{n}.png", size).name for n, size in enumerate(sizes)]
     draw = np.random.default_rng(0)
@@ -41,31 +71,12 @@ def test_the_rule_of_ms_swift(tmp_path, family):
     flags = dict(model_name_or_path=tiny_model(family), max_pixels=30000)
     path = write_records(tmp_path / "a.jsonl", records)
     samples = dumped(path, **flags)
-    seen = samples[0]["image_grid_thw"][:, :0:-1] * 14
-
-    def converted(box, image, more):
-        frame, whole = (
-            seen[image] if family == "qwen2.5-vl" else (1000, 1000),
-            (1, 1) if more else sizes[image],
-        )
-        return [round(number / whole[i % 2] * int(frame[i % 2])) for i, number in enumerate(box)]
-
-    def as_tokens(box):
-        return (
-            "<|box_start|>"
-            + ",".join(f"({x},{y})" for x, y in zip(box[::2], box[1::2], strict=True))
-            + "<|box_end|>"
-        )
-
-    numbers = [[converted(*pair, more) for pair in zip(boxes, ids, strict=True)] for boxes, more in kinds]
-    spell, name = (
-        (as_tokens, "<|object_ref_start|><bbox> é<|object_ref_end|>")
-        if family == "qwen2-vl"
-        else (str, "<bbox> é")
-    )
-    assert texts_of(samples, family) == ["".join(map(spell, boxes)) + "<|im_end|>\n" for boxes in numbers]
-    assert f"Find {name}." in texts_of(samples, family, "input_ids")[0]
-    assert "".join(map(as_tokens, numbers[0])) in shown(path, box_format="tokens", **flags)
+    syntax = "legacy" if family == "qwen2-vl" else "new"
+    expected = [written_by_ms_swift(family, syntax, record, tmp_path, 30000) for record in records]
+    assert texts_of(samples, family) == [f"{boxes}<|im_end|>\n" for _, boxes in expected]
+    assert f"Find {expected[0][0]}." in texts_of(samples, family, "input_ids")[0]
+    _, as_tokens = written_by_ms_swift(family, "legacy", records[0], tmp_path, 30000)
+    assert as_tokens in shown(path, box_format="tokens", **flags)
 
 
 def marked(path, orientation=1):

@@ -1,10 +1,11 @@
-"""Each score against an outside implementation, or its published rule, on seeded random text."""
+"""Each score against an outside implementation, on seeded random text."""
 
 import json
 import random
 import subprocess
 
 import pytest
+from support.installed import benchmark_script
 from support.programs import tool
 
 WORDS = [
@@ -100,17 +101,8 @@ def test_rouge_l_equals_rouge_score():
         assert_means("rouge_l", cases, expected)
 
 
-def chart_qa_rule(answer, reference):
-    """Section 5.1 of the ChartQA paper, with percentages and zero as Pix2Struct treats them."""
-    texts = [answer.strip(), reference.strip()]
-    try:
-        given, wanted = (float(text.rstrip("%")) / (100 if text.endswith("%") else 1) for text in texts)
-        return abs(given - wanted) / abs(wanted) <= 0.05
-    except (ValueError, ZeroDivisionError):
-        return texts[0].lower() == texts[1].lower()
-
-
-def test_relaxed_accuracy():
+def test_relaxed_accuracy_equals_lmms_evals_chartqa():
+    rule = benchmark_script("chartqa/utils.py").relaxed_correctness
     draw = random.Random(2)
     forms = ["{:.2f}", "{:.0f}", "{:+.1f} ", "{:.1%}", "{:.2E}", "{:,.0f}", "${:.0f}", "{:.0f} %", "0x{:.0f}"]
     digits = [
@@ -124,7 +116,7 @@ def test_relaxed_accuracy():
     values = [draw.choice([0, 1, -1, 1]) * 10 ** draw.uniform(-1, 4) for _ in range(600)]
     cases = [*text_cases(), *((written(value), [written(value), written(value)]) for value in values)]
     cases += [("105", ["100"]), ("105.01", ["100"]), ("0.0", ["0"]), ("%", ["%"]), (".", ["1"])]
-    assert_means("relaxed_accuracy", cases, best(chart_qa_rule, cases))
+    assert_means("relaxed_accuracy", cases, best(lambda *texts: rule(*map(str.strip, texts)), cases))
 
 
 def test_json_match_equals_pythons_parser():
@@ -209,15 +201,31 @@ def test_several_boxes_are_paired_off():
     assert scored("iou", [(answer, [two]) for answer in answers])[0] == pytest.approx([0.75, 0.5, 1 / 3, 0])
 
 
-def test_point_in_box_follows_screenspot():
-    draw, cases, expected = random.Random(5), [("", ["[0, 0, 5, 5]"])], [0]
+def test_point_in_box_equals_lmms_evals_screenspot_in_every_form():
+    rule = benchmark_script("screenspot/utils_rec.py").compute_center_accuracy
+    draw, cases, expected = random.Random(5), [], []
     for _ in range(400):
         given, *boxes = random_boxes(draw, draw.randint(2, 3))
         x, y = (given[0] + given[2]) / 2, (given[1] + given[3]) / 2
         answer = draw.choice([draw.choice(POINT_FORMS).format(x, y), draw.choice(BOX_FORMS).format(*given)])
         cases.append((answer, [draw.choice(BOX_FORMS).format(*box) for box in boxes]))
-        expected.append(float(any(box[0] <= x <= box[2] and box[1] <= y <= box[3] for box in boxes)))
+        expected.append(float(any(rule(box, given) for box in boxes)))
     assert_means("point_in_box", cases, expected)
+
+
+def test_point_in_box_equals_lmms_evals_screenspot_pro_from_the_answers_text():
+    grade = benchmark_script("screenspot_pro/utils.py").screenspot_pro_process_results
+    forms = ["[{}, {}]", "({},{})", "click(x={}, y={})", '{{"x": {}, "y": {}}}', "按钮在 ({}, {})。", "{} {}"]
+    draw, cases = random.Random(6), []
+    for _ in range(400):
+        x, y, left, top = (draw.randint(0, 10) / 20 for _ in range(4))
+        answer = draw.choice([*forms, "", "не знаю"]).format(x, y)
+        cases.append((answer, [str([left, top, round(left + 0.3, 2), round(top + 0.3, 2)])]))
+
+    def rule(answer, reference):
+        return grade({"bbox": reference}, [answer])["screenspot_pro_action_acc"]["correct"]
+
+    assert_means("point_in_box", cases, best(rule, cases))
 
 
 @pytest.mark.parametrize("name", ["iou", "point_in_box", "json_match"])

@@ -6,13 +6,13 @@ No size is round and no norm or bias is trivial, so that a swapped axis or a for
 import atexit
 import base64
 import functools
-import importlib.metadata
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
 from support import tiled
+from support.installed import installed_file
 
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
 HYBRIDS = ["qwen3.5", "qwen3.5-moe", "qwen3-vl-moe"]
@@ -74,7 +74,7 @@ def real_vocabulary():
     """Qwen's ranks as tokenizer.json has them: a merge for every way to cut a token into two others."""
     import tokenizers
 
-    path = importlib.metadata.distribution("qwen-agent").locate_file("qwen_agent/utils/qwen.tiktoken")
+    path = installed_file("qwen-agent", "qwen_agent/utils/qwen.tiktoken")
     kept = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     moved = {byte: 0x100 + place for place, byte in enumerate(sorted(set(range(256)) - set(kept)))}
     ranks = {}

@@ -1,12 +1,12 @@
 """Chat templates and chats, rendered by transformers and by vltune's engine."""
 
 import functools
-import importlib.metadata
 import json
 import os
 import subprocess
 from pathlib import Path
 
+from support.installed import installed_file
 from support.programs import tool
 
 IMAGE, VIDEO = {"type": "image"}, {"type": "video"}
@@ -75,7 +75,7 @@ CHATS = {
 @functools.cache
 def trl_templates():
     """By name. Those that place pictures, or with VLTUNE_ALL_TEMPLATES all of them."""
-    folder = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
+    folder = installed_file("trl", "trl/chat_templates")
     found = {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))}
     return {name: it for name, it in found.items() if "image" in it or "VLTUNE_ALL_TEMPLATES" in os.environ}
 
