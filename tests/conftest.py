@@ -1,6 +1,7 @@
 """Shared by all tests: the summary line, and settings that keep the references quiet and offline."""
 
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,10 @@ os.environ.setdefault(
     "LSAN_OPTIONS", f"suppressions={os.path.dirname(__file__)}/support/lsan.supp:print_suppressions=0"
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Under nohup, the programs would inherit this signal as ignored. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

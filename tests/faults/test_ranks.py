@@ -132,16 +132,20 @@ def test_a_folder_that_is_not_shared_is_named(start, tmp_path):
         (0, signal.SIGKILL, "rank 0 died"),
         (1, signal.SIGSTOP, "rank 1 has been silent"),
         (0, signal.SIGSTOP, "rank 0 has been silent"),
-        (1, signal.SIGUSR1, "rank 1 hangs"),
-        (0, signal.SIGUSR1, "rank 0 hangs"),
-        (2, signal.SIGUSR2, "rank 2 left the run early"),
-        (0, signal.SIGUSR2, "rank 0 left the run early"),
+        (1, "hang", "rank 1 hangs"),
+        (0, "hang", "rank 0 hangs"),
+        (2, "leave", "rank 2 left the run early"),
+        (0, "leave", "rank 0 left the run early"),
     ],
 )
-def test_a_lost_rank_ends_the_others(start, victim, how, expected):
+def test_a_lost_rank_ends_the_others(start, tmp_path, victim, how, expected):
     ranks = [start(rank, 3, "loop", timeout=1.5) for rank in range(3)]
     assert [rank.stdout.readline() for rank in ranks] == ["joined\n"] * 3
-    ranks.pop(victim).send_signal(how)
+    lost = ranks.pop(victim)
+    if isinstance(how, signal.Signals):
+        lost.send_signal(how)
+    else:
+        (tmp_path / f"{how}-{victim}").touch()
     for status, errors in map(ending, ranks):
         assert status == 1
         assert expected in errors

@@ -1,30 +1,24 @@
 /* ranks FOLDER TIMEOUT_SECONDS WHAT: joins the launcher's other processes, and then
  *
  *   exchange   runs every exchange and collective, and checks each against arithmetic
- *   loop       meets the others again and again; SIGUSR1 makes it hang, and SIGUSR2 leave
+ *   loop       meets the others again and again; the file FOLDER/hang-RANK makes it hang, and
+ *              FOLDER/leave-RANK leave
  *   nccl       makes one call of each kind to whatever libnccl.so.2 is found, with host memory
  *   hung-gpu   as nccl, but rank 1's GPU never comes to its collectives, while its host runs ahead
  *   busy-gpu   as nccl, but the driver answers no question for a while
  *   stray      makes a call that the others do not make
  *   place      prints its place and its GPU among four, without joining */
 #include "shared/base/log.h"
+#include "shared/files/files.h"
 #include "train/ranks/collectives.h"
 
 #include <math.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { COUNT = 300007 }; /* more than one chunk, and not round */
-
-static atomic_int last_signal;
-
-static void note_signal(int number)
-{
-    atomic_store(&last_signal, number);
-}
 
 static void check_exchanges(vl_ranks *ranks, int rank, int size)
 {
@@ -155,14 +149,18 @@ static vl_status call_nccl(vl_ranks *ranks, const char *how, vl_error *err)
     return status;
 }
 
-static void loop(vl_ranks *ranks)
+/* The orders are files, since TSan now and then loses a signal. */
+static void loop(vl_ranks *ranks, const char *folder, int rank)
 {
+    char *hang = vl_format("%s/hang-%d", folder, rank), *leave = vl_format("%s/leave-%d", folder, rank);
     vl_ranks_barrier(ranks);
     puts("joined");
     fflush(stdout);
-    for (; atomic_load(&last_signal) != SIGUSR2; vl_sleep_ms(10))
-        if (atomic_load(&last_signal) != SIGUSR1)
+    for (; !vl_is_file(leave); vl_sleep_ms(10))
+        if (!vl_is_file(hang))
             vl_ranks_barrier(ranks);
+    free(hang);
+    free(leave);
 }
 
 static vl_status run(char **words, vl_ranks **ranks, vl_error *err)
@@ -189,15 +187,13 @@ static vl_status run(char **words, vl_ranks **ranks, vl_error *err)
     }
     if (strcmp(words[3], "stray") == 0)
         return vl_ranks_agree(*ranks, VL_OK, err);
-    loop(*ranks);
+    loop(*ranks, words[1], launch.rank);
     return VL_OK;
 }
 
 int main(int argc, char **argv)
 {
     VL_ASSERT(argc == 4);
-    signal(SIGUSR1, note_signal);
-    signal(SIGUSR2, note_signal);
     vl_ranks *ranks = NULL;
     vl_error err;
     vl_status status = run(argv, &ranks, &err);
