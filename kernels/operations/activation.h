@@ -7,22 +7,14 @@
 typedef enum { VL_GELU, VL_GELU_TANH, VL_QUICK_GELU, VL_SILU, VL_SWIGLU } vl_activation;
 
 typedef struct vl_activation_kernels {
+    /* Any but SwiGLU, and `out` may be x. Layers reach it through the matmuls that have an activation. */
     void (*forward)(const vl_kernels *k, vl_activation kind, vl_tensor out, vl_tensor x);
     void (*backward)(const vl_kernels *k, vl_activation kind, vl_tensor gradient, vl_tensor x);
     void (*swiglu)(const vl_kernels *k, vl_tensor out, vl_tensor gate_up);
     void (*swiglu_backward)(const vl_kernels *k, vl_tensor gate_up, vl_tensor out_gradient, vl_tensor out);
 } vl_activation_kernels;
 
-/* Any but SwiGLU. `out` may be x. */
-static inline void vl_op_activate(const vl_kernels *k, vl_activation kind, vl_tensor out, vl_tensor x)
-{
-    if (!vl_begin_pass(k, "activate", x, vl_bytes_of(out) + vl_bytes_of(x)))
-        return;
-    k->activation->forward(k, kind, out, x);
-    vl_end(k);
-}
-
-/* Turns `gradient` from the output's into x's. */
+/* For any but SwiGLU: turns `gradient` from the output's into x's. */
 static inline void vl_op_activate_backward(const vl_kernels *k, vl_activation kind, vl_tensor gradient,
                                            vl_tensor x)
 {

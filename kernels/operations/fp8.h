@@ -1,7 +1,7 @@
 /* Rounding a matmul's operands to FP8, with one scale for a tensor, from its largest magnitude.
  *
  * A tensor that comes with its `largest` saves a pass; that must be right but for a rounding. These
- * operations fill it in, where the tensor has one: norm, activate and swiglu for `out`; matmul_activate for
+ * operations fill it in, where the tensor has one: norm and swiglu for `out`; matmul_activate for
  * `activated`; norm_backward for `gradients->x`; activate_backward for `gradient`; swiglu_backward for
  * `gate_up` and `out`; matmul_activate_backward as the operations that it stands for. If spans cover every
  * row, so do attention for `out`, and attention_backward for its three results, which then share one. rotary

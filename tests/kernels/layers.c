@@ -67,7 +67,7 @@ static void activate(trial *t, const vl_kernels *k, const int64_t *sizes)
         gradient.largest = trial_largest(t, "the largest gradient");
     }
     while (trial_repeat(t, "forward", 0, 2 * vl_bytes_of(x)))
-        vl_op_activate(k, kind, out, x);
+        k->activation->forward(k, kind, out, x);
     while (trial_repeat(t, "backward", 0, 3 * vl_bytes_of(x)))
         vl_op_activate_backward(k, kind, gradient, x);
     trial_objective(t, out, gradient);

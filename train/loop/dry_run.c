@@ -1,6 +1,7 @@
 /* --dry_run: a run's memory, steps, disk and time, without weights or a device. */
 #include "shared/base/log.h"
 #include "shared/files/files.h"
+#include "shared/model/adapted.h"
 #include "shared/model/folder.h"
 #include "shared/model/presets/presets.h"
 #include "shared/options/catalog.h"
@@ -11,7 +12,6 @@
 #include "train/report/estimate.h"
 #include "train/report/messages.h"
 #include "train/session/device.h"
-#include "train/weights/adapter.h"
 #include "train/weights/tie.h"
 
 #include <inttypes.h>

@@ -1,7 +1,6 @@
 /* What the trainer tells the user before the first step. */
 #pragma once
 
-#include "shared/data/summary.h"
 #include "train/model/plan.h"
 
 void vl_report_model(const char *name, const vl_model_config *config, const vl_parameters *parameters);

@@ -1,6 +1,6 @@
 #include "train/session/generation.h"
 
-#include "shared/model/documents.h"
+#include "shared/files/json.h"
 #include "train/scores/score.h"
 
 #include <inttypes.h>

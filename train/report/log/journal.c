@@ -160,7 +160,7 @@ void vl_journal_keep_review(vl_journal *journal, int64_t step, json_t *review)
 
 void vl_journal_keep_examples(vl_journal *journal, int64_t step, json_t *examples)
 {
-    if (!journal || !json_array_size(examples))
+    if (!journal)
         return;
     json_t *review = json_pack("{s:I, s:O}", "step", (json_int_t)step, "examples", examples);
     vl_error err;

@@ -16,7 +16,7 @@ void vl_journal_close(vl_journal *journal);
 void vl_journal_add(vl_journal *journal, json_t *entry);
 /* Replaces the file of the last evaluation's worst answers, unless `review` is NULL. */
 void vl_journal_keep_review(vl_journal *journal, int64_t step, json_t *review);
-/* Likewise that of some answers of a training step, unless there are no `examples`. */
+/* Likewise that of some answers of a training step. */
 void vl_journal_keep_examples(vl_journal *journal, int64_t step, json_t *examples);
 /* Writes those that the index left out and those that failed later, or removes the file if there are none. */
 void vl_journal_list_skipped(vl_journal *journal, const vl_summary *summary, const vl_run_record *record);
