@@ -2,8 +2,8 @@
  * reference; cuda/ fills it in bf16, and accumulates in float32. Each operation has a header in operations/,
  * and is called through the vl_op_ function there.
  *
- * Operations queue on the compute stream and return at once; the CPU's have finished by then. They
- * allocate nothing, take any sizes, zero rows included, and report no error: a failure stays with the
+ * Operations queue on the compute stream and return at once; the CPU's have finished by then. They allocate
+ * nothing on a GPU, take any number of rows, zero included, and report no error: a failure stays with the
  * table, and the next wait returns it. Pointers are to device memory unless a comment says otherwise. */
 #pragma once
 

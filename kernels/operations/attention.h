@@ -17,7 +17,7 @@ typedef struct {
     float *log_sums;        /* heads x query rows, kept for the backward pass; NULL if none follows */
     int heads, key_heads, head_size;
     float scale;
-    bool causal; /* a span's last query lines up with its last key, which also serves a KV cache */
+    bool causal; /* a span's last query lines up with its last key */
     int span_count;
     const vl_attention_span *spans;      /* on the device */
     const vl_attention_span *host_spans; /* the same, read only during the call */

@@ -6,7 +6,7 @@
 /* For each row, with p its target's probability: loss = -(1 - p)^focal_gamma * ln p. */
 typedef struct {
     vl_tensor logits;       /* with `weights`, overwritten by the gradient of the sum of weight * loss */
-    const int32_t *targets; /* one for each row */
+    const int32_t *targets; /* one for each row; a negative one gives no loss and no gradient */
     const float *weights;   /* one for each row; NULL for the losses alone */
     float *losses;          /* one for each row, unweighted */
     float label_smoothing, focal_gamma;

@@ -1,5 +1,5 @@
 /* A training run. train.c takes it from start to end; resume.c finds where it stands, step.c makes a step,
- * and edge.c does what falls between two steps. All ranks call these together. */
+ * and edge.c does what falls between two steps. All ranks make each call that returns a status. */
 #pragma once
 
 #include "train/checkpoint/folder.h"

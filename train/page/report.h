@@ -1,5 +1,5 @@
-/* `report DIR`: one page about a run, finished or under way, from its metrics.jsonl, eval_answers.json and
- * skipped.jsonl. */
+/* `report DIR`: one page about a run, finished or under way, from its metrics.jsonl, eval_answers.json,
+ * train_answers.json and skipped.jsonl. */
 #pragma once
 
 #include "shared/options/settings.h"

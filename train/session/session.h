@@ -1,7 +1,7 @@
 /* The set-up that train, eval and predict share: ranks, device, feed, model, memory plan and weights.
  *
  *     vl_session_open();  then look at the summary and the configuration;  vl_session_load();
- *     for each pack: vl_store_begin_pass(session->store, ...), vl_model_run(), vl_store_end_pass()
+ *     for each step: vl_passes_run() of passes.h, or generation
  *     vl_session_close();
  */
 #pragma once
@@ -34,14 +34,14 @@ typedef struct {
     vl_loader *loader;
     vl_kernels *k;
     vl_collectives *collectives;
-    /* From vl_session_load() on. */
-    vl_memory_plan plan;
-    vl_store *store;
-    vl_tokenizer *tokenizer; /* these two only if the plan is for generation or for groups */
-    vl_sampling sampling;
     int64_t free_at_start;
     double *class_weights; /* NULL if all are equal */
     bool failure_is_shared;
+    vl_memory_plan plan; /* from vl_session_plan() on */
+    /* From vl_session_load() on. */
+    vl_store *store;
+    vl_tokenizer *tokenizer; /* these two only if the plan is for generation or for groups */
+    vl_sampling sampling;
 } vl_session;
 
 /* Before a session: fills in the options that others imply, and refuses those that contradict each other. */

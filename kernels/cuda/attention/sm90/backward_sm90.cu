@@ -4,7 +4,7 @@
  *   0     one thread loads tiles;
  *   1     multiplies the scores' gradients by the keys, and adds that to the queries' float32 sums;
  *   2, 3  each recompute the transposed scores of 64 keys, keep those keys' and values' gradients in
- * registers, and pass the scores' gradients to group 1. Neither waits for the other. */
+ *         registers, and pass the scores' gradients to group 1. Neither waits for the other. */
 #include "kernels/cuda/attention/sm90/items.cuh"
 #include "kernels/cuda/attention/sm90/sums.cuh"
 #include "kernels/cuda/attention/sm90/tiles.cuh"
