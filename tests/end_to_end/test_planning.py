@@ -42,6 +42,35 @@ def test_steps_tokens_and_disk_are_those_of_the_run(tmp_path, lora):
     assert "Time: no estimate" in log and "seconds" not in plan
 
 
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [
+        (dict(save_strategy="best", eval_steps=10), 10),
+        (dict(load_best_model_at_end=True, eval_steps=10, save_steps=50), 10),
+        (dict(load_best_model_at_end=True, eval_steps=40, save_steps=50), 4),  # 40, 50, 80 and 100
+        (dict(load_best_model_at_end=True, eval_steps=10, save_strategy="no"), 10),
+        (dict(save_strategy="best", eval_steps=10, save_total_limit=1), 3),  # the best, the newest, the next
+        (dict(save_every_minutes=5, save_total_limit=3), 4),
+    ],
+)
+def test_the_disk_has_room_for_every_new_best(flags, most):
+    plan, _ = forecast(preset="qwen2-vl-tiny", max_steps=100, save_final_model=False, **flags)
+    assert plan["disk_bytes"] == most * plan["checkpoint_bytes"]
+
+
+def test_the_disk_names_the_checkpoints_that_it_cannot_count():
+    _, log = forecast(preset="qwen2-vl-tiny", max_steps=100, save_every_minutes=5)
+    assert "with 1 checkpoint, beside those of --save_every_minutes" in log
+
+
+@pytest.mark.parametrize(("save_steps", "wants_copy"), [(1, True), (0, False)])
+def test_only_a_run_that_saves_on_its_way_wants_a_copy_of_the_state(tmp_path, save_steps, wants_copy):
+    flags = dict(model_name_or_path=tiny_model(), data_path=chat_data(tmp_path, 2), max_steps=2, device="cpu")
+    tight = (forecast(**flags)[0]["total_bytes"] + 1024) / 2**30
+    log = train(**flags, output_dir=tmp_path / "out", save_steps=save_steps, memory_limit_gib=tight).stderr
+    assert ("the host cannot spare" in log) == wants_copy
+
+
 def test_other_cards_are_a_guess():
     flags = {"preset": "qwen2-vl-2b", "lora_enable": True, "max_steps": 100}
     (h100, h100_log), (small, small_log) = forecast(**flags), forecast(**flags, gpu="RTX 4090")

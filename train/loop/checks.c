@@ -160,21 +160,43 @@ static double state_bytes(const vl_run *run, bool only_masters)
     return bytes;
 }
 
+/* The steps from one time to the next; infinite if only the last step is due. */
+static double period(const vl_run *run, vl_strategy strategy, double interval)
+{
+    int64_t steps = strategy == VL_BY_EPOCH ? vl_run_epoch_steps(run) : vl_run_steps_in(run, interval);
+    return steps > 0 ? (double)steps : INFINITY;
+}
+
+static double times_due(const vl_run *run, vl_strategy strategy, double interval)
+{
+    double steps = (double)(run->record.total_steps - run->record.step);
+    if (steps <= 0 || (strategy != VL_BY_STEPS && strategy != VL_BY_EPOCH))
+        return 0;
+    return fmax(ceil(steps / period(run, strategy, interval)), 1);
+}
+
+/* Every evaluation may find a new best. The two schedules share the last step, and if one period divides the
+ * other, all steps of the slower one. */
+static double scheduled_and_best(const vl_run *run)
+{
+    const vl_training_options *options = run->options;
+    double saves = times_due(run, options->save_strategy, options->save_steps);
+    double bests = vl_run_saves_best(run) ? times_due(run, options->eval_strategy, options->eval_steps) : 0;
+    double a = period(run, options->save_strategy, options->save_steps),
+           b = period(run, options->eval_strategy, options->eval_steps);
+    return !saves || !bests || fmod(fmax(a, b), fmin(a, b)) == 0 ? fmax(saves, bests) : saves + bests - 1;
+}
+
 /* Beside those that are there; an old one goes only after the new one is whole. */
 static double checkpoints_to_come(const vl_run *run)
 {
     const vl_training_options *options = run->options;
-    double steps = (double)(run->record.total_steps - run->record.step), count = 0;
-    if (options->save_strategy == VL_BY_STEPS)
-        count = options->save_steps > 0 ? ceil(steps / (double)vl_run_steps_in(run, options->save_steps)) : 1;
-    else if (options->save_strategy == VL_BY_EPOCH)
-        count = ceil(steps / (double)vl_run_epoch_steps(run));
-    else if (options->save_strategy == VL_WHEN_BEST || options->load_best_model_at_end ||
-             options->save_every_minutes > 0)
-        count = 1;
-    if (options->save_total_limit)
-        count = fmin(count, run->resumed_from ? 1 : (double)options->save_total_limit + 1);
-    return fmax(count, 0);
+    double count = scheduled_and_best(run), limit = (double)options->save_total_limit;
+    if (options->save_every_minutes > 0)
+        count = limit ? fmax((double)(run->record.total_steps - run->record.step), 0) : fmax(count, 1);
+    if (limit)
+        count = fmin(count, run->resumed_from ? 1 : fmax(limit, vl_run_wants_best(run) ? 2 : 1) + 1);
+    return count;
 }
 
 static bool ends_with_masters_saved(const vl_run *run)

@@ -11,7 +11,7 @@ vl_status vl_check_like_rank_0(const vl_run *run, vl_error *err);
 
 typedef struct {
     double final, checkpoint; /* the bytes of the final model, and of one checkpoint */
-    double checkpoints;       /* the most that are there at once */
+    double checkpoints;       /* the most at once; without a limit, --save_every_minutes adds to them */
 } vl_disk_needs;
 
 /* Both need the plan. The check refuses a disk without room for the final model and one checkpoint, and warns

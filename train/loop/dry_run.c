@@ -231,6 +231,8 @@ static void report_disk(forecast *f)
     if (has_length(f))
         vl_buffer_printf(&text, "; at most %s, with %.0f checkpoint%s", vl_size(most).text, needs.checkpoints,
                          vl_plural((int64_t)needs.checkpoints));
+    if (has_length(f) && f->run.options->save_every_minutes > 0 && !f->run.options->save_total_limit)
+        vl_buffer_append_text(&text, ", beside those of --save_every_minutes");
     vl_log("%s", text.data);
     vl_buffer_free(&text);
     set_number(f, "checkpoint_bytes", needs.checkpoint);

@@ -105,10 +105,14 @@ static bool evaluation_is_due(const vl_run *run)
            (options->do_eval && vl_run_is_over(run));
 }
 
-static bool wants_best(const vl_run *run)
+bool vl_run_saves_best(const vl_run *run)
 {
-    return run->options->load_best_model_at_end || run->options->save_strategy == VL_WHEN_BEST ||
-           VL_GIVEN(run->session.settings, training.metric_for_best_model);
+    return run->options->load_best_model_at_end || run->options->save_strategy == VL_WHEN_BEST;
+}
+
+bool vl_run_wants_best(const vl_run *run)
+{
+    return vl_run_saves_best(run) || VL_GIVEN(run->session.settings, training.metric_for_best_model);
 }
 
 vl_memory_usage vl_run_measure_memory(vl_run *run)
@@ -139,7 +143,7 @@ static vl_status save(vl_run *run, vl_save_request request, vl_error *err)
     record->resumable = request.optimizer;
     vl_run_measure_memory(run);
     request.step = record->step;
-    request.best_step = wants_best(run) ? record->best_step : 0;
+    request.best_step = vl_run_wants_best(run) ? record->best_step : 0;
     record->method_state = request.optimizer ? vl_method_keep(run->method, record->step) : NULL;
     if (session->rank == 0)
         request.record = vl_record_to_json(record, session->settings);
@@ -168,8 +172,7 @@ static vl_status save_if_due(vl_run *run, vl_error *err)
     if (run->scheduled_step == record->step)
         return VL_OK;
     run->save_is_due = run->save_is_due || vl_run_is_due(run, options->save_strategy, options->save_steps);
-    bool keeps_best = record->best_step == record->step &&
-                      (options->load_best_model_at_end || options->save_strategy == VL_WHEN_BEST);
+    bool keeps_best = record->best_step == record->step && vl_run_saves_best(run);
     bool stops = (run->signalled || run->out_of_time) && !vl_run_is_over(run);
     /* After a step that was not finite, the weights are in doubt until the next one is. */
     if (!keeps_best && (!run->save_is_due || record->nonfinite_steps > 0))
@@ -190,9 +193,8 @@ static void prepare_for_saving(vl_run *run)
     const vl_session *session = &run->session;
     const vl_run_record *record = &run->record;
     bool saves_on_the_way =
-        options->save_every_minutes > 0 || options->load_best_model_at_end ||
-        options->save_strategy == VL_WHEN_BEST ||
-        (options->save_strategy == VL_BY_STEPS &&
+        options->save_every_minutes > 0 || vl_run_saves_best(run) ||
+        (options->save_strategy == VL_BY_STEPS && options->save_steps > 0 &&
          vl_run_steps_in(run, options->save_steps) < record->total_steps) ||
         (options->save_strategy == VL_BY_EPOCH && record->total_steps > vl_run_epoch_steps(run));
     if (!saves_on_the_way)

@@ -81,6 +81,8 @@ static inline int64_t vl_run_epoch_steps(const vl_run *run)
 }
 
 bool vl_run_is_over(const vl_run *run);
+bool vl_run_saves_best(const vl_run *run); /* each new one, whatever the schedule */
+bool vl_run_wants_best(const vl_run *run); /* so --save_total_limit spares it */
 /* What the record says about memory is as of the last call. */
 vl_memory_usage vl_run_measure_memory(vl_run *run);
 /* Evaluates and saves, if either is due and not yet done. */
