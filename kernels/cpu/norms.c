@@ -106,13 +106,12 @@ static void backward_row(const void *context, int64_t row)
 static void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x,
                           const vl_norm_gradients *gradients)
 {
-    VL_ASSERT(vl_same_shape(gradients->out, x) && vl_absent_or_like(gradients->x, x));
+    VL_ASSERT(vl_same_shape(gradients->out, x) && vl_same_shape(gradients->x, x));
     VL_ASSERT(vl_absent_or_like(gradients->skip, x) && (norm->statistics || x.rows == 0));
     backward_pass pass = {norm, x, gradients};
     if (gradients->weight.tensor.data || gradients->bias.tensor.data)
         vl_cpu_each_strip(k, x.rows, norm->weight.columns, sum_parameter_gradients, &pass);
-    if (gradients->x.data)
-        vl_cpu_each_row(k, x, backward_row, &pass);
+    vl_cpu_each_row(k, x, backward_row, &pass);
     vl_cpu_note_largest(gradients->x);
 }
 
