@@ -214,9 +214,8 @@ vl_status vl_client_next(vl_client *client, vl_named_arrays *out, vl_error *err)
         const vl_model_inputs *inputs = &client->samples.items[sample];
         for (size_t i = 0; i < inputs->count; i++) {
             const vl_stored_tensor *tensor = &inputs->tensors[i];
-            VL_PUSH(&client->arrays,
-                    (vl_named_array){tensor->name, vl_dtype_name(tensor->dtype), (int32_t)sample,
-                                     tensor->axes, tensor->shape, inputs->values[i]});
+            VL_PUSH(&client->arrays, (vl_named_array){tensor->name, vl_dtype_name(tensor->dtype),
+                                                      tensor->axes, tensor->shape, inputs->values[i]});
         }
     }
     *out = client->arrays;

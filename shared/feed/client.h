@@ -22,7 +22,6 @@ typedef struct {
 
 typedef struct {
     const char *name, *dtype; /* as in a dump, except that pixels have 8 bits and are not normalised */
-    int32_t sample;           /* its place in the batch */
     int32_t axes;
     const int64_t *shape;
     const void *values;
@@ -45,6 +44,6 @@ const char *vl_client_describe(const vl_client *client);
 /* From `sample` on, the ranks take a batch each in turn. Call it before an epoch's first batch too. */
 vl_status vl_client_seek(vl_client *client, int64_t epoch, int64_t sample, vl_error *err);
 
-/* The arrays last until the next call. There are none if the batch's records were skipped, or if the epoch
- * has no sample left for this rank. */
+/* The arrays come sample by sample, and last until the next call. There are none if the batch's records were
+ * skipped, or if the epoch has no sample left for this rank. */
 vl_status vl_client_next(vl_client *client, vl_named_arrays *out, vl_error *err);

@@ -4,7 +4,6 @@
 #include "shared/base/thread.h"
 #include "shared/data/media_digest.h"
 #include "shared/feed/check.h"
-#include "shared/wire/sample.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -31,7 +31,7 @@ CURL *vl_http_request(const char *address)
     CURL *curl = curl_easy_init();
     VL_ASSERT(curl);
     const char *certificates = vl_environment("CURL_CA_BUNDLE", vl_environment("SSL_CERT_FILE", NULL));
-    if (certificates && *certificates)
+    if (certificates)
         curl_easy_setopt(curl, CURLOPT_CAINFO, certificates);
     curl_easy_setopt(curl, CURLOPT_URL, address);
 #if LIBCURL_VERSION_NUM >= 0x075500

@@ -126,8 +126,7 @@ vl_status vl_settings_apply(vl_settings *settings, const vl_assignment *assignme
     if (vl_value_set(entry.row, vl_catalog_field(settings, entry), &assignment->words, err) != VL_OK)
         return vl_error_locate(err, "%s", assignment->place);
     if (entry.row->type == VL_UNUSED)
-        vl_log("note: %s has no effect here%s%s", assignment->place, entry.row->help ? ". " : "",
-               entry.row->help ? entry.row->help : "");
+        vl_log("note: %s has no effect here. %s", assignment->place, entry.row->help);
     settings->origins[entry.index] = VL_BY_USER;
     settings->typed[entry.index] = assignment->place[0] == '-';
     return VL_OK;

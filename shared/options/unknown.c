@@ -103,7 +103,9 @@ static const char *only_one(const vl_strings *typed, bool (*is_like)(const vl_st
     return count == 1 ? found : NULL;
 }
 
-const char *vl_nearest_option(const char *name)
+/* The option that was probably meant, or NULL. It never differs from `name` in a word that turns the sense.
+ */
+static const char *nearest_option(const char *name)
 {
     for (size_t i = 0; i < VL_COUNT(synonyms); i++)
         if (vl_alternative_index(synonyms[i].from, name) >= 0)
@@ -129,7 +131,7 @@ vl_status vl_refuse_unknown(const vl_assignments *unknown, vl_error *err)
 {
     const vl_assignment *first = unknown->items;
     if (unknown->count == 1) {
-        const char *nearest = vl_nearest_option(first->name);
+        const char *nearest = nearest_option(first->name);
         return vl_fail(err, VL_USAGE, "%s: unknown option%s%s", first->place,
                        nearest ? "; the nearest is --" : "", nearest ? nearest : "");
     }
@@ -137,7 +139,7 @@ vl_status vl_refuse_unknown(const vl_assignments *unknown, vl_error *err)
     size_t listed = 0;
     for (; listed < unknown->count && list.size < LISTED_BYTES; listed++) {
         const vl_assignment *at = first + listed;
-        const char *nearest = vl_nearest_option(at->name);
+        const char *nearest = nearest_option(at->name);
         vl_buffer_printf(&list, "%s%s", listed ? ", " : "", short_place(at, listed ? at - 1 : NULL));
         if (nearest)
             vl_buffer_printf(&list, " (the nearest is --%s)", nearest);

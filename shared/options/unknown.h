@@ -5,9 +5,5 @@
 
 bool vl_is_known(const vl_assignment *assignment); /* as an option, an alias, or a switch with "no_" */
 
-/* The option that was probably meant, or NULL. It never differs from `name` in a word that turns the sense.
- */
-const char *vl_nearest_option(const char *name);
-
 /* Fails with all of these in one message. The list borrows its items. */
 vl_status vl_refuse_unknown(const vl_assignments *unknown, vl_error *err);

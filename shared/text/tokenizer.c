@@ -274,15 +274,6 @@ vl_status vl_tokenizer_encode(const vl_tokenizer *tokenizer, const char *text, s
     return size ? split_at_added(&job, false, text, size, encode_normalised) : VL_OK;
 }
 
-void vl_tokenizer_decode(const vl_tokenizer *tokenizer, const int32_t *ids, size_t count, vl_buffer *text)
-{
-    for (size_t i = 0; i < count; i++) {
-        size_t size;
-        const char *bytes = vl_vocabulary_bytes(&tokenizer->vocabulary, ids[i], &size);
-        vl_buffer_append(text, bytes, size);
-    }
-}
-
 /* How many bytes one U+FFFD replaces: the longest start of a character, and at least one. */
 static size_t broken_size(const char *text, size_t size)
 {
@@ -302,8 +293,10 @@ void vl_tokenizer_decode_text(const vl_tokenizer *tokenizer, const int32_t *ids,
     vl_buffer bytes = {0};
     for (size_t i = 0; i < count; i++) {
         const added_token *added = find_added(tokenizer, ids[i]);
+        size_t size;
+        const char *spelling = vl_vocabulary_bytes(&tokenizer->vocabulary, ids[i], &size);
         if (special || !added || !added->special)
-            vl_tokenizer_decode(tokenizer, &ids[i], 1, &bytes);
+            vl_buffer_append(&bytes, spelling, size);
     }
     bool adds_space = tokenizer->sentencepiece && vl_sentencepiece_adds_space(tokenizer->sentencepiece);
     vl_buffer_append_text(text, "");

@@ -11,7 +11,7 @@ EXAMPLE ?= $(BUILD)/example
 
 # Of the tests' Python packages, the example needs only Pillow, which draws its receipts.
 example-setup:
-	@scripts/setup.sh build example
+	@scripts/setup.sh build
 	@$(SUBMAKE) all
 	@python3 -m venv $(EXAMPLE)/venv
 	@$(EXAMPLE)/venv/bin/pip install -q --disable-pip-version-check -c scripts/packages/python.txt pillow

@@ -35,7 +35,6 @@ class Array(ctypes.Structure):
     _fields_ = [
         ("name", c_char_p),
         ("dtype", c_char_p),
-        ("sample", c_int32),
         ("axes", c_int32),
         ("shape", POINTER(c_int64)),
         ("values", c_void_p),

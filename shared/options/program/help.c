@@ -70,8 +70,7 @@ static void print_wrapped(int column, const char *text)
 static void print_option(const vl_option *row, bool in_full)
 {
     char *description = in_full ? vl_option_description(row, "") : vl_copy_text(row->help);
-    bool has_default = row->fallback && *row->fallback;
-    char *text = vl_format(has_default ? "%s (%s)" : "%s%s", description, has_default ? row->fallback : "");
+    char *text = row->fallback ? vl_format("%s (%s)", description, row->fallback) : vl_copy_text(description);
     print_wrapped(printf("  --%s %s", row->name, vl_value_hint(row)), text);
     free(text);
     free(description);

@@ -32,7 +32,7 @@ static void print_topic(const vl_program *program, const vl_topic *topic)
         char *description = vl_option_description(row, "");
         print_line(description);
         free(description);
-        if (row->fallback && *row->fallback)
+        if (row->fallback)
             printf("(default: %s)\n", row->fallback);
     }
 }

@@ -176,9 +176,7 @@ int vl_program_main(const vl_program *program, int argc, char **argv)
     if (status == VL_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = vl_fail(&err, VL_IO, "cannot write to standard output");
 
-    if (status == VL_STOPPED && err.message[0])
-        vl_log("%s", err.message);
-    else if (status != VL_OK && err.message[0])
+    if (status != VL_OK && err.message[0])
         vl_log_error(&err);
     return vl_exit_code(status);
 }

@@ -1,6 +1,5 @@
 /* LLaMA-Factory: github.com/hiyouga/LLaMA-Factory, `llamafactory-cli train`. */
 #include "shared/base/log.h"
-#include "shared/files/files.h"
 #include "shared/options/recipes/framework.h"
 
 #include <inttypes.h>
@@ -71,19 +70,18 @@ const vl_option_group vl_llama_factory_group = {rows, VL_COUNT(rows),
                                                 .needs = {"data_format", "llama-factory"}};
 
 static const char unused[] =
-    "trust_remote_code|overwrite_cache|preprocessing_num_workers|preprocessing_batch_size|plot_loss|flash_"
-    "attn|"
-    "use_fast_tokenizer|low_cpu_mem_usage|enable_liger_kernel|use_unsloth|use_unsloth_gc|use_reentrant_gc|"
-    "use_v1_kernels|upcast_layernorm|upcast_lmhead_output|pure_bf16|resize_vocab|streaming|buffer_size|"
-    "data_shared_file_system|eval_on_each_dataset|compute_accuracy|print_param_status|use_swanlab|"
-    "swanlab_project|swanlab_run_name|include_effective_tokens_per_second|hf_hub_token|ms_hub_token|infer_"
-    "backend";
+    "trust_remote_code|overwrite_cache|preprocessing_num_workers|preprocessing_batch_size|plot_loss|"
+    "flash_attn|use_fast_tokenizer|low_cpu_mem_usage|enable_liger_kernel|use_unsloth|use_unsloth_gc|"
+    "use_reentrant_gc|use_v1_kernels|upcast_layernorm|upcast_lmhead_output|pure_bf16|resize_vocab|"
+    "streaming|buffer_size|data_shared_file_system|eval_on_each_dataset|compute_accuracy|"
+    "print_param_status|use_swanlab|swanlab_project|swanlab_run_name|"
+    "include_effective_tokens_per_second|hf_hub_token|ms_hub_token|infer_backend";
 
 static const char own[] =
     "dataset|eval_dataset|dataset_dir|packing|neat_packing|enable_thinking|disable_shuffling|"
     "disable_gradient_checkpointing|freeze_vision_tower|freeze_multi_modal_projector|freeze_language_model|"
-    "freeze_trainable_layers|freeze_extra_modules|lora_target|additional_target|pref_beta|pref_ftx|simpo_"
-    "gamma";
+    "freeze_trainable_layers|freeze_extra_modules|lora_target|additional_target|pref_beta|pref_ftx|"
+    "simpo_gamma";
 
 /* A list that the tool splits at commas. A space after a comma is no part of a name. */
 static vl_status read_names(const vl_assignments *written, const char *key, vl_strings *names, vl_error *err)

@@ -63,7 +63,6 @@ static const vl_pair variables[] = {
 static const vl_pair aliases[] = {
     {"model", "model_name_or_path"},
     {"adapters", "adapter"},
-    {"max_length", "model_max_length"},
     {"max_pixels", "shrink_to_pixels"},
     {"new_special_tokens", "additional_special_tokens"},
     {"split_dataset_ratio", "val_size"},
