@@ -1,4 +1,5 @@
-# `make` builds both programs into build/bin. docs/contributing.md lists the other targets and the variables.
+# `make` builds both programs into build/bin. docs/install.md lists the variables and the packages, and
+# docs/contributing.md the checks.
 
 BUILD ?= build
 VERSION := 0.1.0

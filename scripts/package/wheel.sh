@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes a wheel that brings its libraries, but for glibc and NVIDIA's: wheel.sh TOOLS_FOLDER OUTPUT_FOLDER
+# Makes a wheel that brings its libraries, but for glibc, libstdc++ and NVIDIA's: wheel.sh TOOLS_FOLDER OUTPUT_FOLDER
 set -euo pipefail
 scripts=$(realpath "$(dirname "$0")/..") tools=$1 output=$2
 

@@ -7,7 +7,7 @@ static const vl_option rows[] = {
     {"prep", VL_LIST, FIELD(prep), .help = "Addresses of running prep hosts; without them the trainer starts its own"},
     {"prep_timeout", VL_FLOAT, FIELD(prep_timeout), "600", .min = 0.1, .help = "Save and exit after this many seconds without a host that serves"},
     {"prep_silence", VL_FLOAT, FIELD(prep_silence), "10", .min = 0.1, .help = "Ask elsewhere when a host has not answered for this many seconds"},
-    {"prefetch_mib", VL_INT, FIELD(prefetch_mib), "1024", .min = 1, .max = 1 << 20, .help = "Memory for the packs that each rank pulls ahead"},
+    {"prefetch_mib", VL_INT, FIELD(prefetch_mib), "1024", .min = 1, .max = 1 << 20, .help = "Memory for the packs that each rank pulls ahead, and on a prep host for those that wait for each connection"},
 
     {"bind", VL_TEXT, FIELD(bind), "tcp://127.0.0.1:5555", .help = "Where to serve; a port of * takes a free one. Beyond loopback it needs --keys or --insecure"},
     {"keys", VL_PATH, FIELD(keys), .help = "The folder that `vltune-prep keygen` wrote; encrypts, and admits only the clients listed there"},

@@ -1,5 +1,5 @@
 /* A recipe lets another project's launch line work here. It only sets options, so all that it does can also
- * be had by flags. To add one, write its file here and list it in recipe.c. */
+ * be had by flags. To add one, see docs/recipes.md. */
 #pragma once
 
 #include "shared/options/catalog.h"
