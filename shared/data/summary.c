@@ -216,6 +216,14 @@ void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options)
         options->max_bad_records ? options->max_bad_records : VL_MAX(100, summary->records / 20);
 }
 
+void vl_summary_override_policy(vl_summary *summary, const vl_settings *settings, vl_option_origin least)
+{
+    if (vl_settings_origin(settings, VL_OPTION(data.on_bad_record)) >= least)
+        summary->skip_bad_records = settings->data.on_bad_record == VL_BAD_RECORD_SKIP;
+    if (vl_settings_origin(settings, VL_OPTION(data.max_bad_records)) >= least)
+        summary->max_bad_records = settings->data.max_bad_records;
+}
+
 int vl_skipped_compare(const void *first, const void *second)
 {
     int64_t a = ((const vl_skipped *)first)->record, b = ((const vl_skipped *)second)->record;

@@ -83,6 +83,8 @@ void vl_summary_add_folders(vl_summary *summary, const vl_strings *patterns);
 
 /* Sets `skip_bad_records` and `max_bad_records` as the options ask. */
 void vl_summary_set_policy(vl_summary *summary, const vl_data_options *options);
+/* For a host's or a cache's summary: replaces only those of the two whose origin is `least` or above. */
+void vl_summary_override_policy(vl_summary *summary, const vl_settings *settings, vl_option_origin least);
 /* Fails unless that policy lets a record with a fault be skipped, after `earlier` others. */
 vl_status vl_summary_admit_fault(const vl_summary *summary, const char *place, const char *cause,
                                  int64_t earlier, vl_error *err);

@@ -224,8 +224,7 @@ vl_status vl_feed_summary(vl_feed *feed, const vl_summary **out, vl_error *err)
             say_whose_data(feed);
     }
     /* The run's own policy goes before that of a host or a cache. */
-    if (VL_CHOSEN(feed->settings, data.on_bad_record) || VL_CHOSEN(feed->settings, data.max_bad_records))
-        vl_summary_set_policy(&feed->puller.summary, &feed->settings->data);
+    vl_summary_override_policy(&feed->puller.summary, feed->settings, VL_BY_USER);
     feed->checked = true;
     return VL_OK;
 }

@@ -12,7 +12,8 @@ import time
 
 import pytest
 import zmq
-from support.hosts import proto_decode, proto_encode, wait_until
+from support.data import chat, write_records
+from support.hosts import corrupt_picture, proto_decode, proto_encode, wait_until
 from support.inspecting import tiny_model
 from support.programs import ROOT, TRAIN, command, prep, train
 
@@ -45,6 +46,17 @@ def test_three_hosts_that_die_hang_and_return(processes, data, expected, tmp_pat
     start(0)
     assert packs + feed.steps(55) == expected
     assert "serves train.jsonl" in feed.finish()
+
+
+def test_a_trainer_changes_only_that_part_of_a_hosts_policy_which_it_names(processes, tmp_path):
+    corrupt_picture(tmp_path / "bad.png")
+    records = [chat("Hi", "Ho"), *[chat("<image>", "No.", images=["bad.png"])] * 2]
+    model = {"model_name_or_path": tiny_model("qwen2-vl")}
+    data = write_records(tmp_path / "a.jsonl", records)
+    host = processes.host(**model, data_path=data, on_bad_record="skip", max_bad_records=1)
+    flags = dict(model, prep=host.address, device="cpu")
+    assert "more than 1 bad" in train("eval", **flags, on_bad_record="skip", status=1).stderr
+    assert "eval_loss" in train("eval", **flags, max_bad_records=2).stdout
 
 
 def test_a_quick_restart_loses_no_request(processes, data, expected):
