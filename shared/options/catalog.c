@@ -3,7 +3,7 @@
 #include <string.h>
 
 static const vl_catalog_group groups[] = {
-    {&vl_command_group, 0, offsetof(vl_settings, command)},
+    {&vl_command_group, VL_COMMAND_OPTIONS, offsetof(vl_settings, command)},
     {&vl_model_group, VL_MODEL_OPTIONS, offsetof(vl_settings, model)},
     {&vl_data_group, VL_DATA_OPTIONS, offsetof(vl_settings, data)},
     {&vl_olmocr_group, VL_DATA_OPTIONS, offsetof(vl_settings, data.olmocr)},

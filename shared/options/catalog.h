@@ -7,7 +7,7 @@
 
 typedef struct {
     const vl_option_group *group;
-    vl_option_groups bit; /* 0 for the options that commands name one by one */
+    vl_option_groups bit;
     size_t offset;
 } vl_catalog_group;
 

@@ -17,7 +17,8 @@ typedef enum {
     VL_SERVICE_OPTIONS = 1 << 2,
     VL_TUNING_OPTIONS = 1 << 3,
     VL_TRAINING_OPTIONS = 1 << 4,
-    VL_ALL_OPTIONS = (1 << 5) - 1,
+    VL_COMMAND_OPTIONS = 1 << 5,
+    VL_ALL_OPTIONS = (1 << 6) - 1,
 } vl_option_groups;
 
 /* Who set an option. A preset is a recipe's or a command's own default. */

@@ -73,6 +73,18 @@ def test_a_wrong_configuration_is_named(tmp_path, text, cause):
     assert cause in train("-c", write(tmp_path / "run.yaml", text), recipe="olmocr", status=2).stderr
 
 
+def test_only_a_switch_can_be_turned_off():
+    assert flags_of(*OLMOCR, "--no-hparams.gradient_checkpointing")["gradient_checkpointing"] == "false"
+    for recipe, flag in [("olmocr", "--no-hparams.max_steps"), ("ms-swift", "--no_model")]:
+        assert f"{flag}: only a switch" in train(flag, recipe=recipe, status=2).stderr
+
+
+def test_the_printed_flags_include_those_of_generation():
+    flags = flags_of("--recipe", "ms-swift", "rlhf", rlhf_type="grpo", max_completion_length=77)
+    assert (float(flags["temperature"]), flags["max_new_tokens"]) == (0.9, "77")
+    assert not {"recipe", "print_config"} & set(flags)
+
+
 def test_wrong_flags_are_named(tmp_path):
     assert "not one of aguvis|" in train(recipe="llava", status=2).stderr
     assert "unknown option" in train(recipe="aguvis", freeze_visual=True, status=2).stderr

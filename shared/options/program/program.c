@@ -115,14 +115,18 @@ static vl_status check_options(const vl_program *program, const vl_command *comm
         if (!given && vl_alternative_index(command->required, name) >= 0)
             return vl_fail(err, VL_USAGE, "--%s is required; see %s%s%s --help", name, program->name,
                            *command->name ? " " : "", command->name);
-        if (given && !entry.home->bit && !vl_command_uses(command, entry))
+        if (given && entry.home->bit == VL_COMMAND_OPTIONS && !vl_command_uses(command, entry))
             vl_log("note: --%s has no effect on this command", name);
     }
     return VL_OK;
 }
 
-static void print_config(const vl_settings *settings)
+static void print_config(vl_settings *settings)
 {
+    /* These have done their work, and the flags stand without them. */
+    vl_settings_unset(settings, VL_OPTION(command.config));
+    vl_settings_unset(settings, VL_OPTION(command.recipe));
+    vl_settings_unset(settings, VL_OPTION(command.print_config));
     vl_strings flags = {0};
     vl_settings_to_flags(settings, VL_ALL_OPTIONS, VL_PRESET, &flags);
     printf("%s\n# This comes to these flags:\n", settings->merged);

@@ -60,7 +60,11 @@ static vl_status apply_alias(vl_settings *settings, const vl_assignment *assignm
 {
     vl_assignment renamed = *assignment;
     renamed.name = vl_format("%s%s", switch_name(assignment) == assignment->name ? "" : "no_", option);
-    vl_status status = vl_settings_apply(settings, &renamed, err);
+    vl_status status =
+        vl_is_known(&renamed)
+            ? vl_settings_apply(settings, &renamed, err)
+            : vl_fail(err, VL_USAGE, "%s: only a switch can be turned off; give this flag a value",
+                      assignment->place);
     free(renamed.name);
     return status;
 }
