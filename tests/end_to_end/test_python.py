@@ -48,6 +48,15 @@ def test_the_functions_give_what_the_programs_do(flags, tmp_path, capsys):
     assert vltune.train(dry_run=True, preset="qwen2-vl-tiny") == {}
 
 
+def test_predict_returns_its_answers_wherever_they_are_written(flags, tmp_path):
+    flags = flags | {"max_new_tokens": 2}
+    (tmp_path / "run.yaml").write_text(f"output_file: {tmp_path}/answers.jsonl")
+    answers = vltune.predict(**flags, config=tmp_path / "run.yaml")
+    assert len(answers) == 5 and answers == vltune.predict(**flags)
+    (answer,) = vltune.predict(**flags, prompt="Who?")
+    assert answer["prediction"] + "\n" == train("predict", **flags, prompt="Who?").stdout
+
+
 def test_errors_are_exceptions(flags, tmp_path):
     with pytest.raises(vltune.UsageError, match="learning_rate"):
         vltune.train(**flags, lerning_rate=1)

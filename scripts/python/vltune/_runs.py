@@ -58,13 +58,16 @@ def run(words: list[str], show: Callable[[str], None]) -> str:
         return output.read().decode(errors="surrogateescape")
 
 
+def settings_of(words: list[str]) -> dict[str, str]:
+    """With those that a config file or a recipe sets."""
+    merged = run([*words, "--print_config"], show=lambda line: None)
+    return dict(re.findall(r"^#   --(\w+)=(.*)", merged, re.MULTILINE))
+
+
 def train(**flags: Any) -> dict[str, Any]:
     """Trains, or resumes the run in `output_dir`. Returns its trainer_state.json; a dry run returns {}."""
     words = arguments(flags)
-    merged = run(
-        ["--print_config", *words], show=lambda line: None
-    )  # a config file or a recipe may set these
-    settings = dict(re.findall(r"^#   --(\w+)=(.*)", merged, re.MULTILINE))
+    settings = settings_of(words)
     print(run(words, Messages().show), end="")
     if settings.get("dry_run") == "true":
         return {}
@@ -79,6 +82,12 @@ def evaluate(**flags: Any) -> dict[str, Any]:
 
 
 def predict(**flags: Any) -> list[dict[str, Any]]:
-    """Returns each record's answer or class."""
-    lines = run(["predict", *arguments(flags)], Messages().show).split("\n")
-    return [json.loads(line) for line in lines if line]
+    """Returns each record's answer or class, also where `output_file` gets them."""
+    words = ["predict", *arguments(flags)]
+    settings = settings_of(words)
+    if "output_format" not in settings:  # the answer to a `prompt` would come as bare text
+        words.append("--output_format=answers")
+    lines = run(words, Messages().show)
+    if "output_file" in settings:
+        lines = Path(settings["output_file"]).read_text("utf-8", "surrogateescape")
+    return [json.loads(line) for line in lines.split("\n") if line]
