@@ -14,6 +14,8 @@ from support.s3 import SECRET
 
 pytest_plugins = ["support.s3"]
 
+STATE = "state/shard-00000.safetensors"
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
@@ -92,14 +94,39 @@ def test_only_uploaded_checkpoints_are_deleted_and_half_uploaded_ones_do_not_cou
     assert (tmp_path / "far/checkpoint-6/trainer_state.json").exists()
 
 
-def test_a_damaged_copy_is_passed_over_and_replaced(job, tmp_path):
-    train(**job, output_dir=tmp_path / "first", upload_to=tmp_path / "far")
-    state = tmp_path / "far/checkpoint-6/state/shard-00000.safetensors"
+def damage(state):
     whole = state.read_bytes()
     state.write_bytes(whole[:-100] + b"?" * 100)
+    return whole
+
+
+def test_a_damaged_copy_is_passed_over_and_replaced(job, tmp_path):
+    train(**job, output_dir=tmp_path / "first", upload_to=tmp_path / "far")
+    state = tmp_path / "far/checkpoint-6" / STATE
+    whole = damage(state)
     log = train(**job, output_dir=tmp_path / "second", upload_to=tmp_path / "far").stderr
     assert "far/checkpoint-6 is not whole" in log and "checkpoint-4: step 4" in log
     assert state.read_bytes() == whole
+
+
+def test_a_damaged_copy_of_the_best_is_passed_over_too(job, tmp_path):
+    job = {**job, "max_steps": 2, "save_steps": 1, "upload_to": tmp_path / "far"}
+    job |= {"eval_path": job["data_path"], "eval_steps": 1, "greater_is_better": True}
+    train(**job, output_dir=tmp_path / "first")
+    assert json.loads((tmp_path / "first/trainer_state.json").read_text())["best_global_step"] == 1
+    damage(tmp_path / "far/checkpoint-1" / STATE)
+    log = train(**job, output_dir=tmp_path / "second").stderr
+    assert "far/checkpoint-1 is not whole" in log and "checkpoint-2: step 2" in log
+
+
+def test_a_step_that_is_saved_again_is_uploaded_again(job, tmp_path):
+    job = {**job, "max_steps": 4, "output_dir": tmp_path / "out", "upload_to": tmp_path / "far"}
+    train(**job)
+    earlier = damage(tmp_path / "out/checkpoint-4" / STATE)
+    train(**job, learning_rate=0.01, allow_changes=True)
+    assert (tmp_path / "out/checkpoint-4" / STATE).read_bytes() != earlier
+    for name in [f"checkpoint-4/{STATE}", "checkpoint-4/trainer_state.json"]:
+        assert (tmp_path / "far" / name).read_bytes() == (tmp_path / "out" / name).read_bytes()
 
 
 def offline_wandb(home):

@@ -22,6 +22,7 @@ struct vl_uploads {
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
+    vl_step_list published; /* since the thread last looked */
     int64_t newest, best;
     bool has_work, ending;
 };
@@ -115,8 +116,10 @@ static vl_status catch_up(vl_uploads *uploads, vl_error *err)
         status = VL_OK;
         best = 0;
     }
-    if (status == VL_OK && best != newest && has_step(&uploads->copied, best) && !has_step(&local, best))
+    if (status == VL_OK && best != newest && has_step(&uploads->copied, best) && !has_step(&local, best)) {
         status = download(uploads, best, &best, err);
+        status = status == VL_BAD_DATA ? VL_OK : status;
+    }
     free(local.items);
     return status;
 }
@@ -157,6 +160,13 @@ static vl_status upload_checkpoints(vl_uploads *uploads, int64_t newest, int64_t
     return status;
 }
 
+/* The copy of a step that was saved again is that of the earlier save. */
+static void take_published(vl_uploads *uploads)
+{
+    while (uploads->published.count)
+        forget_copy(uploads, uploads->published.items[--uploads->published.count]);
+}
+
 static void *work(void *context)
 {
     vl_uploads *uploads = context;
@@ -168,6 +178,7 @@ static void *work(void *context)
             continue;
         }
         int64_t newest = uploads->newest, best = uploads->best;
+        take_published(uploads);
         uploads->has_work = false;
         pthread_mutex_unlock(&uploads->lock);
         vl_error err;
@@ -188,6 +199,7 @@ static void *work(void *context)
 static void destroy(vl_uploads *uploads)
 {
     free(uploads->copied.items);
+    free(uploads->published.items);
     free(uploads->remote);
     free(uploads->folder);
     free(uploads);
@@ -217,6 +229,7 @@ vl_status vl_uploads_start(const char *folder, const char *remote, int64_t limit
 void vl_uploads_add(vl_uploads *uploads, int64_t step, int64_t best_step)
 {
     pthread_mutex_lock(&uploads->lock);
+    VL_PUSH(&uploads->published, step);
     uploads->newest = step;
     uploads->best = best_step;
     uploads->has_work = true;
@@ -240,6 +253,7 @@ vl_status vl_uploads_finish(vl_uploads *uploads, vl_error *err)
     pthread_mutex_unlock(&uploads->lock);
     pthread_join(uploads->thread, NULL);
 
+    take_published(uploads);
     vl_status status = upload_everything(uploads, err);
     for (int tries = 1; status != VL_OK && tries < LAST_TRIES; tries++) {
         vl_sleep_ms(1000 * tries);
