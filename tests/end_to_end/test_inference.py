@@ -46,6 +46,7 @@ def test_predict_answers_every_record(tuned):
     [
         {"bits": 4},
         {"bits": 8, "freeze_llm": False},
+        {"bits": 4, "quantize_vision_tower": True},
         {"freeze_llm": True, "freeze_vision_tower": True, "freeze_merger": True},
         {"additional_special_tokens": "<new>", "freeze_llm": True},
     ],

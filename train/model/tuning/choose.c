@@ -219,6 +219,7 @@ vl_status vl_choose_frozen(vl_inventory *inventory, const vl_tuning_options *tun
 {
     vl_tuning_options frozen = *tuning;
     frozen.freeze_llm = true;
+    frozen.freeze_vision_tower |= tuning->quantize_vision_tower;
     VL_TRY(vl_choose_trained(inventory, &frozen, false, err));
     for (int64_t p = 0; p < vl_parameters_count(inventory->parameters); p++) {
         vl_parameter *parameter = vl_parameters_at(inventory->parameters, p);
