@@ -1,6 +1,5 @@
 #include "train/weights/adapter.h"
 
-#include "shared/files/files.h"
 #include "shared/model/documents.h"
 #include "shared/model/fields.h"
 #include "shared/model/folder.h"
@@ -78,7 +77,7 @@ static vl_status adopt_numbers(vl_settings *settings, const json_t *config, vl_e
         alpha *= sqrt(rank);
     if (alpha <= 0)
         vl_field_fault(file, "lora_alpha", "must be above 0");
-    if (dropout < 0 || dropout >= 1)
+    if (dropout >= 1)
         vl_field_fault(file, "lora_dropout", "must be from 0 to below 1");
     if (err->status != VL_OK || (!VL_CHOSEN(settings, tuning.lora_bias) &&
                                  vl_settings_fill(settings, VL_OPTION(tuning.lora_bias), bias, err) != VL_OK))

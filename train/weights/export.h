@@ -53,19 +53,17 @@ typedef struct {
     const vl_companions *companions;
     vl_export_settings settings;
     vl_adapter_settings adapter;
-    bool merged;  /* the source has folded the adapters in: write a whole model without them */
-    bool float32; /* write trained pieces unrounded, in place of the source's type */
+    bool merged; /* the source has folded the adapters in: write a whole model without them */
     vl_frozen_source *frozen_source; /* both may be NULL */
     vl_copy_source *copy_source;
     void *frozen_context;
     uint64_t *checksum; /* gets that of the written tensors; may be NULL */
 } vl_export;
 
-/* Makes the model appear in `folder` whole or not at all. Other files there stay; an earlier model's go. A
- * rank that writes nothing passes NULL, and its source gets the same calls, so that it may gather. */
+/* Makes the model appear in `folder` whole or not at all. Other files there stay; an earlier model's go. */
 vl_status vl_export_write(const vl_export *export, const char *folder, vl_error *err);
 
-/* Only the weights' files, into a folder that is not yet published. A NULL folder only calls the source. */
+/* Only the weights' files, into a folder that is not yet published. */
 vl_status vl_export_tensors(const vl_export *export, const char *folder, vl_error *err);
 
 bool vl_export_is_adapter(const vl_export *export);

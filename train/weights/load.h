@@ -17,7 +17,8 @@ typedef struct {
 
 /* Finds every piece of `parameters` in the files, under its older or newer name, and checks its shape. A
  * piece that none holds is an error if its initial is VL_FROM_FILE, as is a tensor that no piece takes. Reads
- * no values, but for the mean rows of added tokens. `parameters` must outlive the loader. */
+ * no values, but for the mean rows of added tokens and to compare a tied head's copy. `parameters` must
+ * outlive the loader. */
 vl_status vl_loader_open(const vl_load_request *request, const vl_parameters *parameters, vl_loader **out,
                          vl_error *err);
 void vl_loader_close(vl_loader *loader); /* NULL is fine */

@@ -90,33 +90,6 @@ static void values_do_not_depend_on_how_ranges_are_cut(void **state)
     vl_loader_close(random);
 }
 
-static vl_status note_call(void *calls, const vl_parameter *parameter, const vl_piece *piece, int64_t first,
-                           int64_t count, float *values, vl_error *err)
-{
-    (void)parameter, (void)err;
-    vl_buffer_printf(calls, "%s %lld\n", piece->name, (long long)first);
-    memset(values, 0, (size_t)count * sizeof *values);
-    return VL_OK;
-}
-
-static void every_rank_gets_the_same_calls_even_if_writing_fails(void **state)
-{
-    fixture *self = *state;
-    char *good = vl_path_join(self->folder, "good"), *bad = vl_path_join(self->folder, "config.json/bad");
-    const char *folders[] = {good, bad, NULL};
-    vl_buffer calls[3] = {0};
-    for (size_t i = 0; i < VL_COUNT(folders); i++) {
-        vl_status status = vl_export_write(
-            &(vl_export){self->loader, note_call, &calls[i], &self->companions}, folders[i], &self->err);
-        assert_int_equal(status == VL_OK, folders[i] != bad);
-        assert_string_equal(calls[i].data, calls[0].data);
-    }
-    for (size_t i = 0; i < VL_COUNT(calls); i++)
-        vl_buffer_free(&calls[i]);
-    free(good);
-    free(bad);
-}
-
 static void an_export_records_trimmed_tables_the_end_token_and_the_template(void **state)
 {
     fixture *self = *state;
@@ -146,7 +119,6 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_do_not_depend_on_how_ranges_are_cut),
-        cmocka_unit_test(every_rank_gets_the_same_calls_even_if_writing_fails),
         cmocka_unit_test(an_export_records_trimmed_tables_the_end_token_and_the_template),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

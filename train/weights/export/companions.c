@@ -149,7 +149,7 @@ static void set_in_both(json_t *file, const char *key, json_t *value, bool even_
     json_decref(value);
 }
 
-static void edit_documents(const changes *change, const vl_export *export, vl_model_documents *documents)
+static void edit_documents(const changes *change, vl_model_documents *documents)
 {
     const vl_export_settings *settings = change->settings;
     const vl_model_config *config = change->config;
@@ -159,10 +159,6 @@ static void edit_documents(const changes *change, const vl_export *export, vl_mo
     set_in_both(file, "tie_word_embeddings", json_boolean(config->decoder.tied_head), false);
     if (config->decoder.tied_head) /* where every family looks for it in transformers 5 */
         json_object_set_new(file, "tie_word_embeddings", json_true());
-    if (export->float32 && !vl_export_is_adapter(export)) {
-        set_in_both(file, "dtype", json_string("float32"), false);
-        set_in_both(file, "torch_dtype", json_string("float32"), false);
-    }
     if (change->end_token >= 0) {
         set_in_both(file, "eos_token_id", json_pack("[i]", change->end_token), true);
         json_object_set_new(documents->files[VL_GENERATION_FILE], "eos_token_id",
@@ -180,9 +176,8 @@ static void edit_documents(const changes *change, const vl_export *export, vl_mo
         config->family->record_media(documents, config, &media);
     if (settings->data)
         vl_carried_flags_write(settings->data, documents);
-    if (change->chat_template && json_object_get(documents->files[VL_PROCESSOR_FILE], "chat_template"))
-        json_object_set_new(documents->files[VL_PROCESSOR_FILE], "chat_template",
-                            json_string(change->chat_template));
+    if (change->chat_template) /* one here would hide the template's own files */
+        json_object_del(documents->files[VL_PROCESSOR_FILE], "chat_template");
 }
 
 /* Reads the ids from the tokenizer as it was exported. */
@@ -214,9 +209,7 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
     vl_model_documents documents = {0};
     for (vl_document i = 0; i < VL_DOCUMENTS; i++)
         documents.files[i] = json_deep_copy(export->companions->documents.files[i]);
-    edit_documents(&change, export, &documents);
-    if (change.chat_template) /* one here would hide the template's own files */
-        json_object_del(documents.files[VL_PROCESSOR_FILE], "chat_template");
+    edit_documents(&change, &documents);
     /* With config.json, transformers takes an adapter's folder for a whole model. One with a score head needs
      * it all the same, since nothing else describes the head. */
     if (vl_export_is_adapter(export) && !request->config->score_head.outputs) {

@@ -1,6 +1,5 @@
 #include "shared/model/documents.h"
 #include "train/weights/export/parts.h"
-#include "train/weights/files.h"
 #include "train/weights/names.h"
 
 #include <stdlib.h>

@@ -49,8 +49,6 @@ static vl_stored_tensor describe(const vl_export *export, const vl_origin *origi
     vl_stored_tensor tensor = {.dtype = adapter ? VL_F32 : config->dtype, .axes = origin->piece->axes};
     if (origin->in_model)
         tensor.dtype = origin->in_model->dtype;
-    if (export->float32 && origin->piece->trained)
-        tensor.dtype = VL_F32;
     memcpy(tensor.shape, origin->piece->shape, sizeof origin->piece->shape);
     tensor.name = adapter            ? vl_adapter_key(export->loader, origin)
                   : origin->in_model ? vl_copy_text(origin->in_model->name)
@@ -68,8 +66,6 @@ static void add_like(job *self, const vl_stored_tensor *source, output entry)
     entry.source = source;
     entry.tensor = *source;
     entry.tensor.name = vl_copy_text(source->name);
-    if (entry.origin && self->export->float32 && entry.origin->piece->trained)
-        entry.tensor.dtype = VL_F32;
     VL_PUSH(&self->outputs, entry);
 }
 
@@ -251,20 +247,17 @@ static vl_status read_output(const vl_export *export, const output *entry, int64
     return vl_read_transposed(&source, first, count, values, err);
 }
 
-/* Other ranks gather in step with the source's calls, so a failed write does not end those. */
-static vl_status write_trained(job *self, vl_status status, vl_error *err)
+static vl_status write_trained(job *self, vl_error *err)
 {
     float *values = vl_allocate_raw(VL_EXPORT_CHUNK, sizeof(float));
+    vl_status status = VL_OK;
     for (const output *entry = self->outputs.items; entry < self->outputs.items + self->outputs.count;
          entry++) {
         int64_t elements = is_read_in_turn(self->export, entry) ? vl_stored_elements(&entry->tensor) : 0;
-        for (int64_t first = 0; first < elements; first += VL_EXPORT_CHUNK) {
+        for (int64_t first = 0; first < elements && status == VL_OK; first += VL_EXPORT_CHUNK) {
             int64_t count = VL_MIN(VL_EXPORT_CHUNK, elements - first);
-            if (read_output(self->export, entry, first, count, values, err) != VL_OK) {
-                free(values);
-                return err->status;
-            }
-            if (self->writers && status == VL_OK) {
+            status = read_output(self->export, entry, first, count, values, err);
+            if (status == VL_OK) {
                 add_tasks(self, entry, first, count, values);
                 status = run_tasks(self, err);
             }
@@ -311,7 +304,8 @@ static vl_status write_shards(job *self, const char *folder, vl_error *err)
     vl_status status = VL_OK;
     for (size_t i = 0; i < shards && status == VL_OK; i++)
         status = create_shard(self, i, folder, err);
-    status = write_trained(self, status, err);
+    if (status == VL_OK)
+        status = write_trained(self, err);
     if (status == VL_OK)
         status = write_frozen(self, err);
     for (size_t i = 0; i < shards; i++)
@@ -337,10 +331,10 @@ vl_status vl_export_tensors(const vl_export *export, const char *folder, vl_erro
     job self = {export};
     list_outputs(&self);
     name_shards(&self);
-    int threads = folder ? VL_MIN(vl_cpu_count(), MAX_THREADS) : 1;
+    int threads = VL_MIN(vl_cpu_count(), MAX_THREADS);
     self.pool = vl_pool_create(threads);
     self.workers = vl_allocate((size_t)threads, sizeof *self.workers);
-    vl_status status = folder ? write_shards(&self, folder, err) : write_trained(&self, VL_OK, err);
+    vl_status status = write_shards(&self, folder, err);
     uint64_t checksum = 0;
     for (int i = 0; i < threads; i++) {
         checksum += self.workers[i].checksum;
