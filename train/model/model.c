@@ -119,7 +119,7 @@ static void weigh_labels(const vl_kernels *k, const vl_batch *batch, const vl_qu
             batch->size.outputs * (int64_t)sizeof(float));
 }
 
-/* To weigh labels, the head runs twice and the rest once.  The first run takes less memory than the second,
+/* To weigh labels, the head runs twice and the rest once. The first run takes less memory than the second,
  * so a rehearsal, which has no pack, leaves it out. */
 static void compute(vl_network *network, vl_runner *run, const vl_queued_pass *from, const vl_pack *pack,
                     const vl_pass *pass)

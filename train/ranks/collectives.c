@@ -4,30 +4,6 @@
 
 enum { CHUNK_VALUES = 1 << 18 };
 
-/* One rank: its shard is the whole. */
-
-static void copy_bytes(const vl_collectives *c, void *to, const void *from, int64_t bytes)
-{
-    const vl_kernels *k = c->state;
-    if (to != from && bytes > 0)
-        k->copy(k, VL_COLLECTIVE_STREAM, to, from, bytes);
-}
-
-static void copy_values(const vl_collectives *c, void *to, const void *from, vl_dtype dtype, int64_t count)
-{
-    copy_bytes(c, to, from, count * (int64_t)vl_dtype_size(dtype));
-}
-
-static void keep_values(const vl_collectives *c, void *values, vl_dtype dtype, int64_t count)
-{
-    (void)c, (void)values, (void)dtype, (void)count;
-}
-
-static void destroy_alone(vl_collectives *c)
-{
-    free(c);
-}
-
 /* The CPU: every rank gathers a chunk from all, and sums it in float32 in rank order. */
 
 typedef struct {
@@ -87,25 +63,23 @@ static void destroy_host(vl_collectives *c)
 vl_status vl_collectives_open(vl_ranks *ranks, const vl_kernels *kernels, vl_collectives **out, vl_error *err)
 {
     const vl_launch *launch = vl_ranks_launch(ranks);
+    *out = NULL;
+    if (launch->size == 1)
+        return VL_OK;
     double gpus = kernels->is_gpu;
     vl_ranks_reduce(ranks, VL_SUM, &gpus, 1);
     if (gpus > 0 && gpus < launch->size)
         return vl_fail(err, VL_USAGE, "only %.0f of the %d ranks have a GPU; all need one, or --device cpu",
                        gpus, launch->size);
-    if (launch->size > 1 && kernels->is_gpu)
+    if (kernels->is_gpu)
         return vl_nccl_open(ranks, kernels, out, err);
 
-    *out = vl_allocate(1, sizeof **out);
-    if (launch->size == 1) {
-        **out = (vl_collectives){"one rank",  (void *)kernels, destroy_alone,
-                                 keep_values, copy_values,     copy_bytes};
-        return VL_OK;
-    }
     host_state *host = vl_allocate(1, sizeof *host);
     host->ranks = ranks;
     host->rank = launch->rank;
     host->size = launch->size;
     host->gathered = vl_allocate_raw((size_t)launch->size * CHUNK_VALUES, sizeof(float));
+    *out = vl_allocate(1, sizeof **out);
     **out = (vl_collectives){"sockets",           host,           destroy_host, host_all_reduce,
                              host_reduce_scatter, host_all_gather};
     return VL_OK;

@@ -1,7 +1,7 @@
-/* The table of operations on device memory across ranks: NCCL for GPUs, sockets for the CPU, and plain copies
- * for one rank. They queue on VL_COLLECTIVE_STREAM; order them against other streams with events. The CPU's
- * have finished on return. Every rank makes the same calls, with the same counts, in the same order. They
- * report no error: a failure ends the run as ranks.h says, so a host_wait behind one cannot hang. */
+/* The table of operations on device memory across ranks: NCCL for GPUs, and sockets for the CPU. They queue
+ * on VL_COLLECTIVE_STREAM; order them against other streams with events. The CPU's have finished on return.
+ * Every rank makes the same calls, with the same counts, in the same order. They report no error: a failure
+ * ends the run as ranks.h says, so a host_wait behind one cannot hang. */
 #pragma once
 
 #include "kernels/kernels.h"
@@ -22,7 +22,8 @@ struct vl_collectives {
     void (*all_gather)(const vl_collectives *c, void *whole, const void *shard, int64_t bytes);
 };
 
-/* All ranks call it together. NCCL takes device memory of its own here, so ask for free_bytes afterwards. */
+/* All ranks call it together; one rank alone gets NULL. NCCL takes device memory of its own here, so ask for
+ * free_bytes afterwards. */
 vl_status vl_collectives_open(vl_ranks *ranks, const vl_kernels *kernels, vl_collectives **out,
                               vl_error *err);
 

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-typedef enum { VL_DATA_CHANNEL, VL_WATCH_CHANNEL, VL_CHANNELS } vl_channel;
+enum { VL_DATA_CHANNEL, VL_WATCH_CHANNEL, VL_CHANNELS };
 
 /* Rank 0 has a link to every other rank, and the others have one to rank 0. An absent socket is -1. */
 typedef struct {

@@ -79,7 +79,6 @@ struct vl_placement {
 typedef VL_LIST(vl_parameter *) vl_parameter_list;
 
 struct vl_unit {
-    char *name;
     size_t index;
     vl_parameters *owner;
     vl_parameter_list parameters;

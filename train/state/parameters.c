@@ -20,7 +20,6 @@ static void destroy_unit(vl_unit *unit)
     for (int kind = 0; kind < VL_FLAT_KINDS; kind++)
         free(unit->flats[kind].ranges.items);
     free(unit->parameters.items);
-    free(unit->name);
     free(unit);
 }
 
@@ -37,11 +36,11 @@ void vl_parameters_destroy(vl_parameters *parameters)
     free(parameters);
 }
 
-vl_unit *vl_parameters_add_unit(vl_parameters *parameters, const char *name)
+vl_unit *vl_parameters_add_unit(vl_parameters *parameters)
 {
     VL_ASSERT(!parameters->store);
     vl_unit *unit = vl_allocate(1, sizeof *unit);
-    *unit = (vl_unit){.name = vl_copy_text(name), .index = parameters->units.count, .owner = parameters};
+    *unit = (vl_unit){.index = parameters->units.count, .owner = parameters};
     VL_PUSH(&parameters->units, unit);
     return unit;
 }

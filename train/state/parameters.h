@@ -71,9 +71,9 @@ typedef struct {
 vl_parameters *vl_parameters_create(void);
 void vl_parameters_destroy(vl_parameters *parameters); /* after the store; NULL is fine */
 
-/* Declaring, before memory is planned. The store owns both results, and their addresses stay. Until the
- * plan, the model may still change which pieces are trained. */
-vl_unit *vl_parameters_add_unit(vl_parameters *parameters, const char *name);
+/* Declaring, before memory is planned. The parameters own both results, and their addresses stay. Until
+ * the plan, the model may still change which pieces are trained. */
+vl_unit *vl_parameters_add_unit(vl_parameters *parameters);
 vl_parameter *vl_unit_add(vl_unit *unit, const vl_parameter *description);
 int64_t vl_parameters_count(const vl_parameters *parameters);
 vl_parameter *vl_parameters_at(const vl_parameters *parameters, int64_t index);

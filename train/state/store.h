@@ -29,7 +29,7 @@ typedef struct vl_store {
     vl_parameters *parameters;
     vl_state_plan plan;
     const vl_kernels *k;
-    const vl_collectives *collectives;
+    const vl_collectives *collectives; /* NULL with one rank */
     int rank;
     void *device_memory, *host_memory;
     void *staging;         /* pinned, for one chunk on its way to the host */

@@ -37,8 +37,7 @@ vl_tensor vl_chunk_view(const vl_chunk *chunk)
 
 int64_t vl_chunk_bytes(const vl_chunk *chunk)
 {
-    vl_tensor view = vl_chunk_view(chunk);
-    return view.columns * (int64_t)vl_dtype_size(view.dtype);
+    return (int64_t)vl_bytes_of(vl_chunk_view(chunk));
 }
 
 int64_t vl_chunks_bytes(const vl_chunks *chunks, size_t count)

@@ -92,12 +92,13 @@ static vl_status exchange(vl_ranks *ranks, int rank, int size, vl_error *err)
     vl_kernels *k = vl_cpu_kernels(&(vl_kernel_settings){.threads = 1});
     vl_collectives *c;
     vl_status status = vl_collectives_open(ranks, k, &c, err);
-    if (status == VL_OK) {
+    if (status == VL_OK && size > 1) {
         check_collectives(c, VL_F32, rank, size);
         check_collectives(c, VL_BF16, rank, size);
         c->destroy(c);
-        printf("rank %d of %d agrees\n", rank, size);
     }
+    if (status == VL_OK)
+        printf("rank %d of %d agrees\n", rank, size);
     k->destroy(k);
     return status;
 }

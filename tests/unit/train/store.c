@@ -269,7 +269,7 @@ static void open_rank(rank_state *r, bool ones)
         .state = d, .all_reduce = all_reduce, .reduce_scatter = reduce_scatter, .all_gather = all_gather};
     r->parameters = vl_parameters_create();
     for (int u = 0; u < UNITS; u++) {
-        vl_unit *unit = vl_parameters_add_unit(r->parameters, "unit");
+        vl_unit *unit = vl_parameters_add_unit(r->parameters);
         declare(unit, VL_MATRIX, 23 + u, 29, true);
         declare(unit, VL_BIAS, 1, 150 + u, u != 2);
         declare(unit, VL_MATRIX, 11 + u, 17, u == 1);

@@ -34,7 +34,7 @@ vl_layer *vl_inventory_add_layer(vl_inventory *inventory, vl_model_part part, co
     vl_layer *layer = vl_inventory_allocate(inventory, 1, sizeof *layer);
     layer->name = own(inventory, name.data);
     layer->part = part;
-    layer->unit = shared ? shared->unit : vl_parameters_add_unit(inventory->parameters, layer->name);
+    layer->unit = shared ? shared->unit : vl_parameters_add_unit(inventory->parameters);
     VL_PUSH(&inventory->layers, layer);
     return layer;
 }
