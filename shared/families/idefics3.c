@@ -163,8 +163,7 @@ static void record_video(vl_model_documents *documents, const vl_tiling_config *
     }
     json_t *copies[] = {settings, documents->files[VL_VIDEO_PROCESSOR_FILE]};
     for (size_t i = 0; i < VL_COUNT(copies); i++) {
-        json_t *fps =
-            tiling->fps == (int32_t)tiling->fps ? json_integer((int32_t)tiling->fps) : json_real(tiling->fps);
+        json_t *fps = vl_rate_document(tiling->fps);
         if (json_object_get(copies[i], "fps"))
             json_object_set(copies[i], "fps", fps);
         if (json_object_get(copies[i], "num_frames"))

@@ -214,11 +214,6 @@ static bool has_range(frame_limits limits)
     return limits.max * 100 >= limits.min * 105;
 }
 
-static json_t *rate_entry(double fps)
-{
-    return fps == (int32_t)fps ? json_integer((int32_t)fps) : json_real(fps);
-}
-
 /* A default is written only over another value. Takes `value`. */
 static void set_setting(json_t *file, const char *key, json_t *value, bool is_default)
 {
@@ -231,7 +226,7 @@ static void set_setting(json_t *file, const char *key, json_t *value, bool is_de
 static void set_sampling(json_t *file, const vl_qwen_processor *kind, const vl_video_flags *flags)
 {
     int64_t most = flags->max_frames ? flags->max_frames : DEFAULT_MAX_FRAMES;
-    set_setting(file, "fps", flags->nframes ? json_null() : rate_entry(flags->fps),
+    set_setting(file, "fps", flags->nframes ? json_null() : vl_rate_document(flags->fps),
                 !flags->nframes && flags->fps == DEFAULT_FPS);
     set_setting(file, "num_frames", flags->nframes ? json_integer(flags->nframes) : json_null(),
                 !flags->nframes);
@@ -289,7 +284,7 @@ static void tell_frames(const vl_model_config *config, const vl_video_flags *fla
                                    flags->min_frames));
     json_int_t fewest = flags->nframes ? flags->nframes : flags->min_frames;
     most = flags->nframes ? flags->nframes : most;
-    media->frames = json_pack("{s:o, s:I, s:I}", "fps", rate_entry(flags->fps), "min_frames", fewest,
+    media->frames = json_pack("{s:o, s:I, s:I}", "fps", vl_rate_document(flags->fps), "min_frames", fewest,
                               "max_frames", (json_int_t)most);
     if (flags->fps > VLLM_MAX_FPS || most > DEFAULT_MAX_FRAMES)
         media->remark =
@@ -312,7 +307,7 @@ static json_t *video_kwargs(const vl_qwen_processor *kind, const vl_media_settin
     if (settings->video.nframes)
         json_object_set_new(kwargs, "num_frames", json_integer(settings->video.nframes));
     else
-        json_object_set_new(kwargs, "fps", rate_entry(settings->video.fps));
+        json_object_set_new(kwargs, "fps", vl_rate_document(settings->video.fps));
     return kwargs;
 }
 

@@ -1,8 +1,6 @@
 #include "shared/model/processor.h"
 
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 const vl_colours vl_clip_colours = {{0.48145466f, 0.4578275f, 0.40821073f},
@@ -101,16 +99,9 @@ void vl_compare_video_colours(const vl_processor_file *self, const vl_colours *f
     vl_note_unmet(self, VL_VIDEO_COLOURS, other_rescaling(self->fields), rescaling_cause);
 }
 
-/* The shortest decimal that gives this float, so that 0.4578275 is not written with its rounding error. */
 json_t *vl_colour_document(const float colour[3])
 {
-    json_t *list = json_array();
-    for (int i = 0; i < 3; i++) {
-        char text[32];
-        snprintf(text, sizeof text, "%.8g", colour[i]);
-        json_array_append_new(list, json_real(strtod(text, NULL)));
-    }
-    return list;
+    return json_pack("[fff]", colour[0], colour[1], colour[2]);
 }
 
 /* Sizes */
@@ -131,6 +122,11 @@ void vl_require_filter(vl_fields settings, const vl_required_filter *filter)
 {
     if (!vl_has_filter(settings, filter))
         vl_field_fault(settings, "resample", "%s", filter->cause);
+}
+
+json_t *vl_rate_document(double fps)
+{
+    return fps <= INT32_MAX && fps == floor(fps) ? json_integer((json_int_t)fps) : json_real(fps);
 }
 
 void vl_set_fixed_limits(vl_model_config *config)

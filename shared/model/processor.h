@@ -46,5 +46,7 @@ extern const vl_required_filter vl_bicubic_required;
 bool vl_has_filter(vl_fields settings, const vl_required_filter *filter);
 void vl_require_filter(vl_fields settings, const vl_required_filter *filter);
 
+json_t *vl_rate_document(double fps); /* an integer, if it is whole */
+
 /* For a tower that takes frames of one size. */
 void vl_set_fixed_limits(vl_model_config *config);
