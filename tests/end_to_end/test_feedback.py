@@ -196,6 +196,7 @@ def test_what_cannot_be_combined_is_refused_before_step_1(job, tmp_path):
         (dict(loss_reduction="samples"), 2, "--loss_reduction does not apply"),
         (dict(task="sft"), 2, "is not for --task sft"),
         (pairs | dict(epsilon=0.1), 2, "--epsilon is not for --task dpo"),
+        (pairs | dict(orpo_on_prompt=True), 2, "--orpo_on_prompt needs --loss_type orpo"),
         (pairs | dict(random_flip=True), 2, "random augmentation would outdate"),
     ]:
         assert message in job.run(status, **{"reward_funcs": "cer"} | flags).log

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 from support import feedback, reference
@@ -15,6 +14,8 @@ pytestmark = pytest.mark.reference
 
 # A large epsilon keeps AdamW from turning the rounding of a gradient near zero into a whole step.
 STEPS = dict(learning_rate=0.02, adam_epsilon=0.01, lr_scheduler_type="constant", logging_steps=1)
+QUIET = dict(use_cpu=True, bf16=False, gradient_checkpointing=False)
+QUIET |= dict(report_to="none", save_strategy="no", disable_tqdm=True)
 TARGETS = r".*language_model.*\.(q|k|v|o|gate|up|down)_proj"
 
 
@@ -40,19 +41,18 @@ def rows(data):
     return Dataset.from_list([r | {"images": [Image.open(data.parent / r["images"][0])]} for r in records])
 
 
-def train_in_trl(kind, folder, network, data, scratch, settings, prepare=lambda trainer: None, **more):
-    """Returns each step's log entry and its gradients before clipping."""
+def load_processor(folder, padding_side):
     import transformers
-    import trl
 
-    processor = transformers.AutoProcessor.from_pretrained(folder, padding_side="left")
+    processor = transformers.AutoProcessor.from_pretrained(folder, padding_side=padding_side)
     processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
-    quiet = dict(report_to="none", save_strategy="no", disable_tqdm=True, gradient_checkpointing=False)
-    quiet["router_aux_loss_coef"] = 0  # TRL would take the checkpoint's
-    arguments = getattr(trl, f"{kind}Config")(scratch, use_cpu=True, bf16=False, **quiet, **settings)
-    trainer = getattr(trl, f"{kind}Trainer")(
-        network, args=arguments, train_dataset=rows(data), processing_class=processor, **more
-    )
+    return processor
+
+
+def log_and_gradients(trainer):
+    """Trains, and returns each step's log entry and its gradients before clipping."""
+    import transformers
+
     gradients = []
 
     class Keeper(transformers.TrainerCallback):
@@ -60,9 +60,19 @@ def train_in_trl(kind, folder, network, data, scratch, settings, prepare=lambda 
             gradients.append({name: g.clone() for name, g in reference.gradients(trainer.model).items()})
 
     trainer.add_callback(Keeper())
-    prepare(trainer)
     trainer.train()
     return [entry for entry in trainer.state.log_history if "loss" in entry], gradients
+
+
+def train_in_trl(kind, folder, network, data, scratch, settings, prepare=lambda trainer: None, **more):
+    import trl
+
+    # TRL would take the checkpoint's balance loss.
+    arguments = getattr(trl, f"{kind}Config")(scratch, router_aux_loss_coef=0, **QUIET, **settings)
+    more |= dict(train_dataset=rows(data), processing_class=load_processor(folder, "left"))
+    trainer = getattr(trl, f"{kind}Trainer")(network, args=arguments, **more)
+    prepare(trainer)
+    return log_and_gradients(trainer)
 
 
 def train_here(folder, data, scratch, step, **flags):
@@ -124,36 +134,93 @@ def test_dpo(case, model, tmp_path):
     reference.assert_close(gradients, theirs[1][1])
 
 
-@pytest.mark.parametrize("flags", [dict(loss_type="simpo"), dict(loss_type="orpo", beta=0.3)], ids=str)
-def test_losses_without_a_reference(flags, model, tmp_path):
-    """These two trainers take no pictures, so their loss functions get the dumps' log-probabilities."""
+def text_trainer_on_pictures(kind, folder, network, data, settings, hides_prompt):
+    """TRL's CPOTrainer and ORPOTrainer hand a model only tokens, so a hook adds the pixels of the one batch.
+
+    ORPOTrainer takes its cross-entropy's targets from `input_ids`. Those that are not to count, a picture's
+    placeholders or the whole prompt, are -100 there, and the hook gives the model the real ones.
+    """
     import torch
-    from safetensors.torch import load_file
-    from support.programs import prep
-    from trl.experimental.cpo import CPOConfig, CPOTrainer
-    from trl.experimental.orpo import ORPOTrainer
+    import trl.experimental.cpo
+    import trl.experimental.orpo
 
-    data, network = feedback.pair_data(tmp_path, 3), reference.load(model)
-    prep("dump", model_name_or_path=model, data_path=data, task="dpo", output_dir=tmp_path / "dump")
-    sums, counts = [], []
-    for side in ("chosen", "rejected"):
-        samples = [load_file(tmp_path / f"dump/{number}-{side}.safetensors") for number in range(3)]
-        sums.append(-torch.stack([reference.summed_loss(network, sample) for sample in samples]))
-        counts.append(torch.stack([(sample["labels"] != -100).sum() for sample in samples]))
-    names = ("beta", "simpo_gamma", "label_smoothing", "alpha")
-    trainer = SimpleNamespace(**{name: getattr(CPOConfig, name) for name in names} | flags)
-    trainer.accelerator = SimpleNamespace(device="cpu")
-    function = CPOTrainer.cpo_loss if flags["loss_type"] == "simpo" else ORPOTrainer.odds_ratio_loss
-    losses, chosen, rejected, *odds = function(trainer, sums[0] / counts[0], sums[1] / counts[1])
-    loss = -sums[0].sum() / counts[0].sum() - losses.mean() if odds else losses.mean()
-    loss.backward()
+    processor, records = load_processor(folder, "right"), rows(data)
 
-    ours = reference.our_step(model, data, tmp_path / "out", task="dpo", **flags)
-    assert ours[0] == pytest.approx(loss.item(), abs=reference.LOSS_TOLERANCE)
-    reference.assert_close(ours[1], reference.gradients(network))
-    keys = ["rewards/margins", "log_odds_ratio", "log_odds_chosen"]
-    for key, value in zip(keys, [(chosen - rejected).mean(), *odds], strict=False):
-        assert reference.log(tmp_path / "out", key) == [pytest.approx(value.item(), abs=1e-4)]
+    def encode(chats, images, **more):
+        texts = processor.apply_chat_template(chats, tokenize=False, **more)
+        return processor(text=texts, images=images, padding=True, return_tensors="pt")
+
+    pictures = list(records["images"])
+    chats = [record["prompt"] + record[side] for side in ("chosen", "rejected") for record in records]
+    inputs = encode([with_picture(chat) for chat in chats], pictures * 2)
+    prompts = encode([with_picture(r["prompt"]) for r in records], pictures, add_generation_prompt=True)
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    in_prompt = torch.arange(ids.shape[1]) < prompts["attention_mask"].sum(1).repeat(2)[:, None]
+    columns = dict(
+        input_ids=ids.masked_fill(in_prompt if hides_prompt else ids == network.config.image_token_id, -100),
+        attention_mask=mask,
+        labels=ids.masked_fill(in_prompt | (mask == 0), -100),
+    )
+    batch = {
+        f"{side}_{name}": half
+        for name, column in columns.items()
+        for side, half in zip(("chosen", "rejected"), column.chunk(2), strict=True)
+    }
+    network.register_forward_pre_hook(lambda _, __, named: ((), named | dict(inputs)), with_kwargs=True)
+    module = getattr(trl.experimental, kind.lower())
+    return getattr(module, f"{kind}Trainer")(
+        network,
+        getattr(module, f"{kind}Config")(
+            data.parent / "trl", remove_unused_columns=False, **QUIET, **settings
+        ),
+        data_collator=lambda _: batch,
+        train_dataset=records.remove_columns("images"),
+        processing_class=processor.tokenizer,
+    )
+
+
+def with_picture(chat):
+    parts = [{"type": "image"}, {"type": "text", "text": chat[0]["content"]}]
+    return [chat[0] | {"content": parts}, *chat[1:]]
+
+
+# The trainer, the settings of both sides, and our own flags.
+REFERENCE_FREE_CASES = {
+    "simpo": ("CPO", dict(loss_type="simpo", cpo_alpha=0), {}),
+    "simpo_with_cross_entropy": ("CPO", dict(loss_type="simpo", cpo_alpha=0.7, beta=2, simpo_gamma=1), {}),
+    "orpo": ("ORPO", {}, dict(loss_type="orpo")),
+    "orpo_on_prompt": ("ORPO", dict(beta=0.3), dict(loss_type="orpo", orpo_on_prompt=True)),
+}
+
+
+@pytest.mark.parametrize("case", REFERENCE_FREE_CASES)
+def test_losses_without_a_reference(case, model, tmp_path):
+    kind, settings, flags = REFERENCE_FREE_CASES[case]
+    settings = settings | STEPS | dict(per_device_train_batch_size=3, max_steps=2, max_grad_norm=0)
+    data = feedback.pair_data(tmp_path, 3)
+    records = list(map(json.loads, data.read_text().splitlines()))
+    records[1]["prompt"] += [feedback.say("assistant", "Which?"), feedback.say("user", "The round one.")]
+    write_records(data, records)
+    log, gradients = train_here(model, data, tmp_path, 2, task="dpo", pack_tokens=300, **flags, **settings)
+    trainer = text_trainer_on_pictures(kind, model, reference.load(model), data, settings, case == "orpo")
+    theirs = log_and_gradients(trainer)
+    unlogged = {"nll_loss"} if case == "simpo" else set()  # TRL logs 0 where it has no weight
+    assert_same_log(log, theirs[0], {"logits/chosen", "logits/rejected"} | unlogged)
+    reference.assert_close(gradients, theirs[1][1])
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_the_prompt_counts_for_no_other_loss_of_a_sum(stored, model, tmp_path):
+    data = feedback.pair_data(tmp_path, 3)
+
+    def step(name, **flags):
+        flags |= dict(task="dpo", lora_enable=True, precompute_ref_log_probs=stored)
+        return reference.our_step(model, data, tmp_path / name, **flags)
+
+    others, orpo = step("a", loss_type="ipo,sft"), step("b", loss_type="orpo", orpo_on_prompt=True)
+    loss, gradients = step("c", loss_type="ipo,sft,orpo", loss_weights="1,1,4", orpo_on_prompt=True)
+    assert loss == pytest.approx(others[0] + 4 * orpo[0], abs=reference.LOSS_TOLERANCE)
+    reference.assert_close(gradients, {name: others[1][name] + 4 * orpo[1][name] for name in gradients})
 
 
 CLIPPED = dict(epsilon=0.02, epsilon_high=0.04)

@@ -14,7 +14,7 @@ typedef struct {
     enum { NO_REFERENCE, ADAPTERS_OFF, STORED } reference;
     double *stored;
     /* Of the step under way. */
-    double mean_chosen_labels;
+    double mean_labels[VL_PAIR_PARTS];
     vl_pair_sums sums;
     json_t *examples;
 } pairs;
@@ -94,14 +94,46 @@ static vl_weighed weigh(void *context, const vl_pack_entry *entry, const vl_labe
     }
     vl_pair_scores scores = vl_pair_scores_of(pair, labels);
     if (self->stored)
-        memcpy(scores.reference, &self->stored[2 * pair->record], sizeof scores.reference);
-    double weights[2], loss = vl_pair_weigh(&self->loss, &scores, self->mean_chosen_labels, weights);
+        memcpy(scores.reference, &self->stored[2 * pair->record], 2 * sizeof *self->stored);
+    double weights[VL_PAIR_PARTS], loss = vl_pair_weigh(&self->loss, &scores, self->mean_labels, weights);
+    vl_pair_cursor at = {pair};
     for (int64_t i = 0; i < labels->count; i++)
-        labels->weights[i] = (float)weights[(double)i >= scores.labels[VL_CHOSEN_ANSWER]];
+        labels->weights[i] = (float)weights[vl_pair_next_part(&at)];
     vl_pair_tally(&self->loss, &scores, &self->sums);
     if (self->examples && json_array_size(self->examples) < VL_STEP_EXAMPLES)
         add_example(self, pair, &scores);
     return (vl_weighed){loss, 1};
+}
+
+/* Nothing predicts the first token, and a medium's tokens stand for no text. */
+static void label_prompt(vl_sample *pair)
+{
+    for (int32_t i = 1; i < pair->prompt_tokens; i++)
+        if (pair->roles[i] == VL_TOKEN_TEXT)
+            pair->roles[i] = VL_TOKEN_LABEL;
+}
+
+/* Gives the prompts their labels, if the loss has any there, and counts those of each part on all ranks. */
+static void settle_labels(pairs *self, vl_pack_list *packs)
+{
+    struct {
+        double pairs, labels[VL_PAIR_PARTS];
+    } counts = {0};
+    for (vl_pack *pack = packs->items; pack < packs->items + packs->count; pack++)
+        for (int32_t i = 0; i < pack->count; i++) {
+            vl_sample *pair = &pack->entries[i].sample;
+            if (find_lack(self, pair))
+                continue;
+            if (self->loss.whole_cross_entropy != 0)
+                label_prompt(pair);
+            counts.pairs++;
+            vl_pair_cursor at = {pair};
+            for (int32_t left = vl_sample_count_role(pair, VL_TOKEN_LABEL); left > 0; left--)
+                counts.labels[vl_pair_next_part(&at)]++;
+        }
+    vl_ranks_reduce(self->method.session->ranks, VL_SUM, (double *)&counts, sizeof counts / sizeof(double));
+    for (int part = 0; part < VL_PAIR_PARTS; part++)
+        self->mean_labels[part] = counts.labels[part] / counts.pairs;
 }
 
 /* The cross-entropy's weight depends on the labels of the whole step, so no pass can start before all are
@@ -112,15 +144,7 @@ static vl_status run_counted(pairs *self, const vl_method_step *step, vl_pass_se
     vl_pack_list packs = {0};
     vl_status status = vl_passes_take(session, step->packs, step->end, step->results, &packs, err);
     if (status == VL_OK) {
-        double counts[2] = {0};
-        for (const vl_pack *pack = packs.items; pack < packs.items + packs.count; pack++)
-            for (int32_t i = 0; i < pack->count; i++) {
-                bool is_used = !find_lack(self, &pack->entries[i].sample);
-                counts[0] += is_used;
-                counts[1] += is_used * vl_chosen_labels(&pack->entries[i].sample);
-            }
-        vl_ranks_reduce(session->ranks, VL_SUM, counts, VL_COUNT(counts));
-        self->mean_chosen_labels = counts[1] / counts[0];
+        settle_labels(self, &packs);
         status = vl_passes_run_list(session, &packs, how, step->results, err);
     }
     vl_pack_list_free(&packs);
@@ -134,7 +158,7 @@ static vl_status run_pairs(vl_method *method, const vl_method_step *step, vl_err
     self->examples = step->examples;
     vl_pass_setup how = {
         {step->training, step->key, .with_reference = self->reference == ADAPTERS_OFF}, weigh, self};
-    VL_TRY(self->loss.cross_entropy != 0
+    VL_TRY(self->loss.cross_entropy != 0 || self->loss.whole_cross_entropy != 0
                ? run_counted(self, step, how, err)
                : vl_passes_run(method->session, step->packs, how, step->end, step->results, err));
     vl_ranks_reduce(method->session->ranks, VL_SUM, (double *)&self->sums,

@@ -34,21 +34,26 @@ typedef struct {
     json_t *skipped;
 } builder;
 
-int32_t vl_chosen_labels(const vl_sample *pair)
+int vl_pair_next_part(vl_pair_cursor *at)
 {
-    int32_t labels = 0;
-    for (int32_t i = 0; pair->answer_count && i < pair->prompt_tokens + pair->answer_tokens[0]; i++)
-        labels += pair->roles[i] == VL_TOKEN_LABEL;
-    return labels;
+    const vl_sample *pair = at->pair;
+    while (pair->roles[at->token] != VL_TOKEN_LABEL)
+        at->token++;
+    int32_t place = at->token++ - pair->prompt_tokens;
+    return place < 0                                              ? VL_SHARED_PROMPT
+           : pair->answer_count && place < pair->answer_tokens[0] ? VL_CHOSEN_ANSWER
+                                                                  : VL_REJECTED_ANSWER;
 }
 
 vl_pair_scores vl_pair_scores_of(const vl_sample *pair, const vl_labels *labels)
 {
     vl_pair_scores scores = {0};
-    for (int64_t i = 0, chosen = vl_chosen_labels(pair); i < labels->count; i++) {
-        scores.labels[i >= chosen]++;
-        scores.log_probs[i >= chosen] += labels->log_probs[i];
-        scores.reference[i >= chosen] += labels->reference ? labels->reference[i] : NAN;
+    vl_pair_cursor at = {pair};
+    for (int64_t i = 0; i < labels->count; i++) {
+        int part = vl_pair_next_part(&at);
+        scores.labels[part]++;
+        scores.log_probs[part] += labels->log_probs[i];
+        scores.reference[part] += labels->reference ? labels->reference[i] : NAN;
     }
     return scores;
 }

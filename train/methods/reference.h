@@ -9,7 +9,12 @@
 vl_status vl_reference_obtain(vl_session *session, const vl_method_start *start, double **values,
                               vl_error *err);
 
-/* The labels of a pair's chosen answer, which come first. */
-int32_t vl_chosen_labels(const vl_sample *pair);
+/* Goes through a pair's labels, and gives each one's part. Start from {pair}. */
+typedef struct {
+    const vl_sample *pair;
+    int32_t token;
+} vl_pair_cursor;
+
+int vl_pair_next_part(vl_pair_cursor *at);
 /* Its `reference` is NaN unless the pass had one. */
 vl_pair_scores vl_pair_scores_of(const vl_sample *pair, const vl_labels *labels);

@@ -82,12 +82,21 @@ static term orpo(const vl_pair_loss *loss, const vl_pair_scores *pair)
 static term (*const terms[])(const vl_pair_loss *, const vl_pair_scores *) = {
     [SIGMOID] = sigmoid, [IPO] = ipo, [BCO_PAIR] = bco_pair, [SIMPO] = simpo, [ORPO] = orpo};
 
-double vl_pair_weigh(const vl_pair_loss *loss, const vl_pair_scores *pair, double mean_chosen_labels,
-                     double weights[2])
+static double weight_of_each(double weight, double labels)
 {
-    weights[0] = loss->cross_entropy != 0 ? loss->cross_entropy / mean_chosen_labels : 0;
-    weights[1] = 0;
-    double sum = -weights[0] * pair->log_probs[0];
+    return weight != 0 ? weight / labels : 0;
+}
+
+double vl_pair_weigh(const vl_pair_loss *loss, const vl_pair_scores *pair,
+                     const double mean_labels[VL_PAIR_PARTS], double weights[VL_PAIR_PARTS])
+{
+    double chosen = mean_labels[VL_CHOSEN_ANSWER], whole = chosen + mean_labels[VL_SHARED_PROMPT];
+    weights[VL_SHARED_PROMPT] = weight_of_each(loss->whole_cross_entropy, whole);
+    weights[VL_CHOSEN_ANSWER] = weight_of_each(loss->cross_entropy, chosen) + weights[VL_SHARED_PROMPT];
+    weights[VL_REJECTED_ANSWER] = 0;
+    double sum = 0;
+    for (int part = 0; part < VL_PAIR_PARTS; part++)
+        sum -= weights[part] * pair->log_probs[part];
     for (size_t i = 0; i < VL_COUNT(terms); i++) {
         term one = loss->weights[i] != 0 ? terms[i](loss, pair) : (term){0};
         sum += loss->weights[i] * one.loss;
@@ -114,8 +123,8 @@ void vl_pair_tally(const vl_pair_loss *loss, const vl_pair_scores *pair, vl_pair
     }
     double margin = vl_pair_reward(loss, pair, 0) - vl_pair_reward(loss, pair, 1);
     sums->wins += isnan(margin) ? NAN : margin > 0;
-    sums->chosen_labels += pair->labels[0];
-    sums->cross_entropy -= pair->log_probs[0];
+    sums->labels += pair->labels[VL_CHOSEN_ANSWER] + pair->labels[VL_SHARED_PROMPT];
+    sums->cross_entropy -= pair->log_probs[VL_CHOSEN_ANSWER] + pair->log_probs[VL_SHARED_PROMPT];
     sums->log_odds += log_odds(pair);
     sums->log_odds_ratio -= logistic(log_odds(pair), 0, 0).loss;
 }
@@ -139,7 +148,7 @@ void vl_pair_add_values(const vl_pair_loss *loss, const vl_pair_sums *sums, json
     for (size_t i = 0; i < VL_COUNT(means); i++)
         if (!means[i].is_left_out)
             json_object_set_new(values, means[i].key, vl_json_number(means[i].sum / sums->pairs));
-    json_object_set_new(values, "nll_loss", vl_json_number(sums->cross_entropy / sums->chosen_labels));
+    json_object_set_new(values, "nll_loss", vl_json_number(sums->cross_entropy / sums->labels));
 }
 
 /* The options */
@@ -154,7 +163,9 @@ vl_status vl_pair_loss_read(const vl_tuning_options *tuning, vl_pair_loss *loss,
     for (size_t i = 0; i < names->count; i++)
         weights[vl_alternative_index(LOSS_NAMES, names->items[i])] += given[i];
     free(given);
-    loss->cross_entropy = weights[SFT] + weights[ORPO] + options->cpo_alpha * weights[SIMPO];
+    loss->whole_cross_entropy = options->orpo_on_prompt ? weights[ORPO] : 0;
+    loss->cross_entropy =
+        weights[SFT] + (options->orpo_on_prompt ? 0 : weights[ORPO]) + options->cpo_alpha * weights[SIMPO];
     loss->needs_reference = weights[SIGMOID] != 0 || weights[IPO] != 0 || weights[BCO_PAIR] != 0 ||
                             (weights[SIMPO] == 0 && weights[ORPO] == 0);
     return status;
@@ -170,13 +181,18 @@ static vl_status settle(vl_settings *settings, vl_error *err)
     if (loss.weights[SIMPO] == 0 &&
         (VL_GIVEN(settings, tuning.preferences.simpo_gamma) || settings->tuning.preferences.cpo_alpha > 0))
         return vl_fail(err, VL_USAGE, "--simpo_gamma and --cpo_alpha need --loss_type simpo");
+    if (loss.weights[ORPO] == 0 && settings->tuning.preferences.orpo_on_prompt)
+        return vl_fail(err, VL_USAGE, "--orpo_on_prompt needs --loss_type orpo");
     return VL_OK;
 }
 
+/* The feed does not count the prompts' labels, so with those a pack needs room for one at each token. */
 static void plan_groups(const vl_settings *settings, const vl_summary *summary, vl_plan_request *request)
 {
-    (void)settings, (void)summary;
+    (void)summary;
     request->answers = 2;
+    if (settings->tuning.preferences.orpo_on_prompt)
+        request->largest.labels = request->largest.tokens;
 }
 
 const vl_objective vl_dpo_objective = {

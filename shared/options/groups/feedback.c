@@ -22,6 +22,8 @@ static const vl_option preference_rows[] = {
      .help = "The margin that the simpo loss aims at"},
     {"cpo_alpha", VL_FLOAT, PREFERENCE(cpo_alpha), "0", .changes_results = true,
      .help = "The weight of the chosen answers' cross-entropy within the simpo loss"},
+    {"orpo_on_prompt", VL_SWITCH, PREFERENCE(orpo_on_prompt), "false", .changes_results = true,
+     .help = "Let the orpo loss's cross-entropy cover the prompt's text too, as TRL's ORPOTrainer does"},
     {"precompute_ref_log_probs", VL_SWITCH, PREFERENCE(precompute_ref_log_probs), "false", .changes_results = true,
      .help = "Compute the reference's log-probabilities once, before step 1, also where only adapters train"},
     {"label_smoothing", VL_UNUSED, .choices = "0|0.0", .help = "Every pair is taken as it is labelled"},

@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     vl_strings loss_weights;
     double simpo_gamma, cpo_alpha;
-    bool precompute_ref_log_probs;
+    bool orpo_on_prompt, precompute_ref_log_probs;
 } vl_preference_options;
 
 typedef enum { VL_TOKEN_RATIOS, VL_SEQUENCE_RATIOS } vl_ratio_level;
