@@ -173,6 +173,17 @@ def test_eval_predict_and_the_report_take_the_same_flags(unbroken):
     assert feedback.QUESTION in page and "data:image/jpeg" in page and ", reward " in page and key in page
 
 
+def test_a_run_that_takes_up_the_prompts_labels_gets_room_for_them(model, tmp_path):
+    """The first plan has room for the labels of any one pair with its prompt, but not for those of a pack."""
+    flags = dict(task="dpo", loss_type="orpo", per_device_train_batch_size=8, max_steps=2, save_steps=1)
+    job = Job(tmp_path / "out", model_name_or_path=model, data_path=feedback.pair_data(tmp_path, 8), **flags)
+    job.run()
+    shutil.copytree(job.folder / "checkpoint-1", tmp_path / "on/checkpoint-1")
+    changed = like(job, tmp_path / "on", orpo_on_prompt=True, allow_changes=True).run()
+    assert changed.column("logps/chosen") == pytest.approx(job.column("logps/chosen"), abs=1e-5)
+    assert changed.column("nll_loss")[1] != job.column("nll_loss")[1]
+
+
 @pytest.fixture
 def job(model, tmp_path):
     records = [r | {"answer": "a"} for r in feedback.prompts(tmp_path, 4)]

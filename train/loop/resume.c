@@ -333,13 +333,13 @@ vl_status vl_run_find_place(vl_run *run, vl_error *err)
     return vl_session_agree(session, status, err);
 }
 
-/* They do not if the data or the batch has changed. */
+/* They do not if the data or the batch has changed. Where any token may be a label, each needs that room. */
 static bool suit(vl_pack_limits limits, const vl_plan_request *request)
 {
     vl_pack_limits largest = request->largest;
+    int32_t labels = largest.labels < largest.tokens ? largest.labels : limits.tokens;
     return limits.samples == VL_MIN(request->step_samples, limits.tokens) &&
-           limits.tokens >= largest.tokens && limits.labels >= largest.labels &&
-           limits.patches >= largest.patches;
+           limits.tokens >= largest.tokens && limits.labels >= labels && limits.patches >= largest.patches;
 }
 
 static void keep_choices(const vl_run *run, vl_plan_request *request)
