@@ -228,7 +228,8 @@ def test_a_command_gets_each_answer_as_a_line_of_json(job, tmp_path):
         "import json, sys\n"
         "for line in sys.stdin:\n"
         "    open(sys.argv[1], 'a').write(line)\n"
-        "    reply = {'reward': len(json.loads(line)['text']), 'metrics': {'own': 2}}\n"
+        "    answer = json.loads(line)\n"
+        "    reply = {'reward': len(answer['text']), 'metrics': {'own': answer['remaining']}}\n"
         "    print(json.dumps(reply), flush=True)\n"
     )
     command = f"{sys.executable} {script} {tmp_path}/lines"
@@ -244,7 +245,8 @@ def test_a_command_gets_each_answer_as_a_line_of_json(job, tmp_path):
     errors = [max(len(text), 1) - ("a" in text) for text in texts]
     (entry,) = job.logged()
     expected = sum(2 * (1 - error) - len(line["text"]) for error, line in zip(errors, lines, strict=True)) / 4
-    assert entry["reward"] == pytest.approx(expected) and entry["own"] == 2 and entry["learning_rate"] == 1e-6
+    assert entry["reward"] == pytest.approx(expected) and entry["learning_rate"] == 1e-6
+    assert entry["own"] == (3 + 2 + 1 + 0) / 4
     parts = [entry[f"{part}_seconds"] for part in ("prompt", "decoding", "reward", "update", "data_wait")]
     assert min(parts[:4]) > 0 and sum(parts) == pytest.approx(entry["seconds"])
 

@@ -4,6 +4,7 @@
 #include "shared/files/files.h"
 #include "shared/text/json_text.h"
 #include "train/objectives/feedback.h"
+#include "train/report/means.h"
 #include "train/scores/score.h"
 
 #include <float.h>
@@ -117,7 +118,7 @@ static vl_status read_value(json_t *value, json_t *reply, const json_t *answer, 
     return VL_FAILED;
 }
 
-static vl_status ask(vl_judge *judge, json_t *answers, json_t *replies, json_t *logged, vl_error *err)
+static vl_status ask(vl_judge *judge, json_t *answers, json_t *replies, json_t *means, vl_error *err)
 {
     if (!judge)
         return VL_OK;
@@ -132,7 +133,7 @@ static vl_status ask(vl_judge *judge, json_t *answers, json_t *replies, json_t *
     }
     vl_status status = vl_judge_ask(judge, &lines, count, replies, err);
     for (size_t i = 0; i < json_array_size(replies); i++)
-        json_object_update(logged, json_object_get(json_array_get(replies, i), "metrics"));
+        vl_means_add(means, json_object_get(json_array_get(replies, i), "metrics"), 1);
     vl_buffer_free(&lines);
     return status;
 }
@@ -180,13 +181,15 @@ static vl_status fill_row(vl_rewards *rewards, const json_t *answer, json_t *fro
 
 vl_status vl_rewards_give(vl_rewards *rewards, json_t *answers, double *values, json_t *logged, vl_error *err)
 {
-    json_t *from_python = json_array(), *from_command = json_array();
-    vl_status status = naming("--reward_funcs", ask(rewards->python, answers, from_python, logged, err), err);
+    json_t *from_python = json_array(), *from_command = json_array(), *means = json_object();
+    vl_status status = naming("--reward_funcs", ask(rewards->python, answers, from_python, means, err), err);
     if (status == VL_OK)
-        status = naming("--reward_command", ask(rewards->command, answers, from_command, logged, err), err);
+        status = naming("--reward_command", ask(rewards->command, answers, from_command, means, err), err);
     for (size_t i = 0; status == VL_OK && i < json_array_size(answers); i++)
         status = fill_row(rewards, json_array_get(answers, i), json_array_get(from_python, i),
                           json_array_get(from_command, i), values + i * rewards->names.count, err);
+    vl_means_report(means, "", logged);
+    json_decref(means);
     json_decref(from_command);
     json_decref(from_python);
     return status;

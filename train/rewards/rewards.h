@@ -19,7 +19,7 @@ vl_status vl_rewards_open(const vl_reward_options *options, const atomic_bool *s
 void vl_rewards_close(vl_rewards *rewards);
 
 /* `answers` is an array of the objects that a command reads. `values` gets a row for each, with a column for
- * each name: finite, or NaN where the reward does not apply. `logged` gets the numbers that the rewards want
- * in the log. */
+ * each name: finite, or NaN where the reward does not apply. `logged` gets the means of the numbers that the
+ * rewards want in the log. */
 vl_status vl_rewards_give(vl_rewards *rewards, json_t *answers, double *values, json_t *logged,
                           vl_error *err);
