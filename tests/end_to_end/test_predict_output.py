@@ -11,6 +11,7 @@ import subprocess
 import pytest
 from safetensors.numpy import load_file
 from support.data import chat, picture, write_records
+from support.media import needs_pdf, write_pdf
 from support.programs import TRAIN, command, prep, train
 from support.runs import Job, assert_identical, edit_weights, random_model, shared_data
 
@@ -178,6 +179,15 @@ def test_one_question_gets_its_answer_as_it_is_written(flags, records, tmp_path)
     assert "".join(pieces) == expected + "\n" and len(pieces) > 10 and "\ufffd" in expected
     assert not list(tmp_path.iterdir())
     assert "b.png: cannot open" in train("predict", **flags, image="b.png", status=1).stderr
+
+
+@needs_pdf
+def test_a_question_may_be_about_a_page_of_a_pdf(model, tmp_path):
+    page = f"{write_pdf(tmp_path / 'a.pdf', ('One', ''), ('Two', ''))}#page=2"
+    flags = dict(model_name_or_path=model, max_new_tokens=2, logprobs=True)
+    data = write_records(tmp_path / "a.jsonl", [chat("<image>Which?", "This.", images=[page])])
+    asked = json.loads(train("predict", **flags, image=page, prompt="Which?").stdout)
+    assert asked["logprobs"] == json.loads(train("predict", **flags, data_path=data).stdout)["logprobs"]
 
 
 def test_several_greedy_answers_are_refused(flags):

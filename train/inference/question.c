@@ -14,7 +14,8 @@ static vl_status list_media(const vl_strings *paths, json_t *list, vl_error *err
 {
     for (size_t i = 0; i < paths->count; i++) {
         const char *path = paths->items[i];
-        if (!strchr(path, ':') && access(path, R_OK) != 0)
+        bool is_plain = !strchr(path, ':') && !strstr(path, "#page="); /* vltune-prep checks any other */
+        if (is_plain && access(path, R_OK) != 0)
             return vl_fail_errno(err, "open", path);
         json_array_append_new(list, vl_json_text(path));
     }
