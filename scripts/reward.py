@@ -2,16 +2,19 @@
 """Runs reward functions of TRL's signature for vltune-train, which starts it: vltune-reward FILE.py:NAME ...
 
 It reads a line of JSON for each answer. Once it has a whole batch, it calls each function, and prints a line
-with each answer's rewards. It needs nothing but Python.
+with each answer's rewards. It needs nothing but Python, and Pillow to give a function pictures.
 """
 
 from __future__ import annotations
 
 import asyncio
+import base64
 import copy
+import functools
 import importlib
 import importlib.util
 import inspect
+import io
 import json
 import math
 import os
@@ -94,24 +97,57 @@ def columns_of(batch: list[Line], known: set[str]) -> dict[str, list[Any]]:
     }
 
 
-def needed_by(function: Any) -> list[str]:
-    """The keywords that a call must give."""
+def keywords_of(function: Any) -> dict[str, bool]:
+    """Those that it names, and whether a call must give each."""
     try:
         parameters = inspect.signature(function, follow_wrapped=False).parameters
     except ValueError:  # compiled code may have no signature
-        return []
-    return [
-        name
+        return {}
+    return {
+        name: parameter.default is parameter.empty
         for name, parameter in parameters.items()
-        if parameter.default is parameter.empty
-        and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-    ]
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
 
 
-def add_unseen(name: str, function: Any, columns: Line, known: set[str], context: Line) -> None:
+@functools.cache
+def note_once(text: str) -> None:
+    print(f"note: {text}")
+
+
+def open_picture(location: str) -> Any:
+    """Upright, as the datasets library gives it. A URL, or a page of a PDF, stays text."""
+    from PIL import Image, ImageOps
+
+    if "#page=" in location or not location.startswith(("/", "data:")):
+        return location
+    source = location if location[0] == "/" else io.BytesIO(base64.b64decode(location.partition(",")[2]))
+    with Image.open(source) as picture:
+        return ImageOps.exif_transpose(picture)
+
+
+def pictures_for(name: str, function: Any, batch: list[Line]) -> Line:
+    """The columns `images` and `image` with pixels, if the function names them. Each answer has a copy."""
+    wanted = keywords_of(function).keys() & {"images", "image"}
+    if not wanted:
+        return {}
+    if any("images" not in line for line in batch) or not importlib.util.find_spec("PIL"):
+        note_once(f"{name} gets no pixels; those need --keep_media_paths, and Pillow in --reward_python")
+        return {}
+    opened, images = functools.cache(open_picture), []
+    for line in batch:
+        try:
+            images.append([copy.copy(opened(location)) for location in line["images"]])
+        except Exception as error:
+            raise blame(f"{line['place']}: Pillow cannot open a picture for {name}", error) from None
+    columns = {"images": images, "image": [pictures[0] if pictures else None for pictures in images]}
+    return {key: columns[key] for key in wanted}
+
+
+def add_unseen(name: str, function: Any, columns: Line, known: set[str], given: Line) -> None:
     """A column may be empty in the first records, and is then known only from the function."""
-    for field in needed_by(function):
-        if field not in columns and field not in context:
+    for field, is_needed in keywords_of(function).items():
+        if is_needed and field not in columns and field not in given:
             print(f'warning: {name} gets None for "{field}", since no record so far has that field')
             columns[field] = [None] * len(columns["prompts"])
             known.add(field)
@@ -182,9 +218,10 @@ def serve(names: list[str], send: Any) -> None:
             "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: None,
         }
+        own = [context | pictures_for(name, functions[i], batch) for i, name in enumerate(names)]
         for i, name in enumerate(names):
-            add_unseen(name, functions[i], columns, known, context)
-        results = [call(name, functions[i], copy.deepcopy(columns) | context) for i, name in enumerate(names)]
+            add_unseen(name, functions[i], columns, known, own[i])
+        results = [call(name, functions[i], copy.deepcopy(columns) | own[i]) for i, name in enumerate(names)]
         results = loop.run_until_complete(finish_all(names, results))
         rewards = [checked(name, results[i], batch) for i, name in enumerate(names)]
         replies: list[Line] = [{"rewards": [column[i] for column in rewards]} for i in range(len(batch))]

@@ -1,10 +1,13 @@
 """--task dpo and grpo as a user meets them: records, hosts, ranks, restarts, reports and failing rewards."""
 
+import base64
 import json
 import shutil
 import sys
+import zlib
 
 import pytest
+from PIL import ExifTags, Image
 from support import feedback
 from support.data import chat, picture, write_records
 from support.feedback import say
@@ -267,6 +270,38 @@ def test_a_function_gets_the_columns_as_trl_gives_them(job, tmp_path):
     assert first == [GOOD, [None] * 2, [None] * 2, [4, 4]]
     assert second[1:] == [[["t"]] * 2, ["train/0.png"] * 2, [None] * 2]
     assert job.log.count('gets None for "tests"') == job.log.count("the reward cer finds no") == 1
+    assert job.log.count("gets no pixels; those need --keep_media_paths") == 1
+
+
+def test_a_function_that_names_the_pictures_gets_their_pixels(job, tmp_path):
+    """One lies on its side in a file, and one inside its record. Drawing on one changes no other copy."""
+    upright, exif = Image.open(tmp_path / "train/0.png").convert("RGB"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
+    inline = "data:image/png;base64," + base64.b64encode((tmp_path / "train/1.png").read_bytes()).decode()
+    records = [{"prompt": [say("user", "Hi")], "images": files} for files in (["turned.png", inline], [])]
+    (tmp_path / "own.py").write_text(
+        "import json, zlib\n"
+        "def looks(images, image=None, **kwargs):\n"
+        "    seen = []\n"
+        "    for pictures in images:\n"
+        "        seen.append([zlib.crc32(picture.tobytes()) for picture in pictures])\n"
+        "        for picture in pictures:\n"
+        "            picture.paste(0, (0, 0, 9, 9))\n"
+        "    print('got', json.dumps([seen, [first and first.size for first in image]]))\n"
+        "    return [0, 1, 0, 1]\n"
+        "def reads(**kwargs):\n"
+        "    print('got', json.dumps(kwargs['images'][0][0]))\n"
+        "    return [0, 1, 0, 1]\n"
+    )
+    flags = dict(data_path=write_records(tmp_path / "own.jsonl", records), shuffle_dataset=False, max_steps=1)
+    job.run(
+        reward_funcs=[f"{tmp_path}/own.py:{f}" for f in ("looks", "reads")], keep_media_paths=True, **flags
+    )
+    (seen, sizes), path = (json.loads(line[4:]) for line in job.log.splitlines() if line.startswith("got "))
+    sums = [zlib.crc32(image.tobytes()) for image in (upright, Image.open(tmp_path / "train/1.png"))]
+    assert seen == [sums, sums, [], []] and sizes == [list(upright.size)] * 2 + [None] * 2
+    assert path == str(tmp_path / "turned.png") and "gets no" not in job.log.lower()
 
 
 FAILING_FUNCTIONS = {
