@@ -231,7 +231,7 @@ static vl_status take_token(scheduler *self, int32_t index, vl_drawn_token token
     answer->ended = vl_ends_answer(generator->config, token.id);
     self->rows[index].answer = ++answer->count;
     if (generator->grow)
-        generator->grow(generator->context, &r->prompt, answer);
+        generator->grow(generator->context, answer);
     return answer->ended || answer->count == r->new_tokens ? retire(self, index, err) : VL_OK;
 }
 

@@ -35,7 +35,7 @@ typedef struct {
     /* Once for each prompt, with all its copies' answers, which last only for the call. */
     vl_status (*finish)(void *context, const vl_prompt *prompt, const vl_answer *answers, vl_error *err);
     /* Optional: whenever an answer has grown by a token. */
-    void (*grow)(void *context, const vl_prompt *prompt, const vl_answer *answer);
+    void (*grow)(void *context, const vl_answer *answer);
 } vl_generator;
 
 /* Runs until next() has no more, or anything fails; unfinished prompts then get no call. It takes the

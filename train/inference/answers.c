@@ -106,9 +106,8 @@ static vl_status finish(void *context, const vl_prompt *prompt, const vl_answer 
     return hand_over(context, prompt->tag, answers, err);
 }
 
-static void grow(void *context, const vl_prompt *prompt, const vl_answer *answer)
+static void grow(void *context, const vl_answer *answer)
 {
-    (void)prompt;
     const answerer *self = context;
     self->sink->grow(self->sink->context, answer);
 }

@@ -51,8 +51,8 @@ double vl_policy_weigh(const vl_settings *settings, const vl_policy_answer *answ
     double whole = mean_log_ratio(answer), loss = 0, low = 0, high = 0;
     for (int32_t i = 0; i < answer->tokens; i++) {
         double ratio = exp(by_sequence ? whole : (double)answer->log_probs[i] - answer->sampled[i]);
-        bool is_low =
-            ratio < lowest && answer->advantage<0, is_high = ratio> highest && answer->advantage > 0;
+        bool is_low = ratio < lowest && answer->advantage < 0;
+        bool is_high = ratio > highest && answer->advantage > 0;
         double slope = 0, distance = answer->reference ? divergence(options, answer, i, &slope) : 0;
         loss += beta * distance - answer->advantage * (is_low ? lowest : is_high ? highest : ratio);
         answer->weights[i] =
