@@ -145,9 +145,10 @@ static double score_of(vl_rewards *rewards, const vl_score *score, const json_t 
         vl_score_answer(score, json_object_get(answer, "text"), json_object_get(answer, "references")));
     if (isnan(value) && !rewards->has_lacked_reference) {
         rewards->has_lacked_reference = true;
-        vl_warn("%s: the reward %s finds no \"answer\" to compare with, and is left out for such records; "
+        vl_warn("%s: the reward %s finds no \"answer\"%s%s, and is left out for such records; "
                 "--columns '{\"solution\": \"answer\"}' would rename a field",
-                place_of(answer), score->name);
+                place_of(answer), score->name, score->needs ? " with " : "",
+                score->needs ? score->needs : "");
     }
     return score->is_error ? 1 - value : value;
 }
