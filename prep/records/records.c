@@ -108,10 +108,10 @@ static bool holds_replacement(const char *text, size_t size)
 }
 
 /* Half a character harms nothing in a field that is not used. */
-static vl_status check_mended(const vl_conversation *conversation, vl_error *err)
+static vl_status check_mended(const vl_turns *turns, vl_error *err)
 {
-    for (size_t i = 0; i < conversation->turns.count; i++) {
-        const vl_turn *turn = &conversation->turns.items[i];
+    for (size_t i = 0; i < turns->count; i++) {
+        const vl_turn *turn = &turns->items[i];
         bool is_broken =
             holds_replacement(json_string_value(turn->reasoning), json_string_length(turn->reasoning));
         for (size_t k = 0; k < turn->parts.count; k++)
@@ -123,11 +123,11 @@ static vl_status check_mended(const vl_conversation *conversation, vl_error *err
     return VL_OK;
 }
 
-static void mask_history(vl_conversation *conversation)
+static void mask_history(vl_turns *turns)
 {
     bool is_history = false;
-    for (size_t i = conversation->turns.count; i-- > 0;) {
-        vl_turn *turn = &conversation->turns.items[i];
+    for (size_t i = turns->count; i-- > 0;) {
+        vl_turn *turn = &turns->items[i];
         turn->untrained |= is_history && turn->role == VL_ASSISTANT;
         is_history |= turn->role == VL_USER;
     }
@@ -157,9 +157,14 @@ static vl_status read_record(const vl_records *records, int64_t record, vl_recor
     if (reading.file->container->arrange)
         reading.file->container->arrange(stored.fields);
     VL_TRY(records->reader->read(&reading, conversation, err));
-    if (records->options->mask_history)
-        mask_history(conversation);
-    return stored.is_mended ? check_mended(conversation, err) : VL_OK;
+    if (records->options->mask_history) {
+        mask_history(&conversation->turns);
+        mask_history(&conversation->rejected);
+    }
+    if (!stored.is_mended)
+        return VL_OK;
+    VL_TRY(check_mended(&conversation->turns, err));
+    return check_mended(&conversation->rejected, err);
 }
 
 vl_status vl_records_read_first(vl_records *records, int64_t record, vl_conversation *conversation,

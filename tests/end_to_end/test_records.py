@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 from support.data import chat, chat_data, clip, picture, write_records
 from support.inspecting import (
     assert_all_equal,
@@ -321,3 +322,31 @@ def test_bench_ends_with_its_figures(tmp_path):
 def test_bench_prepares_the_samples_asked_for(tmp_path):
     figures = json.loads(on("bench", chat_data(tmp_path), threads=4, samples=3).stdout.splitlines()[-1])
     assert figures["samples"] == 3
+
+
+def test_mask_history_holds_for_a_chat_and_for_both_answers_of_a_pair(tmp_path):
+    def turns(*texts):
+        return [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]
+
+    def label_counts(name, record, **flags):
+        path, folder = write_records(tmp_path / f"{name}.jsonl", [record]), tmp_path / name
+        on("dump", path, output_dir=folder, **flags)
+        return [int((load_file(file)["labels"] >= 0).sum()) for file in sorted(folder.glob("*.safetensors"))]
+
+    good, bad = (
+        turns("Who?", "Wait.", "Well?", "A cat."),
+        turns("Who?", "No idea.", "Well?", "A dog, I guess."),
+    )
+    last = [label_counts(f"last-{n}", {"messages": side[2:]})[0] for n, side in enumerate([good, bad])]
+    assert label_counts("chat", {"messages": good}, mask_history=True) == last[:1]
+    assert label_counts("pair", {"chosen": good, "rejected": bad}, task="dpo", mask_history=True) == last
+
+
+@pytest.mark.parametrize("side", ["chosen", "rejected"])
+def test_half_a_character_in_either_answer_makes_a_bad_pair(tmp_path, side):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text(
+        json.dumps({"prompt": "Who?", "chosen": "A cat.", "rejected": "A dog.", side: "A \ud83d"})
+    )
+    done = on("check", path, task="dpo", status=1)
+    assert "half of a surrogate pair" in done.stdout + done.stderr

@@ -24,7 +24,7 @@ typedef struct {
 } csv_row;
 
 /* Returns whether to go on. */
-typedef bool vl_csv_row_sink(void *context, const csv_row *row);
+typedef bool csv_row_sink(void *context, const csv_row *row);
 
 enum { PIECE_BYTES = 64 * VL_KIB };
 
@@ -39,8 +39,7 @@ static int is_blank(unsigned char byte)
     return byte == ' ';
 }
 
-/* Strict, since a stray quote would otherwise swallow the rows up to the next one.
- */
+/* Strict, since a stray quote would otherwise swallow the rows up to the next one. */
 static void start_parser(struct csv_parser *parser, csv_dialect dialect)
 {
     VL_ASSERT(csv_init(parser, CSV_STRICT | CSV_STRICT_FINI) == 0);
@@ -69,7 +68,7 @@ static void choose_quoting(struct csv_parser *parser, const char *line, size_t s
 /* Scanning */
 
 typedef struct {
-    vl_csv_row_sink *sink;
+    csv_row_sink *sink;
     void *context;
     struct csv_parser parser;
     csv_row row;
@@ -135,7 +134,7 @@ static vl_status feed_lines(scanner *scan, vl_buffer *text, bool is_last, vl_err
 }
 
 /* Gives the rows that are not all blank. Messages name the file and the line. */
-static vl_status csv_scan(const vl_data_file *file, csv_dialect dialect, vl_csv_row_sink *sink, void *context,
+static vl_status csv_scan(const vl_data_file *file, csv_dialect dialect, csv_row_sink *sink, void *context,
                           vl_error *err)
 {
     scanner scan = {sink, context, .offset = file->start};
