@@ -203,9 +203,10 @@ static vl_status probe_whole(vl_source loaded, const vl_image_options *options, 
 {
     vl_bytes file = bytes_of(loaded);
     VL_TRY(identify(file, loaded.page, options, found, err));
-    size_t offset = found->header.data_offset;
-    if (!found->format->shows_end ||
-        found->format->shows_end((vl_bytes){file.data + offset, file.size - offset}))
+    size_t rest = file.size - found->header.data_offset, usual = VL_MIN(rest, PROBE_END_BYTES);
+    const uint8_t *end = file.data + file.size;
+    if (!found->format->shows_end || found->format->shows_end((vl_bytes){end - usual, usual}) ||
+        found->format->shows_end((vl_bytes){end - rest, rest}))
         return VL_OK;
     vl_raster raster = {0}; /* only decoding tells whether more than the end mark is lost */
     VL_TRY(decode_raster(file, found, options, &raster, err));

@@ -89,6 +89,18 @@ def write_set(folder: Path, write: Writer, photos: list[bytes], gigabytes: float
         write(folder / f"train-{first:05}", groups[first : first + GROUPS_IN_SHARD])
 
 
+def first_start(line: list[str | Path], folder: Path, from_disk: bool) -> Usage:
+    """The median of three by CPU time, each without an index."""
+    usages = []
+    for _ in range(3):
+        shutil.rmtree(folder / "index", ignore_errors=True)
+        for shard in (folder / "set").iterdir() if from_disk else ():
+            with shard.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        usages.append(measure(*line))
+    return sorted(usages, key=lambda usage: usage.cpu_seconds)[1]
+
+
 def report(name: str, programs: Path, folder: Path, threads: int, samples: int) -> None:
     flags = [
         f"--model_name_or_path={folder}/model",
@@ -96,7 +108,11 @@ def report(name: str, programs: Path, folder: Path, threads: int, samples: int) 
         f"--index_dir={folder}/index",
     ]
     flags += ["--max_pixels=200704", f"--threads={threads}"]
-    first = measure(programs / "vltune-prep", "bench", *flags, "--seconds=0")
+    plain_read = first_start(["sh", "-c", 'cat "$0"/* >/dev/null', folder / "set"], folder, from_disk=True)
+    cold, first = (
+        first_start([programs / "vltune-prep", "bench", *flags, "--seconds=0"], folder, from_disk)
+        for from_disk in (True, False)
+    )
     step = [
         "--device=cpu",
         "--max_steps=1",
@@ -110,7 +126,7 @@ def report(name: str, programs: Path, folder: Path, threads: int, samples: int) 
     written = sum(file.stat().st_size for file in (folder / "index").rglob("*")) / 2**20
     cells = [
         name,
-        f"{first.cpu_seconds:.1f}",
+        *(f"{usage.cpu_seconds:.2f}" for usage in (first, cold, plain_read)),
         f"{written:.1f}",
         f"{restart.cpu_seconds:.1f}",
         f"{restart.seconds:.1f}",
@@ -139,6 +155,8 @@ def main() -> None:
     titles = [
         "Data",
         "First start, CPU-s",
+        "From the disk",
+        "cat from the disk",
         "MiB written",
         "Restart and a step, CPU-s",
         "By the clock",
