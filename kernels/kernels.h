@@ -98,6 +98,9 @@ typedef struct {
 } vl_kernel_settings;
 
 vl_kernels *vl_cpu_kernels(const vl_kernel_settings *settings);
+/* Whether the CPU's matmuls over so many rows give each row the bits that it would get in any other place,
+ * and among any other count of rows for which this holds. For 0, whether there is such a count. */
+bool vl_cpu_rows_round_alike(int64_t rows);
 vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, vl_error *err);
 bool vl_cuda_built(void);
 int vl_gpu_count(void); /* 0 without a driver, a card or a CUDA build */

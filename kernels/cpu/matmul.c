@@ -1,8 +1,10 @@
 /* Matmuls, as fixed tiles of the result that OpenBLAS computes on one thread each. */
 #include "kernels/cpu/operations.h"
 #include "kernels/operations/grouped_matmul.h"
+#include "shared/base/random.h"
 
 #include <cblas.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 enum { TILE = 256 };
@@ -144,6 +146,36 @@ static void accumulate_groups(const vl_kernels *k, vl_row_groups groups, vl_accu
                               sum.rounding_key ? vl_random(sum.rounding_key, (uint64_t)group) | 1 : 0};
         k->matmul->accumulate(k, own, rows_of(a, groups, group), rows_of(b, groups, group), scale);
     }
+}
+
+/* Rounding by place. OpenBLAS's kernels for AVX2 sum alternate groups of six rows in two orders, and those
+ * for SSE an odd last row. Those for AVX-512 differ only in a tile that is short. */
+
+enum { SHORT_TILE = 32, PROBE_WIDTH = 64 };
+static bool places_round_alike;
+
+static void probe_places(void)
+{
+    enum { ROWS = TILE - 1, VALUES = ROWS * PROBE_WIDTH };
+    float *values = vl_allocate((size_t)3 * VALUES, sizeof *values);
+    float *x = values, *weights = x + VALUES, *y = weights + VALUES;
+    for (int i = 0; i < VALUES; i++) {
+        x[i] = 1.0f / (float)(3 + i % PROBE_WIDTH);
+        weights[i] = (float)vl_random_below(0, (uint64_t)i, 2000) / 1000 - 1;
+    }
+    vl_cpu_multiply(vl_matrix(y, VL_F32, ROWS, PROBE_WIDTH), vl_matrix(x, VL_F32, ROWS, PROBE_WIDTH), false,
+                    vl_matrix(weights, VL_F32, PROBE_WIDTH, PROBE_WIDTH), true, 1, 0);
+    places_round_alike = true;
+    for (int i = PROBE_WIDTH; i < VALUES; i++)
+        places_round_alike &= y[i] == y[i - PROBE_WIDTH];
+    free(values);
+}
+
+bool vl_cpu_rows_round_alike(int64_t rows)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, probe_places);
+    return places_round_alike && (rows % TILE == 0 || rows % TILE > SHORT_TILE);
 }
 
 void vl_cpu_add_matmuls(vl_kernels *k)

@@ -12,6 +12,14 @@ from support.runs import Job, assert_identical, edit_weights
 SIZES = [(224, 168), (196, 196), (280, 140), (168, 252)]  # of over 32 tokens each
 
 
+@pytest.fixture(scope="module", autouse=True)
+def rows_round_alike():
+    """Any processor with AVX runs these kernels of OpenBLAS, in which a row's place changes no bit."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENBLAS_CORETYPE", "Sandybridge")
+        yield
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     """Two epochs of five records that show four pictures six times."""
@@ -81,6 +89,19 @@ def test_other_towers_give_the_same_weights(family, flags, job, tmp_path):
     cached = job(tmp_path / "cached", family, feature_cache=tmp_path / "cache", **flags).run()
     assert reused(cached) > 0
     assert_identical(cached.weights(), job(tmp_path / "plain", family, **flags).run().weights())
+
+
+@pytest.mark.parametrize("kernels", ["Haswell", "Prescott", "the processor's own"])
+def test_any_kernels_give_the_same_weights(kernels, job, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE")
+    if kernels.isalpha():
+        monkeypatch.setenv("OPENBLAS_CORETYPE", kernels)
+    cached, again = (job(tmp_path / name, feature_cache=tmp_path / "cache").run() for name in "ab")
+    assert "had 12 of 12" in again.log
+    assert "by its place" in cached.log or not kernels.isalpha()
+    plain = job(tmp_path / "plain").run()
+    assert_identical(cached.weights(), plain.weights())
+    assert_identical(again.weights(), plain.weights())
 
 
 def test_ranks_that_shard_the_tower_may_find_different_pictures(job, cache, tmp_path):

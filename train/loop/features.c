@@ -25,6 +25,11 @@ static const char *obstacle(const vl_run *run)
     return NULL;
 }
 
+static bool reuses_in_any_pack(const vl_run *run)
+{
+    return run->session.k->is_gpu || vl_cpu_rows_round_alike(0);
+}
+
 static uint64_t identity_of(const vl_run *run)
 {
     const vl_session *session = &run->session;
@@ -54,10 +59,9 @@ static void suggest(const vl_run *run)
     double bytes = (double)vl_batch_largest(&session->config, data->median, VL_NO_ROWS).features *
                    (double)vl_model_frozen_feature_width(session->model) *
                    (double)vl_dtype_size(session->k->dtype) * (double)data->samples;
-    if (epochs >= 2 && bytes > 0 && !obstacle(run))
+    if (epochs >= 2 && bytes > 0 && !obstacle(run) && reuses_in_any_pack(run))
         vl_log("note: the frozen tower will run %.0f times on each picture; with --feature_cache DIR it "
-               "would run "
-               "once, for about %s of disk",
+               "would run once, for about %s of disk",
                epochs, vl_size(bytes).text);
 }
 
@@ -71,6 +75,10 @@ vl_status vl_run_open_features(vl_run *run, vl_error *err)
         return VL_OK;
     if (obstacle(run))
         return vl_fail(err, VL_USAGE, "--feature_cache cannot be used with %s", obstacle(run));
+    if (session->rank == 0 && !reuses_in_any_pack(run))
+        vl_log(
+            "note: on this CPU, OpenBLAS rounds a row by its place, so --feature_cache reuses a picture only "
+            "at the same place in a pack of the same size; --shuffle false repeats every pack");
     vl_feature_place place = {run->options->feature_cache,
                               (int64_t)ceil(run->options->feature_cache_gib * VL_GIB), session->rank,
                               session->size};

@@ -9,10 +9,6 @@
 
 enum { MOST_READERS = 8 };
 
-/* The CPU multiplies in tiles of 256 rows. A row's result does not depend on the other rows, unless its tile
- * is a last one so short that OpenBLAS takes its kernel for small matrices. */
-enum { CPU_TILE_ROWS = 256, SHORT_TILE_ROWS = 32 };
-
 typedef struct {
     vl_feature_run tokens;
     bool found;
@@ -68,9 +64,8 @@ static void reserve(vl_tower *base, vl_staging *stage, vl_batch_size size)
 /* Whether features that are computed in a batch of this size may have other bits than in any other. */
 static bool rounds_differently(const vl_feature_cache *cache, vl_batch_size size)
 {
-    int64_t patches = size.patches % CPU_TILE_ROWS, features = size.features % CPU_TILE_ROWS;
     return !cache->k->is_gpu &&
-           ((patches > 0 && patches <= SHORT_TILE_ROWS) || (features > 0 && features <= SHORT_TILE_ROWS));
+           !(vl_cpu_rows_round_alike(size.patches) && vl_cpu_rows_round_alike(size.features));
 }
 
 static void look_up(void *context, int64_t index, int worker)
