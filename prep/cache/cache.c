@@ -104,8 +104,7 @@ static vl_status load(vl_cache *cache, const vl_settings *settings, vl_error *er
     /* Lossy pixels are other data, to a trainer with several hosts and to a checkpoint. */
     if (cache->layout.pixels == VL_JPEG_PIXELS)
         vl_fingerprint_set(&summary->fingerprint, "cache_pixels", "jpeg");
-    if (VL_GIVEN(settings, data.on_bad_record) || VL_GIVEN(settings, data.max_bad_records))
-        vl_summary_set_policy(summary, &settings->data);
+    vl_summary_override_policy(summary, settings, VL_PRESET);
     notice_changed_media(settings, summary);
     VL_TRY(check_complete(folder, &cache->layout, err));
     return open_shards(cache, folder, err);

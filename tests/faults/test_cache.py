@@ -12,7 +12,7 @@ from PIL import Image
 from support.data import chat, chat_data, clip, picture, write_records
 from support.hosts import corrupt_picture, samples_of, wait_until
 from support.inspecting import tiny_model
-from support.programs import PREP, ROOT, command, prep, run
+from support.programs import PREP, ROOT, command, prep, run, train
 
 pytest_plugins = ["support.host_fixtures"]
 
@@ -183,6 +183,15 @@ def test_a_bad_record_is_cached_as_bad_until_it_is_repaired(processes, data, tmp
     (tmp_path / "a.png").write_bytes(whole)
     assert "has been repaired" in prep("cache", **flags).stderr
     assert not samples_of(processes.feed(lmdb=flags["lmdb"]).all(steps=1))[0]["fault"]
+
+
+def test_a_trainer_changes_only_that_part_of_a_caches_policy_which_it_names(tmp_path):
+    corrupt_picture(tmp_path / "bad.png")
+    records = [chat("Hi", "Ho"), *[chat("<image>", "No.", images=["bad.png"])] * 2]
+    flags = {"model_name_or_path": tiny_model(), "lmdb": tmp_path / "cache"}
+    prep("cache", **flags, data_path=write_records(tmp_path / "a.jsonl", records), on_bad_record="skip")
+    assert "eval_loss" in train("eval", **flags, device="cpu", max_bad_records=2).stdout
+    assert "more than 1 bad" in train("eval", **flags, device="cpu", max_bad_records=1, status=1).stderr
 
 
 def test_an_augmentation_is_not_frozen(data, tmp_path):
