@@ -91,6 +91,16 @@ def test_rewards_get_steps_but_no_time(tmp_path):
     assert plan["steps"] == 3 and "depends on the answers" in log  # a batch of 8 answers has 2 prompts
 
 
+def test_pairs_take_time_for_the_reference_only_if_every_pass_runs_it(tmp_path):
+    pairs = [{"prompt": "Who? " * 100, "chosen": "A cat.", "rejected": "A dog."}] * 8
+    flags = dict(preset="qwen2-vl-2b", data_path=write_records(tmp_path / "a.jsonl", pairs), task="dpo")
+    rerun, none, stored = (
+        forecast(**flags, lora_enable=True, gpu="h100", **more)[0]["tokens_per_second"]
+        for more in [{}, {"loss_type": "simpo"}, {"precompute_ref_log_probs": True}]
+    )
+    assert none == stored > 1.2 * rerun
+
+
 def measured_rows():
     """Tokens per second by workload: the first number with a comma in a row that starts with its name."""
     text = (ROOT / "docs/performance.md").read_text()

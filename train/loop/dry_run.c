@@ -250,7 +250,7 @@ typedef struct {
 static void rehearse(const forecast *f, const vl_pack *pack, rehearsed *sum)
 {
     const vl_session *session = &f->run.session;
-    bool with_reference = session->plan.model.answers > 0 && vl_model_holds_reference(session->model);
+    bool with_reference = session->plan.model.answers > 0 && vl_pairs_rerun_for_reference(session);
     vl_model_add_work(session->model, pack, &session->plan.model, with_reference, &sum->work);
     for (int32_t i = 0; i < pack->count; i++)
         sum->tokens += pack->entries[i].sample.tokens;

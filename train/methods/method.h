@@ -50,6 +50,8 @@ struct vl_method_kind {
 };
 
 extern const vl_method_kind vl_pair_method, vl_reward_method;
+/* Whether each training pass over pairs also runs with the adapters off. */
+bool vl_pairs_rerun_for_reference(const vl_session *session);
 
 /* For the session's task. Refuses what it cannot do with this model. Close it after a failure too. */
 vl_status vl_method_open(vl_session *session, vl_method **out, vl_error *err);

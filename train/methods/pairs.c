@@ -30,6 +30,15 @@ static void choose_frozen_reference(pairs *self)
                "reference here");
 }
 
+bool vl_pairs_rerun_for_reference(const vl_session *session)
+{
+    const vl_settings *settings = session->settings;
+    vl_pair_loss loss;
+    return vl_pair_loss_read(&settings->tuning, &loss, &(vl_error){0}) == VL_OK && loss.needs_reference &&
+           vl_model_holds_reference(session->model) && !settings->model.adapter &&
+           !settings->tuning.preferences.precompute_ref_log_probs;
+}
+
 static vl_status open_pairs(vl_method *method, vl_error *err)
 {
     pairs *self = (pairs *)method;
@@ -40,9 +49,7 @@ static vl_status open_pairs(vl_method *method, vl_error *err)
         choose_frozen_reference(self);
     if (!self->loss.needs_reference || session->frozen)
         return VL_OK;
-    bool starts_as_base = vl_model_holds_reference(session->model) && !settings->model.adapter;
-    self->reference =
-        starts_as_base && !settings->tuning.preferences.precompute_ref_log_probs ? ADAPTERS_OFF : STORED;
+    self->reference = vl_pairs_rerun_for_reference(session) ? ADAPTERS_OFF : STORED;
     if (self->reference == STORED && session->summary->varies_by_epoch)
         return vl_fail(
             err, VL_USAGE,
