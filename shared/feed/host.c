@@ -62,7 +62,8 @@ void vl_host_send(vl_host *host, const vl_request *request)
         host->summary_pings = host->pings;
 }
 
-/* A host that cannot open the first message only hangs up, as one that dies would. */
+/* A host that cannot open the first message only hangs up, as one that dies would. So may one that differs in
+ * having keys, before its greeting has told that. */
 void vl_host_note_rejections(vl_host *host, bool has_keys)
 {
     for (vl_socket_event event; vl_monitor_next(&host->handshakes, &event);) {
@@ -74,7 +75,8 @@ void vl_host_note_rejections(vl_host *host, bool has_keys)
         else if (one_sided)
             host->rejection = has_keys ? "it was started without --keys" : "it has keys, so pass --keys";
         else if (!host->rejects_keys)
-            host->rejection = has_keys ? "it hangs up, as it does if server.public in --keys is not its key"
+            host->rejection = has_keys ? "it hangs up, as it does if it was started without --keys, or if "
+                                         "server.public in --keys is not its key"
                                        : "it hangs up, as it does if it has keys or is no prep host";
         host->rejects_keys |= unlisted || one_sided;
     }

@@ -161,7 +161,7 @@ def test_keys_admit_only_the_listed_clients(processes, data, expected, tmp_path)
         "allowed_clients lacks this trainer's": processes.feed(prep=host.address, keys=stranger),
         "it has keys": processes.feed(prep=host.address, prep_timeout=2),
         "server.public in --keys": processes.feed(prep=host.address, keys=tmp_path / "other", prep_timeout=1),
-        "without --keys": processes.feed(prep=processes.host(**data).address, keys=keys),
+        "without --keys": processes.feed(prep=processes.host(**data).address, keys=keys, prep_timeout=2),
     }
     assert processes.feed(prep=host.address, keys=keys).all(steps=5) == expected[:14]
     for cause, feed in refused.items():
