@@ -18,7 +18,6 @@ struct vl_cuda {
     int device;
     int processors;         /* streaming multiprocessors */
     int capability;         /* 80, 89, 90, ...: the card's, unless the code is for an older one */
-    int shared_bytes_limit; /* for one block, once a kernel has opted in */
     bool deterministic;
     bool launches_early; /* see launch.cuh */
     bool records_graph;

@@ -376,7 +376,6 @@ vl_status vl_cuda_kernels(const vl_kernel_settings *settings, vl_kernels **out, 
     vl_cuda *cuda = static_cast<vl_cuda *>(vl_allocate(1, sizeof *cuda));
     cuda->device = settings->gpu;
     cuda->processors = card.multiProcessorCount;
-    cuda->shared_bytes_limit = int(card.sharedMemPerBlockOptin);
     cuda->deterministic = settings->deterministic;
 
     vl_kernels *k = static_cast<vl_kernels *>(vl_allocate(1, sizeof *k));

@@ -188,6 +188,8 @@ vl_status vl_session_open(vl_session *session, vl_error *err)
     vl_ranks_be_patient(session->ranks, true); /* until the first pass */
     session->free_at_start = session->k->free_bytes(session->k);
     if (session->rank == 0) {
+        if (session->collectives)
+            vl_log("The ranks communicate through %s", session->collectives->name);
         vl_report_model(settings->model.model_name_or_path, &session->config, session->parameters);
         if (session->frozen)
             vl_summary_log_split(session->summary, vl_inference_split(session));
