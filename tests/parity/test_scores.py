@@ -228,6 +228,25 @@ def test_point_in_box_equals_lmms_evals_screenspot_pro_from_the_answers_text():
     assert_means("point_in_box", cases, best(rule, cases))
 
 
+def test_numbers_in_labels_prose_and_a_cut_box_are_no_coordinates():
+    box = ["[10, 20, 50, 60]"]
+    points = {
+        '{"label": "12:30", "point_2d": [300, 400]}': 0,
+        '{"label": "10:05", "point_2d": [30, 40]}': 1,
+        "Open March 3, 2024. pyautogui.click(x=30, y=40)": 1,
+        "At 9:41, click x=30 y=40": 1,
+        "<|object_ref_start|>price 1,299<|object_ref_end|><|box_start|>(30,40)<|box_end|>": 1,
+    }
+    assert scored("point_in_box", [(answer, box) for answer in points])[0] == list(points.values())
+    boxes = [
+        '[{"bbox_2d": [10, 20, 50, 60], "text_content": "4111 1111 1111 1111"}]',
+        "Seats 1, 2, 3, 4: <loc_10><loc_20><loc_50><loc_60>",
+        "[[10, 20, 50, 60], [1, 2, 3",
+        "[10,20,50,60],[1,2",
+    ]
+    assert scored("iou", [(answer, box) for answer in boxes])[0] == [1] * len(boxes)
+
+
 @pytest.mark.parametrize("name", ["iou", "point_in_box", "json_match"])
 def test_a_reference_that_a_score_cannot_read_is_left_out(name):
     box = "[1, 2, 3, 4]"
