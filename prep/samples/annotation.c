@@ -189,6 +189,8 @@ char *vl_draft_annotate(const vl_data_options *options, const vl_draft *draft, b
                                          "fields", fields_of(options, conversation), "sizes", sizes_of(draft))
                              : json_object();
     set_if_any(annotation, "id", conversation->id);
+    if (conversation->objects)
+        json_object_set_new(annotation, "has_objects", json_true());
     json_t *prompt = json_object_get(conversation->record, "prompt");
     if (vl_tasks[options->task].rolls_out && json_is_string(prompt) && !conversation->media.count)
         json_object_set(annotation, "plain_prompt", prompt);

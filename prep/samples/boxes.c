@@ -58,7 +58,7 @@ static double side(vl_extent size, int axis)
 static vl_extent frame_of(const vl_processor *processor, const vl_fitted_medium *fitted)
 {
     const vl_coordinates *known = processor->config.family->coordinates;
-    int32_t scale = known ? known->scale : 1000;
+    int32_t scale = known ? known->scale : VL_USUAL_BOX_SCALE;
     return scale ? (vl_extent){scale, scale} : fitted->size;
 }
 

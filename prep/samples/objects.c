@@ -132,13 +132,32 @@ static void fill_turn(vl_turn *turn, filling kinds[2], vl_conversation *conversa
     fill_within(turn->calls, kinds, conversation);
 }
 
+/* Each stands for the last answer, so its marks go on from where `kinds` are. */
+static void fill_references(const filling kinds[2], filling most[2], vl_conversation *conversation)
+{
+    json_t *references = vl_conversation_hold(conversation, json_deep_copy(conversation->references));
+    for (size_t i = 0; i < json_array_size(references); i++) {
+        filling own[2] = {kinds[0], kinds[1]};
+        fill_within(json_array_get(references, i), own, conversation);
+        for (int kind = 0; kind < 2; kind++)
+            most[kind].marks = VL_MAX(most[kind].marks, own[kind].marks);
+    }
+    conversation->references = references;
+}
+
 vl_status vl_objects_fill(const vl_strings *names, const vl_strings *places, vl_conversation *conversation,
                           vl_error *err)
 {
     filling kinds[2] = {{NAME_MARK, "ref", names}, {PLACE_MARK, "bbox", places}};
-    for (size_t i = 0; i < conversation->turns.count; i++)
-        fill_turn(&conversation->turns.items[i], kinds, conversation);
-    conversation->references = NULL; /* they hold the marks, and the answer is the one that counts */
+    filling before_answer[2] = {kinds[0], kinds[1]};
+    for (vl_turn *turn = conversation->turns.items;
+         turn < conversation->turns.items + conversation->turns.count; turn++) {
+        fill_turn(turn, kinds, conversation);
+        if (turn->role != VL_ASSISTANT)
+            memcpy(before_answer, kinds, sizeof kinds);
+    }
+    if (conversation->references)
+        fill_references(before_answer, kinds, conversation);
     /* Names may be left over: one is often repeated for each of its boxes, but marked once. */
     for (const filling *kind = kinds; kind < kinds + 2; kind++)
         if (kind->marks > kind->texts->count || (kind->marks < kind->texts->count && kind != kinds))

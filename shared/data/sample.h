@@ -42,6 +42,7 @@ typedef struct {
      *   id, fields      the record's id, and an object of all its fields but the chat and the media
      *   references      the answers that count as right, unless the tokens hold the only one
      *   prompt, tools   the messages before the last answer, as lists of typed parts; the tools' declarations
+     *   has_objects     true if the record's "objects" gave its boxes
      *   plain_prompt    for rewards, the record's "prompt" if that is bare text without media
      *   sizes           for each of `media`: width and height in its file, and then as the model sees it
      *   images, videos  with --keep_media_paths, what the prompt's parts stand for */

@@ -60,6 +60,8 @@ typedef struct {
     const char *format;      /* a row of the table in prep/samples/boxes.c */
 } vl_coordinates;
 
+enum { VL_USUAL_BOX_SCALE = 1000 }; /* of a record's "objects", in a family without coordinates */
+
 struct vl_family {
     const char *name, *model_type;
 

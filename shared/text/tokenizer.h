@@ -23,6 +23,9 @@ void vl_tokenizer_close(vl_tokenizer *tokenizer); /* NULL is fine */
 vl_status vl_tokenizer_encode(const vl_tokenizer *tokenizer, const char *text, size_t size,
                               vl_honoured honoured, vl_tokens *tokens, vl_error *err);
 
+/* The text as the tokenizer takes it, which the caller frees, or NULL if that is the same. Updates `size`. */
+char *vl_tokenizer_normalise(const vl_tokenizer *tokenizer, const char *text, size_t *size);
+
 /* Appends the tokens as valid UTF-8, with U+FFFD for broken characters, and without special tokens unless
  * `special`. Ids without a token add nothing. */
 void vl_tokenizer_decode_text(const vl_tokenizer *tokenizer, const int32_t *ids, size_t count, bool special,

@@ -2,11 +2,13 @@
 
 import json
 import re
+import unicodedata
 
 import jiwer
 import pytest
 from support.data import chat, picture, write_records
 from support.hosts import Process, Processes, rank_environment
+from support.inspecting import tiny_model
 from support.programs import TRAIN, command, prep, train
 from support.runs import Job, assert_identical, random_model, shared_data
 
@@ -81,6 +83,53 @@ def test_two_ranks_give_the_same_scores_and_page(flags, evaluated, tmp_path):
 def test_a_cache_keeps_the_references(flags, evaluated, model, held_out, tmp_path):
     prep("cache", model_name_or_path=model, data_path=held_out, lmdb=tmp_path / "cache")
     assert scores(train("eval", **{**flags, "data_path": None}, lmdb=tmp_path / "cache").stdout) == evaluated
+
+
+def references_of(model, path, records, **flags):
+    done = train(
+        "predict", model_name_or_path=model, data_path=write_records(path, records), max_new_tokens=1, **flags
+    )
+    return [line.get("references", [line["reference"]]) for line in map(json.loads, done.stdout.splitlines())]
+
+
+def test_a_reference_is_composed_as_the_tokenizer_does_it_in_every_shape(tmp_path):
+    text = "cafe\u0301 \u095b\u0930"
+    records = [chat("Hi", text), {"question": "Hi", "answer": text}]
+    assert (
+        references_of(tiny_model(), tmp_path / "a.jsonl", records)
+        == [[unicodedata.normalize("NFC", text)]] * 2
+    )
+
+
+def test_several_references_get_the_boxes_of_objects(tmp_path):
+    picture(tmp_path / "a.png", (100, 50))
+    objects = {"ref": ["cat"], "bbox": [[0, 0, 10, 10], [50, 25, 100, 50]]}
+    answers = ["<bbox>", "It is at <bbox>.", "[1, 2, 3, 4]"]
+    record = {
+        "image": "a.png",
+        "question": "Which <ref-object> is near <bbox>?",
+        "answer": answers,
+        "objects": objects,
+    }
+    box = "[500, 500, 1000, 1000]"
+    assert references_of(tiny_model("qwen3-vl"), tmp_path / "a.jsonl", [record]) == [
+        [box, f"It is at {box}.", answers[2]]
+    ]
+
+
+def test_the_boxes_of_objects_are_drawn_in_their_frame_in_a_family_without_one(tmp_path):
+    picture(tmp_path / "a.png", (100, 50))
+    record = {
+        "image": "a.png",
+        "question": "Where?",
+        "answer": "<bbox>",
+        "objects": {"bbox": [[25, 10, 50, 20]]},
+    }
+    data = write_records(tmp_path / "a.jsonl", [record])
+    flags = dict(model_name_or_path=tiny_model("smolvlm"), data_path=data, eval_path=data, box_format="list")
+    train(**flags, output_dir=tmp_path / "out", max_steps=1, metrics="iou", max_new_tokens=1)
+    (example,) = json.loads((tmp_path / "out/eval_answers.json").read_text())["examples"]
+    assert example["pictures"][0]["frame"] == [1000, 1000]
 
 
 def test_a_truncated_answer_is_scored_whole(model, tmp_path):

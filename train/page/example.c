@@ -79,14 +79,15 @@ static json_t *question_of(const json_t *annotation)
 
 /* `width` and `height` give its shape, and `frame` the coordinates of its lower right corner as the model
  * writes them. A picture in tiles ends with itself as a whole. */
-static json_t *picture_of(const vl_family *family, const vl_medium *medium, json_t *sizes)
+static json_t *picture_of(const vl_family *family, const vl_medium *medium, json_t *sizes, bool has_objects)
 {
     int width = medium->width, height = medium->height, seen_width = width, seen_height = height;
     json_unpack(sizes, "[iiii]", &width, &height, &seen_width, &seen_height);
     const vl_coordinates *known = family->coordinates;
-    json_t *frame = !known         ? json_pack("[ii]", width, height)
-                    : known->scale ? json_pack("[ii]", known->scale, known->scale)
-                                   : json_pack("[ii]", seen_width, seen_height);
+    int scale = known ? known->scale : has_objects ? VL_USUAL_BOX_SCALE : 0;
+    json_t *frame = scale   ? json_pack("[ii]", scale, scale)
+                    : known ? json_pack("[ii]", seen_width, seen_height)
+                            : json_pack("[ii]", width, height);
     char *source = thumbnail(medium, medium->is_video ? medium->frames / 2 : medium->frames - 1);
     json_t *picture =
         json_pack("{s:i, s:i, s:o, s:s}", "width", width, "height", height, "frame", frame, "source", source);
@@ -97,9 +98,10 @@ static json_t *picture_of(const vl_family *family, const vl_medium *medium, json
 json_t *vl_example_of(const vl_family *family, const vl_sample *sample, const json_t *annotation)
 {
     json_t *pictures = json_array(), *sizes = json_object_get(annotation, "sizes");
+    bool has_objects = json_is_true(json_object_get(annotation, "has_objects"));
     for (int32_t i = 0; i < VL_MIN(sample->media_count, MOST_PICTURES); i++)
-        json_array_append_new(pictures,
-                              picture_of(family, &sample->media[i], json_array_get(sizes, (size_t)i)));
+        json_array_append_new(
+            pictures, picture_of(family, &sample->media[i], json_array_get(sizes, (size_t)i), has_objects));
     return json_pack("{s:o, s:O*, s:o, s:o}", "place", vl_json_text(sample->place), "id",
                      json_object_get(annotation, "id"), "question", question_of(annotation), "pictures",
                      pictures);
