@@ -97,10 +97,10 @@ def columns_of(batch: list[Line], known: set[str]) -> dict[str, list[Any]]:
     }
 
 
-def keywords_of(function: Any) -> dict[str, bool]:
+def keywords_of(function: Any, follow_wrapped: bool) -> dict[str, bool]:
     """Those that it names, and whether a call must give each."""
     try:
-        parameters = inspect.signature(function, follow_wrapped=False).parameters
+        parameters = inspect.signature(function, follow_wrapped=follow_wrapped).parameters
     except ValueError:  # compiled code may have no signature
         return {}
     return {
@@ -116,19 +116,25 @@ def note_once(text: str) -> None:
 
 
 def open_picture(location: str) -> Any:
-    """Upright, as the datasets library gives it. A URL, or a page of a PDF, stays text."""
-    from PIL import Image, ImageOps
+    """Upright, as the datasets library gives it. A URL, and a format that Pillow lacks, stay text."""
+    from PIL import Image, ImageFile, ImageOps
 
+    ImageFile.LOAD_TRUNCATED_IMAGES = True  # vltune-prep has judged the picture
     if "#page=" in location or not location.startswith(("/", "data:")):
         return location
     source = location if location[0] == "/" else io.BytesIO(base64.b64decode(location.partition(",")[2]))
-    with Image.open(source) as picture:
-        return ImageOps.exif_transpose(picture)
+    try:
+        with Image.open(source) as picture:
+            return ImageOps.exif_transpose(picture)
+    except Image.UnidentifiedImageError:
+        note_once("a picture in a format that Pillow lacks, such as PDF, reaches the rewards as text")
+        return location
 
 
 def pictures_for(name: str, function: Any, batch: list[Line]) -> Line:
     """The columns `images` and `image` with pixels, if the function names them. Each answer has a copy."""
-    wanted = keywords_of(function).keys() & {"images", "image"}
+    named = keywords_of(function, follow_wrapped=False) | keywords_of(function, follow_wrapped=True)
+    wanted = named.keys() & {"images", "image"}
     if not wanted:
         return {}
     if any("images" not in line for line in batch) or not importlib.util.find_spec("PIL"):
@@ -146,7 +152,7 @@ def pictures_for(name: str, function: Any, batch: list[Line]) -> Line:
 
 def add_unseen(name: str, function: Any, columns: Line, known: set[str], given: Line) -> None:
     """A column may be empty in the first records, and is then known only from the function."""
-    for field, is_needed in keywords_of(function).items():
+    for field, is_needed in keywords_of(function, follow_wrapped=False).items():
         if is_needed and field not in columns and field not in given:
             print(f'warning: {name} gets None for "{field}", since no record so far has that field')
             columns[field] = [None] * len(columns["prompts"])

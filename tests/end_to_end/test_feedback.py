@@ -12,6 +12,7 @@ from support import feedback
 from support.data import chat, picture, write_records
 from support.feedback import say
 from support.hosts import Processes, is_running, wait_until
+from support.media import needs_pdf
 from support.programs import TRAIN, prep, run, train
 from support.runs import Job, assert_close, assert_identical, narrow_model
 
@@ -302,6 +303,24 @@ def test_a_function_that_names_the_pictures_gets_their_pixels(job, tmp_path):
     sums = [zlib.crc32(image.tobytes()) for image in (upright, Image.open(tmp_path / "train/1.png"))]
     assert seen == [sums, sums, [], []] and sizes == [list(upright.size)] * 2 + [None] * 2
     assert path == str(tmp_path / "turned.png") and "gets no" not in job.log.lower()
+
+
+@needs_pdf
+def test_a_decorated_function_gets_every_picture_that_prep_accepts(job, tmp_path):
+    whole = picture(tmp_path / "whole.jpg", (60, 40)).read_bytes()
+    (tmp_path / "endless.jpg").write_bytes(whole[:-2])
+    Image.new("RGB", (60, 40)).save(tmp_path / "page.pdf")
+    (tmp_path / "own.py").write_text(
+        "import functools\n"
+        "def looks(images, **kwargs):\n"
+        "    print('got', [getattr(one, 'size', one) for one in images[0]])\n"
+        "    return [0, 1] * (len(images) // 2)\n"
+        "wrapped = functools.wraps(looks)(lambda **kwargs: looks(**kwargs))\n"
+    )
+    records = [{"prompt": [say("user", "Hi")], "images": ["endless.jpg", "page.pdf"]}] * 2
+    flags = dict(data_path=write_records(tmp_path / "own.jsonl", records), keep_media_paths=True, max_steps=1)
+    job.run(reward_funcs=f"{tmp_path}/own.py:wrapped", max_pixels=4000, **flags)
+    assert f"got [(60, 40), '{tmp_path}/page.pdf']" in job.log and "that Pillow lacks" in job.log
 
 
 FAILING_FUNCTIONS = {

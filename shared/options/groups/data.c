@@ -32,7 +32,7 @@ static const vl_option rows[] = {
     {"default_prompt", VL_TEXT, FIELD(default_prompt), .help = "The question of a record that has none"},
     {"box_format", VL_TEXT, FIELD(box_format), .help = "How the boxes of a record's objects are written: tokens or list; by default, as the model's family does it"},
     {"answers_optional", VL_SWITCH, FIELD(answers_optional), "false", .help = "Accept records without a last answer or a label, as predict does"},
-    {"keep_media_paths", VL_SWITCH, FIELD(keep_media_paths), "false", .help = "Let samples name their media's files, which predict --output_format records needs from a prep host or a cache"},
+    {"keep_media_paths", VL_SWITCH, FIELD(keep_media_paths), "false", .help = "Let samples name their media's files, for a reward function's pictures, and for predict --output_format records from a prep host or a cache"},
     {"additional_special_tokens", VL_LIST, FIELD(additional_special_tokens), .help = "Tokens to add to the tokenizer and the model"},
 
     {"min_pixels", VL_INT, FIELD(min_pixels), .max = 1 << 27, .aliases = "image_min_pixels", .help = "Enlarge images to this area; by default, the checkpoint's limit"},
