@@ -21,6 +21,21 @@ const char *vl_known_name(const char *name)
     return *known;
 }
 
+void vl_type_text_field(json_t *fields, const char *name)
+{
+    static const char *const typed[] = {"label",     "kto_tag",        "loss", "video_start",
+                                        "video_end", "max_new_tokens", NULL};
+    const char *text = json_string_value(vl_member(fields, name));
+    if (!text || !vl_is_one_of(name, typed))
+        return;
+    json_t *value = json_loads(text, JSON_DECODE_ANY, NULL);
+    if (json_is_number(value) || json_is_boolean(value))
+        json_object_set(fields, name, value);
+    else if (strcasecmp(text, "true") == 0 || strcasecmp(text, "false") == 0)
+        json_object_set_new(fields, name, json_boolean(strcasecmp(text, "true") == 0));
+    json_decref(value);
+}
+
 static vl_status check_names(json_t *columns, vl_error *err)
 {
     if (!json_is_object(columns) || json_object_size(columns) > VL_MAX_COLUMNS)

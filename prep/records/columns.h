@@ -8,6 +8,10 @@ enum { VL_MAX_COLUMNS = 64 };
 /* The name that has a meaning here and equals `name` in any case, or NULL. */
 const char *vl_known_name(const char *name);
 
+/* For a field that can only be text where it comes from: if it takes a number or a boolean, it becomes one.
+ */
+void vl_type_text_field(json_t *fields, const char *name);
+
 /* Gives an object from their names to ours, or to null for a field to drop; NULL without `text`. */
 vl_status vl_columns_parse(const char *text, json_t **columns, vl_error *err);
 

@@ -1,5 +1,6 @@
 #include "shared/data/listing.h"
 
+#include "shared/base/log.h"
 #include "shared/files/files.h"
 #include "shared/hub/repository.h"
 
@@ -176,8 +177,10 @@ void vl_listing_choose(const vl_strings *names, vl_split split, vl_listing *list
     keep(names, vl_names_media, &media);
     if (media.count)
         keep(names, is_table, &data);
-    if (!data.count)
-        keep(names, is_shard, &data);
+    vl_strings shards = {0};
+    keep(names, is_shard, data.count ? &shards : &data);
+    listing->beside_tables = shards.count;
+    vl_strings_free(&shards);
     if (!data.count)
         keep(names, vl_names_metadata, &data);
     listing->are_media = !data.count;
@@ -263,6 +266,11 @@ vl_status vl_listing_add_paths(const vl_listing *listing, const char *folder, co
     if (!listing->names.count)
         return vl_fail(err, VL_BAD_DATA, "%s is a folder without Parquet, tar, JSON, CSV or media files",
                        place);
+    if (listing->beside_tables)
+        vl_warn(
+            "%s is read by its metadata tables, which leaves out %zu other data file%s in it; name those too "
+            "to use them",
+            place, listing->beside_tables, vl_plural((int64_t)listing->beside_tables));
     if (listing->are_media)
         vl_strings_add(paths, folder);
     for (size_t i = 0; !listing->are_media && i < listing->names.count; i++)

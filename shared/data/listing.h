@@ -7,8 +7,9 @@
 /* Owns its list. Start from {0}. */
 typedef struct {
     vl_strings names;
-    bool are_media;  /* the folder has no data files, so each picture or clip is a record */
-    size_t left_out; /* files that their names give to another split */
+    bool are_media;       /* the folder has no data files, so each picture or clip is a record */
+    size_t left_out;      /* files that their names give to another split */
+    size_t beside_tables; /* data files that an imagefolder's tables go before */
 } vl_listing;
 
 /* `names` are relative to the folder, and sorted. */

@@ -170,6 +170,8 @@ def test_fields_that_change_the_meaning_are_refused(folder):
         ({"prompt": hi, "chosen": [assistant("Ho")], "rejected": [assistant("Bah")]}, '"rejected" belongs'),
         ({"prompt": "Hi", "completion": "Bah", "label": False}, '"label" is false'),
         (chat("Hi", "Bah", kto_tag=False), '"kto_tag" is false'),
+        ({"query": "Hi", "response": "Bah", "loss": False}, '"loss" is false'),
+        ({"question": "Hi", "choices": '["Ho", "Hey"]', "answer": "1"}, 'is a number beside "choices"'),
         (chat("<audio>", "Ho", audios=["a.wav"]), '"audios" holds sound'),
         ({"messages": [*hi, assistant("Ho", loss_scale=2)]}, '"loss_scale" must be 0 or 1'),
         ({"messages": [*hi, assistant("Ho"), call("f", loss=False)]}, "only one of them is to be trained"),
@@ -186,6 +188,12 @@ def test_fields_that_change_the_meaning_are_refused(folder):
     lines = on("check", path, status=1).stdout.splitlines()
     for number, (_, cause) in enumerate(cases):
         assert lines[number].startswith(f"{path}:{number + 1}: ") and cause in lines[number]
+
+
+def test_a_pair_of_texts_may_be_marked_as_context(folder):
+    texts = [{"user": "Hi", "assistant": "Bah", "loss": False}, {"user": "Well?", "assistant": "Ho"}]
+    text = shown(write_records(folder / "a.jsonl", [{"texts": texts}]))
+    assert "Bah" in text and "⟦Bah" not in text and "⟦Ho" in text
 
 
 def test_unused_fields_are_counted(folder):

@@ -8,7 +8,7 @@ import zlib
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.data import chat, write_records
+from support.data import chat, picture, write_records
 from support.inspecting import index_of, on, refusal
 from support.shards import members_of, questions, write_parquet, write_tar
 
@@ -99,6 +99,8 @@ def test_damaged_tar(plain, tmp_path):
     ]:
         error = refusal_of(path, content)
         assert f"{path}, sample 3 (003): " in error and cause in error
+    path.write_bytes(whole[:header] + bytes(20 * 1024))
+    assert "its last records are lost" in on("check", path, status=1).stderr
     assert "several were joined" in refusal_of(path, whole + whole)
     assert "the tar file is cut off or damaged" in refusal_of(path, b"no archive " * 99)
     assert "000.json does not follow the other members" in refusal(
@@ -107,6 +109,8 @@ def test_damaged_tar(plain, tmp_path):
     assert 'sample 0: 000.jpg: the record has the field "jpg" twice' in refusal(
         write_tar(path, members[:1] + members)
     )
+    unwanted = [("0.question.txt", "Who?"), ("0.answer.txt", "Bah"), ("0.label.txt", "false\n")]
+    assert '"label" is false' in refusal(write_tar(path, unwanted))
     assert "sample 0: 000.json: malformed JSON" in refusal(write_tar(path, [members[0], ("000.json", "{")]))
     link = tarfile.TarInfo("005.jpg")
     link.type, link.linkname = tarfile.LNKTYPE, "000.jpg"
@@ -213,3 +217,24 @@ def test_data_that_fits_no_shape_is_not_read_to_its_end(tmp_path):
     error = refusal(path)
     assert f"{path}, row 0: " in error and "--columns" in error and "the others were not read" in error
     assert "0 good, 5000 bad" in on("check", path, status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "good"),
+    [
+        ("question,answer\nWho?,Me,\nWhy?,So,\nHow?,Thus,\n", 3),
+        ("Exported,2024,\nid,question,answer\n1,Who?,Me\n2,Why?,So\n", 2),
+        ("question,answer,note\nWho?,Me\nWhy?,So\nHow?,Thus,x\n", 1),
+    ],
+)
+def test_a_header_of_known_names_is_found_whatever_the_widths(tmp_path, content, good):
+    (tmp_path / "a.csv").write_text(content)
+    assert f": {good} good" in on("check", tmp_path / "a.csv", status=int(good == 1)).stdout
+
+
+def test_shards_beside_an_imagefolder_are_not_left_out_silently(tmp_path):
+    picture(tmp_path / "a.png")
+    write_records(tmp_path / "metadata.jsonl", [{"file_name": "a.png", "question": "Who?", "answer": "Me"}])
+    assert "leaves out" not in on("check", tmp_path).stderr
+    write_records(tmp_path / "more.jsonl", [chat("Hi", "Ho")])
+    assert "leaves out 1 other data file" in on("check", tmp_path).stderr

@@ -8,7 +8,6 @@
 #include <csv.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <xxhash.h>
 
 /* Rows and cells of separated text, through libcsv. */
@@ -20,7 +19,7 @@ typedef struct {
 
 typedef struct {
     vl_record_span span;
-    size_t cells, filled; /* the latter: those that are not blank */
+    size_t cells, filled, known; /* all, those that are not blank, and those that hold a field's name */
 } csv_row;
 
 /* Returns whether to go on. */
@@ -83,6 +82,9 @@ static void count_cell(void *text, size_t size, void *context)
         size--;
     row->cells++;
     row->filled += size > 0;
+    char name[16] = "";
+    if (size && size < sizeof name)
+        row->known += vl_known_name(memcpy(name, text, size)) != NULL;
 }
 
 static void end_row(int terminator, void *context)
@@ -230,6 +232,17 @@ static size_t find_header(const survey *first, size_t *header)
     return 0;
 }
 
+/* Widths mislead where the later rows lack a cell or have one more, or where a title has empty ones. */
+static size_t prefer_known_names(const survey *first, size_t header)
+{
+    const csv_row *found = &first->rows[header];
+    size_t end = found->known ? 0 : found->filled < found->cells ? first->count : header;
+    for (size_t i = 0; i < end; i++)
+        if (first->rows[i].known > 1)
+            return i;
+    return header;
+}
+
 static vl_status choose_separator(const vl_data_file *file, table *found, vl_error *err)
 {
     size_t best = 0;
@@ -242,6 +255,7 @@ static vl_status choose_separator(const vl_data_file *file, table *found, vl_err
         if (status != VL_OK && status != VL_BAD_DATA)
             return status;
         size_t agreeing = find_header(&first, &header);
+        header = prefer_known_names(&first, header);
         if (agreeing > best || separator == separators)
             *found = (table){{*separator}, .span = first.rows[header].span, .has_title = header > 0};
         best = VL_MAX(best, agreeing);
@@ -373,21 +387,11 @@ static void lower_known_names(json_t *fields)
     json_decref(before);
 }
 
-/* Every cell is text, so the fields that take numbers and booleans get them here. */
 static void arrange(json_t *fields)
 {
     lower_known_names(fields);
-    for (const char *const *name =
-             (const char *const[]){"label", "kto_tag", "video_start", "video_end", "max_new_tokens", NULL};
-         *name; name++) {
-        const char *text = json_string_value(vl_member(fields, *name));
-        json_t *value = text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
-        if (json_is_number(value))
-            json_object_set(fields, *name, value);
-        else if (text && (strcasecmp(text, "true") == 0 || strcasecmp(text, "false") == 0))
-            json_object_set_new(fields, *name, json_boolean(strcasecmp(text, "true") == 0));
-        json_decref(value);
-    }
+    for (void *at = json_object_iter(fields); at; at = json_object_iter_next(fields, at))
+        vl_type_text_field(fields, json_object_iter_key(at));
 }
 
 const vl_container vl_csv_container = {.name = "CSV",

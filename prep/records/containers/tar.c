@@ -5,6 +5,7 @@
 #include "prep/records/container.h"
 #include "prep/records/containers/tar_fields.h"
 #include "prep/records/fields.h"
+#include "shared/base/log.h"
 #include "shared/files/files.h"
 
 #include <archive.h>
@@ -128,7 +129,7 @@ static vl_status meet_member(scanner *scan, const char *path, int64_t offset, vl
 /* libarchive also ends well where a file is cut between two members, or where a header is zeroed. */
 static vl_status check_end(const vl_data_file *file, int64_t offset, vl_error *err)
 {
-    enum { MAX_PADDING_BYTES = VL_MIB };
+    enum { USUAL_PADDING_BYTES = 22 * BLOCK_BYTES, MAX_PADDING_BYTES = VL_MIB };
     if (file->end - offset < BLOCK_BYTES)
         return vl_fail(err, VL_BAD_DATA, "the tar file is cut off: it lacks its end mark");
     size_t size = (size_t)VL_MIN(file->end - offset, MAX_PADDING_BYTES + 1);
@@ -139,6 +140,11 @@ static vl_status check_end(const vl_data_file *file, int64_t offset, vl_error *e
                          "the tar file is damaged, or several were joined: it ends at byte %" PRId64
                          " of %" PRId64,
                          offset, file->end);
+    if (status == VL_OK && size > USUAL_PADDING_BYTES)
+        vl_warn(
+            "%s ends in %s of zeros; unless it was written with so large a blocking factor, its last records "
+            "are lost",
+            file->path, vl_size((double)size).text);
     free(rest);
     return status;
 }

@@ -1,6 +1,6 @@
 #include "prep/records/containers/tar_fields.h"
 
-#include "prep/records/fields.h"
+#include "prep/records/columns.h"
 #include "shared/data/listing.h"
 #include "shared/files/files.h"
 #include "shared/text/json_text.h"
@@ -165,6 +165,8 @@ void vl_tar_arrange(json_t *fields)
         } else if (dot && vl_is_one_of(dot, (const char *const[]){".txt", ".json", ".cls", NULL})) {
             char *stem = vl_duplicate(name, (size_t)(dot - name));
             rename_field(fields, name, stem);
+            if (strcmp(dot, ".txt") == 0)
+                vl_type_text_field(fields, stem);
             free(stem);
         }
     }

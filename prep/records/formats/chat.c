@@ -29,6 +29,7 @@ static const struct {
     {"chosen", is_filled, true, PREFERENCE},
     {"label", is_false, true, UNWANTED},
     {"kto_tag", is_false, true, UNWANTED},
+    {"loss", is_false, true, UNWANTED},
     {"audios", is_filled, false, "holds sound, which no model here hears"},
     {"audio", is_filled, false, "holds sound, which no model here hears"},
     {"chat_template_kwargs", is_filled, false, "would change the template for this record alone"},

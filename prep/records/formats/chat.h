@@ -9,6 +9,9 @@
 vl_status vl_messages_read(json_t *messages, vl_media_queue queues[2], vl_conversation *conversation,
                            vl_error *err);
 
+/* With 0 or false, each keeps an answer from being trained. */
+#define VL_LOSS_KEYS "weight", "loss", "loss_scale", "train"
+
 bool vl_message_is_question(const json_t *message);
 bool vl_message_is_answer(const json_t *message); /* or a tool call */
 bool vl_messages_open_with_system(const json_t *messages);

@@ -203,7 +203,6 @@ static vl_status read_content(chat *reader, json_t *content, vl_error *err)
 
 /* Messages */
 
-#define LOSS_KEYS "weight", "loss", "loss_scale", "train"
 #define REASONING_KEYS "reasoning_content", "reasoning", "thinking"
 
 typedef enum { UNSAID, TRAINED, UNTRAINED } training;
@@ -211,7 +210,7 @@ typedef enum { UNSAID, TRAINED, UNTRAINED } training;
 static vl_status read_training(const json_t *message, training *said, vl_error *err)
 {
     *said = UNSAID;
-    for (const char *const *key = (const char *const[]){LOSS_KEYS, NULL}; *key; key++) {
+    for (const char *const *key = (const char *const[]){VL_LOSS_KEYS, NULL}; *key; key++) {
         json_t *value = vl_member(message, *key);
         double weight = json_is_number(value) ? json_number_value(value) : json_is_true(value);
         if (value && ((!json_is_number(value) && !json_is_boolean(value)) || (weight != 0 && weight != 1)))
@@ -248,7 +247,7 @@ static vl_status read_message(chat *reader, json_t *message, vl_error *err)
 {
     static const char *const known[] = {"role",       "from",          "content", "value",
                                         "tool_calls", "function_call", "name",    "tool_call_id",
-                                        LOSS_KEYS,    REASONING_KEYS,  NULL};
+                                        VL_LOSS_KEYS, REASONING_KEYS,  NULL};
     const role_name *role = role_of(message);
     const char *name = json_string_value(vl_either_member(message, "role", "from"));
     if (!name)

@@ -73,16 +73,21 @@ static bool add_pair(json_t *messages, const json_t *pair)
     if (!question || is_message(pair))
         return false;
     add_message(messages, "user", question);
-    if (answer)
-        add_message(messages, "assistant", answer);
+    if (!answer)
+        return true;
+    add_message(messages, "assistant", answer);
+    for (const char *const *key = (const char *const[]){VL_LOSS_KEYS, NULL}; *key; key++)
+        if (vl_member(pair, *key))
+            json_object_set(json_array_get(messages, json_array_size(messages) - 1), *key,
+                            vl_member(pair, *key));
     return true;
 }
 
 static void add_item(vl_shaping *shaping, json_t *messages, json_t *item)
 {
     if (add_pair(messages, item))
-        vl_add_other_keys(item, (const char *const[]){"user", "human", "assistant", NULL}, "a turn's ",
-                          &shaping->conversation->unused);
+        vl_add_other_keys(item, (const char *const[]){"user", "human", "assistant", VL_LOSS_KEYS, NULL},
+                          "a turn's ", &shaping->conversation->unused);
     else
         json_array_append(messages, item);
 }
@@ -157,12 +162,20 @@ static bool is_printed_list(const char *name, const json_t *value)
            (vl_starts_with(text, "['") || vl_starts_with(text, "[\"")) && vl_ends_with(text, "]");
 }
 
+/* In a table's cells, both are text. */
+static bool is_number_of_choice(const json_t *answer, const json_t *choices)
+{
+    size_t size = json_string_length(answer);
+    bool is_digits = size && strspn(json_string_value(answer), "0123456789") == size;
+    return json_string_length(choices) ? is_digits || json_is_integer(answer)
+                                       : json_array_size(choices) && json_is_integer(answer);
+}
+
 /* The number of a choice means nothing in a prompt without the choices. */
 static vl_status check_choices(const vl_shaping *shaping, const char *answer, vl_error *err)
 {
     for (const char *const *name = (const char *const[]){"choices", "options", NULL}; *name; name++)
-        if (json_array_size(vl_member(shaping->unread, *name)) &&
-            json_is_integer(vl_member(shaping->unread, answer)))
+        if (is_number_of_choice(vl_member(shaping->unread, answer), vl_member(shaping->unread, *name)))
             return vl_fail(
                 err, VL_BAD_DATA,
                 "\"%s\" is a number beside \"%s\", which the prompt would lack; write them into the "
