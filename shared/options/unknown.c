@@ -13,7 +13,7 @@ static const vl_pair synonyms[] = {
     {"val_dataset|eval_dataset|validation_file", "eval_path"},
     {"lr", "learning_rate"},
     {"batch_size|train_batch_size|micro_batch_size", "per_device_train_batch_size"},
-    {"num_epochs", "num_train_epochs"},
+    {"epochs|num_epochs", "num_train_epochs"},
     {"cutoff_len|max_seq_length", "model_max_length"},
     {"lora|use_lora|use_peft", "lora_enable"},
     {"load_in_4bit|load_in_8bit|quantization_bit|quant_bits", "bits"},
@@ -65,7 +65,7 @@ static bool is_part(const vl_strings *typed, const vl_strings *name)
     return found == typed->count;
 }
 
-/* As --epochs is of --num_train_epochs. */
+/* As --scheduler is of --lr_scheduler_type. */
 static bool is_shortened(const vl_strings *typed, const vl_strings *name)
 {
     for (size_t i = 0; i < name->count; i++)

@@ -212,6 +212,20 @@ def test_ms_swifts_defaults(data):
     assert float(flags_of(swift(data, "--tuner_type", "full"))["learning_rate"]) == 1e-5
 
 
+def test_ms_swift_scores_generated_answers_and_ends_at_max_epochs(data, tmp_path):
+    words = ["--streaming", "true", "--shuffle_buffer_size", 1000, "--max_steps", 100, "--max_epochs", 2]
+    words += ["--predict_with_generate", "true", "--metric_for_best_model", "rouge-l", "--max_new_tokens", 2]
+    words = swift(data, *words, "--val_dataset", data / "chats.jsonl", "--lr_scheduler_type", "linear")
+    train(*words, logging_steps=1, cwd=tmp_path)
+    state = json.loads((tmp_path / "output/trainer_state.json").read_text())
+    *_, last = (entry for entry in state["log_history"] if "loss" in entry)
+    assert last["epoch"] == 2 and last["learning_rate"] == pytest.approx(
+        1e-4 * (1 - (last["step"] - 1) / 100)
+    )
+    assert any("eval_rouge_l" in entry for entry in state["log_history"])
+    assert "already finished" in train(*words, logging_steps=1, cwd=tmp_path).stderr
+
+
 def test_preference_pairs(data, tmp_path):
     """Before any update the model is its own reference, so DPO's loss is ln 2."""
 

@@ -15,7 +15,9 @@ static bool stopped_early(const vl_run *run)
 
 bool vl_run_is_over(const vl_run *run)
 {
-    return run->record.step >= run->record.total_steps || stopped_early(run);
+    int64_t epochs = run->options->max_epochs;
+    return run->record.step >= run->record.total_steps || (epochs && run->record.epoch >= epochs) ||
+           stopped_early(run);
 }
 
 int64_t vl_run_steps_in(const vl_run *run, double interval)

@@ -17,6 +17,7 @@ static const vl_option rows[] = {
     {"batch_row_tokens", VL_INT, FIELD(batch_row_tokens), .min = 1, .max = 1 << 22, .help = "Count the batch in packed rows of this many tokens: a row stands for as many samples as fill it on average"},
     {"num_train_epochs", VL_FLOAT, FIELD(num_train_epochs), "3", .max = 1e9, .changes_results = true, .help = "Passes over the data; may be a fraction"},
     {"max_steps", VL_INT, FIELD(max_steps), "-1", .min = -1, .changes_results = true, .help = "If above 0, the number of steps, in place of --num_train_epochs"},
+    {"max_epochs", VL_INT, FIELD(max_epochs), .min = 1, .paces_ranks = true, .help = "End the run after this many epochs at the latest; the schedule and --dry_run still count all its steps"},
     {"loss_reduction", VL_CHOICE, FIELD(loss_reduction), "tokens", .choices = "tokens|samples|micro_batch|rank", .changes_results = true, .help = "What is averaged first; tokens is one mean over the step's labels on all ranks"},
     {"average_tokens_across_devices", VL_SWITCH, FIELD(average_tokens_across_devices), "true", .changes_results = true, .help = "False means --loss_reduction rank"},
     {"dataloader_drop_last", VL_SWITCH, FIELD(dataloader_drop_last), "false", .changes_results = true, .help = "Leave out an epoch's last samples if they do not fill a micro-batch on every rank"},

@@ -32,7 +32,7 @@ typedef struct {
     int64_t per_device_train_batch_size, per_device_eval_batch_size, gradient_accumulation_steps;
     int64_t global_batch_size, batch_row_tokens;
     double num_train_epochs;
-    int64_t max_steps;
+    int64_t max_steps, max_epochs;
     int loss_reduction, eval_loss_reduction; /* vl_loss_reduction */
     bool average_tokens_across_devices, dataloader_drop_last, group_by_length, shuffle;
     vl_sampling_strategy train_sampling_strategy;

@@ -89,11 +89,11 @@ static const vl_pair limited[] = {
     {"quant_method", "bnb"},
     {"sequence_parallel_size", "1"},
     {"use_chat_template|init_weights|add_non_thinking_prefix", "true"},
-    {"use_galore|enable_dft_loss|predict_with_generate|resume_only_model", "false"},
+    {"use_galore|enable_dft_loss|resume_only_model", "false"},
     {"freeze_parameters_ratio|lisa_activated_layers", "0|0.0"},
     {"lorap_lr_ratio|rope_scaling|ref_model|ref_adapters|ld_alpha|external_plugins|custom_register_path|"
      "cached_dataset|interleave_prob|freeze_parameters|freeze_parameters_regex|trainable_parameters|"
-     "trainable_parameters_regex|model_kwargs|agent_template|norm_bbox|optimizer|max_epochs", "none"},
+     "trainable_parameters_regex|model_kwargs|agent_template|norm_bbox|optimizer", "none"},
     {0},
 };
 // clang-format on
@@ -102,14 +102,15 @@ const vl_option_group vl_ms_swift_group = {rows, VL_COUNT(rows), .needs = {"pixe
 
 static const char unused[] =
     "torch_dtype|attn_impl|experts_impl|padding_free|padding_side|load_from_cache_file|dataset_num_proc|"
-    "lazy_tokenize|streaming|dataset_shuffle|val_dataset_shuffle|vit_gradient_checkpointing|model_type|"
+    "lazy_tokenize|streaming|shuffle_buffer_size|dataset_shuffle|val_dataset_shuffle|vit_gradient_"
+    "checkpointing|model_type|"
     "tuner_backend|template_backend|lora_dtype|bnb_4bit_compute_dtype|bnb_4bit_quant_storage|device_map|"
     "max_memory|packing_num_proc|use_logits_to_keep|check_model|add_version|"
     "create_checkpoint_symlink|safe_serialization|max_shard_size|acc_strategy|load_args|load_data_args|"
     "enable_channel_loss|sleep_level|offload_model|model_author|model_name|swanlab_project";
 
 static const char own[] = "dataset|val_dataset|use_hf|strict|packing|packing_length|freeze_llm|freeze_vit|"
-                          "freeze_aligner|rpo_alpha";
+                          "freeze_aligner|rpo_alpha|predict_with_generate";
 
 /* Data */
 
@@ -224,6 +225,18 @@ static vl_status derive_evaluation(vl_settings *settings, vl_error *err)
     return vl_recipe_derive(settings, "eval_steps", err, "%.15g", options->save_steps);
 }
 
+/* Of the tool's scores of generated answers, vltune has ROUGE-L. */
+static vl_status derive_scores(vl_settings *settings, const vl_assignments *written, vl_error *err)
+{
+    bool generates = false;
+    VL_TRY(vl_recipe_read(written, "predict_with_generate", VL_SWITCH, &generates, err));
+    if (generates)
+        VL_TRY(vl_recipe_derive(settings, "metrics", err, "rouge_l"));
+    if (vl_recipe_says(written, "metric_for_best_model", "rouge-l|eval_rouge-l"))
+        return vl_settings_set(settings, "metric_for_best_model", "rouge_l", err);
+    return VL_OK;
+}
+
 /* What trains */
 
 static bool has_tuner(const vl_assignments *written, const char *name)
@@ -299,6 +312,7 @@ static vl_status derive(vl_settings *settings, const vl_assignments *written, vl
 {
     VL_TRY(derive_data(settings, written, err));
     VL_TRY(derive_evaluation(settings, err));
+    VL_TRY(derive_scores(settings, written, err));
     VL_TRY(derive_tuning(settings, written, err));
     VL_TRY(derive_task(settings, written, err));
     VL_TRY(vl_framework_sharding(settings, "zero", "", err));
