@@ -117,7 +117,7 @@ def note_once(text: str) -> None:
 
 def open_picture(location: str) -> Any:
     """Upright, as the datasets library gives it. A URL, and a format that Pillow lacks, stay text."""
-    from PIL import Image, ImageFile, ImageOps
+    from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
     ImageFile.LOAD_TRUNCATED_IMAGES = True  # vltune-prep has judged the picture
     if "#page=" in location or not location.startswith(("/", "data:")):
@@ -126,7 +126,7 @@ def open_picture(location: str) -> Any:
     try:
         with Image.open(source) as picture:
             return ImageOps.exif_transpose(picture)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         note_once("a picture in a format that Pillow lacks, such as PDF, reaches the rewards as text")
         return location
 

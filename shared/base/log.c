@@ -159,9 +159,13 @@ static void report(const vl_progress *progress, double now)
     char bar[BAR_WIDTH + 4] = "";
     if (vl_log_is_terminal())
         snprintf(bar, sizeof bar, "[%-*.*s] ", BAR_WIDTH, (int)(VL_MIN(share, 1) * BAR_WIDTH), FULL_BAR);
-    vl_log_transient("%s: %s%.0f%% of %s, %s left", progress->what, bar, 100 * share,
-                     amount(progress, progress->total).text,
-                     vl_duration((now - progress->started) * (1 - share) / share).text);
+    /* The first report may come at the first of many items that end together, and tells no rate. */
+    char left[sizeof(vl_phrase) + sizeof ",  left"] = "";
+    if (progress->reported)
+        snprintf(left, sizeof left, ", %s left",
+                 vl_duration((now - progress->started) * (1 - share) / share).text);
+    vl_log_transient("%s: %s%.0f%% of %s%s", progress->what, bar, 100 * share,
+                     amount(progress, progress->total).text, left);
 }
 
 void vl_progress_add(vl_progress *progress, int64_t done)

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 STEP = re.compile(r"step (\d+)/(\d+) ")
-SHARE = re.compile(r"[^:]+: (\d+)% of .* left$")
+SHARE = re.compile(r"[^:]+: (\d+)% of \d[^,;]*(, .* left)?$")
 
 
 class Messages:
