@@ -65,7 +65,7 @@ static bool is_part(const vl_strings *typed, const vl_strings *name)
     return found == typed->count;
 }
 
-/* As --scheduler is of --lr_scheduler_type. */
+/* As --decay is of --weight_decay. */
 static bool is_shortened(const vl_strings *typed, const vl_strings *name)
 {
     for (size_t i = 0; i < name->count; i++)

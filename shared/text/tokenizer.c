@@ -287,9 +287,9 @@ static size_t broken_size(const char *text, size_t size)
     return length;
 }
 
-char *vl_tokenizer_normalise(const vl_tokenizer *self, const char *text, size_t *size)
+char *vl_tokenizer_normalise(const vl_tokenizer *tokenizer, const char *text, size_t *size)
 {
-    return self->byte_level ? vl_byte_level_normalise(self->byte_level, text, size) : NULL;
+    return tokenizer->byte_level ? vl_byte_level_normalise(tokenizer->byte_level, text, size) : NULL;
 }
 
 void vl_tokenizer_decode_text(const vl_tokenizer *tokenizer, const int32_t *ids, size_t count, bool special,
