@@ -16,8 +16,8 @@ struct vl_cuda_matmuls;
 
 struct vl_cuda {
     int device;
-    int processors;         /* streaming multiprocessors */
-    int capability;         /* 80, 89, 90, ...: the card's, unless the code is for an older one */
+    int processors; /* streaming multiprocessors */
+    int capability; /* 80, 89, 90, ...: the card's, unless the code is for an older one */
     bool deterministic;
     bool launches_early; /* see launch.cuh */
     bool records_graph;

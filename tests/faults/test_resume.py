@@ -15,7 +15,7 @@ from support.checkpoints import checkpoint
 from support.data import chat, chat_data, write_records
 from support.hosts import Process, Processes, is_running, wait_until
 from support.launchers import LAUNCHERS
-from support.programs import train
+from support.programs import preloading, train
 from support.runs import Job, assert_close, assert_identical, edit_weights, shared_data, tiny_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -86,7 +86,11 @@ def test_kill_in_a_save_while_the_host_stays(tmp_path, unbroken):
     with Processes() as processes:
         host = processes.host(model_name_or_path=tiny_model(), data_path=shared_data(), decode_log=decoded)
         job = Job(tmp_path / "out", **PLAIN, data_path=None, prep=host.address)
-        (trainer,) = job.start(processes)
+        slow = preloading("mock_node", tmp_path) | {
+            "MOCK_SLOW_PATH": "/checkpoint-6.",
+            "MOCK_WRITE_MS": "60000",
+        }
+        (trainer,) = job.start(processes, env=lambda rank: slow)
         while not list(job.folder.glob("checkpoint-6.*.partial")):
             assert trainer.poll() is None, trainer.log
         trainer.kill()

@@ -286,5 +286,8 @@ def test_the_json_of_trls_config_is_a_config_file(kind, model, tmp_path):
 @pytest.mark.parametrize("model", ["qwen3.5-moe"], indirect=True)
 def test_both_with_a_recurrent_state_and_experts(model, tmp_path_factory, monkeypatch):
     """The answers go on from the prompt's state, and the reference leaves out the experts' adapters."""
-    test_dpo("sigmoid_in_full", model, tmp_path_factory.mktemp("dpo"))
+    with monkeypatch.context() as patch:
+        # In this model the usual step would magnify the first gradient's rounding up to a hundredfold.
+        patch.setitem(STEPS, "learning_rate", 0.005)
+        test_dpo("sigmoid_in_full", model, tmp_path_factory.mktemp("dpo"))
     test_grpo("grpo_with_a_reference", model, tmp_path_factory.mktemp("grpo"), monkeypatch)
