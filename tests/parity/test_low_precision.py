@@ -91,8 +91,8 @@ def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen2-vl", "qwen2.5-vl"])
-@pytest.mark.parametrize("adapted", [False, True])
-def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, adapted, data, tmp_path):
+@pytest.mark.parametrize("trains", ["all", "decoder", "adapters"])
+def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, trains, data, tmp_path):
     """One rounding to E5M2 costs about 5%, and a gradient passes twenty. So each tensor must point the
     right way, and the whole must have the right length, which a wrong scale would change. No tensor may be
     much farther off than when PyTorch rounds the same operands."""
@@ -103,7 +103,9 @@ def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, adapted, d
     width = {"embed_dim" if family == "qwen2-vl" else "hidden_size": 48}
     folder, flags = checkpoint(family, text={"hidden_size": 96, "rope_parameters": rope}, vision=width), {}
     model = reference.load(folder)
-    if adapted:
+    if trains == "decoder":
+        flags["freeze_vision_tower"] = True
+    if trains == "adapters":
         flags["adapter"] = tmp_path / "adapter"
         model = reference.with_adapter(model, flags["adapter"], target_modules=[*PROJECTIONS, "qkv"])
     exact = our_step(folder, data, tmp_path / "exact", **flags)
@@ -121,16 +123,36 @@ def test_fp8_is_near_float32_at_every_degree_of_recomputation(family, adapted, d
         assert_close(again[1], gradients, tolerance=0)
 
 
+def fp8_calls(model, data, output, **flags):
+    """Counts a profile's calls of an operation, given as a pattern."""
+    said = train(model_name_or_path=model, data_path=data, output_dir=output, fp8=True, profile=True, **flags)
+    return lambda name: sum(map(int, re.findall(rf"^{name} +(\d+) +\d+\.", said.stderr, re.MULTILINE)))
+
+
+@pytest.mark.parametrize(("depth", "tower_trains"), [(2, False), (8, False), (8, True)])
+def test_fp8_spares_the_sensitive_matmuls(depth, tower_trains, data, tmp_path):
+    """A block has four matrices. The decoder's qkv is the only one that is 256 high."""
+    model = tmp_path / "model"
+    train("init", preset="qwen2.5-vl-tiny", output_dir=model, decoder_layers=depth, tower_layers=depth)
+    calls = fp8_calls(model, data, tmp_path / "out", max_steps=1, freeze_vision_tower=not tower_trains)
+    assert calls(r"cross_entropy \d+") == 1
+    end = 1 if depth >= 8 else 0
+    tower_forward = 0 if tower_trains else depth - end
+    assert calls(r"matmul_rotary 128 -> 384 fp8") == calls(r"matmul 128 -> 128 \+ fp8") == tower_forward
+    mlps = tower_forward + depth - 2 * end
+    assert calls(r"matmul_activate 128 -> 768 fp8") == calls(r"matmul 384 -> 128 \+ fp8") == mlps
+    for qkv in ("matmul_rotary 128 -> 256", "matmul 256 -> 128 back", "accumulate_matmul 256 x 128"):
+        assert calls(qkv) == depth
+    backward = (3 + 4 * tower_trains) * depth
+    assert calls(r"accumulate_matmul \d+ x \d+ fp8") == backward
+    assert calls(r"matmul(?:_activate_backward)? \d+ -> \d+ fp8") == backward
+
+
 def test_fp8_takes_its_scales_from_the_operations_that_write_the_operands(data, tmp_path):
     """What is left to measure: each matrix once in a step. In each pass, the last decoder block's labelled
     rows of the attention's output, and twice each, the gradient that enters the top of either stack."""
     train("init", preset="qwen2.5-vl-tiny", output_dir=tmp_path / "model", decoder_layers=3, tower_layers=3)
-    flags = dict(data_path=data, output_dir=tmp_path / "out", max_steps=2, pack_tokens=200)
-    said = train(model_name_or_path=tmp_path / "model", **flags, fp8=True, profile=True).stderr
-
-    def calls(operation):
-        return sum(map(int, re.findall(rf"^{operation} \d+ +(\d+) ", said, re.MULTILINE)))
-
-    passes = calls("cross_entropy")
+    calls = fp8_calls(tmp_path / "model", data, tmp_path / "out", max_steps=2, pack_tokens=200)
+    passes = calls(r"cross_entropy \d+")
     assert passes > 1
-    assert calls("to_fp8, measuring") == 4 * (3 + 3) + 5 * passes
+    assert calls(r"to_fp8, measuring \d+") == 3 * 3 + 4 * 3 + 5 * passes

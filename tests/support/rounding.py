@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import re
 
 import torch
 
 from support import reference
 
 BOUND = 2
+DEEP_STACK = 8
 
 
 def to_fp8(x, dtype):
@@ -21,39 +23,56 @@ class Fp8Matmul(torch.autograd.Function):
     """The usual recipe: E4M3 for inputs and weights, E5M2 for gradients, and float32 sums."""
 
     @staticmethod
-    def forward(context, x, weight):
+    def forward(context, x, weight, backward_only):
         rounded = [to_fp8(tensor, torch.float8_e4m3fn) for tensor in (x, weight)]
         context.save_for_backward(*rounded)
-        return (rounded[0] @ rounded[1].T).to(x.dtype)
+        return x @ weight.T if backward_only else (rounded[0] @ rounded[1].T).to(x.dtype)
 
     @staticmethod
     def backward(context, gradient):
         x, weight = context.saved_tensors
         rounded = to_fp8(gradient, torch.float8_e5m2)
         of_weight = rounded.flatten(0, -2).T @ x.flatten(0, -2)
-        return (rounded @ weight).to(gradient.dtype), of_weight.to(gradient.dtype)
+        return (rounded @ weight).to(gradient.dtype), of_weight.to(gradient.dtype), None
 
 
-def fp8_linear(module, x):
-    y = Fp8Matmul.apply(x, module.weight)
+def fp8_linear(module, backward_only, x):
+    y = Fp8Matmul.apply(x, module.weight, backward_only)
     return y if module.bias is None else y + module.bias
 
 
+def block_of(name):
+    """The name of the stack that a module or a tensor is in, and its block's number; or None."""
+    found = re.match(r"(.*\b(?:blocks|layers))\.(\d+)\.", name)
+    return (found[1], int(found[2])) if found and "abstractor" not in name else None
+
+
+def is_in_tower(name):
+    return bool(block_of(name) and re.search("visual|vision", name))
+
+
 @contextlib.contextmanager
-def fp8_blocks(model):
-    """Within it, the large matmuls of the tower's and the decoder's blocks are made in FP8."""
-    chosen = [
-        module
+def fp8_blocks(model, tower_trains):
+    """Within it, those matmuls are made in FP8 that docs/tuning.md lists."""
+    linears = {
+        name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear)
-        and (".blocks." in name or ".layers." in name)
-        and not ("lora_" in name or "abstractor" in name)
-    ]
-    for module in chosen:
-        module.forward = functools.partial(fp8_linear, module)
+        if isinstance(module, torch.nn.Linear) and block_of(name) and "lora_" not in name
+    }
+    last = dict(sorted(map(block_of, linears)))
+    for name, module in linears.items():
+        stack, number = block_of(name)
+        deep = last[stack] + 1 >= DEEP_STACK
+        if is_in_tower(name):
+            backward_only = tower_trains or (deep and number == 0)
+        elif re.search(r"\.([qkv]_proj|in_proj_)", name):
+            continue
+        else:
+            backward_only = ".mlp." not in name or (deep and number in (0, last[stack]))
+        module.forward = functools.partial(fp8_linear, module, backward_only)
     yield
-    for module in chosen:
-        del module.forward
+    for module in linears.values():
+        vars(module).pop("forward", None)
 
 
 class Yardstick:
@@ -74,17 +93,19 @@ class Yardstick:
             for name, tensor in gradients.items()
         }
 
-    def pytorch_distances(self, fp8, repeats):
-        if (fp8, repeats) not in self.measured:
-            with fp8_blocks(self.model) if fp8 else contextlib.nullcontext():
+    def pytorch_distances(self, fp8, repeats, tower_trains=False):
+        key = (fp8, fp8 and tower_trains, repeats)
+        if key not in self.measured:
+            with fp8_blocks(self.model, tower_trains) if fp8 else contextlib.nullcontext():
                 reference.backward(self.model, self.samples * repeats)
-            self.measured[fp8, repeats] = self.distances(reference.gradients(self.model))
+            self.measured[key] = self.distances(reference.gradients(self.model))
             self.model.zero_grad()
-        return self.measured[fp8, repeats]
+        return self.measured[key]
 
     def check(self, gradients, fp8=False, repeats=1):
         """`gradients` are of a step over the samples, so many times over. Prints the worst ratios."""
-        ours, theirs = self.distances(gradients), self.pytorch_distances(fp8, repeats)
+        tower_trains = any(map(is_in_tower, gradients))
+        ours, theirs = self.distances(gradients), self.pytorch_distances(fp8, repeats, tower_trains)
         assert not [name for name, distance in ours.items() if not distance < float("inf")]
         rows = sorted(((ours[name] / max(theirs[name], 1e-30), name) for name in ours), reverse=True)
         print(f"\n  median ratio {rows[len(rows) // 2][0]:.2f} over {len(rows)} tensors; the worst:")

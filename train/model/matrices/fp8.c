@@ -1,18 +1,41 @@
-/* A linear layer's operands in FP8: W and x in E4M3, and dy in E5M2. FP8 matmuls read both operands along the
- * sum, so the backward pass needs transposed copies. */
+/* Which of a linear layer's matmuls run in FP8, and their operands: W and x in E4M3, and dy in E5M2. FP8
+ * matmuls read both operands along the sum, so the backward pass needs transposed copies. */
 #include "train/model/matrices/operands.h"
 
-enum { FP8_MULTIPLE = 16 };
+/* A stack is deep from this many blocks on. In a shallower one, the ends would be much of the work. */
+enum { FP8_MULTIPLE = 16, DEEP_STACK = 8 };
+
+/* The matmuls whose rounding turns the gradient most for the time that it saves, by
+ * scripts/bench/fp8_scales.py. An error in the forward pass reaches every gradient, and one in the queries or
+ * keys is exponentiated. A tower's own gradients suffer far more from its errors than the decoder's do. */
+static bool is_sensitive(const vl_linear *linear, vl_direction direction)
+{
+    const vl_layer *layer = linear->layer;
+    bool in_decoder = layer->part == VL_DECODER, deep = linear->stack_depth >= DEEP_STACK;
+    if (direction == VL_BACKWARD)
+        return in_decoder && linear->place == VL_INTO_MIXER;
+    if (deep && layer->from_top == linear->stack_depth)
+        return true;
+    if (in_decoder)
+        return linear->place != VL_ELSEWHERE || (deep && layer->from_top == 1);
+    return layer->trained || layer->trained_below;
+}
+
+bool vl_multiplies_in_fp8(const vl_runner *run, const vl_linear *linear, vl_direction direction)
+{
+    return run->fp8 && linear->in_block && linear->inputs % FP8_MULTIPLE == 0 &&
+           linear->outputs % FP8_MULTIPLE == 0 && !is_sensitive(linear, direction);
+}
 
 bool vl_uses_fp8(const vl_runner *run, const vl_linear *linear)
 {
-    return run->fp8 && linear->in_block && linear->inputs % FP8_MULTIPLE == 0 &&
-           linear->outputs % FP8_MULTIPLE == 0;
+    return vl_multiplies_in_fp8(run, linear, VL_BACKWARD);
 }
 
 bool vl_keeps_fp8_input(const vl_runner *run, const vl_linear *linear)
 {
-    return vl_uses_fp8(run, linear) && vl_is_trained(linear->weight) && run->keeping == VL_KEEP_ALL;
+    return vl_multiplies_in_fp8(run, linear, VL_FORWARD) && vl_is_trained(linear->weight) &&
+           run->keeping == VL_KEEP_ALL;
 }
 
 static vl_tensor take_plain(vl_runner *run, vl_tensor x, vl_dtype dtype)
@@ -37,6 +60,8 @@ static vl_fp8_copies round_into(vl_runner *run, vl_fp8_copies copies, vl_tensor 
 
 vl_fp8_copies vl_fp8_input(vl_runner *run, const vl_linear *linear, vl_tensor x)
 {
+    if (!vl_multiplies_in_fp8(run, linear, VL_FORWARD))
+        return (vl_fp8_copies){x};
     vl_fp8_copies room = {take_plain(run, x, VL_F8_E4M3)};
     if (vl_keeps_fp8_input(run, linear))
         room.transposed = take_transposed(run, x, VL_F8_E4M3, VL_KEPT);

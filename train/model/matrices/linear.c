@@ -28,7 +28,7 @@ vl_tensor vl_linear_take_gradient(vl_runner *run, const vl_linear *linear, int64
 static void complete(vl_runner *run, vl_linear *linear, vl_matmul *matmul, vl_tensor thin,
                      vl_direction direction)
 {
-    bool fp8 = vl_uses_fp8(run, linear);
+    bool fp8 = vl_multiplies_in_fp8(run, linear, direction);
     matmul->transpose_b = direction == VL_FORWARD || fp8;
     if (!thin.data || !vl_add_adapter(run, linear, matmul, thin, direction))
         matmul->b = fp8 ? vl_fp8_matrix(run, linear, direction) : vl_linear_matrix(run, linear);
@@ -52,7 +52,7 @@ static vl_matmul forward_matmul(vl_runner *run, vl_linear *linear, vl_tensor y, 
         vl_adapter_low(run, &linear->adapter, low, x);
         linear->saved.low = keep_low(run, low);
     }
-    vl_fp8_copies input = vl_uses_fp8(run, linear) ? vl_fp8_input(run, linear, x) : (vl_fp8_copies){x};
+    vl_fp8_copies input = vl_fp8_input(run, linear, x);
     linear->saved.transposed_x = input.transposed;
     vl_matmul matmul = {y, input.plain, .bias = vl_weights_in(run, linear->bias), .addend = addend};
     complete(run, linear, &matmul, low, VL_FORWARD);

@@ -3,6 +3,9 @@
 
 #include "train/model/matrices/adapter.h"
 
+/* Where a layer stands in its block, as far as FP8 cares. */
+typedef enum { VL_ELSEWHERE, VL_INTO_MIXER, VL_OUT_OF_MIXER } vl_linear_place;
+
 /* Several modules that read the same input share one matrix, and their outputs lie side by side. */
 typedef struct {
     const char *names[VL_MAX_PIECES];
@@ -13,12 +16,16 @@ typedef struct {
     bool unadaptable;             /* peft has no linear adapter for it */
     bool small;                   /* too small to gain from FP8 or quantisation, even in a block */
     const vl_staged *row_keys;    /* only if it runs on other rows than its layer */
+    vl_linear_place place;
 } vl_linear_design;
 
 typedef struct vl_linear {
     vl_parameter *weight, *bias;
     int64_t inputs, outputs; /* with the padding, and without the margin */
     vl_adapter adapter;
+    const vl_layer *layer;
+    vl_linear_place place;
+    int stack_depth;          /* how many blocks its tower or decoder has */
     bool in_block;            /* one of the large matmuls, which may run in FP8 or have a margin */
     bool has_margin;          /* W is stored with room for its adapter; see folding.c */
     int64_t number;           /* W's, among the parameters */

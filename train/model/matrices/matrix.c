@@ -13,6 +13,9 @@ void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_line
     int64_t rows = 0;
     for (; count < VL_MAX_PIECES && design->names[count]; count++)
         rows += padded(design->outputs[count], design->pad_outputs);
+    linear->layer = layer;
+    linear->place = design->place;
+    linear->stack_depth = vl_inventory_depth(inventory, layer->part);
     linear->in_block = layer->from_top > 0 && !design->small;
     linear->inputs = padded(design->inputs, design->pad_inputs);
     linear->outputs = rows;

@@ -20,9 +20,12 @@ typedef struct {
     vl_tensor plain, transposed;
 } vl_fp8_copies;
 
+bool vl_multiplies_in_fp8(const vl_runner *run, const vl_linear *linear, vl_direction direction);
+/* In any of its matmuls. If the forward one is in FP8, so are the backward ones. */
 bool vl_uses_fp8(const vl_runner *run, const vl_linear *linear);
 /* Whether the forward pass keeps x as W's gradient will read it, which spares keeping x itself. */
 bool vl_keeps_fp8_input(const vl_runner *run, const vl_linear *linear);
+/* x itself, if the forward matmul is not in FP8. */
 vl_fp8_copies vl_fp8_input(vl_runner *run, const vl_linear *linear, vl_tensor x);
 vl_tensor vl_fp8_transposed_input(vl_runner *run, const vl_linear *linear, vl_tensor x);
 vl_fp8_copies vl_fp8_gradient(vl_runner *run, const vl_linear *linear, vl_tensor dy, bool for_input);

@@ -270,9 +270,12 @@ vl_mixer *vl_attention_declare(vl_inventory *inventory, const vl_attention_desig
         &(vl_linear_design){{names[0], names[1], names[2]},
                             {names[1] ? gate_columns(design) + queries : queries + 2 * keys, keys, keys},
                             design->width,
-                            design->bias});
-    vl_linear_declare(&self->base.out, inventory,
-                      &(vl_linear_design){{design->out_name}, {design->width}, queries, design->out_bias});
+                            design->bias,
+                            .place = VL_INTO_MIXER});
+    vl_linear_declare(
+        &self->base.out, inventory,
+        &(vl_linear_design){
+            {design->out_name}, {design->width}, queries, design->out_bias, .place = VL_OUT_OF_MIXER});
     if (norm_names[0]) {
         vl_norm_declare(&self->query_norm, inventory, norm_names[0], design->head_size, design->norm);
         vl_norm_declare(&self->key_norm, inventory, norm_names[1], design->head_size, design->norm);

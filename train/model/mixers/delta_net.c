@@ -324,13 +324,15 @@ vl_mixer *vl_delta_net_declare(vl_inventory *inventory, int64_t width, vl_delta_
     self->filter = declare_filter(inventory, channels, sizes.taps);
     self->head_norm =
         declare_vector(inventory, ".linear_attn.norm", ".weight", VL_NORM_WEIGHT, sizes.value_size);
-    vl_linear_declare(&self->base.out, inventory,
-                      &(vl_linear_design){{".linear_attn.out_proj"}, {width}, values});
+    vl_linear_declare(
+        &self->base.out, inventory,
+        &(vl_linear_design){{".linear_attn.out_proj"}, {width}, values, .place = VL_OUT_OF_MIXER});
     vl_linear_declare(&self->in, inventory,
                       &(vl_linear_design){{".linear_attn.in_proj_qkv", ".linear_attn.in_proj_z",
                                            ".linear_attn.in_proj_b", ".linear_attn.in_proj_a"},
                                           {channels, values, sizes.value_heads, sizes.value_heads},
                                           width,
-                                          .pad_outputs = true});
+                                          .pad_outputs = true,
+                                          .place = VL_INTO_MIXER});
     return &self->base;
 }

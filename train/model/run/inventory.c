@@ -39,6 +39,15 @@ vl_layer *vl_inventory_add_layer(vl_inventory *inventory, vl_model_part part, co
     return layer;
 }
 
+int vl_inventory_depth(const vl_inventory *inventory, vl_model_part part)
+{
+    int depth = 0;
+    for (size_t i = 0; i < inventory->layers.count; i++)
+        if (inventory->layers.items[i]->part == part)
+            depth = VL_MAX(depth, inventory->layers.items[i]->from_top);
+    return depth;
+}
+
 vl_module *vl_inventory_add_module(vl_inventory *inventory, const char *name)
 {
     vl_layer *layer = inventory->layers.items[inventory->layers.count - 1];

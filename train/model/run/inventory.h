@@ -33,6 +33,9 @@ VL_NEVER_NULL void *vl_inventory_allocate(vl_inventory *inventory, size_t count,
 vl_layer *vl_inventory_add_layer(vl_inventory *inventory, vl_model_part part, const vl_layer *shared,
                                  const char *name_format, ...) VL_PRINTF(4);
 
+/* How many blocks the tower or the decoder has. That is known from its first block on. */
+int vl_inventory_depth(const vl_inventory *inventory, vl_model_part part);
+
 /* Adds a module to the current layer. A `name` that starts with a dot continues the layer's. */
 vl_module *vl_inventory_add_module(vl_inventory *inventory, const char *name);
 

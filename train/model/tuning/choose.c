@@ -40,10 +40,7 @@ static bool layer_trains(const vl_layer *layer, const vl_tuning_options *tuning)
 static vl_status check_top(const vl_inventory *inventory, vl_model_part part, const char *flag, int64_t top,
                            vl_error *err)
 {
-    int blocks = 0;
-    for (size_t i = 0; i < inventory->layers.count; i++)
-        if (inventory->layers.items[i]->part == part)
-            blocks = VL_MAX(blocks, inventory->layers.items[i]->from_top);
+    int blocks = vl_inventory_depth(inventory, part);
     if (top > blocks)
         return vl_fail(err, VL_USAGE, "--%s is %" PRId64 ", but the model has only %d such layers", flag, top,
                        blocks);
