@@ -168,7 +168,7 @@ __device__ void backward_group(const backward_pass &pass, const seat &mine, para
     float shift = norm.kind == VL_LAYER_NORM ? team_sum(total) * share : 0, stretch = team_sum(along) * share;
 #pragma unroll UNROLLED < FAST>
     for (int h = 0; h < HELD<FAST>; h++) {
-        if (!pass.gradients.x.data || mine.in_row(h).count <= 0)
+        if (mine.in_row(h).count <= 0)
             break;
         float values[CHUNK];
 #pragma unroll
@@ -239,7 +239,7 @@ void norm_forward(const vl_kernels *k, const vl_norm *norm, vl_tensor out, vl_te
 
 void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const vl_norm_gradients *gradients)
 {
-    VL_ASSERT(vl_same_shape(gradients->out, x) && vl_absent_or_like(gradients->x, x));
+    VL_ASSERT(vl_same_shape(gradients->out, x) && vl_same_shape(gradients->x, x));
     VL_ASSERT(vl_absent_or_like(gradients->skip, x) && (norm->statistics || x.rows == 0));
     vl_cuda *cuda = vl_cuda_state(k);
     launch shape = plan(k, norm, x, all_fast(x, gradients->out, gradients->skip, gradients->x), HELD<true>);

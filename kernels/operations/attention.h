@@ -51,15 +51,16 @@ static inline int64_t vl_attention_most_summed_spans(int64_t query_rows)
 }
 
 /* Enough for any back end, so that memory can be planned without a device. Each query of each head has two
- * statistics and a sum. Keys and values have sums if heads share them. */
+ * statistics and a sum. Keys and values have sums if heads share them. A count of additions goes with each.
+ */
 static inline int64_t vl_attention_scratch_bytes(const vl_attention *a)
 {
     int64_t padding =
         VL_ATTENTION_SUM_ROWS * VL_MIN(a->span_count, vl_attention_most_summed_spans(a->queries.rows));
     int64_t width = vl_attention_width(a->head_size);
-    int64_t floats = a->heads * (a->queries.rows + padding) * (2 + width);
+    int64_t floats = a->heads * (a->queries.rows + padding) * (3 + width);
     if (a->heads > a->key_heads)
-        floats += a->key_heads * (a->keys.rows + padding) * 2 * width;
+        floats += a->key_heads * (a->keys.rows + padding) * (1 + 2 * width);
     return vl_round_up(floats * (int64_t)sizeof(float), 256);
 }
 

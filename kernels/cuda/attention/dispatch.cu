@@ -84,8 +84,7 @@ path choose_backward_path(const vl_kernels *k, const vl_attention &a, const vl_a
     path chosen = choose_path(k, a, {a.queries, a.keys, a.values, a.out, g.queries, g.keys, g.values, g.out});
     if (chosen == path::windows && (a.heads > a.key_heads || g.partial)) /* it makes the softmax again */
         return path::sm80;
-    if (chosen == path::sm90 && ((vl_cuda_state(k)->deterministic && !is_wide(a)) ||
-                                 a.span_count > vl_attention_most_summed_spans(a.queries.rows)))
+    if (chosen == path::sm90 && a.span_count > vl_attention_most_summed_spans(a.queries.rows))
         return path::sm80;
     return chosen;
 }

@@ -23,8 +23,8 @@ void run_forward(const vl_kernels *k, const vl_attention &a);
 void run_backward(const vl_kernels *k, const vl_attention &a, const vl_attention_gradients &g);
 } // namespace sm80
 
-/* Needs the same, and Hopper. The backward pass for heads up to 128 alone adds in no fixed order, and takes
- * angles that are angles_fast(). */
+/* Needs the same, and Hopper. The backward pass for heads up to 128 alone takes angles, if they are
+ * angles_fast(), and adds in no fixed order unless the table is deterministic. */
 namespace sm90
 {
 void run_forward(const vl_kernels *k, const vl_attention &a);

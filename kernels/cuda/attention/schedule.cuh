@@ -46,12 +46,14 @@ struct schedule {
     const vl_attention_span *spans;
     int span_count;
     side tiled;
+    bool last_first; /* the order of a head's tiles */
     int tile_rows, heads, section_heads;
     int slots_each; /* if not 0, every span has this many slots, and none is searched for */
     int items;
 
     schedule(const vl_attention &a, side tiled, int tile_rows, int heads)
-        : spans(a.spans), span_count(a.span_count), tiled(tiled), tile_rows(tile_rows), heads(heads)
+        : spans(a.spans), span_count(a.span_count), tiled(tiled), last_first(tiled == side::queries),
+          tile_rows(tile_rows), heads(heads)
     {
         const vl_attention_span &last = a.host_spans[span_count - 1];
         int slots = first_slot(first_row(last, tiled) + row_count(last, tiled), span_count, tile_rows);
@@ -101,7 +103,7 @@ struct schedule {
         int first_head = later / (tiles * section_heads) * section_heads;
         int section = min(section_heads, heads - first_head);
         later -= first_head * tiles;
-        int tile = tiled == side::queries ? later / section : tiles - 1 - later / section;
+        int tile = last_first ? later / section : tiles - 1 - later / section;
         return {span, span_index, first_head + later % section, tile * tile_rows};
     }
 };

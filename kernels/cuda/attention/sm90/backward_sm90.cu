@@ -1,10 +1,14 @@
 /* Flash attention's backward pass for Hopper. An item takes 128 keys past one head's queries, 64 at a step.
  * A block's four groups of warps have these roles:
  *
- *   0     one thread loads tiles;
- *   1     multiplies the scores' gradients by the keys, and adds that to the queries' float32 sums;
+ *   0     one thread loads tiles, and two add what group 1 has staged to the queries' float32 sums;
+ *   1     multiplies the scores' gradients by the keys, and stages that;
  *   2, 3  each recompute the transposed scores of 64 keys, keep those keys' and values' gradients in
- *         registers, and pass the scores' gradients to group 1. Neither waits for the other. */
+ *         registers, and pass the scores' gradients to group 1. Neither waits for the other.
+ *
+ * If ORDERED, each sum gets its additions in the order in which their items are drawn: from the last tile of
+ * keys to the first, and from the last head to the first. Under a causal mask, a later tile also starts at
+ * later queries, so it is ahead of the one that waits for it. */
 #include "kernels/cuda/attention/sm90/items.cuh"
 #include "kernels/cuda/attention/sm90/sums.cuh"
 #include "kernels/cuda/attention/sm90/tiles.cuh"
@@ -16,21 +20,23 @@ namespace
 
 constexpr int KEYS = 128, QUERIES = SUM_ROWS, THREADS = 4 * GROUP_THREADS;
 
-constexpr int STAGES = 3;
+constexpr int STAGES = 3, ADDERS = 2;
 
 template <int WIDTH> struct backward_block {
     static constexpr int PART = WIDTH == 128 ? 64 : WIDTH; /* the columns that group 1 has registers for */
+    static constexpr int PARTS = WIDTH / PART;
     using key_tile = tile<KEYS, WIDTH>;
     using query_tile = tile<QUERIES, WIDTH>;
 
     key_tile keys, values;
     query_tile queries[STAGES], out_gradients[STAGES];
     tile<KEYS, QUERIES> score_gradients[2];
-    sum_tile<PART> staging[2];
+    sum_tile<PART> staging[ADDERS];
     statistics_tile statistics[STAGES];
     item_queue items;
     ring<STAGES> query_ring, out_ring;
     ring<2> gradient_ring;
+    ring<ADDERS> staging_ring;
 };
 
 struct backward_maps {
@@ -42,7 +48,7 @@ __device__ int first_query_tile(const work &w, bool causal)
     return first_query_seeing(w.span, causal, w.row) / QUERIES * QUERIES;
 }
 
-/* In every role, `count` is of the steps that the block has been through. */
+/* Unless a role says otherwise, `count` is of the steps that the block has been through. */
 template <int WIDTH>
 __device__ void load_items(backward_block<WIDTH> &shared, const vl_attention &a, const backward_maps &maps,
                            const item_source &source, const tile_array<statistics_tile> &statistics)
@@ -70,17 +76,16 @@ __device__ void load_items(backward_block<WIDTH> &shared, const vl_attention &a,
 }
 
 template <int WIDTH>
-__device__ void sum_query_gradients(backward_block<WIDTH> &shared, const vl_attention &a, const work &w,
-                                    const tile_array<sum_tile<WIDTH>> &sums, uint32_t &count)
+__device__ void stage_query_gradients(backward_block<WIDTH> &shared, const vl_attention &a, const work &w,
+                                      uint32_t &count)
 {
-    constexpr int PART = backward_block<WIDTH>::PART, PARTS = WIDTH / PART;
-    int strip = uniform(threadIdx.x / 32 % 4), first_query = first_query_tile(w, a.causal);
-    uint32_t end = count + uniform((w.span.queries - first_query + QUERIES - 1) / QUERIES);
-    sum_tile<WIDTH> *sum = &sums.at(w, w.head, first_query);
+    constexpr int PART = backward_block<WIDTH>::PART, PARTS = backward_block<WIDTH>::PARTS;
+    int strip = uniform(threadIdx.x / 32 % 4);
+    uint32_t end = count + uniform((w.span.queries - first_query_tile(w, a.causal) + QUERIES - 1) / QUERIES);
     if (count == end)
         shared.items.release();
 #pragma unroll 1
-    for (; count != end; count++, sum++) {
+    for (; count != end; count++) {
         shared.gradient_ring.await_full(count);
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
@@ -94,11 +99,40 @@ __device__ void sum_query_gradients(backward_block<WIDTH> &shared, const vl_atte
                 if (count + 1 == end)
                     shared.items.release();
             }
-            await_additions<1>();
-            start_addition(&sum->strips[strip][part * PART / 8],
-                           shared.staging[(count * PARTS + part) % 2].strips[strip], gradient);
+            uint32_t place = count * PARTS + part;
+            barrier &staged = shared.staging_ring.await_empty(place);
+            stage(shared.staging[place % ADDERS].strips[strip], gradient);
+            staged.arrive_after_writes();
         }
     }
+}
+
+/* An adder serves one staging buffer. Here `count` is of the parts that have been staged. */
+template <bool ORDERED, int WIDTH>
+__device__ void add_query_gradients(backward_block<WIDTH> &shared, const vl_attention &a, const work &w,
+                                    const backward_scratch<WIDTH> &scratch, int adder, uint32_t &count)
+{
+    constexpr int PART = backward_block<WIDTH>::PART, PARTS = backward_block<WIDTH>::PARTS;
+    shared.items.release();
+    int query = first_query_tile(w, a.causal);
+    sum_tile<WIDTH> *sums = &scratch.queries.at(w, w.head, query);
+    tile_turns *turns = &scratch.query_turns.at(w, w.head, query);
+#pragma unroll 1
+    for (; query < w.span.queries; query += QUERIES, sums++, turns++, count += PARTS) {
+        int part = int((adder - count) % ADDERS);
+        if (part >= PARTS || lane() > 0)
+            continue;
+        if (ORDERED)
+            turns->parts[part].await((keys_seen(w.span, a.causal, query + QUERIES - 1) - 1 - w.row) / KEYS);
+        shared.staging_ring.await_full(count + part);
+        start_addition(*sums, part * PART, shared.staging[adder]);
+        shared.staging_ring.release(count + part);
+        if (ORDERED) {
+            finish_additions();
+            turns->parts[part].pass();
+        }
+    }
+    __syncwarp();
 }
 
 /* A group's keys or values, as the left operand of every step. Narrow heads leave registers to hold them in,
@@ -185,7 +219,7 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
     }
 }
 
-template <int WIDTH>
+template <bool ORDERED, int WIDTH>
 __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_attention &a,
                                     const vl_attention_gradients &g, const backward_scratch<WIDTH> &scratch,
                                     const work &w, uint32_t &count)
@@ -204,12 +238,19 @@ __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_atte
         write_head(head_view(a, g.keys, w.span, side::keys, w.head, key), key_sum);
         write_head(head_view(a, g.values, w.span, side::keys, w.head, key), value_sum);
     } else if (key < w.span.keys) {
-        add_directly(scratch.keys.at(w, key_head_of(a, w.head), key).strips[strip], key_sum);
-        add_directly(scratch.values.at(w, key_head_of(a, w.head), key).strips[strip], value_sum);
+        int members = a.heads / a.key_heads, key_head = w.head / members;
+        sum_turn &turn = scratch.key_turns.at(w, key_head, key).parts[strip];
+        if (ORDERED)
+            turn.await(members - 1 - w.head % members);
+        add_directly(scratch.keys.at(w, key_head, key).strips[strip], key_sum);
+        add_directly(scratch.values.at(w, key_head, key).strips[strip], value_sum);
+        __syncwarp();
+        if (ORDERED && lane() == 0)
+            turn.pass();
     }
 }
 
-template <int WIDTH>
+template <bool ORDERED, int WIDTH>
 __global__ void __launch_bounds__(THREADS, 1)
     backward(const __grid_constant__ vl_attention a, const __grid_constant__ vl_attention_gradients g,
              const __grid_constant__ backward_maps maps, const __grid_constant__ item_source source,
@@ -217,10 +258,11 @@ __global__ void __launch_bounds__(THREADS, 1)
 {
     auto &shared = shared_storage<backward_block<WIDTH>>();
     if (threadIdx.x == 0) {
-        shared.items.own_tiles.initialise(1, 12);
+        shared.items.own_tiles.initialise(1, 12 + ADDERS);
         shared.query_ring.initialise(1, 8);
         shared.out_ring.initialise(1, 8);
         shared.gradient_ring.initialise(8, 4);
+        shared.staging_ring.initialise(4, 1);
         publish_shared_writes();
     }
     __syncthreads();
@@ -231,15 +273,21 @@ __global__ void __launch_bounds__(THREADS, 1)
     uint32_t count = 0;
     if (role == 0) {
         give_up_registers<WIDTH == 128 ? 32 : 40>();
-        if (threadIdx.x == 0)
+        int adder = uniform(threadIdx.x / 32) - 1;
+        if (threadIdx.x == 0) {
             load_items(shared, a, maps, source, scratch.statistics);
+        } else if (adder >= 0 && adder < ADDERS) {
+            shared.items.each(
+                [&](const work &w) { add_query_gradients<ORDERED>(shared, a, w, scratch, adder, count); });
+            finish_additions();
+        }
     } else if (role == 1) {
         give_up_registers<WIDTH == 128 ? 64 : 72>();
-        shared.items.each([&](const work &w) { sum_query_gradients(shared, a, w, scratch.queries, count); });
-        await_additions<0>();
+        shared.items.each([&](const work &w) { stage_query_gradients(shared, a, w, count); });
     } else {
         claim_registers<WIDTH == 128 ? 208 : 200>();
-        shared.items.each([&](const work &w) { write_key_gradients(shared, a, g, scratch, w, count); });
+        shared.items.each(
+            [&](const work &w) { write_key_gradients<ORDERED>(shared, a, g, scratch, w, count); });
     }
 }
 
@@ -255,11 +303,15 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
     backward_maps maps = {
         block::query_tile::map(k, a, a.queries, a.heads), block::query_tile::map(k, a, g.out, a.heads),
         block::key_tile::map(k, a, a.keys, a.key_heads), block::key_tile::map(k, a, a.values, a.key_heads)};
-    item_source source(k, schedule(a, side::keys, KEYS, a.heads));
+    bool ordered = vl_cuda_state(k)->deterministic;
+    schedule items(a, side::keys, KEYS, a.heads);
+    items.last_first = ordered;
+    item_source source(k, items, ordered);
     vl_attention_gradients unrotated = g;
     if (g.angles.data)
         unrotated.keys.largest = nullptr;
-    launch(k, backward<WIDTH>, source.blocks, THREADS, sizeof(block), a, unrotated, maps, source, scratch);
+    launch(k, ordered ? backward<true, WIDTH> : backward<false, WIDTH>, source.blocks, THREADS, sizeof(block),
+           a, unrotated, maps, source, scratch);
 
     bool keys_summed = a.heads > a.key_heads;
     roundings<WIDTH> all = {{{queries, scratch.queries, g.queries, g.angles, a.scale},

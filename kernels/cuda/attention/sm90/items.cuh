@@ -9,19 +9,26 @@ namespace attention::sm90
 
 struct item_source {
     schedule tiles;
-    unsigned *drawn; /* beyond the first item of each block */
+    unsigned *drawn;
     int blocks;
+    int dealt; /* so many items go to the blocks of their numbers, and are not drawn */
 
-    item_source(const vl_kernels *k, const schedule &tiles)
+    /* An item that `waits` for earlier ones is never dealt, since a block may start only once others end. */
+    item_source(const vl_kernels *k, const schedule &tiles, bool waits = false)
         : tiles(tiles), drawn(vl_cuda_state(k)->draws),
-          blocks(VL_MIN(tiles.items, vl_cuda_state(k)->processors))
+          blocks(VL_MIN(tiles.items, vl_cuda_state(k)->processors)), dealt(waits ? 0 : blocks)
     {
     }
 
-    /* One draw follows each item, so the last brings the counter round to 0. */
+    __device__ int first() const
+    {
+        return dealt ? int(blockIdx.x) : next();
+    }
+
+    /* Each block draws once in vain, and the last of those draws brings the counter round to 0. */
     __device__ int next() const
     {
-        return int(gridDim.x + atomicInc(drawn, unsigned(tiles.items - 1)));
+        return dealt + int(atomicInc(drawn, unsigned(tiles.items - dealt + blocks - 1)));
     }
 };
 
@@ -42,7 +49,7 @@ struct item_queue {
             full.arrive_expecting(bytes);
             return full;
         };
-        for (int item = blockIdx.x; item < source.tiles.items; item = source.next())
+        for (int item = source.first(); item < source.tiles.items; item = source.next())
             if (work w = source.tiles.find(item); w.row >= 0)
                 load(w, [&](int bytes) -> barrier & { return announce(w, bytes); });
         announce(work{{}, 0, 0, -1}, 0);

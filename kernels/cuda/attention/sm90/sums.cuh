@@ -21,6 +21,29 @@ template <int WIDTH> struct sum_tile {
     sum_piece strips[SUM_ROWS / 16][WIDTH / 8];
 };
 
+/* Counts the additions that a sum has had, where their order is fixed. One thread uses it. */
+struct sum_turn {
+    int taken;
+
+    __device__ void await(int turn) const
+    {
+        int seen;
+        do
+            asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&taken) : "memory");
+        while (seen != turn);
+    }
+
+    __device__ void pass()
+    {
+        asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&taken) : "memory");
+    }
+};
+
+/* For the parts of a sum_tile that are added to separately. */
+struct tile_turns {
+    sum_turn parts[SUM_ROWS / 16];
+};
+
 /* A T for each head and each SUM_ROWS rows of each span. */
 template <typename T> struct tile_array {
     T *tiles;
@@ -38,6 +61,7 @@ template <typename T> struct tile_array {
 template <int WIDTH> struct backward_scratch {
     tile_array<statistics_tile> statistics;
     tile_array<sum_tile<WIDTH>> queries, keys, values;
+    tile_array<tile_turns> query_turns, key_turns;
     char *end;
 
     backward_scratch(const vl_attention &a, void *memory) : end(static_cast<char *>(memory))
@@ -47,6 +71,8 @@ template <int WIDTH> struct backward_scratch {
         carve(queries, side::queries, a.queries.rows, a.span_count, a.heads);
         carve(keys, side::keys, a.keys.rows, a.span_count, shared_heads);
         carve(values, side::keys, a.keys.rows, a.span_count, shared_heads);
+        carve(query_turns, side::queries, a.queries.rows, a.span_count, a.heads);
+        carve(key_turns, side::keys, a.keys.rows, a.span_count, shared_heads);
     }
 
   private:
@@ -75,32 +101,37 @@ template <int COLUMNS> __device__ void add_directly(sum_piece *sums, const fragm
     }
 }
 
-/* Waits until all but the warp's latest PENDING additions have left shared memory. */
-template <int PENDING> __device__ void await_additions()
-{
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
-    __syncwarp();
-}
-
-/* The same through the copy engine, by way of `staging` in shared memory. In a loop, this is faster. */
-template <int COLUMNS>
-__device__ void start_addition(sum_piece *sums, sum_piece *staging, const fragment<COLUMNS> &x)
+/* The same through the copy engine, which is faster in a loop. A warp stages its fragment in shared memory,
+ */
+template <int COLUMNS> __device__ void stage(sum_piece *staging, const fragment<COLUMNS> &x)
 {
 #pragma unroll
     for (int piece = 0; piece < COLUMNS / 8; piece++)
         staging[piece].lanes[lane()] = piece_of(x, piece);
-    publish_shared_writes();
-    __syncwarp();
-    if (lane() == 0)
-        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
-                     "cp.async.bulk.commit_group;" ::"l"(sums),
-                     "r"(shared_address(staging)), "n"(COLUMNS / 8 * sizeof(sum_piece))
+}
+
+/* and one thread adds a staged tile to the columns of `sums` from `column` on. It returns once the tile has
+ * left shared memory. */
+template <int WIDTH, int COLUMNS>
+__device__ void start_addition(sum_tile<WIDTH> &sums, int column, const sum_tile<COLUMNS> &staged)
+{
+#pragma unroll
+    for (int strip = 0; strip < SUM_ROWS / 16; strip++)
+        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                         &sums.strips[strip][column / 8]),
+                     "r"(shared_address(staged.strips[strip])), "n"(sizeof *staged.strips)
                      : "memory");
+    asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void finish_additions()
+{
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 constexpr int PREPARING_THREADS = 4 * SUM_ROWS;
 
-/* Writes the queries' statistics, and clears all the sums. */
+/* Writes the queries' statistics, and clears all the sums and turns. */
 template <int WIDTH>
 __global__ void __launch_bounds__(PREPARING_THREADS)
     prepare_queries(const vl_attention a, const vl_attention_gradients g, const schedule tiles,
