@@ -65,6 +65,7 @@ struct vl_kernels {
     const struct vl_cross_entropy_kernels *cross_entropy;
     const struct vl_delta_rule_kernels *delta_rule;
     const struct vl_dropout_kernels *dropout;
+    const struct vl_dropped_matmul_kernels *dropped_matmul;
     const struct vl_fp8_kernels *fp8;
     const struct vl_gate_kernels *gate;
     const struct vl_gather_kernels *gather;

@@ -39,9 +39,15 @@ VL_INLINE uint64_t vl_rounding_noise(uint64_t key, uint64_t element)
     return vl_random(key, element / 4) >> (element % 4 * 16);
 }
 
-VL_INLINE bool vl_dropped(uint64_t row_key, int64_t column, float probability)
+/* An element is dropped if a draw of 24 bits lies below this. */
+VL_INLINE uint32_t vl_dropout_threshold(float probability)
 {
-    return (float)(uint32_t)(vl_random(row_key, (uint64_t)column) >> 40) * 0x1p-24f < probability;
+    return (uint32_t)ceilf(probability * 0x1p24f);
+}
+
+VL_INLINE bool vl_dropped(uint64_t row_key, int64_t column, uint32_t threshold)
+{
+    return (uint32_t)(vl_random(row_key, (uint64_t)column) >> 40) < threshold;
 }
 
 VL_INLINE float vl_dropout_scale(float probability)

@@ -1,4 +1,5 @@
 /* The light layers between matmuls: patches, rotary positions, activations and dropout. */
+#include "kernels/common/dropped.h"
 #include "kernels/cpu/operations.h"
 
 typedef struct {
@@ -172,9 +173,10 @@ static void drop_run(const void *context, vl_cpu_run run)
     const dropout_pass *pass = context;
     float values[VL_RUN], probability = pass->dropout->probability, scale = vl_dropout_scale(probability);
     uint64_t key = pass->dropout->row_keys[run.row] + pass->dropout->key;
+    uint32_t threshold = vl_dropout_threshold(probability);
     vl_cpu_load(values, pass->x, run);
     for (int i = 0; i < run.count; i++)
-        values[i] = vl_dropped(key, run.column + i, probability) ? 0 : values[i] * scale;
+        values[i] = vl_dropped(key, run.column + i, threshold) ? 0 : values[i] * scale;
     vl_cpu_accumulate(&pass->out, run, values);
 }
 
@@ -193,8 +195,12 @@ void vl_cpu_add_layers(vl_kernels *k)
                                                              .swiglu = swiglu,
                                                              .swiglu_backward = swiglu_backward};
     static const vl_dropout_kernels dropout_kernels = {.run = drop_out};
+    static const vl_dropped_matmul_kernels dropped_matmul_kernels = {.forward = vl_drop_then_matmul,
+                                                                     .backward = vl_matmul_then_drop,
+                                                                     .accumulate = vl_drop_then_accumulate};
     k->patches = &patches_kernels;
     k->rotary = &rotary_kernels;
     k->activation = &activation_kernels;
     k->dropout = &dropout_kernels;
+    k->dropped_matmul = &dropped_matmul_kernels;
 }

@@ -189,7 +189,9 @@ struct drop {
         float values[CHUNK];
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
-            values[i] = vl_dropped(key, at.column + i, dropout.probability) ? 0 : inputs[i] * scale;
+            values[i] = vl_dropped(key, at.column + i, vl_dropout_threshold(dropout.probability))
+                            ? 0
+                            : inputs[i] * scale;
         accumulate(out, at, before, values);
     }
 };

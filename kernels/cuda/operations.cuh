@@ -5,6 +5,7 @@
 
 /* Each fills in its part of the table. */
 void vl_cuda_add_matmuls(vl_kernels *k);
+void vl_cuda_add_dropped_matmuls(vl_kernels *k);
 void vl_cuda_add_prefix_attention(vl_kernels *k);
 void vl_cuda_add_norms(vl_kernels *k);
 void vl_cuda_add_layers(vl_kernels *k);

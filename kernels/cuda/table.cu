@@ -355,6 +355,7 @@ static void fill_table(vl_kernels *k)
     vl_cuda_add_prefix_attention(k);
     vl_cuda_add_norms(k);
     vl_cuda_add_layers(k);
+    vl_cuda_add_dropped_matmuls(k);
     vl_cuda_add_rows(k);
     vl_cuda_add_training(k);
     vl_cuda_add_fp8(k);

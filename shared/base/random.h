@@ -10,13 +10,17 @@
 #define VL_INLINE static inline
 #endif
 
+#define VL_RANDOM_STEP UINT64_C(0x9e3779b97f4a7c15)
+#define VL_RANDOM_FIRST_FACTOR UINT64_C(0xbf58476d1ce4e5b9)
+#define VL_RANDOM_SECOND_FACTOR UINT64_C(0x94d049bb133111eb)
+
 /* SplitMix64's output at place `counter` of the stream `key`. The result serves as a key too:
  * vl_random(vl_random(seed, epoch), record). */
 VL_INLINE uint64_t vl_random(uint64_t key, uint64_t counter)
 {
-    uint64_t bits = key + (counter + 1) * 0x9e3779b97f4a7c15u;
-    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9u;
-    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebu;
+    uint64_t bits = key + (counter + 1) * VL_RANDOM_STEP;
+    bits = (bits ^ (bits >> 30)) * VL_RANDOM_FIRST_FACTOR;
+    bits = (bits ^ (bits >> 27)) * VL_RANDOM_SECOND_FACTOR;
     return bits ^ (bits >> 31);
 }
 

@@ -1,4 +1,5 @@
 /* Cases for patches, rotary positions, activations and dropout. */
+#include "kernels/operations/dropped_matmul.h"
 #include "tests/kernels/trial.h"
 
 #include "shared/base/random.h"
@@ -137,6 +138,37 @@ static void dropout_share(trial *t, const vl_kernels *k, const int64_t *sizes)
                  (long)count);
 }
 
+/* rows, columns, rank, pieces, whether the masks are kept, whether to add to A's gradient */
+static void dropped_matmuls(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t rows = sizes[0], columns = sizes[1], ranks = sizes[2] * sizes[3];
+    vl_dropped_layers layers = {
+        trial_input(t, k->dtype, ranks, columns, 0.1f), (int)sizes[3], {make_dropout(t, rows, 0.3f)}};
+    for (int i = 1; i < layers.pieces; i++)
+        layers.dropouts[i] = (vl_dropout){0.3f, (uint64_t)i << 20, layers.dropouts[0].row_keys};
+    layers.scratch = vl_matrix(trial_scratch(t, rows * columns * 4), k->dtype, rows, columns);
+    layers.masks = sizes[4] ? trial_scratch(t, vl_dropped_mask_bytes(layers.pieces, rows, columns)) : NULL;
+    /* In the worst layout, the forward pass takes other kernels than the backward pass. */
+    vl_tensor low = trial_output(t, "low", k->dtype, rows, ranks, 1.4 * BF16_ERROR);
+    trial_limit_layout(t, sizes[4] ? PADDED : SKEWED);
+    vl_tensor x = trial_input(t, k->dtype, rows, columns, 1),
+              d_low = trial_input(t, k->dtype, rows, ranks, 1);
+    vl_tensor dx = trial_output(t, "x's gradient", k->dtype, rows, columns, 2 * BF16_ERROR);
+    vl_accumulator da = {trial_input(t, VL_F32, ranks, columns, 1), !sizes[5]};
+    trial_changes(t, "A's gradient", da.tensor, BF16_ERROR);
+    while (trial_repeat(t, "forward", 0, vl_bytes_of(x)))
+        vl_op_dropped_matmul(k, &layers, low, x, da.empty ? 1 : 0.5f);
+    while (trial_repeat(t, "x's gradient", 0, vl_bytes_of(x)))
+        vl_op_dropped_matmul_backward(k, &layers, dx, d_low);
+    while (trial_repeat(t, "A's gradient", 0, vl_bytes_of(x)))
+        vl_op_accumulate_dropped_matmul(k, &layers, da, d_low, x);
+    if (!da.empty)
+        return;
+    trial_objective(t, low, d_low);
+    trial_gradient(t, x, dx);
+    trial_gradient(t, layers.a, da.tensor);
+}
+
 const kernel_case layer_cases[] = {
     {"patches/picture", QUICK, patches, {1, 56, 84, 14, 2, 2}},
     {"patches/odd clip, spare columns", QUICK, patches, {3, 12, 18, 3, 2, 2, 11}},
@@ -158,6 +190,20 @@ const kernel_case layer_cases[] = {
     {"swiglu/plain", QUICK, swiglu, {140, 264, NO_OUTPUT}},
     {"swiglu/ragged", QUICK, swiglu, {21, 43, OUTPUT_AGAIN, true}},
     {"swiglu/in place", QUICK, swiglu, {50, 96, OUTPUT_IN_PLACE, true}},
+    {"dropped/rank 16", QUICK, dropped_matmuls, {301, 200, 16, 3, true}},
+    {"dropped/rank 8, drawn again", QUICK, dropped_matmuls, {45, 72, 8, 2, false, true}},
+    {"dropped/rank 64", QUICK, dropped_matmuls, {530, 264, 64, 2, true, true}},
+    {"dropped/rank 88, drawn again", QUICK, dropped_matmuls, {70, 136, 88, 4}},
+    {"dropped/rank 136", FULL, dropped_matmuls, {33, 456, 136, 1, true}},
+    {"dropped/ragged", FULL, dropped_matmuls, {19, 45, 5, 2, true}},
+    {"dropped/one row", FULL, dropped_matmuls, {1, 8, 24, 1, true}},
+    {"dropped/no rows", FULL, dropped_matmuls, {0, 64, 16, 2, true}},
+    {"dropped/2B qkv", LARGE, dropped_matmuls, {5003, 1536, 64, 3, true}},
+    {"dropped/2B down", LARGE, dropped_matmuls, {4401, 8960, 16, 1, false, true}},
+    {"dropped/8960, rank 64", TIMED, dropped_matmuls, {PACK_TOKENS, 8960, 64, 1, true, true}},
+    {"dropped/8960, rank 16", TIMED, dropped_matmuls, {PACK_TOKENS, 8960, 16, 1, true, true}},
+    {"dropped/1536, 3 of rank 64", TIMED, dropped_matmuls, {PACK_TOKENS, 1536, 64, 3, true, true}},
+    {"dropped/1536, rank 64", TIMED, dropped_matmuls, {PACK_TOKENS, 1536, 64, 1, true, true}},
     {"dropout/first", QUICK, dropout, {35, 1048, 10}},
     {"dropout/added, ragged", QUICK, dropout, {22, 37, 50, true}},
     {"dropout/all", FULL, dropout, {4, 16, 100}},

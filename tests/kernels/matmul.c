@@ -174,9 +174,13 @@ static void activated_backward(trial *t, const vl_kernels *k, const int64_t *siz
     bool gated = sizes[4] == VL_SWIGLU;
     vl_matmul p = operands(t, k, sizes);
     vl_tensor inner = trial_input(t, k->dtype, rows, gated ? 2 * columns : columns, 1), again = {0};
-    p.out = gated && !(flags & KEEP)
+    p.out = (gated && !(flags & KEEP)) || flags & IN_PLACE
                 ? vl_matrix(trial_scratch(t, rows * columns * 4), k->dtype, rows, columns)
                 : trial_output(t, "", k->dtype, rows, columns, 0);
+    if (flags & (ADDEND | IN_PLACE))
+        p.addend = trial_input(t, k->dtype, rows, columns, 1);
+    if (flags & IN_PLACE)
+        p.out = p.addend;
     vl_tensor *gradient = gated ? &inner : &p.out;
     trial_changes(t, "the gradient", *gradient, BF16_ERROR);
     if (flags & KEEP) {
@@ -323,6 +327,9 @@ const kernel_case matmul_cases[] = {
      FULL,
      activated_backward,
      {140, 272, 160, LINEAR | FP8 | E5M2 | PEAK, VL_QUICK_GELU}},
+    {"activated back/gated, addend", QUICK, activated_backward, {140, 328, 72, ADDEND, VL_SWIGLU}},
+    {"activated back/gated, in place", QUICK, activated_backward, {270, 264, 72, IN_PLACE | KEEP, VL_SWIGLU}},
+    {"activated back/GELU, in place", FULL, activated_backward, {131, 520, 200, IN_PLACE, VL_GELU_TANH}},
     {"activated back/ragged", FULL, activated_backward, {21, 37, 19, SCALED, VL_GELU}},
     {"activated back/fp8", QUICK, activated_backward, {140, 272, 160, LINEAR | FP8 | E5M2 | KEEP, VL_SWIGLU}},
     {"activated back/2B decoder", LARGE, activated_backward, {1100, 8960, 1536, KEEP, VL_SWIGLU}},
@@ -350,6 +357,7 @@ const kernel_case matmul_cases[] = {
     {"rotated/3B", TIMED, rotated, {PACK_TOKENS / 2, 2560, 2048, LINEAR | BIAS, 128, 2304}},
     {"rotated/7B", TIMED, rotated, {PACK_TOKENS / 4, 4608, 3584, LINEAR | BIAS, 128, 4096}},
     {"thin/8960", TIMED, two_gradients, {PACK_TOKENS, 16, 8960, IN_PLACE}},
+    {"thin/8960, rank 64", TIMED, two_gradients, {PACK_TOKENS, 64, 8960, IN_PLACE}},
     {"thin/1536", TIMED, two_gradients, {PACK_TOKENS, 16, 1536, IN_PLACE}},
     {"matmul/among short kernels", TIMED, every_algorithm, {PACK_TOKENS / 4, 1536, 1536, LINEAR}},
     {"matmul/3B tower out", TIMED, matmul, {PACK_PATCHES / 2, 1280, 1280, LINEAR | BIAS | IN_PLACE}},
@@ -412,6 +420,7 @@ const kernel_case matmul_cases[] = {
      {PACK_TOKENS, 17920, 1536, LINEAR | FP8 | KEEP | PEAK, VL_SWIGLU}},
     {"activated back/tower", TIMED, activated_backward, {PACK_PATCHES, 5120, 1280, 0, VL_QUICK_GELU}},
     {"activated back/2B", TIMED, activated_backward, {PACK_TOKENS, 8960, 1536, 0, VL_SWIGLU}},
+    {"activated back/2B, addend", TIMED, activated_backward, {PACK_TOKENS, 8960, 1536, ADDEND, VL_SWIGLU}},
     {"activated back/2B, again", TIMED, activated_backward, {PACK_TOKENS, 8960, 1536, KEEP, VL_SWIGLU}},
     {"activated back/7B", TIMED, activated_backward, {PACK_TOKENS / 2, 18944, 3584, 0, VL_SWIGLU}},
     {"activated back/fp8, tower",

@@ -5,6 +5,8 @@
 #include "kernels/cuda/matmul/pipeline.cuh"
 #include "kernels/cuda/rotary.cuh"
 
+#include <algorithm>
+
 using pipeline::BATCH, pipeline::operands, pipeline::result;
 
 namespace
@@ -97,6 +99,39 @@ struct slope_backward : elementwise {
     }
 };
 
+/* Another epilogue, after the matmul's addend. */
+template <typename Rest> struct after_addend : elementwise {
+    static constexpr int INPUTS = Rest::INPUTS + 1;
+    float *largest[2];
+    vl_tensor inputs[INPUTS];
+    Rest rest;
+
+    after_addend(vl_tensor addend, const Rest &rest) : largest{rest.largest[0], rest.largest[1]}, rest(rest)
+    {
+        std::copy_n(rest.inputs, Rest::INPUTS, inputs);
+        inputs[Rest::INPUTS] = addend;
+    }
+
+    static __device__ uint32_t sum_of_pairs(uint32_t a, uint32_t b)
+    {
+        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        return a;
+    }
+
+    __device__ void finish(const result (&chunks)[BATCH], peak *peaks) const
+    {
+        result sums[BATCH];
+#pragma unroll
+        for (int c = 0; c < BATCH; c++) {
+            uint4 a = chunks[c].values.bits, b = chunks[c].inputs[Rest::INPUTS].bits;
+            sums[c] = chunks[c];
+            sums[c].values.bits = {sum_of_pairs(a.x, b.x), sum_of_pairs(a.y, b.y), sum_of_pairs(a.z, b.z),
+                                   sum_of_pairs(a.w, b.w)};
+        }
+        rest.finish(sums, peaks);
+    }
+};
+
 struct accumulation : elementwise {
     static constexpr int INPUTS = 1;
     float *largest[2];
@@ -174,10 +209,13 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_matmul *matmu
     vl_tensor gradient = gated ? inner : matmul->out,
               up = gated ? vl_columns(inner, width, width) : vl_tensor{};
     auto run = [&](const auto &epilogue) {
+        if (matmul->addend.data)
+            return pipeline::run<operands<VL_BF16, false, true>>(k, *matmul, 0,
+                                                                 after_addend(matmul->addend, epilogue));
         return pipeline::run<operands<VL_BF16, false, true>>(k, *matmul, 0, epilogue) ||
                pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *matmul, 0, epilogue);
     };
-    if (matmul->addend.data || !all_fast(matmul->out, inner, activated))
+    if (!all_fast(matmul->out, matmul->addend, inner, activated))
         return false;
     if (activated.data)
         return run(activation_backward{

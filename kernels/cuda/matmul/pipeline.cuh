@@ -50,12 +50,12 @@ struct job {
 };
 
 /* An epilogue gets the chunks of two rows at once, each row's left before its right. */
-constexpr int BATCH = 4;
+constexpr int BATCH = 4, MOST_INPUTS = 3;
 
 /* A chunk of the matmul, with those of the epilogue's inputs. Its count is 0 outside the result. */
 struct result {
     place at;
-    chunk<true> values, inputs[2];
+    chunk<true> values, inputs[MOST_INPUTS];
 };
 
 template <int WIDTH, bool TRANSPOSED>
@@ -415,7 +415,7 @@ template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epi
 
 /* What the epilogue reads for one batch. An input that is left out stays zero. */
 struct batch_inputs {
-    chunk<true> chunks[BATCH][2] = {};
+    chunk<true> chunks[BATCH][MOST_INPUTS] = {};
 
     template <typename Epilogue> __device__ void load(const Epilogue &epilogue, const share &mine, int row)
     {
@@ -439,7 +439,7 @@ __device__ inline void read_batch(result (&batch)[BATCH], const half_side (&side
         const uint4 *pieces = reinterpret_cast<const uint4 *>(&sides[c % 2]) + line * share::LANES;
         batch[c] = {mine.at(row, c % 2),
                     {pieces[mine.piece ^ line % share::LANES]},
-                    {inputs.chunks[c][0], inputs.chunks[c][1]}};
+                    {inputs.chunks[c][0], inputs.chunks[c][1], inputs.chunks[c][2]}};
     }
 }
 

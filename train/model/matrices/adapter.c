@@ -1,6 +1,6 @@
 #include "train/model/matrices/adapter.h"
 
-#include "kernels/operations/dropout.h"
+#include "kernels/operations/dropped_matmul.h"
 
 #include <math.h>
 
@@ -50,40 +50,37 @@ static vl_tensor low_of(const vl_adapter *adapter, int piece, vl_tensor low)
     return vl_columns(low, piece * rank, rank);
 }
 
-static vl_tensor a_of(const vl_adapter *adapter, int piece, vl_tensor a)
-{
-    int64_t rank = vl_padded_rank(&adapter->design);
-    return vl_rows(a, piece * rank, rank);
-}
-
 static vl_tensor outputs_of(const vl_adapted_piece *piece, vl_tensor y)
 {
     return vl_columns(y, piece->first_output, piece->b->rows);
 }
 
-static void drop(const vl_runner *run, const vl_adapter *adapter, int piece, vl_accumulator out, vl_tensor x)
+/* The caller drops its scratch. x may be its gradient. */
+static vl_dropped_layers describe_dropped(vl_runner *run, const vl_adapter *adapter, vl_tensor x)
 {
-    vl_dropout dropout = {adapter->design.dropout, adapter->pieces[piece].key,
-                          adapter->row_keys ? adapter->row_keys->device : run->row_keys};
-    vl_op_dropout(run->k, &dropout, out, x);
+    _Static_assert((int)VL_MAX_PIECES <= (int)VL_MOST_DROPPED_PIECES, "each piece has a dropout");
+    vl_dropped_layers layers = {vl_weights_in(run, adapter->a), adapter->count,
+                                .scratch = vl_take(run, x.rows, x.columns, VL_SCRATCH),
+                                .masks = adapter->saved_masks};
+    for (int i = 0; i < adapter->count; i++)
+        layers.dropouts[i] = (vl_dropout){adapter->design.dropout, adapter->pieces[i].key,
+                                          adapter->row_keys ? adapter->row_keys->device : run->row_keys};
+    return layers;
 }
 
-void vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor low, vl_tensor x)
+void vl_adapter_low(vl_runner *run, vl_adapter *adapter, vl_tensor low, vl_tensor x)
 {
-    const vl_kernels *k = run->k;
-    vl_tensor a = vl_weights_in(run, adapter->a);
     float scale = adapter->design.scale;
     if (!vl_adapter_drops(run, adapter)) {
-        vl_op_matmul(k, &(vl_matmul){low, x, a, .transpose_b = true, .scale = scale});
+        vl_op_matmul(run->k, &(vl_matmul){low, x, vl_weights_in(run, adapter->a), .transpose_b = true,
+                                          .scale = scale});
         return;
     }
+    int64_t mask_bytes = vl_dropped_mask_bytes(adapter->count, x.rows, x.columns);
+    adapter->saved_masks = run->keeping == VL_KEEP_ALL ? vl_take_bytes(run, mask_bytes, VL_KEPT) : NULL;
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor dropped = vl_take(run, x.rows, x.columns, VL_SCRATCH);
-    for (int i = 0; i < adapter->count; i++) {
-        drop(run, adapter, i, vl_into(dropped), x);
-        vl_op_matmul(k, &(vl_matmul){low_of(adapter, i, low), dropped, a_of(adapter, i, a),
-                                     .transpose_b = true, .scale = scale});
-    }
+    vl_dropped_layers layers = describe_dropped(run, adapter, x);
+    vl_op_dropped_matmul(run->k, &layers, low, x, scale);
     vl_drop_scratch(run, mark);
 }
 
@@ -120,12 +117,8 @@ void vl_adapter_dropped_gradient(vl_runner *run, const vl_adapter *adapter, vl_t
                                  vl_tensor low_gradient)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor a = vl_weights_in(run, adapter->a);
-    vl_tensor share = vl_take(run, dx.rows, dx.columns, VL_SCRATCH);
-    for (int i = 0; i < adapter->count; i++) {
-        vl_op_matmul(run->k, &(vl_matmul){share, low_of(adapter, i, low_gradient), a_of(adapter, i, a)});
-        drop(run, adapter, i, i == 0 ? vl_into(dx) : vl_onto(dx), share);
-    }
+    vl_dropped_layers layers = describe_dropped(run, adapter, dx);
+    vl_op_dropped_matmul_backward(run->k, &layers, dx, low_gradient);
     vl_drop_scratch(run, mark);
 }
 
@@ -138,11 +131,7 @@ void vl_adapter_backward_a(vl_runner *run, const vl_adapter *adapter, vl_tensor 
         return;
     }
     vl_mark mark = vl_mark_arena(run);
-    vl_tensor dropped = vl_take(run, x.rows, x.columns, VL_SCRATCH);
-    for (int i = 0; i < adapter->count; i++) {
-        vl_accumulator rows = {a_of(adapter, i, da.tensor), da.empty};
-        drop(run, adapter, i, vl_into(dropped), x);
-        vl_op_accumulate_matmul(k, rows, low_of(adapter, i, low_gradient), dropped, 1);
-    }
+    vl_dropped_layers layers = describe_dropped(run, adapter, x);
+    vl_op_accumulate_dropped_matmul(k, &layers, da, low_gradient, x);
     vl_drop_scratch(run, mark);
 }

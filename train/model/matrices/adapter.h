@@ -27,6 +27,7 @@ typedef struct {
     const vl_staged *row_keys; /* NULL for the layer's */
     int count;
     vl_adapted_piece pieces[VL_MAX_PIECES];
+    void *saved_masks; /* dropout's; NULL unless the forward pass kept them */
 } vl_adapter;
 
 /* Adds one of an adapter's two matrices, to be trained, as the piece that peft names for that role. */
@@ -41,7 +42,7 @@ static inline bool vl_adapter_drops(const vl_runner *run, const vl_adapter *adap
     return run->training && adapter->design.dropout > 0;
 }
 
-void vl_adapter_low(vl_runner *run, const vl_adapter *adapter, vl_tensor low, vl_tensor x);
+void vl_adapter_low(vl_runner *run, vl_adapter *adapter, vl_tensor low, vl_tensor x);
 
 /* Writes the Bs as the blocks of one block-diagonal matrix, which must be zero between them. */
 void vl_adapter_write_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor joined);
