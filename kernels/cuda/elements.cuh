@@ -41,6 +41,16 @@ static inline __device__ uint32_t bf16_pair(float low, float high)
     return pair;
 }
 
+/* Of two chunks of bf16. The sum is a multiply-add by 1, which sm_80 has too. */
+static inline __device__ uint4 sum_of_chunks(uint4 a, uint4 b)
+{
+    auto sum = [](uint32_t left, uint32_t right) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(left) : "r"(0x3f803f80), "r"(right));
+        return left;
+    };
+    return {sum(a.x, b.x), sum(a.y, b.y), sum(a.z, b.z), sum(a.w, b.w)};
+}
+
 static inline __device__ float element(const vl_tensor &x, int64_t row, int64_t column)
 {
     int64_t at = row * x.stride + column;
@@ -266,18 +276,18 @@ struct chunk_grid {
     bool raises;       /* they already hold peaks, which stand unless these are higher */
 };
 
-constexpr int CHUNK_THREADS = 256, CHUNKS_PER_THREAD = 4;
+constexpr int CHUNK_THREADS = 256, MOST_TURNS = 4;
 
 template <bool FAST, typename Operation>
 __global__ void __launch_bounds__(CHUNK_THREADS)
-    chunk_kernel(const __grid_constant__ Operation operation, const chunk_grid grid)
+    chunk_kernel(const __grid_constant__ Operation operation, const chunk_grid grid, int turns)
 {
     unsigned across = unsigned((grid.columns + CHUNK - 1) / CHUNK), total = across * unsigned(grid.rows);
-    unsigned index = blockIdx.x * (CHUNK_THREADS * CHUNKS_PER_THREAD) + threadIdx.x;
+    unsigned index = blockIdx.x * CHUNK_THREADS * turns + threadIdx.x;
     peak peaks[2];
     await_earlier_kernels();
 #pragma unroll 1
-    for (int turn = 0; turn < CHUNKS_PER_THREAD && index < total; turn++, index += CHUNK_THREADS) {
+    for (int turn = 0; turn < turns && index < total; turn++, index += CHUNK_THREADS) {
         place at = {index / across, int64_t(index % across) * CHUNK, CHUNK};
         if (!FAST && grid.columns - at.column < CHUNK)
             at.count = int(grid.columns - at.column);
@@ -295,8 +305,10 @@ static void each_chunk(const vl_kernels *k, const char *name, chunk_grid grid, c
         clear_largest(k, grid.raises ? nullptr : largest);
     int64_t total = grid.rows * vl_divide_up(grid.columns, CHUNK);
     VL_ASSERT(total <= INT32_MAX);
-    unsigned blocks = unsigned(vl_divide_up(total, CHUNK_THREADS * CHUNKS_PER_THREAD));
-    launch_early(k, name, chunk_kernel<FAST, Operation>, {blocks, CHUNK_THREADS}, operation, grid);
+    /* A thread's turns each wait for memory, so it takes only one until the card is full. */
+    int turns = int(VL_MIN(1 + total / (4 * CHUNK_THREADS * vl_cuda_state(k)->processors), MOST_TURNS));
+    unsigned blocks = unsigned(vl_divide_up(total, CHUNK_THREADS * turns));
+    launch_early(k, name, chunk_kernel<FAST, Operation>, {blocks, CHUNK_THREADS}, operation, grid, turns);
 }
 
 template <typename Operation>

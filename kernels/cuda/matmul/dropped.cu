@@ -1,21 +1,13 @@
-/* Thin matmuls with dropout on the wide tensor, which goes straight between memory and registers.
- *
- * A lane holds patches of it, each a chunk of four rows, whose mask is one word. A matmul may take its rows,
- * columns and terms in any order, so each kernel numbers them as the lanes happen to hold them. */
-#include "kernels/cuda/tensor_cores/fragments.cuh"
+/* Thin matmuls with dropout on the wide tensor. A matmul may take its rows, columns and terms in any order,
+ * so each kernel numbers them as the lanes happen to hold them. */
+#include "kernels/cuda/matmul/patches.cuh"
 
-#include <cuda_bf16.h>
-
-extern "C" {
-#include "kernels/common/dropped.h"
-}
-
-using tensor_cores::lane, tensor_cores::mma;
+using namespace patches;
 
 namespace
 {
 
-constexpr int PATCH_ROWS = 4, WARPS = 4, THREADS = WARPS * WARP;
+constexpr int WARPS = 4, THREADS = WARPS * WARP;
 constexpr int NARROW = 16, WIDE = 64; /* the ranks that a block can take; a larger one is cut up */
 
 __device__ int quad()
@@ -27,46 +19,6 @@ __device__ int in_quad()
 {
     return lane() % 4;
 }
-
-/* COUNT values of a row, in pairs. They are zeros unless `inside`. */
-template <int COUNT> struct alignas(2 * COUNT) values {
-    uint32_t pairs[COUNT / 2];
-
-    static __device__ values at(const vl_tensor &x, int row, int column, bool inside)
-    {
-        return inside ? *reinterpret_cast<const values *>(address<uint16_t>(x, {row, column})) : values{};
-    }
-
-    /* Value i of this row and of another, as a pair. */
-    __device__ uint32_t above(const values &next, int i) const
-    {
-        return __byte_perm(pairs[i / 2], next.pairs[i / 2], i % 2 ? 0x7632 : 0x5410);
-    }
-};
-
-/* A bit for each kept element of a patch. One shift brings four neighbours' to the tops of the bytes. */
-struct mask {
-    uint32_t bits;
-
-    static __device__ constexpr uint32_t bit(int row, int column)
-    {
-        return 0x80u << column % 4 * 8 >> (2 * row + column / 4);
-    }
-
-    __device__ void apply(values<CHUNK> (&patch)[PATCH_ROWS]) const
-    {
-#pragma unroll
-        for (int row = 0; row < PATCH_ROWS; row++)
-#pragma unroll
-            for (int pair = 0; pair < CHUNK / 2; pair++) {
-                uint32_t halves; /* each filled with the top bit of a byte */
-                asm("prmt.b32 %0, %1, 0, %2;"
-                    : "=r"(halves)
-                    : "r"(bits << (2 * row + pair / 2)), "r"(pair % 2 ? 0xbbaa : 0x9988));
-                patch[row].pairs[pair] &= halves;
-            }
-    }
-};
 
 struct job {
     vl_dropped_layers layers;
@@ -95,67 +47,12 @@ struct job {
         return static_cast<uint32_t *>(
             layers.masks)[int64_t(line) * ((columns + CHUNK - 1) / CHUNK) + column / CHUNK];
     }
-};
 
-/* One round of vl_random(), written so that it takes seven instructions. */
-__device__ uint2 mixed(uint2 x, int shift, uint64_t factor)
-{
-    uint32_t low = x.x ^ __funnelshift_r(x.x, x.y, shift), high = x.y ^ x.y >> shift;
-    asm("{\n"
-        ".reg .b64 product;\n"
-        "mul.wide.u32 product, %2, %4;\n"
-        "mov.b64 {%0, %1}, product;\n"
-        "mad.lo.u32 %1, %2, %5, %1;\n"
-        "mad.lo.u32 %1, %3, %4, %1;\n"
-        "}"
-        : "=&r"(x.x), "=&r"(x.y)
-        : "r"(low), "r"(high), "r"(uint32_t(factor)), "r"(uint32_t(factor >> 32)));
-    return x;
-}
-
-/* Draws the masks of a patch's rows, as vl_dropped() does. */
-struct row_keys {
-    uint64_t keys[PATCH_ROWS];
-
-    __device__ row_keys(const job &work, int piece, int row)
+    __device__ mask drawn_mask(int piece, int row, int column) const
     {
-        const vl_dropout &dropout = work.layers.dropouts[piece];
-#pragma unroll
-        for (int i = 0; i < PATCH_ROWS; i++)
-            keys[i] = dropout.row_keys[min(row + i, work.rows - 1)] + dropout.key;
-    }
-
-    __device__ mask draw(const job &work, int column) const
-    {
-        mask kept = {};
-#pragma unroll
-        for (int row = 0; row < PATCH_ROWS; row++) {
-            uint64_t state = keys[row] + uint32_t(column) * VL_RANDOM_STEP;
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++) {
-                asm("add.u64 %0, %0, %1;" : "+l"(state) : "n"(VL_RANDOM_STEP));
-                uint2 bits = mixed({uint32_t(state), uint32_t(state >> 32)}, 30, VL_RANDOM_FIRST_FACTOR);
-                asm("{\n"
-                    ".reg .pred stays;\n"
-                    "setp.ge.u32 stays, %1, %2;\n"
-                    "@stays add.u32 %0, %0, %3;\n"
-                    "}"
-                    : "+r"(kept.bits)
-                    : "r"(mixed(bits, 27, VL_RANDOM_SECOND_FACTOR).y), "r"(work.least_kept),
-                      "r"(mask::bit(row, i)));
-            }
-        }
-        return kept;
+        return row_keys(layers.dropouts[piece], row, rows).draw(column, least_kept);
     }
 };
-
-template <bool STORED> __device__ mask mask_of(const job &work, int piece, int row, int column)
-{
-    if constexpr (STORED)
-        return {row < work.rows && column < work.columns ? work.stored_mask(piece, row, column) : 0};
-    else
-        return row_keys(work, piece, row).draw(work, column);
-}
 
 /* The RANK rows of A that a block takes. */
 template <int RANK> struct rank_tile {
@@ -175,64 +72,53 @@ template <int RANK> struct rank_tile {
 };
 
 /* A block makes 32 rows of the result, a patch for each quad. Its warps take turns at 32 columns, and add up
- * their sums at the end. The draws set the pace, and hide the loads. */
-constexpr int FORWARD_ROWS = 8 * PATCH_ROWS, FORWARD_WARPS = 12; /* on a multiprocessor */
+ * their sums at the end. The draws set the pace. */
+constexpr int FORWARD_ROWS = 8 * PATCH_ROWS, FORWARD_COLUMNS = 4 * CHUNK, FORWARD_STAGES = 2;
 
-template <int RANK> struct forward_sums {
-    float4 fours[2 * RANK / 8][WARP];
+template <int RANK> struct forward_slots {
+    values x[PATCH_ROWS][WARP], a[RANK / 8][WARP];
 };
 
+/* sums[2 * eight terms + half of the patch] */
 template <int RANK>
-__global__ void __launch_bounds__(FORWARD_WARPS *WARP)
-    forward_kernel(const __grid_constant__ job work, unsigned tiles)
+__device__ void multiply(float (&sums)[RANK / 4][4], const forward_slots<RANK> &slots, mask kept)
 {
-    await_earlier_kernels();
-    rank_tile<RANK> tile(work, blockIdx.x % tiles);
-    int row = blockIdx.x / tiles * FORWARD_ROWS + PATCH_ROWS * quad();
-    int warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
-    row_keys keys(work, tile.piece, row);
-    float sums[2 * RANK / 8][4] = {};
-    values<CHUNK> x[PATCH_ROWS], a[RANK / 8];
-    auto load_at = [&](int column) {
-        bool inside = column < work.columns;
+    values x[PATCH_ROWS];
 #pragma unroll
-        for (int i = 0; i < PATCH_ROWS; i++)
-            x[i] = values<CHUNK>::at(work.wide, row + i, column, inside && row + i < work.rows);
+    for (int i = 0; i < PATCH_ROWS; i++)
+        x[i] = slots.x[i][lane()];
+    kept.apply(x);
 #pragma unroll
-        for (int n = 0; n < RANK / 8; n++)
-            a[n] = values<CHUNK>::at(work.layers.a, tile.first + 8 * n + quad(), column,
-                                     inside && 8 * n < tile.count);
-    };
-    bool stores = work.layers.masks && row < work.rows && tile.count == work.rank;
-    int column = (4 * warp + in_quad()) * CHUNK;
-    load_at(column);
-#pragma unroll 1
-    for (; column - in_quad() * CHUNK < work.columns; load_at(column += 4 * warps * CHUNK)) {
-        mask kept = keys.draw(work, column);
-        if (stores && column < work.columns)
-            work.stored_mask(tile.piece, row, column) = kept.bits;
-        kept.apply(x);
+    for (int n = 0; n < RANK / 8; n++) {
+        values a = slots.a[n][lane()];
 #pragma unroll
         for (int j = 0; j < CHUNK / 2; j += 2)
 #pragma unroll
             for (int m = 0; m < 2; m++) {
                 const uint32_t *upper = x[2 * m].pairs, *lower = x[2 * m + 1].pairs;
                 const uint32_t left[] = {upper[j], lower[j], upper[j + 1], lower[j + 1]};
-#pragma unroll
-                for (int n = 0; n < RANK / 8; n++)
-                    mma(sums[2 * n + m], left, a[n].pairs[j], a[n].pairs[j + 1]);
+                mma(sums[2 * n + m], left, a.pairs[j], a.pairs[j + 1]);
             }
     }
+}
 
-    forward_sums<RANK> *of_warp = &tensor_cores::shared_storage<forward_sums<RANK>>();
-#pragma unroll
-    for (int i = 0; i < 2 * RANK / 8; i++)
-        of_warp[warp].fours[i][lane()] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+/* The warps' sums take the place of their slots. */
+template <int RANK>
+__device__ void write_low(const job &work, const rank_tile<RANK> &tile, int row,
+                          const float (&sums)[RANK / 4][4])
+{
+    int warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
+    auto *of_warp = &shared_storage<float4[RANK / 4][WARP]>();
+    static_assert(sizeof *of_warp <= FORWARD_STAGES * sizeof(forward_slots<RANK>));
     __syncthreads();
-    for (int i = warp; i < 2 * min(RANK, tile.count) / 8; i += warps) {
+#pragma unroll
+    for (int i = 0; i < RANK / 4; i++)
+        of_warp[warp][i][lane()] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+    __syncthreads();
+    for (int i = warp; i < min(RANK, tile.count) / 4; i += warps) {
         float4 total = {};
         for (int other = 0; other < warps; other++) {
-            float4 four = of_warp[other].fours[i][lane()];
+            float4 four = of_warp[other][i][lane()];
             total = {total.x + four.x, total.y + four.y, total.z + four.z, total.w + four.w};
         }
         auto write = [&](int to_row, float even, float odd) {
@@ -245,6 +131,40 @@ __global__ void __launch_bounds__(FORWARD_WARPS *WARP)
     }
 }
 
+template <int RANK>
+__global__ void __launch_bounds__(2 * THREADS)
+    forward_kernel(const __grid_constant__ job work, unsigned tiles)
+{
+    await_earlier_kernels();
+    rank_tile<RANK> tile(work, blockIdx.x % tiles);
+    int row = blockIdx.x / tiles * FORWARD_ROWS + PATCH_ROWS * quad();
+    bool stores = work.layers.masks && row < work.rows && tile.count == work.rank;
+    row_keys keys(work.layers.dropouts[tile.piece], row, work.rows);
+    float sums[RANK / 4][4] = {};
+    auto fetch = [&](forward_slots<RANK> &slots, int left) {
+        int column = left + in_quad() * CHUNK;
+        bool inside = column < work.columns;
+#pragma unroll
+        for (int i = 0; i < PATCH_ROWS; i++)
+            slots.x[i][lane()].template fetch<false>(work.wide, row + i, column,
+                                                     inside && row + i < work.rows);
+#pragma unroll
+        for (int n = 0; n < RANK / 8; n++)
+            slots.a[n][lane()].template fetch<true>(work.layers.a, tile.first + 8 * n + quad(), column,
+                                                    inside && 8 * n < tile.count);
+    };
+    auto use = [&](const forward_slots<RANK> &slots, int left) {
+        int column = left + in_quad() * CHUNK;
+        mask kept = keys.draw(column, work.least_kept);
+        if (stores && column < work.columns)
+            work.stored_mask(tile.piece, row, column) = kept.bits;
+        multiply(sums, slots, kept);
+    };
+    each_step<FORWARD_STAGES, forward_slots<RANK>>(threadIdx.x / WARP * FORWARD_COLUMNS, work.columns,
+                                                   blockDim.x / WARP * FORWARD_COLUMNS, fetch, use);
+    write_low(work, tile, row, sums);
+}
+
 /* For a forward pass that the kernel above cannot take, since the backward pass's may. */
 struct store_masks {
     job work;
@@ -253,7 +173,7 @@ struct store_masks {
     {
         int row = int(at.row) * PATCH_ROWS, column = int(at.column);
         for (int piece = 0; piece < work.layers.pieces; piece++)
-            work.stored_mask(piece, row, column) = mask_of<false>(work, piece, row, column).bits;
+            work.stored_mask(piece, row, column) = work.drawn_mask(piece, row, column).bits;
     }
 };
 
@@ -261,10 +181,10 @@ template <int RANK> void launch_forward(const vl_kernels *k, const job &work)
 {
     unsigned tiles = rank_tile<RANK>::total(work),
              blocks = tiles * unsigned(vl_divide_up(work.rows, FORWARD_ROWS));
-    unsigned sharing = unsigned(vl_divide_up(blocks, vl_cuda_state(k)->processors));
-    unsigned warps = VL_MAX(FORWARD_WARPS / sharing, unsigned(WARPS));
+    unsigned warps = int(blocks) <= vl_cuda_state(k)->processors ? 2 * WARPS : WARPS;
     launch_early(k, "dropped_matmul", forward_kernel<RANK>,
-                 {blocks, warps * WARP, int(warps * sizeof(forward_sums<RANK>))}, work, tiles);
+                 {blocks, warps * WARP, int(warps * FORWARD_STAGES * sizeof(forward_slots<RANK>))}, work,
+                 tiles);
 }
 
 void forward(const vl_kernels *k, const vl_dropped_layers *layers, vl_tensor low, vl_tensor x, float scale)
@@ -278,80 +198,124 @@ void forward(const vl_kernels *k, const vl_dropped_layers *layers, vl_tensor low
                           store_masks{work});
 }
 
-/* Going backward, a warp takes a strip of 64 columns, a chunk for each quad. */
-constexpr int STRIP = 8 * CHUNK, STEP_ROWS = 4 * PATCH_ROWS;
+/* Going backward, a warp takes a strip of 64 columns down a run of rows, 16 at a step. */
+constexpr int STRIP = strip_step::COLUMNS, STEP_ROWS = strip_step::ROWS, RUN_ROWS = 256;
+static_assert(STRIP == WIDE);
 
-/* x's gradient is made transposed: two steps of rows for each warp, from 32 of the rank at a time. */
-constexpr int STEPS = 2, PATCHES_ROWS = STEPS * PATCH_ROWS;
+struct backward_slots {
+    strip_step wide, d_low;
+    uint32_t masks[WARP];
+};
 
-/* Adds to sums[step][half][pair], in which a half is two rows of a patch, and a pair two of its columns. */
-__device__ void add_terms(float (&sums)[STEPS][2][CHUNK / 2][4], const job &work, int piece, int in_piece,
-                          int top, int column)
-{
-    bool inside = in_piece < work.rank;
-    int term = piece * work.rank + in_piece;
-    values<CHUNK> a[CHUNK], d_low[STEPS][2];
-#pragma unroll
-    for (int i = 0; i < 2 * STEPS; i++) {
-        int row = top + i / 2 * STEP_ROWS + quad() / 2 * PATCH_ROWS + i % 2 * 2 + quad() % 2;
-        d_low[i / 2][i % 2] = values<CHUNK>::at(work.low, row, term, inside && row < work.rows);
+/* In each step, a lane has the patch of its quad's chunk, and of its place in the quad. */
+struct seat {
+    const job &work;
+    rank_tile<WIDE> tile;
+    int left, top, end_row;
+
+    __device__ seat(const job &work, int tile_index, int run_rows)
+        : work(work), tile(work, tile_index), left((blockIdx.y * WARPS + threadIdx.x / WARP) * STRIP),
+          top(blockIdx.z * run_rows), end_row(min(top + run_rows, work.rows))
+    {
     }
-#pragma unroll
-    for (int i = 0; i < CHUNK; i++)
-        a[i] = values<CHUNK>::at(work.layers.a, term + i, column, inside && column < work.columns);
-#pragma unroll
-    for (int j = 0; j < CHUNK; j += 4)
-#pragma unroll
-        for (int pair = 0; pair < CHUNK / 2; pair++) {
-            const uint32_t left[] = {a[j].above(a[j + 1], 2 * pair), a[j].above(a[j + 1], 2 * pair + 1),
-                                     a[j + 2].above(a[j + 3], 2 * pair),
-                                     a[j + 2].above(a[j + 3], 2 * pair + 1)};
-#pragma unroll
-            for (int i = 0; i < 2 * STEPS; i++) {
-                const uint32_t *right = &d_low[i / 2][i % 2].pairs[j / 2];
-                mma(sums[i / 2][i % 2][pair], left, right[0], right[1]);
-            }
-        }
+
+    __device__ int column() const
+    {
+        return left + quad() * CHUNK;
+    }
+
+    __device__ void fetch(backward_slots &slots, int first, bool with_wide) const
+    {
+        int row = first + PATCH_ROWS * in_quad();
+        if (with_wide)
+            slots.wide.fetch<false>(work.wide, first, left, end_row, work.columns);
+        slots.d_low.fetch<true>(work.low, first, tile.first, end_row, tile.first + tile.count);
+        if (work.layers.masks)
+            copy_or_clear<sizeof *slots.masks, true>(&slots.masks[lane()],
+                                                     &work.stored_mask(tile.piece, row, column()),
+                                                     row < end_row && column() < work.columns);
+    }
+
+    __device__ mask kept(const backward_slots &slots, int first) const
+    {
+        return work.layers.masks ? mask{slots.masks[lane()]}
+                                 : work.drawn_mask(tile.piece, first + PATCH_ROWS * in_quad(), column());
+    }
+};
+
+__device__ values &in_patch(strip_step &step, int row)
+{
+    return step.at(PATCH_ROWS * in_quad() + row, quad());
 }
 
-template <bool STORED>
-__global__ void __launch_bounds__(THREADS, 3)
-    backward_kernel(const __grid_constant__ job work, unsigned across)
-{
-    await_earlier_kernels();
-    int top = (blockIdx.x / across * WARPS + threadIdx.x / WARP) * STEPS * STEP_ROWS;
-    int row = top + PATCH_ROWS * in_quad(), column = blockIdx.x % across * STRIP + quad() * CHUNK;
-    __nv_bfloat162 totals[PATCHES_ROWS][CHUNK / 2] = {};
-#pragma unroll 1
-    for (int piece = 0; piece < work.layers.pieces; piece++) {
-        mask kept[STEPS];
+/* x's gradient is made transposed, with a strip of WIDE rows of A as the left operand. A lane has eight terms
+ * of each half of those. */
+struct strip_of_a {
+    uint32_t pairs[WIDE / 16][CHUNK / 2][4];
+
+    __device__ strip_of_a(const job &work, const rank_tile<WIDE> &tile, int column)
+    {
 #pragma unroll
-        for (int step = 0; step < STEPS; step++)
-            kept[step] = mask_of<STORED>(work, piece, row + step * STEP_ROWS, column);
-        float sums[STEPS][2][CHUNK / 2][4] = {};
-#pragma unroll 1
-        for (int first = 0; first < work.rank; first += 4 * CHUNK)
-            add_terms(sums, work, piece, first + in_quad() * CHUNK, top, column);
+        for (int step = 0; step < WIDE / 16; step++) {
+            int term = step / 2 * (WIDE / 2) + in_quad() * CHUNK + step % 2 * 4;
+            values a[4] = {};
 #pragma unroll
-        for (int i = 0; i < PATCHES_ROWS; i++)
+            for (int i = 0; i < 4; i++)
+                if (term < tile.count && column < work.columns)
+                    a[i] = *reinterpret_cast<const values *>(
+                        address<uint16_t>(work.layers.a, {tile.first + term + i, column}));
+#pragma unroll
+            for (int i = 0; i < 2 * CHUNK; i++)
+                pairs[step][i / 4][i % 4] = a[i / 2 % 2 * 2].above(a[i / 2 % 2 * 2 + 1], i / 4 * 2 + i % 2);
+        }
+    }
+
+    __device__ void multiply(values (&patch)[PATCH_ROWS], strip_step &d_low, float scale) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            int row = quad() / 2 * PATCH_ROWS + 2 * half + quad() % 2;
+            const values right[] = {d_low.at(row, in_quad()), d_low.at(row, 4 + in_quad())};
 #pragma unroll
             for (int pair = 0; pair < CHUNK / 2; pair++) {
-                const float *sum = &sums[i / PATCH_ROWS][i / 2 % 2][pair][i % 2];
-                auto factor = [&](int in_chunk) {
-                    return kept[i / PATCH_ROWS].bits & mask::bit(i % PATCH_ROWS, in_chunk) ? work.scale : 0;
-                };
-                float2 total = __bfloat1622float2(totals[i][pair]);
-                totals[i][pair] = __floats2bfloat162_rn(total.x + factor(2 * pair) * sum[0],
-                                                        total.y + factor(2 * pair + 1) * sum[2]);
-            }
-    }
+                float sum[4] = {};
 #pragma unroll
-    for (int i = 0; i < PATCHES_ROWS; i++) {
-        int to_row = row + i / PATCH_ROWS * STEP_ROWS + i % PATCH_ROWS;
-        uint4 bits;
-        memcpy(&bits, totals[i], sizeof bits);
-        store_bits(work.wide, {to_row, column, to_row < work.rows && column < work.columns ? CHUNK : 0},
-                   bits);
+                for (int step = 0; step < WIDE / 16; step++)
+                    mma(sum, pairs[step][pair], right[step / 2].pairs[step % 2 * 2],
+                        right[step / 2].pairs[step % 2 * 2 + 1]);
+                patch[2 * half].pairs[pair] = bf16_pair(sum[0] * scale, sum[2] * scale);
+                patch[2 * half + 1].pairs[pair] = bf16_pair(sum[1] * scale, sum[3] * scale);
+            }
+        }
+    }
+};
+
+constexpr int BACKWARD_STAGES = 3;
+
+/* Each tile of the ranks adds to what this warp wrote for the one before, which is still in L2. */
+__global__ void __launch_bounds__(THREADS, 3) backward_kernel(const __grid_constant__ job work, int tiles)
+{
+    await_earlier_kernels();
+#pragma unroll 1
+    for (int index = 0; index < tiles; index++) {
+        seat mine(work, index, RUN_ROWS);
+        strip_of_a a(work, mine.tile, mine.column());
+        auto fetch = [&](backward_slots &slots, int top) { mine.fetch(slots, top, index > 0); };
+        auto use = [&](backward_slots &slots, int top) {
+            mask kept = mine.kept(slots, top);
+            values patch[PATCH_ROWS];
+            a.multiply(patch, slots.d_low, work.scale);
+            kept.apply(patch);
+#pragma unroll
+            for (int i = 0; i < PATCH_ROWS; i++) {
+                uint4 &total = reinterpret_cast<uint4 &>(in_patch(slots.wide, i));
+                total = index > 0 ? sum_of_chunks(total, patch[i].bits()) : patch[i].bits();
+            }
+            __syncwarp();
+            slots.wide.each_copied(top, mine.left, mine.end_row, work.columns,
+                                   [&](values total, place at) { store_bits(work.wide, at, total.bits()); });
+        };
+        each_step<BACKWARD_STAGES, backward_slots>(mine.top, mine.end_row, STEP_ROWS, fetch, use);
     }
 }
 
@@ -360,84 +324,60 @@ void backward(const vl_kernels *k, const vl_dropped_layers *layers, vl_tensor dx
     job work(*layers, dx, d_low, 1);
     if (!work.is_fast())
         return vl_matmul_then_drop(k, layers, dx, d_low);
-    unsigned across = unsigned(vl_divide_up(work.columns, STRIP));
-    launch_early(k, "dropped_matmul_backward", layers->masks ? backward_kernel<true> : backward_kernel<false>,
-                 {across * unsigned(vl_divide_up(work.rows, WARPS * STEPS * STEP_ROWS)), THREADS}, work,
-                 across);
+    dim3 grid(1, unsigned(vl_divide_up(work.columns, WARPS * STRIP)),
+              unsigned(vl_divide_up(work.rows, RUN_ROWS)));
+    launch_early(k, "dropped_matmul_backward", backward_kernel,
+                 {grid, THREADS, WARPS * BACKWARD_STAGES * sizeof(backward_slots)}, work,
+                 int(rank_tile<WIDE>::total(work)));
 }
 
-/* For A's gradient, a warp takes its strip down a run of rows, and leaves its share in the scratch. */
+/* For A's gradient, each run leaves its share in the scratch. */
 struct shares {
     vl_tensor all; /* one under another */
     int count, run_rows;
 };
 
-template <int RANK, bool STORED> struct gradient_step {
-    values<CHUNK> x[PATCH_ROWS];
-    values<RANK / 8> d_low[PATCH_ROWS];
-    mask kept;
-
-    __device__ gradient_step(const job &work, const rank_tile<RANK> &tile, int row, int end_row, int column)
-        : kept(mask_of<STORED>(work, tile.piece, row, column))
-    {
-        int term = quad() * (RANK / 8);
+/* sums[pair of terms][column in a chunk] */
+__device__ void add_step(float (&sums)[CHUNK / 2][CHUNK][4], backward_slots &slots, mask kept)
+{
+    values x[PATCH_ROWS], d_low[PATCH_ROWS];
 #pragma unroll
-        for (int i = 0; i < PATCH_ROWS; i++) {
-            x[i] = values<CHUNK>::at(work.wide, row + i, column, row + i < end_row && column < work.columns);
-            d_low[i] = values<RANK / 8>::at(work.low, row + i, tile.first + term,
-                                            row + i < end_row && term < tile.count);
-        }
+    for (int i = 0; i < PATCH_ROWS; i++)
+        x[i] = in_patch(slots.wide, i), d_low[i] = in_patch(slots.d_low, i);
+    kept.apply(x);
+#pragma unroll
+    for (int m = 0; m < CHUNK / 2; m++) {
+        const uint32_t left[] = {d_low[0].above(d_low[1], 2 * m), d_low[0].above(d_low[1], 2 * m + 1),
+                                 d_low[2].above(d_low[3], 2 * m), d_low[2].above(d_low[3], 2 * m + 1)};
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++)
+            mma(sums[m][i], left, x[0].above(x[1], i), x[2].above(x[3], i));
     }
+}
 
-    /* sums[pair of terms][column in a chunk] */
-    __device__ void add_to(float (&sums)[RANK / 16][CHUNK][4])
-    {
-        kept.apply(x);
-#pragma unroll
-        for (int m = 0; m < RANK / 16; m++) {
-            const uint32_t left[] = {d_low[0].above(d_low[1], 2 * m), d_low[0].above(d_low[1], 2 * m + 1),
-                                     d_low[2].above(d_low[3], 2 * m), d_low[2].above(d_low[3], 2 * m + 1)};
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-                mma(sums[m][i], left, x[0].above(x[1], i), x[2].above(x[3], i));
-        }
-    }
-};
+constexpr int GRADIENT_STAGES = 5, RESIDENT_BLOCKS = 2;
 
-template <int RANK> constexpr int RESIDENT_BLOCKS = RANK == WIDE ? 2 : 4;
-
-template <int RANK, bool STORED>
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<RANK>)
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     gradient_kernel(const __grid_constant__ job work, const shares to)
 {
     await_earlier_kernels();
-    rank_tile<RANK> tile(work, blockIdx.x);
-    int left = (blockIdx.y * WARPS + threadIdx.x / WARP) * STRIP, top = blockIdx.z * to.run_rows;
-    int end_row = min(top + to.run_rows, work.rows);
-    auto step_at = [&](int first) {
-        return gradient_step<RANK, STORED>(work, tile, first + PATCH_ROWS * in_quad(), end_row,
-                                           left + quad() * CHUNK);
-    };
-    float sums[RANK / 16][CHUNK][4] = {};
-    auto even = step_at(top), odd = step_at(top + STEP_ROWS);
-#pragma unroll 1
-    for (int next = top + 2 * STEP_ROWS; next < end_row + 2 * STEP_ROWS; next += 2 * STEP_ROWS) {
-        even.add_to(sums);
-        even = step_at(next);
-        odd.add_to(sums);
-        odd = step_at(next + STEP_ROWS);
-    }
+    seat mine(work, blockIdx.x, to.run_rows);
+    float sums[CHUNK / 2][CHUNK][4] = {};
+    each_step<GRADIENT_STAGES, backward_slots>(
+        mine.top, mine.end_row, STEP_ROWS,
+        [&](backward_slots &slots, int top) { mine.fetch(slots, top, true); },
+        [&](backward_slots &slots, int top) { add_step(sums, slots, mine.kept(slots, top)); });
 #pragma unroll
-    for (int j = 0; j < RANK / 8; j++)
+    for (int j = 0; j < CHUNK; j++)
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            int term = quad() * (RANK / 8) + j, column = left + (2 * in_quad() + half) * CHUNK,
+            int term = quad() * CHUNK + j, column = mine.left + (2 * in_quad() + half) * CHUNK,
                 at = j % 2 * 2 + half;
             const float(&sum)[CHUNK][4] = sums[j / 2];
-            if (term >= tile.count || column >= work.columns)
+            if (term >= mine.tile.count || column >= work.columns)
                 continue;
             float4 *fours = reinterpret_cast<float4 *>(
-                address<float>(to.all, {blockIdx.z * work.low.columns + tile.first + term, column}));
+                address<float>(to.all, {blockIdx.z * work.low.columns + mine.tile.first + term, column}));
             fours[0] = {sum[0][at], sum[1][at], sum[2][at], sum[3][at]};
             fours[1] = {sum[4][at], sum[5][at], sum[6][at], sum[7][at]};
         }
@@ -457,21 +397,20 @@ __global__ void total_kernel(const shares from, const vl_accumulator to, float s
     *sum = (to.empty ? 0 : *sum) + scale * total;
 }
 
-template <int RANK> bool launch_gradient(const vl_kernels *k, const job &work, vl_accumulator da)
+bool launch_gradient(const vl_kernels *k, const job &work, vl_accumulator da)
 {
-    constexpr int LEAST_RUN_ROWS = 256;
     const vl_cuda *cuda = vl_cuda_state(k);
-    dim3 grid(rank_tile<RANK>::total(work), unsigned(vl_divide_up(work.columns, WARPS * STRIP)));
-    int64_t most_runs = VL_MAX(RESIDENT_BLOCKS<RANK> * cuda->processors / int(grid.x * grid.y), 1);
-    int64_t run_rows = vl_round_up(VL_MAX(vl_divide_up(work.rows, most_runs), LEAST_RUN_ROWS), 2 * STEP_ROWS);
+    dim3 grid(rank_tile<WIDE>::total(work), unsigned(vl_divide_up(work.columns, WARPS * STRIP)));
+    int64_t most_runs = VL_MAX(RESIDENT_BLOCKS * cuda->processors / int(grid.x * grid.y), 1);
+    int64_t run_rows = vl_round_up(VL_MAX(vl_divide_up(work.rows, most_runs), RUN_ROWS), STEP_ROWS);
     grid.z = unsigned(vl_divide_up(work.rows, run_rows));
     shares parts = {vl_matrix(cuda->scratch, VL_F32, grid.z * da.tensor.rows, work.columns), int(grid.z),
                     int(run_rows)};
     if (vl_bytes_of(parts.all) > double(VL_CUDA_SCRATCH_BYTES))
         return false;
     const char *name = "accumulate_dropped_matmul";
-    launch_early(k, name, work.layers.masks ? gradient_kernel<RANK, true> : gradient_kernel<RANK, false>,
-                 {grid, THREADS}, work, parts);
+    launch_early(k, name, gradient_kernel, {grid, THREADS, WARPS * GRADIENT_STAGES * sizeof(backward_slots)},
+                 work, parts);
     launch_early(k, name, total_kernel,
                  {unsigned(vl_divide_up(da.tensor.rows * work.columns, CHUNK_THREADS)), CHUNK_THREADS}, parts,
                  da, work.scale);
@@ -483,8 +422,7 @@ void accumulate_gradient(const vl_kernels *k, const vl_dropped_layers *layers, v
 {
     VL_ASSERT(vl_same_shape(da.tensor, layers->a));
     job work(*layers, x, d_low, 1);
-    auto launch = work.rank <= NARROW ? launch_gradient<NARROW> : launch_gradient<WIDE>;
-    if (!work.is_fast() || da.tensor.dtype != VL_F32 || !launch(k, work, da))
+    if (!work.is_fast() || da.tensor.dtype != VL_F32 || !launch_gradient(k, work, da))
         vl_drop_then_accumulate(k, layers, da, d_low, x);
 }
 

@@ -112,21 +112,13 @@ template <typename Rest> struct after_addend : elementwise {
         inputs[Rest::INPUTS] = addend;
     }
 
-    static __device__ uint32_t sum_of_pairs(uint32_t a, uint32_t b)
-    {
-        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-        return a;
-    }
-
     __device__ void finish(const result (&chunks)[BATCH], peak *peaks) const
     {
         result sums[BATCH];
 #pragma unroll
         for (int c = 0; c < BATCH; c++) {
-            uint4 a = chunks[c].values.bits, b = chunks[c].inputs[Rest::INPUTS].bits;
             sums[c] = chunks[c];
-            sums[c].values.bits = {sum_of_pairs(a.x, b.x), sum_of_pairs(a.y, b.y), sum_of_pairs(a.z, b.z),
-                                   sum_of_pairs(a.w, b.w)};
+            sums[c].values.bits = sum_of_chunks(chunks[c].values.bits, chunks[c].inputs[Rest::INPUTS].bits);
         }
         rest.finish(sums, peaks);
     }
@@ -238,6 +230,9 @@ bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_matmul *matmul, vl_tenso
                                 2 * angles.columns);
     int64_t head_size = angles.columns;
     VL_ASSERT(angles.rows >= out.rows && columns % head_size == 0 && columns <= out.columns);
+    if (pipeline::busy_share(k, out) <
+        0.75) /* the library's smaller tiles then gain more than a pass costs */
+        return false;
     rotation epilogue = {{},
                          out,
                          {bits, vl_columns(bits, CHUNK, bits.columns - CHUNK)},

@@ -4,7 +4,7 @@
  * grouped_sm90.cu. */
 #pragma once
 
-#include "kernels/cuda/tensor_cores/fragments.cuh"
+#include "kernels/cuda/tensor_cores/padded_tile.cuh"
 
 extern "C" {
 #include "kernels/operations/grouped_matmul.h"
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ job
             stages[step % Engine::STAGES].a.load(views.a, row, step * PANEL);
             stages[step % Engine::STAGES].b.load(views.b, column, step * PANEL);
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        commit_loads();
     };
     Engine engine = {warp};
 #pragma unroll 1
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ job
         load_step(step);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(Engine::AHEAD - 1) : "memory");
+        await_loads<Engine::AHEAD - 1>();
         engine.start(stages[step % Engine::STAGES]);
         load_step(step + Engine::AHEAD);
         engine.finish(stages[step % Engine::STAGES]);

@@ -35,12 +35,12 @@ template <vl_dtype A_DTYPE, bool TRANSPOSED_A_, bool TRANSPOSED_B_> struct opera
  * of left and right columns alternate, and a tile's own columns count the left ones alone. */
 struct job {
     CUtensorMap a, b;
-    CUtensorMap b_run, b_chunk; /* smaller copies, for runs that end inside panels */
+    CUtensorMap b_parts[PANEL / CHUNK]; /* copies of 8, 16, ... lines, for runs that end inside panels */
     vl_matmul matmul;
     unsigned *draws;
     int steps, down, across; /* steps in a sum; clusters' tiles in the result */
     int tile_spacing, side_spacing, left_columns;
-    int run_lines;           /* of a copy by `b_run`; 0 if panels serve */
+    bool by_parts;
     uint32_t inverse_of_run; /* times 2^32, rounded up; 0 if there is one run */
 
     __device__ int in_result(int column, int side) const
@@ -172,10 +172,9 @@ __device__ inline void load_runs(uint32_t to, const job &work, int first, int in
     int run = work.side_spacing;
 #pragma unroll 1
     for (int line = 0; line < SIDE;) {
-        bool large = min(run - in_run, SIDE - line) >= work.run_lines;
-        load_panel<false, true>(to + line * LINE_BYTES, large ? work.b_run : work.b_chunk, first + line,
-                                depth, done);
-        int lines = large ? work.run_lines : CHUNK;
+        int lines = min(min(run - in_run, SIDE - line), PANEL);
+        load_panel<false, true>(to + line * LINE_BYTES, work.b_parts[lines / CHUNK - 1], first + line, depth,
+                                done);
         line += lines;
         in_run += lines;
         if (in_run == run) {
@@ -194,7 +193,7 @@ template <typename Operands> __device__ void load_steps(storage<Operands> &share
             cluster_rank() == 0 ? atomicInc(work.draws, unsigned(work.down * work.across - 1)) : 0;
         int side = cluster_rank(), in_run = at.column % work.side_spacing;
         int columns[] = {work.in_result(at.column, side), work.in_result(at.column + PANEL, side)};
-        bool by_runs = !Operands::TRANSPOSED_B && work.run_lines > 0;
+        bool by_runs = !Operands::TRANSPOSED_B && work.by_parts;
         for (int step = 0; step < work.steps; step++, count++) {
             hopper::barrier &full = shared.steps.await_empty(count);
             full.arrive_expecting(sizeof shared.a[0] + sizeof shared.b[0]);
@@ -539,10 +538,19 @@ inline bool pair_columns(job &work, int run)
     if (run == 0 || 2 * run == columns)
         return true;
     work.inverse_of_run = UINT32_MAX / uint32_t(run) + 1;
-    work.run_lines = run % PANEL ? VL_MIN(run, PANEL) : 0;
-    return run % CHUNK == 0 && int64_t(columns) * run <= INT32_MAX && work.matmul.transpose_b &&
-           (!work.run_lines || (map_operand(&work.b_run, work.matmul.b, work.run_lines) &&
-                                map_operand(&work.b_chunk, work.matmul.b, CHUNK)));
+    work.by_parts = run % PANEL != 0;
+    bool suits = run % CHUNK == 0 && int64_t(columns) * run <= INT32_MAX && work.matmul.transpose_b;
+    for (int lines = CHUNK; suits && work.by_parts && lines <= VL_MIN(run, PANEL); lines += CHUNK)
+        suits = map_operand(&work.b_parts[lines / CHUNK - 1], work.matmul.b, lines);
+    return suits;
+}
+
+/* The share of the clusters' turns in which they have a tile. */
+inline double busy_share(const vl_kernels *k, const vl_tensor &out)
+{
+    int64_t tiles = vl_divide_up(out.rows, CLUSTER * TILE_ROWS) * vl_divide_up(out.columns, TILE_COLUMNS);
+    int64_t clusters = VL_MIN(tiles, vl_cuda_state(k)->processors / CLUSTER);
+    return tiles ? double(tiles) / double(vl_round_up(tiles, clusters)) : 1;
 }
 
 /* Queues the matmul if it has these operands. It ignores the addend, and leaves `out` to the epilogue, which
@@ -558,7 +566,7 @@ template <typename Operands, typename Epilogue>
 bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilogue &epilogue)
 {
     int64_t depth = vl_matmul_depth(&matmul), rows = matmul.out.rows, columns = matmul.out.columns;
-    job work = {{}, {}, {}, {}, matmul, vl_cuda_state(k)->draws};
+    job work = {{}, {}, {}, matmul, vl_cuda_state(k)->draws};
     if (vl_cuda_state(k)->capability != 90 || matmul.a.dtype != Operands::DTYPE ||
         matmul.b.dtype != (Operands::DTYPE == VL_BF16 ? VL_BF16 : VL_F8_E4M3) ||
         matmul.transpose_a != Operands::TRANSPOSED_A || matmul.transpose_b == Operands::TRANSPOSED_B)

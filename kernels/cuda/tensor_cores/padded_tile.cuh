@@ -8,12 +8,30 @@
 namespace tensor_cores
 {
 
-/* Starts to copy 16 bytes, or to clear them. */
-__device__ inline void copy_or_clear(void *to, const void *from, bool copy)
+/* Starts to copy so many bytes, or to clear them. Fewer than 16 must be CACHED in L1. */
+template <int BYTES = 16, bool CACHED = false>
+__device__ void copy_or_clear(void *to, const void *from, bool copy)
 {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(copy ? 16 : 0)
-                 : "memory");
+    if constexpr (CACHED)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+                     "n"(BYTES), "r"(copy ? BYTES : 0)
+                     : "memory");
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+                     "n"(BYTES), "r"(copy ? BYTES : 0)
+                     : "memory");
+}
+
+/* Ends a group of this thread's copies. */
+__device__ inline void commit_loads()
+{
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all but its latest PENDING groups. */
+template <int PENDING> __device__ void await_loads()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 /* Afterwards all copies have landed, and no warp still reads what it read before. */
