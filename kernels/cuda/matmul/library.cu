@@ -17,7 +17,7 @@ namespace
 constexpr size_t LIBRARY_BYTES = 32 * VL_MIB, SCALE_SPACING = 256;
 static_assert(VL_CUDA_SCRATCH_BYTES + LIBRARY_BYTES + 2 * SCALE_SPACING < VL_CUDA_WORKSPACE_BYTES);
 
-constexpr int SLOTS = 4096, CALLS_BEFORE_CONTEST = 32;
+constexpr int SLOTS = 4096, CALLS_BEFORE_CONTEST = 32, LEAST_CONTEST_SIDE = 1024;
 constexpr int SPARED[] = {16, 24, 32}; /* multiprocessors */
 constexpr int BEST_RANKED = 4, CANDIDATES = BEST_RANKED + VL_COUNT(SPARED);
 constexpr int ROUNDS = 5; /* the first loads the kernels, and does not count */
@@ -223,6 +223,12 @@ void forget_choices(vl_cuda_matmuls *matmuls)
     matmuls->used = 0;
 }
 
+bool is_large(const shape &key, double flops)
+{
+    return flops >= LEAST_CONTEST_FLOPS ||
+           VL_MIN(VL_MIN(key.rows, key.columns), key.depth) >= LEAST_CONTEST_SIDE;
+}
+
 choice &choice_for(call &c, double flops)
 {
     vl_cuda_matmuls *matmuls = c.matmuls;
@@ -237,8 +243,8 @@ choice &choice_for(call &c, double flops)
     if (!entry.used) {
         entry.key = key;
         entry.used = true;
-        entry.count = deterministic || flops < LEAST_CONTEST_FLOPS ? find_candidates(c, entry.candidates, 1)
-                                                                   : find_contestants(c, entry.candidates);
+        entry.count = deterministic || !is_large(key, flops) ? find_candidates(c, entry.candidates, 1)
+                                                             : find_contestants(c, entry.candidates);
         entry.settled = entry.count < 2;
         matmuls->used++;
     }

@@ -1,21 +1,18 @@
 /* One matmul sums along the wide tensor's rows and the other down its columns. A block takes a rectangle of
- * it and leaves its share of both sums in the scratch, and a second kernel adds the shares in a fixed order.
- *
- * The wide tensor goes straight to registers. A lane's chunk counts as its pairs of four 8 x 8 matrices,
- * which permutes the columns: lane 4g + t has columns 8t + 2j and 8t + 2j + 1 of row g in matrix j. */
+ * its tiles and leaves its share of both sums in the scratch, and a second kernel adds the shares in a fixed
+ * order. Of each tile, a warp takes 16 rows for the one sum and 16 columns for the other. */
 #include "kernels/cuda/matmul/thin.cuh"
 
-#include "kernels/cuda/tensor_cores/fragments.cuh"
+#include "kernels/cuda/tensor_cores/padded_tile.cuh"
 
-using tensor_cores::lane, tensor_cores::mma, tensor_cores::transposed;
+using namespace tensor_cores;
 
 namespace
 {
 
-constexpr int RANK = 16, STRIP = 4 * CHUNK, STRIPS = 2; /* a warp's columns are two strips */
-constexpr int WARPS = 8, THREADS = WARPS * WARP, BLOCK_COLUMNS = WARPS * STRIPS * STRIP;
-constexpr int STEP_ROWS = 32, EIGHTS = STEP_ROWS / 8, LEAST_BLOCK_ROWS = 256, RESIDENT_BLOCKS = 2;
-constexpr int LEAST_COLUMNS = BLOCK_COLUMNS; /* below that, warps idle and the library is faster */
+constexpr int RANK = 16, WARPS = 8, THREADS = WARPS * WARP, TILE = 16 * WARPS;
+constexpr int MOST_ACROSS = 7; /* the tiles whose columns' sums fit a warp's registers */
+constexpr int RESIDENT_BLOCKS = 2;
 
 /* Each share is a float32 matrix of RANK columns. */
 struct shares {
@@ -30,161 +27,96 @@ struct shares {
 
 struct job {
     vl_tensor wide, weights, x;
-    int block_rows;
+    int across, down; /* a block's tiles */
     shares of_out, of_sum;
 };
 
-__device__ int quad()
+/* Starts to copy the part of x from this corner on. What lies outside becomes zeros. */
+template <int WIDTH>
+__device__ void fetch(padded_tile<TILE, WIDTH> &to, const vl_tensor &x, int top, int left)
 {
-    return lane() / 4;
+    constexpr int CHUNKS = WIDTH / CHUNK;
+    int row = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * CHUNK;
+    int rows = left + column < int(x.columns) ? int(x.rows) - top : 0;
+#pragma unroll
+    for (int i = 0; i < TILE * CHUNKS / THREADS; i++, row += THREADS / CHUNKS)
+        copy_or_clear(&to.values[row][column], address<uint16_t>(x, {top + row, left + column}), row < rows);
 }
 
-__device__ int in_quad()
-{
-    return threadIdx.x % 4;
-}
+/* Two stages of each. Those of x take turns by the rows of tiles. */
+struct stages {
+    padded_tile<TILE, TILE> wide[2];
+    padded_tile<TILE, RANK> weights[2], x[2];
 
-/* The first of a lane's eight columns. */
-__device__ int column_in(int strip)
-{
-    return blockIdx.x * BLOCK_COLUMNS + (threadIdx.x / WARP * STRIPS + strip) * STRIP + in_quad() * CHUNK;
-}
-
-/* The weights' rows that go with a warp's columns, by strip, matrix and half of the rank. */
-struct warp_weights {
-    uint32_t pairs[STRIPS][4][2] = {};
-
-    __device__ explicit warp_weights(const vl_tensor &weights)
+    __device__ void start_loads(const job &work, int turn, int top, int left, bool starts_row)
     {
-#pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++)
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-#pragma unroll
-                for (int half = 0; half < 2; half++)
-                    if (column_in(strip) < weights.rows && 8 * half < weights.columns)
-                        pairs[strip][i / 2][half] |=
-                            uint32_t(*address<uint16_t>(weights, {column_in(strip) + i, 8 * half + quad()}))
-                            << i % 2 * 16;
+        fetch(wide[turn], work.wide, top, left);
+        fetch(weights[turn], work.weights, left, 0);
+        if (starts_row)
+            fetch(x[top / TILE % 2], work.x, top, 0);
     }
-};
 
-/* A warp's part of STEP_ROWS rows, by eights. What lies outside is zero. */
-struct step {
-    uint32_t wide[EIGHTS][STRIPS][4], x[EIGHTS][2];
-
-    __device__ step(const job &work, int first_row, int end_row)
+    __device__ void add_to(fragment<RANK> &of_rows, fragment<RANK> &of_columns, int turn, int top) const
     {
+        int mine = threadIdx.x / WARP * 16;
 #pragma unroll
-        for (int eight = 0; eight < EIGHTS; eight++) {
-            int row = first_row + 8 * eight + quad();
-#pragma unroll
-            for (int strip = 0; strip < STRIPS; strip++) {
-                bool inside = row < end_row && column_in(strip) < int(work.wide.columns);
-                uint4 bits = inside ? load<true>(work.wide, {row, column_in(strip)}).bits : uint4{};
-                uint32_t(&pairs)[4] = wide[eight][strip];
-                pairs[0] = bits.x, pairs[1] = bits.y, pairs[2] = bits.z, pairs[3] = bits.w;
-            }
+        for (int other = 0; other < TILE; other += 16) {
+            operand<16> rows = wide[turn].blocks<false>(mine, other),
+                        turned = wide[turn].blocks<true>(other, mine);
+            operand<16> by_rows = weights[turn].blocks<true>(other, 0),
+                        by_columns = x[top / TILE % 2].blocks<true>(other, 0);
+            const uint32_t columns[] = {turned.pairs[0], turned.pairs[2], turned.pairs[1], turned.pairs[3]};
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const uint16_t *pair = address<uint16_t>(work.x, {row, 8 * half + 2 * in_quad()});
-                bool inside = row < end_row && 8 * half < int(work.x.columns);
-                x[eight][half] = inside ? *reinterpret_cast<const uint32_t *>(pair) : 0;
+                mma(&of_rows.values[4 * half], rows.pairs, by_rows.pairs[2 * half],
+                    by_rows.pairs[2 * half + 1]);
+                mma(&of_columns.values[4 * half], columns, by_columns.pairs[2 * half],
+                    by_columns.pairs[2 * half + 1]);
             }
         }
     }
 };
 
-/* A warp's part of the weights' gradient, transposed. */
-struct column_sums {
-    float values[STRIPS][4][4] = {};
-
-    __device__ void add(const step &in)
-    {
-#pragma unroll
-        for (int e = 0; e < EIGHTS; e += 2) {
-            const uint32_t x[] = {transposed(in.x[e][0]), transposed(in.x[e][1]), transposed(in.x[e + 1][0]),
-                                  transposed(in.x[e + 1][1])};
-#pragma unroll
-            for (int strip = 0; strip < STRIPS; strip++)
-#pragma unroll
-                for (int j = 0; j < 4; j++)
-                    mma(values[strip][j], x, transposed(in.wide[e][strip][j]),
-                        transposed(in.wide[e + 1][strip][j]));
-        }
-    }
-
-    __device__ void write(const shares &to) const
-    {
-#pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++)
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++)
-                if (column_in(strip) < to.rows) {
-                    float *row = to.row(blockIdx.y, column_in(strip) + i);
-                    row[quad()] = values[strip][i / 2][i % 2];
-                    row[8 + quad()] = values[strip][i / 2][2 + i % 2];
-                }
-    }
-};
-
-/* One warp's sums along a step's rows: a pair for each thread of the block. */
-struct row_sums {
-    float2 pairs[EIGHTS][2][WARP];
-
-    __device__ void make(const step &in, const warp_weights &weights)
-    {
-#pragma unroll
-        for (int e = 0; e < EIGHTS; e += 2)
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                float sum[4] = {};
-#pragma unroll
-                for (int strip = 0; strip < STRIPS; strip++) {
-                    const uint32_t(&upper)[4] = in.wide[e][strip], (&lower)[4] = in.wide[e + 1][strip];
-#pragma unroll
-                    for (int j = 0; j < 4; j += 2) {
-                        const uint32_t wide[] = {upper[j], lower[j], upper[j + 1], lower[j + 1]};
-                        mma(sum, wide, weights.pairs[strip][j][half], weights.pairs[strip][j + 1][half]);
-                    }
-                }
-                pairs[e][half][lane()] = {sum[0], sum[1]};
-                pairs[e + 1][half][lane()] = {sum[2], sum[3]};
-            }
-    }
-};
-
-__device__ void write_row_sums(const shares &to, const row_sums (&of_warp)[WARPS], int first_row, int end_row)
+/* The warp's 16 rows of a share, in the tile from `first` on. */
+__device__ void write(const shares &to, int share, int first, const fragment<RANK> &sums)
 {
-    static_assert(2 * EIGHTS == WARPS);
-    int eight = threadIdx.x / WARP / 2, half = threadIdx.x / WARP % 2, row = first_row + 8 * eight + quad();
-    float2 total = {};
 #pragma unroll
-    for (const row_sums &sums : of_warp) {
-        float2 pair = sums.pairs[eight][half][lane()];
-        total = {total.x + pair.x, total.y + pair.y};
-    }
-    if (row < end_row)
-        *reinterpret_cast<float2 *>(to.row(blockIdx.x, row) + 8 * half + 2 * in_quad()) = total;
+    for (int i = 0; i < sums.SIZE; i += 2)
+        if (int row = first + threadIdx.x / WARP * 16 + lane_row(half_of(i)); row < to.rows)
+            *reinterpret_cast<float2 *>(to.row(share, row) + element_column(i) +
+                                        lane_column()) = {sums.values[i], sums.values[i + 1]};
 }
 
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) share_kernel(const __grid_constant__ job work)
 {
-    __shared__ row_sums of_warp[2][WARPS];
+    stages &shared = shared_storage<stages>();
+    int left = blockIdx.x * work.across * TILE,
+        right = min(left + work.across * TILE, int(work.wide.columns));
+    int top = blockIdx.y * work.down * TILE, bottom = min(top + work.down * TILE, int(work.wide.rows));
     await_earlier_kernels();
-    int row = blockIdx.y * work.block_rows, end_row = min(row + work.block_rows, int(work.wide.rows));
-    warp_weights weights(work.weights);
-    step in(work, row, end_row);
-    column_sums sums;
+    shared.start_loads(work, 0, top, left, true);
+    fragment<RANK> of_columns[MOST_ACROSS] = {};
 #pragma unroll 1
-    for (int turn = 0; row < end_row; row += STEP_ROWS, turn ^= 1) {
-        of_warp[turn][threadIdx.x / WARP].make(in, weights);
-        sums.add(in);
-        in = step(work, row + STEP_ROWS, end_row);
-        __syncthreads();
-        write_row_sums(work.of_out, of_warp[turn], row, end_row);
+    for (int turn = 0; top < bottom; top += TILE) {
+        fragment<RANK> of_rows = {};
+#pragma unroll
+        for (int i = 0; i < MOST_ACROSS; i++) {
+            int next = left + (i + 1) * TILE;
+            if (next - TILE >= right)
+                break;
+            finish_loads();
+            bool wraps = next >= right;
+            if (!wraps || top + TILE < bottom)
+                shared.start_loads(work, turn ^ 1, wraps ? top + TILE : top, wraps ? left : next, wraps);
+            shared.add_to(of_rows, of_columns[i], turn, top);
+            turn ^= 1;
+        }
+        write(work.of_out, blockIdx.x, top, of_rows);
     }
-    sums.write(work.of_sum);
+#pragma unroll
+    for (int i = 0; i < MOST_ACROSS; i++)
+        if (left + i * TILE < right)
+            write(work.of_sum, blockIdx.y, left + i * TILE, of_columns[i]);
 }
 
 struct total {
@@ -193,40 +125,68 @@ struct total {
     float scale;
 };
 
-constexpr int TOTAL_LANES = 4, TOTAL_ROWS = THREADS / TOTAL_LANES / (RANK / CHUNK);
+constexpr int TOTAL_LANES = 4, TOTAL_ROWS = THREADS / TOTAL_LANES / (RANK / CHUNK), AT_ONCE = 5;
 
-/* Four lanes take turns at the shares of a chunk. */
-__global__ void __launch_bounds__(THREADS)
+/* Four lanes, eight apart, take turns at the shares of a chunk. Told to aim at more blocks, the compiler
+ * would save registers by waiting for each load in turn. */
+__global__ void __launch_bounds__(THREADS, 3)
     total_kernel(const __grid_constant__ total out, const __grid_constant__ total sum, int blocks_of_out)
 {
-    await_earlier_kernels();
     bool of_out = int(blockIdx.x) < blocks_of_out;
     const total &mine = of_out ? out : sum;
-    int index = ((blockIdx.x - (of_out ? 0 : blocks_of_out)) * THREADS + threadIdx.x) / TOTAL_LANES;
+    int index = (blockIdx.x - (of_out ? 0 : blocks_of_out)) * THREADS / TOTAL_LANES + threadIdx.x / WARP * 8 +
+                lane() % 8;
     place at = {index / (RANK / CHUNK), index % (RANK / CHUNK) * CHUNK, CHUNK};
-    bool inside = at.row < mine.to.tensor.rows && at.column < mine.to.tensor.columns;
+    bool inside = at.row < mine.to.tensor.rows && at.column < mine.to.tensor.columns,
+         writes = inside && lane() < 8;
+    if (writes && !mine.to.empty)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<char *>(mine.to.tensor.data) +
+                                                      (at.row * mine.to.tensor.stride + at.column) *
+                                                          (mine.to.tensor.dtype == VL_F32 ? 4 : 2)));
+    await_earlier_kernels();
     float values[CHUNK] = {};
-#pragma unroll 4
-    for (int share = threadIdx.x % TOTAL_LANES; share < (inside ? mine.from.count : 0);
-         share += TOTAL_LANES) {
-        const float4 *fours = reinterpret_cast<const float4 *>(mine.from.row(share, int(at.row)) + at.column);
-        chunk<false> added = joined(fours[0], fours[1]);
+#pragma unroll 1
+    for (int first = lane() / 8; first < (inside ? mine.from.count : 0); first += AT_ONCE * TOTAL_LANES) {
+        float4 fours[AT_ONCE][2];
 #pragma unroll
-        for (int i = 0; i < CHUNK; i++)
-            values[i] += added[i];
+        for (int i = 0; i < 2 * AT_ONCE; i++) {
+            int share = min(first + i / 2 * TOTAL_LANES, mine.from.count - 1);
+            fours[i / 2][i % 2] =
+                reinterpret_cast<const float4 *>(mine.from.row(share, int(at.row)) + at.column)[i % 2];
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE * CHUNK; i++)
+            if (first + i / CHUNK * TOTAL_LANES < mine.from.count)
+                values[i % CHUNK] += joined(fours[i / CHUNK][0], fours[i / CHUNK][1])[i % CHUNK];
     }
 #pragma unroll
-    for (float &value : values)
-        value = warp_reduce(value, add_up(), TOTAL_LANES) * mine.scale;
-    if (inside && threadIdx.x % TOTAL_LANES == 0)
+    for (float &value : values) {
+        value += __shfl_xor_sync(ALL_LANES, value, 8);
+        value = (value + __shfl_xor_sync(ALL_LANES, value, 16)) * mine.scale;
+    }
+    if (writes)
         accumulate(mine.to, at, load_sum<false>(mine.to, at), values);
 }
 
 bool suits(const vl_matmul &p, vl_accumulator sum, vl_tensor x)
 {
     return !p.transpose_a && !p.transpose_b && !p.bias.data && !p.addend.data && p.a.rows > 0 &&
-           p.a.columns >= LEAST_COLUMNS && p.out.columns <= RANK && x.columns <= RANK && sum.tensor.data &&
+           p.a.columns > 0 && p.out.columns <= RANK && x.columns <= RANK && sum.tensor.data &&
            all_fast(p.a, p.b, x);
+}
+
+/* The rectangle with which all blocks are resident, and each moves the fewest bytes: a share counts as half a
+ * tile, for being written and read. */
+void choose_rectangle(job &work, int64_t blocks)
+{
+    int64_t rows = vl_divide_up(work.wide.rows, TILE), columns = vl_divide_up(work.wide.columns, TILE);
+    int64_t least = INT64_MAX;
+    for (int across = MOST_ACROSS; across > 0; across--) {
+        int64_t strips = vl_divide_up(columns, across), down = vl_divide_up(rows, VL_MAX(blocks / strips, 1));
+        int64_t cost = vl_divide_up(strips, blocks) * (2 * across * down + across + down);
+        if (cost < least)
+            least = cost, work.across = across, work.down = int(down);
+    }
 }
 
 } // namespace
@@ -238,21 +198,20 @@ bool vl_cuda_thin_gradients(const vl_kernels *k, const vl_matmul *matmul, vl_acc
     if (!suits(*matmul, sum, x))
         return false;
     const vl_cuda *cuda = vl_cuda_state(k);
-    int64_t across = vl_divide_up(columns, BLOCK_COLUMNS);
-    int64_t most_down = VL_MAX(RESIDENT_BLOCKS * cuda->processors / across, 1);
-    int64_t block_rows = vl_round_up(VL_MAX(vl_divide_up(rows, most_down), LEAST_BLOCK_ROWS), STEP_ROWS);
-    int64_t down = vl_divide_up(rows, block_rows);
+    job work = {matmul->a, matmul->b, x};
+    choose_rectangle(work, RESIDENT_BLOCKS * cuda->processors);
+    int64_t across = vl_divide_up(columns, work.across * TILE), down = vl_divide_up(rows, work.down * TILE);
     if ((across * rows + down * columns) * RANK * int64_t(sizeof(float)) > VL_CUDA_SCRATCH_BYTES)
         return false;
 
-    shares of_out = {static_cast<float *>(cuda->scratch), int(across), int(rows)};
-    shares of_sum = {of_out.values + across * rows * RANK, int(down), int(columns)};
-    launch_early(k, "matmul_and_gradient", share_kernel, {dim3(unsigned(across), unsigned(down)), THREADS},
-                 job{matmul->a, matmul->b, x, int(block_rows), of_out, of_sum});
+    work.of_out = {static_cast<float *>(cuda->scratch), int(across), int(rows)};
+    work.of_sum = {work.of_out.values + across * rows * RANK, int(down), int(columns)};
+    launch_early(k, "matmul_and_gradient", share_kernel,
+                 {dim3(unsigned(across), unsigned(down)), THREADS, sizeof(stages)}, work);
     int64_t blocks_of_out = vl_divide_up(rows, TOTAL_ROWS);
     launch_early(k, "matmul_and_gradient", total_kernel,
                  {unsigned(blocks_of_out + vl_divide_up(columns, TOTAL_ROWS)), THREADS},
-                 total{of_out, {matmul->out, true}, matmul->scale == 0 ? 1 : matmul->scale},
-                 total{of_sum, sum, 1}, int(blocks_of_out));
+                 total{work.of_out, {matmul->out, true}, matmul->scale == 0 ? 1 : matmul->scale},
+                 total{work.of_sum, sum, 1}, int(blocks_of_out));
     return true;
 }
