@@ -87,7 +87,8 @@ template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_ker
 {
     constexpr int COUNT = HELD_FORWARD<FAST>;
     const vl_norm &norm = pass.norm;
-    seat mine(norm, pass.x, blockIdx.x);
+    /* The last rows first: the kernel before has left them in L2, and the next wants the first ones there. */
+    seat mine(norm, pass.x, gridDim.x - 1 - blockIdx.x);
     await_earlier_kernels();
     chunk<FAST> loaded[COUNT];
     float x[COUNT][CHUNK], share = 1.0f / float(norm.weight.columns), squares = 0;
@@ -181,15 +182,18 @@ __device__ void backward_group(const backward_pass &pass, const seat &mine, para
     }
 }
 
-/* Each team takes many groups, and sums their parameters' gradients in registers. */
-template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(const backward_pass pass)
+/* With SUMS, each team takes many groups, and sums their parameters' gradients in registers. */
+template <bool FAST, bool SUMS = true>
+__global__ void __launch_bounds__(MOST_THREADS) backward_kernel(const backward_pass pass)
 {
     parameter_sums<FAST> sums = {};
     peak written;
     await_earlier_kernels();
     for (unsigned turn = blockIdx.x; turn < pass.turns; turn += gridDim.x)
-        backward_group(pass, seat(pass.norm, pass.x, turn), sums, written);
+        backward_group(pass, seat(pass.norm, pass.x, pass.turns - 1 - turn), sums, written);
     written.report(pass.gradients.x.largest);
+    if (!SUMS)
+        return;
 
     seat team(pass.norm, pass.x, blockIdx.x);
     team.width = int(pass.norm.weight.columns);
@@ -243,6 +247,12 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
     VL_ASSERT(vl_absent_or_like(gradients->skip, x) && (norm->statistics || x.rows == 0));
     vl_cuda *cuda = vl_cuda_state(k);
     launch shape = plan(k, norm, x, all_fast(x, gradients->out, gradients->skip, gradients->x), HELD<true>);
+    backward_pass pass = {*norm, x, *gradients, {}, {}, shape.turns};
+    clear_largest(k, gradients->x.largest);
+    if (shape.fast && !gradients->weight.tensor.data && !gradients->bias.tensor.data)
+        return launch_early(k, "norm_backward", backward_kernel<true, false>, {shape.turns, shape.block},
+                            pass);
+
     auto kernel = shape.fast ? backward_kernel<true> : backward_kernel<false>;
     int resident = 1;
     cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.block.x * shape.block.y, 0);
@@ -250,14 +260,12 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
     constexpr int64_t QUARTER = VL_CUDA_SCRATCH_BYTES / 4;
     int64_t width = norm->weight.columns, room = QUARTER / int64_t(sizeof(float)) / width / shape.block.y;
     int64_t blocks = VL_MIN(VL_MIN(int64_t(shape.turns), room), int64_t(resident) * cuda->processors);
-    backward_pass pass = {*norm, x, *gradients, {}, {}, shape.turns};
     char *upper_half = static_cast<char *>(vl_cuda_upper_scratch(k));
     if (gradients->weight.tensor.data)
         pass.weight_sums = vl_matrix(upper_half, VL_F32, blocks * shape.block.y, width);
     if (gradients->bias.tensor.data)
         pass.bias_sums = vl_matrix(upper_half + QUARTER, VL_F32, blocks * shape.block.y, width);
 
-    clear_largest(k, gradients->x.largest);
     launch_early(k, "norm_backward", kernel, {unsigned(blocks), shape.block}, pass);
     if (pass.weight_sums.data)
         vl_cuda_sum_rows(k, gradients->weight, pass.weight_sums);

@@ -78,6 +78,7 @@ __global__ void __launch_bounds__(SQUARES_THREADS) squares_kernel(double *of_blo
 {
     unsigned across = unsigned((x.columns + CHUNK - 1) / CHUNK), total = across * unsigned(x.rows);
     double sum = 0;
+    await_earlier_kernels();
     for (unsigned index = blockIdx.x * blockDim.x + threadIdx.x; index < total;
          index += gridDim.x * blockDim.x) {
         int64_t column = int64_t(index % across) * CHUNK;
@@ -96,6 +97,7 @@ __global__ void __launch_bounds__(SQUARES_THREADS) squares_kernel(double *of_blo
 
 __global__ void total_kernel(double *sum, const double *of_block, int blocks)
 {
+    await_earlier_kernels();
     double total = block_reduce(int(threadIdx.x) < blocks ? of_block[threadIdx.x] : 0.0, add_up());
     if (threadIdx.x == 0)
         *sum += total;
@@ -110,9 +112,9 @@ void sum_squares(const vl_kernels *k, double *sum, vl_tensor x)
     if (blocks == 0)
         return;
     double *of_block = static_cast<double *>(cuda->scratch);
-    squares_kernel<<<blocks, SQUARES_THREADS, 0, vl_cuda_stream(k)>>>(of_block, x);
-    total_kernel<<<1, unsigned(vl_round_up(blocks, WARP)), 0, vl_cuda_stream(k)>>>(sum, of_block, blocks);
-    vl_cuda_check(k, "sum_squares", cudaGetLastError());
+    launch_early(k, "sum_squares", squares_kernel, {unsigned(blocks), SQUARES_THREADS}, of_block, x);
+    launch_early(k, "sum_squares", total_kernel, {1, unsigned(vl_round_up(blocks, WARP))}, sum,
+                 static_cast<const double *>(of_block), blocks);
 }
 
 struct adamw_step {

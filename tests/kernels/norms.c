@@ -88,6 +88,7 @@ const kernel_case norm_cases[] = {
     {"norm/zero-centred", QUICK, both_ways, {13, 256, 3, ZERO_CENTRED | SKIP}},
     {"norm/zero-centred, ragged", QUICK, both_ways, {7, 21, 1, ZERO_CENTRED}},
     {"norm/frozen", QUICK, both_ways, {9, 3584, 1, FROZEN | SKIP}},
+    {"norm/frozen, many rows", FULL, both_ways, {301, 128, 3, FROZEN | LAYER | IN_PLACE | PEAK}},
     {"norm/wide", FULL, both_ways, {5, 9000, 1, LAYER}},
     {"norm/no rows", QUICK, both_ways, {0, 40, 1, LAYER}},
     {"norm/many rows", FULL, both_ways, {1100, 72, 1, ADDED}},

@@ -133,7 +133,7 @@ constexpr int PREPARING_THREADS = 4 * SUM_ROWS;
 
 /* Writes the queries' statistics, and clears all the sums and turns. */
 template <int WIDTH>
-__global__ void __launch_bounds__(PREPARING_THREADS)
+__global__ void __launch_bounds__(PREPARING_THREADS, 4)
     prepare_queries(const vl_attention a, const vl_attention_gradients g, const schedule tiles,
                     const backward_scratch<WIDTH> scratch)
 {
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(PREPARING_THREADS)
         *at = {};
     if (int(blockIdx.x) >= tiles.items)
         return;
-    work w = tiles.find(blockIdx.x);
+    work w = tiles.find(tiles.items - 1 - blockIdx.x); /* the last rows are still in L2 */
     if (w.row < 0)
         return;
     int row = threadIdx.x / 4;
@@ -197,13 +197,21 @@ __device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, cons
     int column = threadIdx.x % PAIRS * CHUNK, distance = (r.angles.data ? a.head_size : WIDTH) / 2;
     if (column >= distance)
         return;
+    int top = w.row + 16 * strip + quad, rows = row_count(w.span, r.sums.of),
+        first = first_row(w.span, r.sums.of);
+    float4 angles[2][4]; /* of both rows: cosines, then sines. All loads start before any is used. */
+    if (r.angles.data)
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            angles[i / 4][i % 4] = reinterpret_cast<const float4 *>(address<float>(
+                r.angles, {first + min(top + i / 4 * 8, rows - 1), column + i / 2 % 2 * distance}))[i % 2];
     const sum_piece *pieces = r.sums.at(w, w.head, w.row).strips[strip];
     quad_sums low(pieces[column / CHUNK], quad, r.scale),
         high(pieces[(column + distance) / CHUNK], quad, r.scale);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        int in_span = w.row + 16 * strip + 8 * half + quad, row = first_row(w.span, r.sums.of) + in_span;
-        if (in_span >= row_count(w.span, r.sums.of))
+        int row = first + top + 8 * half;
+        if (top + 8 * half >= rows)
             return;
         auto write = [&](int in_head, const float(&values)[CHUNK]) {
             place at = {row, w.head * a.head_size + in_head, a.head_size - in_head};
@@ -211,9 +219,8 @@ __device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, cons
             store<true>(r.gradient, at, values);
         };
         if (r.angles.data) {
-            rotated_chunks rotated(low.rows[half], high.rows[half],
-                                   load<false>(r.angles, {row, column, CHUNK}),
-                                   load<false>(r.angles, {row, distance + column, CHUNK}), -1);
+            rotated_chunks rotated(low.rows[half], high.rows[half], joined(angles[half][0], angles[half][1]),
+                                   joined(angles[half][2], angles[half][3]), -1);
             write(column, rotated.low);
             write(column + distance, rotated.high);
         } else {
@@ -223,7 +230,7 @@ __device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, cons
     }
 }
 
-/* A block for each item of each part. */
+/* A block for each item of each part; the last first, since its sums are still in L2. */
 template <int WIDTH>
 __global__ void __launch_bounds__(2 * WIDTH)
     round_sums(const __grid_constant__ vl_attention a, const __grid_constant__ roundings<WIDTH> all)
@@ -234,7 +241,7 @@ __global__ void __launch_bounds__(2 * WIDTH)
     for (; item >= part->tiles.items; part++)
         item -= part->tiles.items;
     peak written;
-    if (work w = part->tiles.find(item); w.row >= 0)
+    if (work w = part->tiles.find(part->tiles.items - 1 - item); w.row >= 0)
         round_tile(a, *part, w, written);
     written.report(part->gradient.largest);
 }
