@@ -54,6 +54,12 @@ static void add(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scal
     vl_cpu_each_run(k, x, move_run, &(move){sum, x, .scale = scale});
 }
 
+static void copy(const vl_kernels *k, const vl_copies *copies)
+{
+    for (int i = 0; i < copies->count; i++)
+        add(k, (vl_accumulator){copies->to[i], true}, copies->from[i], 1);
+}
+
 static void transpose_run(const void *context, vl_cpu_run run)
 {
     const move *work = context;
@@ -141,7 +147,7 @@ void vl_cpu_add_rows(vl_kernels *k)
 {
     static const vl_gather_kernels gather_kernels = {.gather = gather_rows, .scatter = scatter_rows};
     static const vl_add_kernels add_kernels = {
-        .zero = zero, .add = add, .transpose = transpose, .sum_rows = sum_rows};
+        .zero = zero, .add = add, .copy = copy, .transpose = transpose, .sum_rows = sum_rows};
     k->gather = &gather_kernels;
     k->add = &add_kernels;
 }

@@ -42,6 +42,36 @@ void add(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scale)
     vl_cuda_add_to_rows(k, sum, 0, x, scale);
 }
 
+/* A row of the grid for each tensor, and a thread for each chunk. */
+__global__ void copy_kernel(const __grid_constant__ vl_copies copies)
+{
+    const vl_tensor &from = copies.from[blockIdx.y];
+    unsigned across = unsigned(from.columns / CHUNK), index = blockIdx.x * blockDim.x + threadIdx.x;
+    await_earlier_kernels();
+    if (index >= across * unsigned(from.rows))
+        return;
+    place at = {index / across, index % across * CHUNK, CHUNK};
+    store_bits(copies.to[blockIdx.y], at, load<true>(from, at).bits);
+}
+
+void copy(const vl_kernels *k, const vl_copies *copies)
+{
+    vl_copies fast = {};
+    int64_t chunks = 0;
+    for (int i = 0; i < copies->count; i++) {
+        vl_tensor to = copies->to[i], from = copies->from[i];
+        VL_ASSERT(vl_same_shape(to, from) && from.rows * from.columns <= INT32_MAX);
+        if (all_fast(to, from)) {
+            fast.to[fast.count] = to, fast.from[fast.count++] = from;
+            chunks = VL_MAX(chunks, from.rows * from.columns / CHUNK);
+        } else {
+            add(k, {to, true}, from, 1);
+        }
+    }
+    launch_early(k, "copy", copy_kernel,
+                 {dim3(unsigned(vl_divide_up(chunks, CHUNK_THREADS)), fast.count), CHUNK_THREADS}, fast);
+}
+
 struct transposing {
     vl_accumulator to;
     vl_tensor from;
@@ -210,7 +240,7 @@ void vl_cuda_add_rows(vl_kernels *k)
 {
     static const vl_gather_kernels gather_kernels = {.gather = gather_rows, .scatter = scatter_rows};
     static const vl_add_kernels add_kernels = {
-        .zero = zero, .add = add, .transpose = transpose, .sum_rows = vl_cuda_sum_rows};
+        .zero = zero, .add = add, .copy = copy, .transpose = transpose, .sum_rows = vl_cuda_sum_rows};
     k->gather = &gather_kernels;
     k->add = &add_kernels;
 }

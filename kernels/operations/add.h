@@ -3,9 +3,18 @@
 
 #include "kernels/profile.h"
 
+enum { VL_MOST_COPIES = 16 };
+
+/* Small tensors to be copied in one launch. None may overlap another's target. */
+typedef struct {
+    int count;
+    vl_tensor to[VL_MOST_COPIES], from[VL_MOST_COPIES];
+} vl_copies;
+
 typedef struct vl_add_kernels {
     void (*zero)(const vl_kernels *k, vl_tensor x);
     void (*add)(const vl_kernels *k, vl_accumulator sum, vl_tensor x, float scale);
+    void (*copy)(const vl_kernels *k, const vl_copies *copies);
     void (*transpose)(const vl_kernels *k, vl_accumulator to, vl_tensor from);
     void (*sum_rows)(const vl_kernels *k, vl_accumulator sum, vl_tensor x);
 } vl_add_kernels;
@@ -24,6 +33,17 @@ static inline void vl_op_add(const vl_kernels *k, vl_accumulator sum, vl_tensor 
     if (!vl_begin_pass(k, "add", x, vl_traffic_of(sum) + vl_bytes_of(x)))
         return;
     k->add->add(k, sum, x, scale);
+    vl_end(k);
+}
+
+static inline void vl_op_copy(const vl_kernels *k, const vl_copies *copies)
+{
+    double bytes = 0;
+    for (int i = 0; i < copies->count; i++)
+        bytes += vl_bytes_of(copies->to[i]) + vl_bytes_of(copies->from[i]);
+    if (!vl_begin(k, 0, bytes, "copy"))
+        return;
+    k->add->copy(k, copies);
     vl_end(k);
 }
 

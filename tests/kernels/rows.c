@@ -4,6 +4,7 @@
 #include "shared/base/random.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { ADDED = 1 << 0, WIDE_SUM = 1 << 1, WIDE_INPUT = 1 << 2, STOCHASTIC = 1 << 3, SCALES = 1 << 4 };
 
@@ -78,6 +79,22 @@ static void add(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_tensor x = make_input(t, sizes[0], sizes[1], sizes[2]);
     while (trial_repeat(t, "", 0, (sum.empty ? 1 : 2) * vl_bytes_of(sum.tensor) + vl_bytes_of(x)))
         vl_op_add(k, sum, x, 0.3f);
+}
+
+/* Pairs of rows and columns, up to the first without columns. */
+static void copy(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    vl_copies copies = {0};
+    for (; sizes[1]; sizes += 2, copies.count++) {
+        copies.from[copies.count] = trial_input(t, k->dtype, sizes[0], sizes[1], 1);
+        copies.to[copies.count] = trial_output(t, "a copy", k->dtype, sizes[0], sizes[1], EXACT);
+    }
+    vl_op_copy(k, &copies);
+    for (int i = 0; i < copies.count; i++) {
+        size_t bytes = (size_t)(copies.to[i].rows * copies.to[i].columns) * sizeof(float);
+        trial_expect(t, !memcmp(trial_read(t, copies.to[i]), trial_read(t, copies.from[i]), bytes),
+                     "copy %d differs", i);
+    }
 }
 
 /* Steps far below bf16's own add up, where rounding to nearest would lose every one. */
@@ -179,6 +196,8 @@ const kernel_case row_cases[] = {
     {"add/from float32", QUICK, add, {1, 40000, WIDE_INPUT}},
     {"add/stochastic", QUICK, add, {30, 72, ADDED | STOCHASTIC}},
     {"add/stochastic, ragged", FULL, add, {9, 1101, ADDED | STOCHASTIC | WIDE_INPUT}},
+    {"add/several copies", QUICK, copy, {300, 16, 0, 8, 5, 13, 16, 520, 1, 8}},
+    {"add/no copies", FULL, copy, {0}},
     {"add/small steps", FULL, small_steps, {8000}},
     {"transpose/first", QUICK, transpose, {45, 16, WIDE_INPUT}},
     {"transpose/added", FULL, transpose, {7, 1100, ADDED | WIDE_SUM}},

@@ -84,12 +84,12 @@ void vl_adapter_low(vl_runner *run, vl_adapter *adapter, vl_tensor low, vl_tenso
     vl_drop_scratch(run, mark);
 }
 
-void vl_adapter_write_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor joined)
+void vl_adapter_list_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor joined, vl_copies *copies)
 {
     for (int i = 0; i < adapter->count; i++) {
         const vl_adapted_piece *piece = &adapter->pieces[i];
-        vl_copy(run, low_of(adapter, i, vl_rows(joined, piece->first_output, piece->b->rows)),
-                vl_weights_in(run, piece->b));
+        copies->to[copies->count] = low_of(adapter, i, vl_rows(joined, piece->first_output, piece->b->rows));
+        copies->from[copies->count++] = vl_weights_in(run, piece->b);
     }
 }
 
@@ -98,7 +98,9 @@ vl_tensor vl_adapter_joined_b(const vl_runner *run, const vl_adapter *adapter, v
     if (adapter->pieces[0].b->rows == room.rows)
         return vl_weights_in(run, adapter->pieces[0].b);
     vl_op_zero(run->k, room);
-    vl_adapter_write_b(run, adapter, room);
+    vl_copies copies = {0};
+    vl_adapter_list_b(run, adapter, room, &copies);
+    vl_op_copy(run->k, &copies);
     return room;
 }
 

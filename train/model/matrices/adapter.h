@@ -44,8 +44,9 @@ static inline bool vl_adapter_drops(const vl_runner *run, const vl_adapter *adap
 
 void vl_adapter_low(vl_runner *run, vl_adapter *adapter, vl_tensor low, vl_tensor x);
 
-/* Writes the Bs as the blocks of one block-diagonal matrix, which must be zero between them. */
-void vl_adapter_write_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor joined);
+/* Lists the copies that make the Bs the blocks of one block-diagonal matrix, which must be zero between them.
+ */
+void vl_adapter_list_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor joined, vl_copies *copies);
 /* That matrix: made in `room`, unless one B is all of it. */
 vl_tensor vl_adapter_joined_b(const vl_runner *run, const vl_adapter *adapter, vl_tensor room);
 

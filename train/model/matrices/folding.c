@@ -9,7 +9,7 @@ static int64_t margin_of(const vl_linear *linear)
     return linear->in_block && linear->adapter.a ? vl_round_up(linear->adapter.a->rows, VL_PADDED_WIDTH) : 0;
 }
 
-void vl_linear_settle(vl_linear *linear)
+void vl_linear_settle(vl_linear *linear, vl_layer *layer)
 {
     linear->has_margin =
         margin_of(linear) > 0 && !vl_is_trained(linear->weight) && !linear->weight->quantised;
@@ -17,6 +17,8 @@ void vl_linear_settle(vl_linear *linear)
         return;
     linear->weight->rows = linear->outputs + linear->adapter.a->rows;
     linear->weight->columns = linear->inputs + margin_of(linear);
+    linear->next_with_margin = layer->with_margin;
+    layer->with_margin = linear;
 }
 
 vl_tensor vl_take_with_margin(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,
@@ -61,28 +63,54 @@ static vl_tensor join(vl_runner *run, const vl_linear *linear, vl_tensor x, vl_t
     return vl_columns(joined, 0, columns);
 }
 
-/* [W, B] going forward, and [W; A] going backward. */
-static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_direction direction)
+/* [W, B] going forward, and [W; A] going backward: the part of `whole` that they take. */
+static vl_tensor joined_part(const vl_linear *linear, vl_tensor whole, vl_direction direction)
+{
+    int64_t rank = linear->adapter.a->rows;
+    return vl_columns(vl_rows(whole, 0, linear->outputs + (direction == VL_BACKWARD ? rank : 0)), 0,
+                      linear->inputs + (direction == VL_FORWARD ? rank : 0));
+}
+
+static void list_margin(const vl_runner *run, const vl_linear *linear, vl_tensor whole,
+                        vl_direction direction, vl_copies *copies)
 {
     const vl_adapter *adapter = &linear->adapter;
-    int64_t inputs = linear->inputs, outputs = linear->outputs;
-    int64_t more_rows = direction == VL_BACKWARD ? adapter->a->rows : 0,
-            more_columns = adapter->a->rows - more_rows;
-    vl_tensor joined;
-    if (linear->has_margin) {
-        joined = vl_rows(vl_weights_in(run, linear->weight), 0, outputs + more_rows);
-    } else {
-        joined = vl_take(run, outputs + more_rows, vl_round_up(inputs + more_columns, VL_PADDED_WIDTH),
-                         VL_SCRATCH);
-        vl_dequantise(run, linear->weight, vl_columns(vl_rows(joined, 0, outputs), 0, inputs));
-        vl_op_zero(run->k, vl_columns(joined, inputs, more_columns));
+    vl_tensor joined = joined_part(linear, whole, direction);
+    if (direction == VL_FORWARD) {
+        vl_adapter_list_b(run, adapter, vl_columns(joined, linear->inputs, adapter->a->rows), copies);
+        return;
     }
-    joined = vl_columns(joined, 0, inputs + more_columns);
-    if (direction == VL_BACKWARD)
-        vl_copy(run, vl_rows(joined, outputs, more_rows), vl_weights_in(run, adapter->a));
-    else if (!run->repeats || !linear->has_margin)
-        vl_adapter_write_b(run, adapter, vl_columns(joined, inputs, more_columns));
-    return joined;
+    copies->to[copies->count] = vl_rows(joined, linear->outputs, adapter->a->rows);
+    copies->from[copies->count++] = vl_weights_in(run, adapter->a);
+}
+
+/* All of a layer's at once, since each copy is too small to be worth a launch. */
+static void write_margins(vl_runner *run, const vl_layer *layer, vl_direction direction)
+{
+    for (const vl_linear *linear = layer->with_margin; linear;) {
+        vl_copies copies = {0};
+        for (; linear && copies.count + VL_MAX_PIECES <= VL_MOST_COPIES; linear = linear->next_with_margin)
+            list_margin(run, linear, vl_weights_in(run, linear->weight), direction, &copies);
+        vl_op_copy(run->k, &copies);
+    }
+    run->margins_written[direction] = true;
+}
+
+static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_direction direction)
+{
+    if (linear->has_margin) {
+        if (!run->margins_written[direction])
+            write_margins(run, linear->layer, direction);
+        return joined_part(linear, vl_weights_in(run, linear->weight), direction);
+    }
+    vl_tensor shape = joined_part(linear, VL_NONE, direction);
+    vl_tensor whole = vl_take(run, shape.rows, vl_round_up(shape.columns, VL_PADDED_WIDTH), VL_SCRATCH);
+    vl_dequantise(run, linear->weight, vl_columns(vl_rows(whole, 0, linear->outputs), 0, linear->inputs));
+    vl_op_zero(run->k, vl_columns(whole, linear->inputs, shape.columns - linear->inputs));
+    vl_copies copies = {0};
+    list_margin(run, linear, whole, direction, &copies);
+    vl_op_copy(run->k, &copies);
+    return joined_part(linear, whole, direction);
 }
 
 /* A share that is not folded is made first, and added in the large matmul's epilogue. */

@@ -25,11 +25,12 @@ typedef struct vl_linear {
     vl_adapter adapter;
     const vl_layer *layer;
     vl_linear_place place;
-    int stack_depth;          /* how many blocks its tower or decoder has */
-    bool in_block;            /* one of the large matmuls, which may run in FP8 or have a margin */
-    bool has_margin;          /* W is stored with room for its adapter; see folding.c */
-    int64_t number;           /* W's, among the parameters */
-    int64_t measured_version; /* of the weights, when W's largest magnitude was last found */
+    int stack_depth;                    /* how many blocks its tower or decoder has */
+    bool in_block;                      /* one of the large matmuls, which may run in FP8 or have a margin */
+    bool has_margin;                    /* W is stored with room for its adapter; see folding.c */
+    struct vl_linear *next_with_margin; /* in its layer */
+    int64_t number;                     /* W's, among the parameters */
+    int64_t measured_version;           /* of the weights, when W's largest magnitude was last found */
     /* Each is none unless the forward pass kept it. */
     struct {
         vl_tensor low;          /* the adapter's */
@@ -42,7 +43,7 @@ void vl_linear_declare(vl_linear *linear, vl_inventory *inventory, const vl_line
 void vl_linear_declare_tied(vl_linear *linear, vl_inventory *inventory, const char *name,
                             vl_parameter *weight);
 /* Gives W its margin, if it can use one. For when adapters, freezing and quantisation are settled. */
-void vl_linear_settle(vl_linear *linear);
+void vl_linear_settle(vl_linear *linear, vl_layer *layer);
 
 /* Whether the backward pass reads x. In a block, that is known once the forward pass has run. */
 static inline bool vl_linear_needs_input(const vl_linear *linear)

@@ -72,6 +72,8 @@ vl_visit vl_enter(vl_runner *run, const vl_layer *layer, vl_direction direction)
         run->keeping = VL_KEEP_ALL;
     else
         run->keeping = vl_has_backward(run, layer) ? run->recomputation : VL_KEEP_NOTHING;
+    run->margins_written[VL_FORWARD] = run->repeats;
+    run->margins_written[VL_BACKWARD] = false;
     run->row_keys = layer->row_keys ? layer->row_keys->device : NULL;
     return (vl_visit){layer, direction, vl_mark_arena(run)};
 }

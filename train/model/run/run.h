@@ -29,6 +29,7 @@ typedef struct vl_layer {
     int from_top;                  /* 1 for the last block of its stack, and so on; 0 if it is not a block */
     const struct vl_layer *source; /* whose output it reads; NULL means any earlier layer's */
     const vl_staged *row_keys;     /* uint64 for each of its rows, if it can take an adapter with dropout */
+    struct vl_linear *with_margin; /* the first of its linear layers that have one; see matrices/folding.c */
     bool trained;
     bool trained_below; /* its input needs a gradient */
 } vl_layer;
@@ -38,6 +39,7 @@ typedef struct {
     bool training, fp8;
     bool without_adapters; /* only if it is not training */
     bool repeats; /* a forward pass on the same weights has already written the adapters into their margins */
+    bool margins_written[2];  /* for each direction, in the layer that runs now */
     vl_keeping recomputation; /* the plan's */
     vl_keeping keeping;       /* in the layer that runs now */
     const uint64_t *row_keys; /* on the device: dropout's key for each row that runs now */

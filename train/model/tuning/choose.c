@@ -206,8 +206,8 @@ vl_status vl_choose_trained(vl_inventory *inventory, const vl_tuning_options *tu
     if (tuning->bits == 4 || tuning->bits == 8)
         VL_TRY(quantise(inventory, tuning, err));
     for (size_t i = 0; i < inventory->modules.count; i++)
-        if (inventory->modules.items[i].linear)
-            vl_linear_settle(inventory->modules.items[i].linear);
+        if (inventory->modules.items[i].linear && inventory->modules.items[i].piece == 0)
+            vl_linear_settle(inventory->modules.items[i].linear, inventory->modules.items[i].layer);
     trace_gradients(inventory);
     return VL_OK;
 }
