@@ -5,6 +5,8 @@
 
 #include <stdlib.h>
 
+enum { MOST_COPIERS = 8 };
+
 vl_status vl_model_create(const vl_model_design *design, vl_parameters *parameters, vl_model **out,
                           vl_error *err)
 {
@@ -30,6 +32,7 @@ static void release_memory(vl_model *model)
         k->event_destroy(k, model->passes[i].done);
         free(model->passes[i].samples);
     }
+    vl_pool_destroy(model->copiers);
     if (model->device)
         k->release(k, VL_DEVICE_MEMORY, model->device);
     if (model->pinned)
@@ -174,6 +177,7 @@ vl_status vl_model_prepare(vl_model *model, const vl_kernels *k, const vl_model_
     vl_footprint bytes = measure(model->network, plan, k->dtype);
     release_memory(model);
     *model = (vl_model){model->network, k, *plan, .stage_bytes = bytes.stage, .arena_bytes = bytes.arena};
+    model->copiers = vl_pool_create(k->is_gpu ? VL_MIN(vl_cpu_count(), MOST_COPIERS) : 1);
     for (int i = 0; i < VL_QUEUED_PASSES; i++) {
         model->passes[i].uploaded = k->event_create(k);
         model->passes[i].done = k->event_create(k);
@@ -244,7 +248,7 @@ vl_status vl_model_stage(vl_model *model, const vl_batch_source *source, bool tr
     reserve(model->network, into, size);
     VL_ASSERT(stage->used <= model->stage_bytes);
     vl_network_arrange(model->network, source);
-    vl_batch_copy_pixels(&model->network->batch);
+    vl_batch_copy_pixels(&model->network->batch, model->copiers);
     k->copy(k, VL_UPLOAD_STREAM, stage->device + into->result_bytes, stage->host + into->result_bytes,
             stage->used - into->result_bytes);
     k->event_record(k, into->uploaded, VL_UPLOAD_STREAM);

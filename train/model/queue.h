@@ -32,6 +32,7 @@ struct vl_model {
     int64_t stage_bytes, arena_bytes;
     vl_queued_pass passes[VL_QUEUED_PASSES];
     int next_pass;
+    vl_pool *copiers; /* of pixels into a stage, for which the device waits at the start of a step */
 };
 
 /* Checks the pack, stages it in place of the older pass, and queues its upload. The caller records `done`. */

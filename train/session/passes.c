@@ -81,9 +81,10 @@ static vl_status run_pack(vl_session *session, const vl_pack *pack, const vl_pas
     weighing context = {how, pack, pack->count ? &results->samples.items[first] : NULL};
     pass.weigh = how->weigh ? weigh_entry : NULL;
     pass.context = &context;
-    results->flops += vl_model_flops(session->model, pack, pass.with_reference);
     if (results->status == VL_OK)
         results->status = vl_model_run(session->model, pack, pass, outcomes, &results->err);
+    /* Counted while the device works. */
+    results->flops += vl_model_flops(session->model, pack, pass.with_reference);
     if (results->status == VL_OK)
         return VL_OK;
     return vl_model_run(session->model, &(vl_pack){.passes = 1}, pass, outcomes, err);

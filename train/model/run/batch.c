@@ -283,13 +283,18 @@ void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t
     }
 }
 
-void vl_batch_copy_pixels(const vl_batch *batch)
+static void copy_medium(void *context, int64_t index, int worker)
 {
-    for (size_t i = 0; i < batch->media.count; i++) {
-        const vl_batch_medium *item = &batch->media.items[i];
-        memcpy((char *)batch->pixels.host + item->first_byte, item->medium.pixels,
-               (size_t)vl_medium_bytes(&item->medium));
-    }
+    (void)worker;
+    const vl_batch *batch = context;
+    const vl_batch_medium *item = &batch->media.items[index];
+    memcpy((char *)batch->pixels.host + item->first_byte, item->medium.pixels,
+           (size_t)vl_medium_bytes(&item->medium));
+}
+
+void vl_batch_copy_pixels(vl_batch *batch, vl_pool *copiers)
+{
+    vl_pool_run(copiers, (int64_t)batch->media.count, copy_medium, batch);
 }
 
 void vl_batch_free(vl_batch *batch)
