@@ -85,6 +85,21 @@ def test_other_cards_are_a_guess():
     assert "cannot run FP8" in run(TRAIN, "--dry_run", "--fp8", **flags, gpu="a100", status=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        ({}, 24576),
+        ({"memory_limit_gib": 50}, 12288),
+        ({"recomputation": 1}, 12288),
+        ({"pack_tokens": 4096}, 4096),
+        ({"per_device_train_batch_size": 10}, 20480),
+    ],
+)
+def test_packs_are_twice_as_large_only_in_spare_memory(flags, tokens):
+    job = {"preset": "qwen2-vl-2b", "lora_enable": True, "max_steps": 1, "per_device_train_batch_size": 32}
+    assert forecast(**job | flags)[0]["pack_tokens"] == tokens
+
+
 def test_rewards_get_steps_but_no_time(tmp_path):
     flags = {"task": "grpo", "reward_funcs": "exact_match", "num_generations": 4, "num_train_epochs": 1}
     plan, log = forecast(model_name_or_path=tiny_model(), data_path=chat_data(tmp_path, 6), **flags)

@@ -3,14 +3,15 @@
 #include "shared/base/log.h"
 
 /* Tokens in a pack. Past `enough` the matmuls run no faster, so more is taken only if a whole step then
- * fits in one pass. Below `good` they slow down by more than the first degree of recomputation costs, which
- * repeats no matmul, and below `few` by more than sharding or any other degree does. */
+ * fits in one pass of `most`, or if memory that nothing else wants holds `ample`, which halves what the
+ * passes themselves cost. Below `good` the matmuls slow down by more than the first degree of recomputation
+ * costs, which repeats none, and below `few` by more than sharding or any other degree does. */
 typedef struct {
-    int64_t few, good, enough, most;
+    int64_t few, good, enough, most, ample;
 } pack_sizes;
 
-static const pack_sizes GPU_PACKS = {3072, 6144, 12288, 16384};
-static const pack_sizes CPU_PACKS = {512, 512, 2048, 2048};
+static const pack_sizes GPU_PACKS = {3072, 6144, 12288, 16384, 24576};
+static const pack_sizes CPU_PACKS = {512, 512, 2048, 2048, 2048};
 
 enum { GPU_SEQUENCES = 256, CPU_SEQUENCES = 32 };
 enum { MOST_RANKS_ADVISED = 1024, FEWEST_TOKENS_ADVISED = 256 };
@@ -51,14 +52,19 @@ static int64_t token_grain(const vl_plan_request *request)
     return largest * 20 <= request->typical.tokens * 21 && largest > 256 ? largest : 256;
 }
 
+static int64_t to_nearest_grain(const vl_plan_request *request, int64_t tokens)
+{
+    int64_t grain = token_grain(request);
+    return VL_MAX((tokens + grain / 2) / grain, 1) * grain;
+}
+
 static int64_t most_tokens(const vl_plan_request *request)
 {
     if (request->pack_tokens)
         return request->pack_tokens;
     pack_sizes sizes = request->gpu ? GPU_PACKS : CPU_PACKS;
-    int64_t grain = token_grain(request);
-    int64_t tokens = request->step_samples * request->mean_tokens <= sizes.most ? sizes.most : sizes.enough;
-    return VL_MAX((tokens + grain / 2) / grain, 1) * grain;
+    return to_nearest_grain(
+        request, request->step_samples * request->mean_tokens <= sizes.most ? sizes.most : sizes.enough);
 }
 
 /* Completes `plan` with its activations and its total, which it returns. */
@@ -172,6 +178,18 @@ static void trade_for_larger_packs(const planner *p, vl_memory_plan *plan)
         *plan = other;
 }
 
+/* Not with recomputation, which says that memory is short or wanted elsewhere. */
+static void take_ample_packs(const planner *p, vl_memory_plan *plan)
+{
+    const vl_plan_request *request = p->request;
+    int64_t ample = to_nearest_grain(request, (request->gpu ? GPU_PACKS : CPU_PACKS).ample);
+    vl_memory_plan larger = *plan;
+    if (request->optimizer && !request->pack_tokens && plan->model.recomputation == 0 &&
+        request->step_samples * request->mean_tokens > plan->model.limits.tokens &&
+        fits_with(p, ample, &larger))
+        *plan = larger;
+}
+
 /* Room for the longest sequence, and usual ones in the other slots. */
 static vl_cache_plan cache_for(const vl_plan_request *request, int64_t slots)
 {
@@ -231,6 +249,7 @@ static bool search(const planner *p, vl_memory_plan *plan)
         if (fit_with_any_embedding(p, plan)) {
             trade_for_larger_packs(p, plan);
             enlarge_cache(p, plan);
+            take_ample_packs(p, plan);
             return true;
         }
     }
