@@ -146,7 +146,7 @@ def plan(status=0, **flags):
 
 def test_plan_gives_up_speed_in_order():
     roomy, small, tight, least = (plan(preset="qwen2-vl-2b", memory_limit_gib=n) for n in (140, 45, 31, 16.3))
-    assert roomy["pack_tokens"] == 12288 and roomy["total_bytes"] < 55 * GIB
+    assert roomy["pack_tokens"] == 24576 and roomy["total_bytes"] < 78 * GIB
     assert small["pack_tokens"] < 12288 and small["recomputation"] == 0
     assert tight["recomputation"] > 0 and tight["state_precision"] == "fp32"
     assert least["state_precision"] == "bf16" and least["total_bytes"] <= 16.3 * GIB

@@ -21,7 +21,8 @@ template <int WIDTH> struct sum_tile {
     sum_piece strips[SUM_ROWS / 16][WIDTH / 8];
 };
 
-/* Counts the additions that a sum has had, where their order is fixed. One thread uses it. */
+/* Counts the additions that a sum has had, where their order is fixed. Every thread that adds awaits
+ * its turn, and one passes it on. */
 struct sum_turn {
     int taken;
 
