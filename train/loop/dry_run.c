@@ -328,8 +328,7 @@ static vl_status report_time(forecast *f, vl_error *err)
     }
     const vl_store_bytes *state = &session->plan.store_bytes;
     double steps = has_length(f) ? (double)run->record.total_steps : 1, tokens = count_tokens(f);
-    double seconds = vl_work_seconds(f->card, &sum.work, run->options->full_determinism) * tokens /
-                         sum.tokens / session->size +
+    double seconds = vl_work_seconds(f->card, &sum.work) * tokens / sum.tokens / session->size +
                      steps * vl_update_seconds(f->card, (double)state->gradients, (double)state->optimizer,
                                                session->plan.state.offload ? (double)state->host : 0);
     bool is_guess = f->card != vl_measured_card() || session->size > 1;

@@ -29,7 +29,6 @@ static const double MATMUL_SHARE = 0.66, FP8_SHARE = 1.1, MEMORY_SHARE = 0.8;
 static const double HOPPER_FORWARD_SHARE = 0.54, HOPPER_BACKWARD_SHARE = 0.38;
 static const double PORTABLE_FORWARD_SHARE = 0.5,
                     PORTABLE_BACKWARD_SHARE = 0.35; /* of an older card's peak */
-static const double DETERMINISTIC_BACKWARD_SHARE = 0.16;
 static const double CALL_SECONDS = 4e-6, HOST_BYTES_PER_SECOND = 25e9;
 
 const vl_card *vl_measured_card(void)
@@ -72,12 +71,10 @@ const vl_card *vl_card_of_device(const char *driver_name)
     return NULL;
 }
 
-double vl_work_seconds(const vl_card *card, const vl_work *work, bool deterministic)
+double vl_work_seconds(const vl_card *card, const vl_work *work)
 {
     double forward = card->is_hopper ? HOPPER_FORWARD_SHARE : PORTABLE_FORWARD_SHARE;
-    double backward = !card->is_hopper ? PORTABLE_BACKWARD_SHARE
-                      : deterministic  ? DETERMINISTIC_BACKWARD_SHARE
-                                       : HOPPER_BACKWARD_SHARE;
+    double backward = card->is_hopper ? HOPPER_BACKWARD_SHARE : PORTABLE_BACKWARD_SHARE;
     double flops_at_peak = work->matmul_flops / MATMUL_SHARE + work->fp8_flops / FP8_SHARE +
                            work->attention_flops / forward + work->attention_backward_flops / backward;
     return flops_at_peak / (card->teraflops * 1e12) + work->bytes / (MEMORY_SHARE * card->terabytes * 1e12) +

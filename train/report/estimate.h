@@ -17,6 +17,6 @@ const vl_card *vl_measured_card(void); /* the one that the estimate was checked 
 vl_status vl_card_named(const char *name, const vl_card **card, vl_error *err);
 const vl_card *vl_card_of_device(const char *driver_name); /* or NULL */
 
-double vl_work_seconds(const vl_card *card, const vl_work *work, bool deterministic);
+double vl_work_seconds(const vl_card *card, const vl_work *work);
 /* Of one update by a rank that has so much state on its device and in host memory. */
 double vl_update_seconds(const vl_card *card, double gradient_bytes, double state_bytes, double host_bytes);
