@@ -329,6 +329,7 @@ const kernel_case matmul_cases[] = {
      {140, 272, 160, LINEAR | FP8 | E5M2 | PEAK, VL_QUICK_GELU}},
     {"activated back/gated, addend", QUICK, activated_backward, {140, 328, 72, ADDEND, VL_SWIGLU}},
     {"activated back/gated, in place", QUICK, activated_backward, {270, 264, 72, IN_PLACE | KEEP, VL_SWIGLU}},
+    {"activated back/few rows, addend", QUICK, activated_backward, {3, 264, 72, ADDEND, VL_SWIGLU}},
     {"activated back/GELU, in place", FULL, activated_backward, {131, 520, 200, IN_PLACE, VL_GELU_TANH}},
     {"activated back/ragged", FULL, activated_backward, {21, 37, 19, SCALED, VL_GELU}},
     {"activated back/fp8", QUICK, activated_backward, {140, 272, 160, LINEAR | FP8 | E5M2 | KEEP, VL_SWIGLU}},

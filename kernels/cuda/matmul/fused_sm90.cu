@@ -201,9 +201,10 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_matmul *matmu
     vl_tensor gradient = gated ? inner : matmul->out,
               up = gated ? vl_columns(inner, width, width) : vl_tensor{};
     auto run = [&](const auto &epilogue) {
+        /* The library would round once where this rounds twice, so the size of a pack must not choose. */
         if (matmul->addend.data)
             return pipeline::run<operands<VL_BF16, false, true>>(k, *matmul, 0,
-                                                                 after_addend(matmul->addend, epilogue));
+                                                                 after_addend(matmul->addend, epilogue), 1);
         return pipeline::run<operands<VL_BF16, false, true>>(k, *matmul, 0, epilogue) ||
                pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *matmul, 0, epilogue);
     };

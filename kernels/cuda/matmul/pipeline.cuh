@@ -563,7 +563,8 @@ inline double busy_share(const vl_kernels *k, const vl_tensor &out)
  *
  * If `pairing` is not 0, runs of so many columns alternate between left and right. */
 template <typename Operands, typename Epilogue>
-bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilogue &epilogue)
+bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilogue &epilogue,
+         int least_rows = TILE_ROWS)
 {
     int64_t depth = vl_matmul_depth(&matmul), rows = matmul.out.rows, columns = matmul.out.columns;
     job work = {{}, {}, {}, matmul, vl_cuda_state(k)->draws};
@@ -571,7 +572,7 @@ bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilog
         matmul.b.dtype != (Operands::DTYPE == VL_BF16 ? VL_BF16 : VL_F8_E4M3) ||
         matmul.transpose_a != Operands::TRANSPOSED_A || matmul.transpose_b == Operands::TRANSPOSED_B)
         return false;
-    if (depth == 0 || rows < TILE_ROWS || columns < TILE_COLUMNS || !all_fast(matmul.bias) ||
+    if (depth == 0 || rows < least_rows || columns < TILE_COLUMNS || !all_fast(matmul.bias) ||
         !map_operand(&work.a, matmul.a) || !map_operand(&work.b, matmul.b) || !pair_columns(work, pairing))
         return false;
     work.steps = int(vl_divide_up(depth, Operands::STEP_DEPTH));
