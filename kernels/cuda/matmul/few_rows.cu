@@ -100,7 +100,8 @@ template <int EIGHTS> __global__ void __launch_bounds__(THREADS, 2) kernel(const
 bool vl_cuda_few_rows(const vl_kernels *k, const vl_matmul *matmul, vl_tensor gated)
 {
     const vl_matmul &p = *matmul;
-    /* It sums in another order than the library, so a row's result would depend on how many share its pack. */
+    /* It sums in another order than the library, so a row's result would depend on how many share its pack.
+     */
     if (vl_cuda_state(k)->deterministic)
         return false;
     if (p.out.rows > MOST_ROWS || p.transpose_a || !p.transpose_b || p.a.dtype != VL_BF16 ||
