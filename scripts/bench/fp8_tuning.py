@@ -1,0 +1,110 @@
+"""Tunes the published SmolVLM-256M in float32 and with --fp8, and compares the two. Prints lines of JSON.
+
+A picture shows the first half of a paragraph of Python's language reference, and the answer is all of it. So
+the tower has to read and the decoder has to guess, and the loss cannot approach zero. Every saved model is
+evaluated without --fp8, on paragraphs that no run has seen. The cosines compare the first step's gradients.
+"""
+
+import argparse
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+from command import new_parser
+from fp8_scales import MODEL, cosines
+from PIL import Image, ImageDraw, ImageFont
+from safetensors.torch import load_file
+
+SIDE = 512
+QUESTION = "<image>Copy this text, and finish the paragraph."
+STEPS, BATCH, HELD_OUT = 24, 2, 32
+ONE_TILE = ["--do_image_splitting", "false", "--longest_edge", str(SIDE)]
+TUNING = f"--max_steps {STEPS} --per_device_train_batch_size {BATCH} --learning_rate 3e-5 --warmup_steps 2"
+ROWS = {"all": [], "frozen-tower": ["--freeze_vision_tower"]}
+
+
+def paragraphs() -> list[str]:
+    """In a fixed random order. The reference repeats itself, so no two of them start alike."""
+    every = (" ".join(lines.split()) for _, text in sorted(topics.items()) for lines in text.split("\n\n"))
+    prose = {text[:40]: text for text in every if re.fullmatch(r"[A-Z][^|>=]{200,450}\.", text)}
+    return random.Random(0).sample(list(prose.values()), len(prose))
+
+
+def write_set(path: Path, texts: list[str]) -> None:
+    with open(path, "w") as records:
+        for number, text in enumerate(texts):
+            words, name = text.split(), f"{path.stem}-{number}.png"
+            shown = textwrap.fill(" ".join(words[: len(words) // 2]), 32)
+            page = Image.new("RGB", (SIDE, SIDE), "ivory")
+            ImageDraw.Draw(page).text((24, 24), shown, "black", ImageFont.load_default(28), spacing=14)
+            page.save(path.parent / name)
+            messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": text}]
+            print(json.dumps({"messages": messages, "images": [name]}), file=records)
+
+
+def write_data(folder: Path) -> None:
+    texts = paragraphs()
+    folder.mkdir(parents=True, exist_ok=True)
+    write_set(folder / "held-out.jsonl", texts[:HELD_OUT])
+    write_set(folder / "train.jsonl", texts[HELD_OUT:][: STEPS * BATCH])
+
+
+def run(options: argparse.Namespace, *words: object) -> str:
+    command = [options.programs / "vltune-train", *words, *ONE_TILE, "--threads", options.threads]
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def held_out_loss(options: argparse.Namespace, folder: Path, model: object) -> float:
+    said = run(options, "eval", "--model_name_or_path", model, "--data_path", folder / "held-out.jsonl")
+    return float(json.loads(said)["eval_loss"])
+
+
+def tune(options: argparse.Namespace, folder: Path, *flags: object) -> tuple[float, dict[str, Any]]:
+    """The saved model's held-out loss, and the first step's gradients."""
+    with tempfile.TemporaryDirectory(dir=folder) as output:
+        dump = Path(output, "gradients.safetensors")
+        files = ["--data_path", folder / "train.jsonl", "--output_dir", output, "--dump_gradients", dump]
+        run(options, "--model_name_or_path", MODEL, *files, *TUNING.split(), "--save_strategy", "no", *flags)
+        return held_out_loss(options, folder, output), load_file(dump)
+
+
+def compare(options: argparse.Namespace, folder: Path, row: str, seed: int) -> dict[str, Any]:
+    flags = ["--seed", seed, *ROWS[row]]
+    exact_loss, exact = tune(options, folder, *flags)
+    print(f"{row}, seed {seed}: {exact_loss} in float32", file=sys.stderr)
+    loss, gradients = tune(options, folder, *flags, "--fp8")
+    return {
+        "row": row,
+        "seed": seed,
+        "float32": exact_loss,
+        "fp8": loss,
+        "change": f"{loss / exact_loss - 1:+.2%}",
+        "cosines": dict(zip(("overall", "median", "worst"), cosines(gradients, exact), strict=True)),
+    }
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
+    parser.add_argument("--threads", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_data(folder)
+        print(json.dumps({"untuned": held_out_loss(options, folder, MODEL)}), flush=True)
+        for seed in options.seeds:
+            for row in options.rows:
+                print(json.dumps(compare(options, folder, row, seed)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
