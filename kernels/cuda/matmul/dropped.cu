@@ -181,7 +181,9 @@ template <int RANK> void launch_forward(const vl_kernels *k, const job &work)
 {
     unsigned tiles = rank_tile<RANK>::total(work),
              blocks = tiles * unsigned(vl_divide_up(work.rows, FORWARD_ROWS));
-    unsigned warps = int(blocks) <= vl_cuda_state(k)->processors ? 2 * WARPS : WARPS;
+    /* More warps fill the card with a small pack, but sum in another order. */
+    const vl_cuda *cuda = vl_cuda_state(k);
+    unsigned warps = int(blocks) <= cuda->processors && !cuda->deterministic ? 2 * WARPS : WARPS;
     launch_early(k, "dropped_matmul", forward_kernel<RANK>,
                  {blocks, warps * WARP, int(warps * FORWARD_STAGES * sizeof(forward_slots<RANK>))}, work,
                  tiles);

@@ -177,11 +177,13 @@ bool suits(const vl_matmul &p, vl_accumulator sum, vl_tensor x)
 
 /* The rectangle with which all blocks are resident, and each moves the fewest bytes: a share counts as half a
  * tile, for being written and read. */
-void choose_rectangle(job &work, int64_t blocks)
+void choose_rectangle(job &work, const vl_cuda *cuda)
 {
+    int64_t blocks = RESIDENT_BLOCKS * cuda->processors;
     int64_t rows = vl_divide_up(work.wide.rows, TILE), columns = vl_divide_up(work.wide.columns, TILE);
     int64_t least = INT64_MAX;
-    for (int across = MOST_ACROSS; across > 0; across--) {
+    /* The width sets the order of a row's sum, which in a deterministic run must not depend on the pack. */
+    for (int across = MOST_ACROSS; across >= (cuda->deterministic ? MOST_ACROSS : 1); across--) {
         int64_t strips = vl_divide_up(columns, across), down = vl_divide_up(rows, VL_MAX(blocks / strips, 1));
         int64_t cost = vl_divide_up(strips, blocks) * (2 * across * down + across + down);
         if (cost < least)
@@ -199,7 +201,7 @@ bool vl_cuda_thin_gradients(const vl_kernels *k, const vl_matmul *matmul, vl_acc
         return false;
     const vl_cuda *cuda = vl_cuda_state(k);
     job work = {matmul->a, matmul->b, x};
-    choose_rectangle(work, RESIDENT_BLOCKS * cuda->processors);
+    choose_rectangle(work, cuda);
     int64_t across = vl_divide_up(columns, work.across * TILE), down = vl_divide_up(rows, work.down * TILE);
     if ((across * rows + down * columns) * RANK * int64_t(sizeof(float)) > VL_CUDA_SCRATCH_BYTES)
         return false;
