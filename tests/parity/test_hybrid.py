@@ -48,7 +48,7 @@ def test_lengths_around_a_chunk_and_far_beyond_in_one_pack(family, tmp_path):
     def digits(count):
         return chat("Hi", ("0123456789" * 300)[:count])
 
-    folder, lengths = checkpoint(family), [63, 64, 65, 2100 if family == "qwen3.5" else 130]
+    folder, lengths = checkpoint(family), [63, 64, 65, 2100]
     shortest = reference.dump(folder, write_records(tmp_path / "one.jsonl", [digits(1)]), tmp_path / "one")[0]
     records = [digits(length - len(shortest["input_ids"]) + 1) for length in lengths]
     data = write_records(tmp_path / "digits.jsonl", records)
