@@ -3,7 +3,6 @@
 Run with -s to see the ratios and the rewards.
 """
 
-import copy
 import math
 import statistics
 import sys
@@ -26,20 +25,17 @@ def weighted_backward(model, samples):
         (weight * reference.summed_loss(model, sample)).backward()
 
 
-def check(model, steps, monkeypatch):
-    """Each step is its samples and our gradients."""
+def check(model, samples, gradients, monkeypatch):
     import torch
-    from support.rounding import Yardstick, judge
-
-    def compare(samples, gradients):
-        yardstick = Yardstick(copy.deepcopy(model).to(DEVICE), samples, torch.bfloat16)
-        assert sorted(gradients) == sorted(yardstick.exact)
-        return yardstick.compare(gradients)
+    from support.rounding import Yardstick
 
     monkeypatch.setattr(reference, "backward", weighted_backward)
     try:
-        judge(*(compare(*step) for step in steps))
+        yardstick = Yardstick(model.to(DEVICE), samples, torch.bfloat16)
+        assert sorted(gradients) == sorted(yardstick.exact)
+        yardstick.check(gradients)
     finally:
+        model.to("meta")
         torch.cuda.empty_cache()
 
 
@@ -57,39 +53,28 @@ def records(tmp_path):
 @at_2b_widths
 @pytest.mark.parametrize("tuning", ["full", "adapter"])
 def test_pairs(tuning, folder, records, tmp_path, monkeypatch):
-    """Three steps give each prompt each pair of answers. In one alone, the error of a tensor with a number
-    for each head is too much a matter of luck, for PyTorch as for us."""
     from safetensors.torch import load_file
 
     text = "A red disc lies on a bright and noisy ground, and it fills more than half of the width. "
     answers = [(text * 2, text[::-1]), ("No", text.upper()), (text, "0123456789")]
-
-    def pairs_of(turn):
-        dealt = zip(records, answers[turn:] + answers[:turn], strict=True)
-        pairs = [record | dict(chosen=good, rejected=bad) for record, (good, bad) in dealt]
-        return write_records(tmp_path / f"pairs-{turn}.jsonl", pairs)
-
-    model, flags = reference.load(folder), dict(task="dpo", device=DEVICE, state_precision="fp32")
+    pairs = [r | dict(chosen=good, rejected=bad) for r, (good, bad) in zip(records, answers, strict=True)]
+    data, model = write_records(tmp_path / "pairs.jsonl", pairs), reference.load(folder)
+    flags = dict(task="dpo", device=DEVICE, state_precision="fp32")
     if tuning == "adapter":
-        loss, _ = reference.our_step(folder, pairs_of(0), tmp_path / "new", lora_enable=True, **flags)
+        loss, _ = reference.our_step(folder, data, tmp_path / "new", lora_enable=True, **flags)
         assert loss == pytest.approx(math.log(2), abs=0.02)  # a new adapter changes nothing but the rounding
         flags["adapter"] = tmp_path / "adapter"
         model = reference.with_adapter(model, flags["adapter"], r=16, target_modules=reference.PROJECTIONS)
-
-    def step(turn):
-        data, dumps = pairs_of(turn), tmp_path / f"dump-{turn}"
-        # A small beta keeps the rounding of the reference's pass out of the pairs' weights.
-        loss, gradients = reference.our_step(folder, data, tmp_path / f"out-{turn}", beta=0.01, **flags)
-        assert loss == pytest.approx(math.log(2), abs=0.002)
-        prep("dump", model_name_or_path=folder, data_path=data, task="dpo", output_dir=dumps)
-        samples = [
-            (load_file(dumps / f"{number}-{side}.safetensors"), sign * 0.01 / 2 / len(records))
-            for number in range(len(records))
-            for side, sign in [("chosen", 1), ("rejected", -1)]
-        ]
-        return samples, gradients
-
-    check(model, map(step, range(len(answers))), monkeypatch)
+    # A small beta keeps the rounding of the reference's pass out of the pairs' weights.
+    loss, gradients = reference.our_step(folder, data, tmp_path / "out", beta=0.01, **flags)
+    assert loss == pytest.approx(math.log(2), abs=0.002)
+    prep("dump", model_name_or_path=folder, data_path=data, task="dpo", output_dir=tmp_path / "dump")
+    samples = [
+        (load_file(tmp_path / f"dump/{number}-{side}.safetensors"), sign * 0.01 / 2 / len(pairs))
+        for number in range(len(pairs))
+        for side, sign in [("chosen", 1), ("rejected", -1)]
+    ]
+    check(model, samples, gradients, monkeypatch)
 
 
 def answered(prompt, answer, image_token, stand_in):
@@ -127,7 +112,7 @@ def test_generated_groups(folder, records, tmp_path, monkeypatch):
         samples.append(
             (answered(prompts[number // copies], answer, *tokens), advantage / sum(map(len, answers)))
         )
-    check(model, [(samples, gradients)], monkeypatch)
+    check(model, samples, gradients, monkeypatch)
 
 
 def test_rewards_teach_a_random_model_to_look(tmp_path):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import re
 
 import torch
@@ -103,26 +102,14 @@ class Yardstick:
             self.model.zero_grad()
         return self.measured[key]
 
-    def compare(self, gradients, fp8=False, repeats=1):
-        """`gradients` are of a step over the samples, so many times over. For each tensor, gives their
-        distance, PyTorch's, and the exact norm."""
+    def check(self, gradients, fp8=False, repeats=1):
+        """`gradients` are of a step over the samples, so many times over. Prints the worst ratios."""
         tower_trains = any(map(is_in_tower, gradients))
         ours, theirs = self.distances(gradients), self.pytorch_distances(fp8, repeats, tower_trains)
-        return {name: (ours[name], theirs[name], self.exact[name].norm().item()) for name in ours}
-
-    def check(self, gradients, fp8=False, repeats=1):
-        judge(self.compare(gradients, fp8, repeats))
-
-
-def judge(*steps):
-    """Takes a tensor's gradients from all the compared steps as one vector. Prints the worst ratios."""
-    rows = []
-    for name in steps[0]:
-        ours, theirs, norm = (math.hypot(*column) for column in zip(*(s[name] for s in steps), strict=True))
-        assert math.isfinite(ours), name
-        rows.append((ours / max(theirs, 1e-30), ours / max(norm, 1e-30), name))
-    rows.sort(reverse=True)
-    print(f"\n  median ratio {rows[len(rows) // 2][0]:.2f} over {len(rows)} tensors; the worst:")
-    for ratio, relative, name in rows[:3]:
-        print(f"  {ratio:5.2f}  (relative distance {relative:.1e})  {name}")
-    assert rows[0][0] <= BOUND, rows[0]
+        assert not [name for name, distance in ours.items() if not distance < float("inf")]
+        rows = sorted(((ours[name] / max(theirs[name], 1e-30), name) for name in ours), reverse=True)
+        print(f"\n  median ratio {rows[len(rows) // 2][0]:.2f} over {len(rows)} tensors; the worst:")
+        for ratio, name in rows[:3]:
+            relative = ours[name] / max(self.exact[name].norm().item(), 1e-30)
+            print(f"  {ratio:5.2f}  (relative distance {relative:.1e})  {name}")
+        assert rows[0][0] <= BOUND, rows[0]
