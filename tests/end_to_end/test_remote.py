@@ -49,16 +49,21 @@ def test_a_wrong_key_shows_before_step_1(job, s3, tmp_path):
     assert "--upload_to: cannot list s3://runs/b" in log and "step 1" not in log
 
 
-def test_a_failed_upload_loses_nothing_and_is_made_up_for(job, tmp_path):
+def link_down(tmp_path):
+    """An environment in which rclone lists, but copies nothing."""
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/rclone").write_text(
         f'#!/bin/sh\ncase "$*" in *" lsf "*) exec {shutil.which("rclone")} "$@";; esac\n'
         "echo link is down >&2; exit 1\n"
     )
     (tmp_path / "bin/rclone").chmod(0o755)
+    return {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+
+
+def test_a_failed_upload_loses_nothing_and_is_made_up_for(job, tmp_path):
     remote = tmp_path / "$(touch x); far"
     job = {**job, "output_dir": tmp_path / "out", "upload_to": remote, "save_total_limit": 1}
-    log = train(**job, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}, status=1).stderr
+    log = train(**job, env=link_down(tmp_path), status=1).stderr
     assert "link is down" in log and "the same command uploads what is missing" in log
     everything = ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
     assert checkpoints(tmp_path / "out") == everything
@@ -119,14 +124,19 @@ def test_a_damaged_copy_of_the_best_is_passed_over_too(job, tmp_path):
     assert "far/checkpoint-1 is not whole" in log and "checkpoint-2: step 2" in log
 
 
-def test_a_step_that_is_saved_again_is_uploaded_again(job, tmp_path):
+@pytest.mark.parametrize("by", ["the same run", "the next run"])
+def test_a_step_that_is_saved_again_is_uploaded_again(by, job, tmp_path):
     job = {**job, "max_steps": 4, "output_dir": tmp_path / "out", "upload_to": tmp_path / "far"}
     train(**job)
     earlier = damage(tmp_path / "out/checkpoint-4" / STATE)
-    train(**job, learning_rate=0.01, allow_changes=True)
+    job |= {"learning_rate": 0.01, "allow_changes": True}
+    if by == "the next run":
+        train(**job, env=link_down(tmp_path), status=1)
+    train(**job)
     assert (tmp_path / "out/checkpoint-4" / STATE).read_bytes() != earlier
     for name in [f"checkpoint-4/{STATE}", "checkpoint-4/trainer_state.json"]:
         assert (tmp_path / "far" / name).read_bytes() == (tmp_path / "out" / name).read_bytes()
+    assert "Uploaded" not in train(**job).stderr
 
 
 def offline_wandb(home):

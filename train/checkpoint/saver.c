@@ -187,6 +187,8 @@ static vl_status complete(const vl_saver *saver, vl_record_contents *contents, v
         VL_TRY(status);
     }
     VL_TRY(vl_checkpoint_carry_run_id(saver->run.output_dir, saver->partial, err));
+    if (saver->run.uploads)
+        VL_TRY(vl_uploads_mark(saver->partial, err));
     return vl_record_write(request->record, contents, saver->partial, err);
 }
 

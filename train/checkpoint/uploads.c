@@ -7,12 +7,18 @@
 #include "train/checkpoint/folder.h"
 #include "train/checkpoint/shards.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { LONGEST_PAUSE_SECONDS = 300, LAST_TRIES = 3 };
+
+/* A step can be saved again, so a remote checkpoint of its name need not be its copy. A checkpoint holds this
+ * file until it has one. */
+static const char MARK[] = ".not-uploaded";
 
 struct vl_uploads {
     char *folder, *remote;
@@ -22,7 +28,6 @@ struct vl_uploads {
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    vl_step_list published; /* since the thread last looked */
     int64_t newest, best;
     bool has_work, ending;
 };
@@ -136,35 +141,38 @@ static vl_status upload_folder(const char *from, const char *to, const char *lef
     return status;
 }
 
+/* The folder is held open, since another save of the step may take its name meanwhile. */
+static vl_status upload_checkpoint(vl_uploads *uploads, int64_t step, vl_error *err)
+{
+    char *from = vl_checkpoint_path(uploads->folder, step), *to = remote_checkpoint(uploads, step);
+    vl_status status = VL_OK;
+    if (!has_step(&uploads->copied, step) || vl_folder_has(from, MARK)) {
+        int folder = open(from, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        status = folder < 0 ? vl_fail_errno(err, "open", from) : upload_folder(from, to, NULL, err);
+        if (status == VL_OK) {
+            unlinkat(folder, MARK, 0);
+            VL_PUSH(&uploads->copied, step);
+            vl_log("Uploaded %s", to);
+        }
+        if (folder >= 0)
+            close(folder);
+    }
+    free(to);
+    free(from);
+    return status;
+}
+
 /* Uploads every checkpoint that has no copy, the newest first, and only then deletes any. */
 static vl_status upload_checkpoints(vl_uploads *uploads, int64_t newest, int64_t best, vl_error *err)
 {
     vl_step_list local = {0};
     vl_status status = vl_checkpoint_list(uploads->folder, &local, err);
-    for (size_t i = 0; status == VL_OK && i < local.count; i++) {
-        if (has_step(&uploads->copied, local.items[i]))
-            continue;
-        char *from = vl_checkpoint_path(uploads->folder, local.items[i]),
-             *to = remote_checkpoint(uploads, local.items[i]);
-        status = upload_folder(from, to, NULL, err);
-        if (status == VL_OK) {
-            VL_PUSH(&uploads->copied, local.items[i]);
-            vl_log("Uploaded %s", to);
-        }
-        free(to);
-        free(from);
-    }
+    for (size_t i = 0; status == VL_OK && i < local.count; i++)
+        status = upload_checkpoint(uploads, local.items[i], err);
     free(local.items);
     if (status == VL_OK && uploads->limit && newest)
         status = vl_checkpoint_prune(uploads->folder, uploads->limit, newest, best, err);
     return status;
-}
-
-/* The copy of a step that was saved again is that of the earlier save. */
-static void take_published(vl_uploads *uploads)
-{
-    while (uploads->published.count)
-        forget_copy(uploads, uploads->published.items[--uploads->published.count]);
 }
 
 static void *work(void *context)
@@ -178,7 +186,6 @@ static void *work(void *context)
             continue;
         }
         int64_t newest = uploads->newest, best = uploads->best;
-        take_published(uploads);
         uploads->has_work = false;
         pthread_mutex_unlock(&uploads->lock);
         vl_error err;
@@ -199,7 +206,6 @@ static void *work(void *context)
 static void destroy(vl_uploads *uploads)
 {
     free(uploads->copied.items);
-    free(uploads->published.items);
     free(uploads->remote);
     free(uploads->folder);
     free(uploads);
@@ -226,10 +232,14 @@ vl_status vl_uploads_start(const char *folder, const char *remote, int64_t limit
     return VL_OK;
 }
 
+vl_status vl_uploads_mark(const char *partial, vl_error *err)
+{
+    return vl_file_write_in(partial, MARK, "", 0, err);
+}
+
 void vl_uploads_add(vl_uploads *uploads, int64_t step, int64_t best_step)
 {
     pthread_mutex_lock(&uploads->lock);
-    VL_PUSH(&uploads->published, step);
     uploads->newest = step;
     uploads->best = best_step;
     uploads->has_work = true;
@@ -253,7 +263,6 @@ vl_status vl_uploads_finish(vl_uploads *uploads, vl_error *err)
     pthread_mutex_unlock(&uploads->lock);
     pthread_join(uploads->thread, NULL);
 
-    take_published(uploads);
     vl_status status = upload_everything(uploads, err);
     for (int tries = 1; status != VL_OK && tries < LAST_TRIES; tries++) {
         vl_sleep_ms(1000 * tries);

@@ -17,6 +17,8 @@ typedef struct vl_uploads vl_uploads;
 vl_status vl_uploads_start(const char *folder, const char *remote, int64_t limit, vl_uploads **out,
                            vl_error *err);
 
+/* Marks a checkpoint as not uploaded, before it is published. The mark outlasts a run that dies. */
+vl_status vl_uploads_mark(const char *partial, vl_error *err);
 /* Tells of a published checkpoint, and returns at once. From any thread. */
 void vl_uploads_add(vl_uploads *uploads, int64_t step, int64_t best_step);
 
