@@ -76,10 +76,21 @@ VL_INLINE float vl_block_scale(const vl_codebook *book, int64_t block)
 #endif
 }
 
-VL_INLINE float vl_decode(const vl_codebook *book, int64_t row, int64_t element)
+VL_INLINE float vl_decode_byte(uint8_t code, float scale)
+{
+    return (float)(int8_t)code * scale * (1.0f / 127);
+}
+
+VL_INLINE float vl_decode(const vl_codebook *book, int64_t element)
 {
     if (book->kind == VL_INT8)
-        return (float)(int8_t)book->codes[element] * book->scales[row] * (1.0f / 127);
+        return vl_decode_byte(book->codes[element], book->scales[element / book->block_size]);
     int code = book->codes[element / 2] >> (element % 2 ? 0 : 4) & 15;
     return book->levels[code] * vl_block_scale(book, element / VL_FOUR_BIT_BLOCK);
+}
+
+static inline bool vl_window_fits(const vl_codebook *book, vl_window window, vl_tensor out)
+{
+    return out.columns <= window.stride &&
+           window.first + (out.rows - 1) * window.stride + out.columns <= book->elements;
 }

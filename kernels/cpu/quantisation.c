@@ -61,20 +61,27 @@ static void quantise(const vl_kernels *k, const vl_quantised *out, vl_tensor wei
     free(pass.block_scales);
 }
 
+typedef struct {
+    vl_codebook book;
+    vl_tensor out;
+    vl_window window;
+} decoding_pass;
+
 static void decode_run(const void *context, vl_cpu_run run)
 {
-    const coding_pass *pass = context;
+    const decoding_pass *pass = context;
+    int64_t first = pass->window.first + run.row * pass->window.stride + run.column;
     float values[VL_RUN];
     for (int i = 0; i < run.count; i++)
-        values[i] = vl_decode(&pass->book, run.row, run.row * pass->weights.columns + run.column + i);
-    vl_cpu_store(pass->weights, run, values);
+        values[i] = vl_decode(&pass->book, first + i);
+    vl_cpu_store(pass->out, run, values);
 }
 
-static void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights)
+static void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_window window)
 {
-    VL_ASSERT(out.rows == weights->rows && out.columns == weights->columns);
-    coding_pass pass = {.weights = out};
+    decoding_pass pass = {.out = out, .window = window};
     vl_codebook_of(weights, &pass.book);
+    VL_ASSERT(vl_window_fits(&pass.book, window, out));
     vl_cpu_each_run(k, out, decode_run, &pass);
 }
 

@@ -100,6 +100,15 @@ def test_packs_are_twice_as_large_only_in_spare_memory(flags, tokens):
     assert forecast(**job | flags)[0]["pack_tokens"] == tokens
 
 
+@pytest.mark.parametrize(
+    ("preset", "largest"), [("qwen2-vl-7b", 2 * 18944 * 3584), ("qwen3-vl-30b-a3b", 128 * 2 * 768 * 2048)]
+)
+def test_the_last_degree_has_no_room_for_a_whole_dequantised_matrix(preset, largest):
+    job = dict(preset=preset, lora_enable=True, bits=4, model_max_length=288, pack_tokens=288)
+    whole, slabs = (forecast(**job, recomputation=degree)[0]["activation_bytes"] for degree in (3, 4))
+    assert slabs < 2 * largest < whole
+
+
 def test_rewards_get_steps_but_no_time(tmp_path):
     flags = {"task": "grpo", "reward_funcs": "exact_match", "num_generations": 4, "num_train_epochs": 1}
     plan, log = forecast(model_name_or_path=tiny_model(), data_path=chat_data(tmp_path, 6), **flags)

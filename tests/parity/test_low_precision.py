@@ -83,6 +83,27 @@ def test_dropout_on_quantised_weights_equals_peft_with_the_same_masks(data, samp
     assert_same_step(ours, adapters.use_our_masks(model, samples, 0.3), samples)
 
 
+@pytest.mark.parametrize("family", ["qwen3-vl", "qwen3-vl-moe"])
+@pytest.mark.parametrize(("bits", "dropout"), [(4, 0), (8, 0), (4, 0.2)])
+def test_slabs_give_the_results_of_whole_matrices(family, bits, dropout, data, tmp_path):
+    """Each wide matrix has several slabs both ways, and one spans the gate's end and its padding."""
+    from support import adapters
+
+    sizes = dict(hidden_size=300, intermediate_size=1100, moe_intermediate_size=270, num_hidden_layers=2)
+    folder, adapter = checkpoint(family, text=sizes), tmp_path / "adapter"
+    model, samples = reference.load(folder), reference.dump(folder, data, tmp_path / "dump")
+    adapters.quantise_decoder(model, bits)
+    targets = reference.targets_in(model, reference.DECODER, experts=not dropout)
+    model = reference.with_adapter(model, adapter, lora_dropout=dropout, **targets)
+    whole, slabs = (
+        our_step(folder, data, tmp_path / str(degree), adapter=adapter, recomputation=degree, bits=bits)
+        for degree in (3, 4)
+    )
+    assert_close(slabs[1], whole[1], tolerance=0)
+    if not dropout:
+        assert_same_step(slabs, model, samples)
+
+
 def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):
     model = quantise_layers(reference.load(checkpoint(FAMILY)), 1, bits=8)
     reference.train_only(model, lambda name: "layers.1." in name or "visual" in name)

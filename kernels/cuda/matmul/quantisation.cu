@@ -74,35 +74,43 @@ void quantise(const vl_kernels *k, const vl_quantised *out, vl_tensor weights)
 struct decode {
     vl_codebook book;
     vl_tensor out;
+    vl_window window;
 
     template <bool FAST> __device__ void run(place at, peak *) const
     {
-        int64_t first = at.row * out.columns + at.column;
+        int64_t first = window.first + at.row * window.stride + at.column;
         float values[CHUNK];
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
-            values[i] = FAST || i < at.count ? vl_decode(&book, at.row, first + i) : 0;
+            values[i] = i < at.count ? vl_decode(&book, first + i) : 0;
         store<FAST>(out, at, values);
     }
 };
 
-/* Four bits, in whole chunks. The levels lie in shared memory, which serves each lane another at once. */
+/* Whole chunks, none of which crosses a block's edge. The 4-bit levels lie in shared memory, which serves
+ * each lane another at once. */
 constexpr int CHUNKS_AT_ONCE = 4;
 
+template <bool BYTES>
 __global__ void __launch_bounds__(THREADS)
-    decode_kernel(const __grid_constant__ vl_codebook book, const vl_tensor out)
+    decode_kernel(const __grid_constant__ vl_codebook book, const vl_tensor out, const vl_window window)
 {
     __shared__ float levels[VL_LEVELS];
     if (threadIdx.x < VL_LEVELS)
         levels[threadIdx.x] = book.levels[threadIdx.x];
-    unsigned across = unsigned(out.columns / CHUNK), total = unsigned(book.elements / CHUNK);
-    unsigned first = blockIdx.x * THREADS * CHUNKS_AT_ONCE + threadIdx.x, codes[CHUNKS_AT_ONCE];
+    unsigned across = unsigned(out.columns / CHUNK), total = unsigned(out.rows) * across;
+    unsigned in_block = unsigned(BYTES ? book.block_size : VL_FOUR_BIT_BLOCK) / CHUNK;
+    unsigned first = blockIdx.x * THREADS * CHUNKS_AT_ONCE + threadIdx.x;
+    uint2 codes[CHUNKS_AT_ONCE];
     float scales[CHUNKS_AT_ONCE];
 #pragma unroll
     for (int c = 0; c < CHUNKS_AT_ONCE; c++) {
         unsigned index = min(first + c * THREADS, total - 1);
-        codes[c] = reinterpret_cast<const unsigned *>(book.codes)[index];
-        scales[c] = vl_block_scale(&book, index / (VL_FOUR_BIT_BLOCK / CHUNK));
+        unsigned source = unsigned(window.first / CHUNK) + index / across * unsigned(window.stride / CHUNK) +
+                          index % across;
+        codes[c] = BYTES ? reinterpret_cast<const uint2 *>(book.codes)[source]
+                         : make_uint2(reinterpret_cast<const unsigned *>(book.codes)[source], 0);
+        scales[c] = vl_block_scale(&book, source / in_block);
     }
     __syncthreads();
 #pragma unroll
@@ -111,21 +119,25 @@ __global__ void __launch_bounds__(THREADS)
         float values[CHUNK];
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
-            values[i] = levels[codes[c] >> 4 * (i ^ 1) & 15] * scales[c];
+            values[i] =
+                BYTES ? vl_decode_byte(uint8_t((i < 4 ? codes[c].x : codes[c].y) >> i % 4 * 8), scales[c])
+                      : levels[codes[c].x >> 4 * (i ^ 1) & 15] * scales[c];
         if (index < total)
             store<true>(out, {index / across, index % across * CHUNK, CHUNK}, values);
     }
 }
 
-void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights)
+void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_window window)
 {
-    VL_ASSERT(out.rows == weights->rows && out.columns == weights->columns);
     vl_codebook book;
     vl_codebook_of(weights, &book);
-    if (book.kind == VL_INT8 || !all_fast(out) || book.elements == 0)
-        return each_chunk(k, "dequantise", all_fast(out), {out.rows, out.columns}, decode{book, out});
-    unsigned blocks = unsigned(vl_divide_up(book.elements, THREADS * CHUNKS_AT_ONCE * CHUNK));
-    decode_kernel<<<blocks, THREADS, 0, vl_cuda_stream(k)>>>(book, out);
+    VL_ASSERT(vl_window_fits(&book, window, out));
+    int64_t elements = out.rows * out.columns;
+    if (!all_fast(out) || (window.first | window.stride | book.block_size) % CHUNK != 0 || elements == 0)
+        return each_chunk<false>(k, "dequantise", {out.rows, out.columns}, decode{book, out, window});
+    unsigned blocks = unsigned(vl_divide_up(elements, THREADS * CHUNKS_AT_ONCE * CHUNK));
+    auto kernel = book.kind == VL_INT8 ? decode_kernel<true> : decode_kernel<false>;
+    kernel<<<blocks, THREADS, 0, vl_cuda_stream(k)>>>(book, out, window);
     vl_cuda_check(k, "dequantise", cudaGetLastError());
 }
 

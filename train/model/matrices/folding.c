@@ -63,19 +63,20 @@ static vl_tensor join(vl_runner *run, const vl_linear *linear, vl_tensor x, vl_t
     return vl_columns(joined, 0, columns);
 }
 
-/* [W, B] going forward, and [W; A] going backward: the part of `whole` that they take. */
-static vl_tensor joined_part(const vl_linear *linear, vl_tensor whole, vl_direction direction)
+/* [W, B] going forward, and [W; A] going backward. */
+static vl_tensor joined_part(const vl_runner *run, const vl_linear *linear, vl_direction direction)
 {
+    vl_tensor whole = vl_weights_in(run, linear->weight);
     int64_t rank = linear->adapter.a->rows;
     return vl_columns(vl_rows(whole, 0, linear->outputs + (direction == VL_BACKWARD ? rank : 0)), 0,
                       linear->inputs + (direction == VL_FORWARD ? rank : 0));
 }
 
-static void list_margin(const vl_runner *run, const vl_linear *linear, vl_tensor whole,
-                        vl_direction direction, vl_copies *copies)
+static void list_margin(const vl_runner *run, const vl_linear *linear, vl_direction direction,
+                        vl_copies *copies)
 {
     const vl_adapter *adapter = &linear->adapter;
-    vl_tensor joined = joined_part(linear, whole, direction);
+    vl_tensor joined = joined_part(run, linear, direction);
     if (direction == VL_FORWARD) {
         vl_adapter_list_b(run, adapter, vl_columns(joined, linear->inputs, adapter->a->rows), copies);
         return;
@@ -90,7 +91,7 @@ static void write_margins(vl_runner *run, const vl_layer *layer, vl_direction di
     for (const vl_linear *linear = layer->with_margin; linear;) {
         vl_copies copies = {0};
         for (; linear && copies.count + VL_MAX_PIECES <= VL_MOST_COPIES; linear = linear->next_with_margin)
-            list_margin(run, linear, vl_weights_in(run, linear->weight), direction, &copies);
+            list_margin(run, linear, direction, &copies);
         vl_op_copy(run->k, &copies);
     }
     run->margins_written[direction] = true;
@@ -98,36 +99,29 @@ static void write_margins(vl_runner *run, const vl_layer *layer, vl_direction di
 
 static vl_tensor join_matrix(vl_runner *run, const vl_linear *linear, vl_direction direction)
 {
-    if (linear->has_margin) {
-        if (!run->margins_written[direction])
-            write_margins(run, linear->layer, direction);
-        return joined_part(linear, vl_weights_in(run, linear->weight), direction);
-    }
-    vl_tensor shape = joined_part(linear, VL_NONE, direction);
-    vl_tensor whole = vl_take(run, shape.rows, vl_round_up(shape.columns, VL_PADDED_WIDTH), VL_SCRATCH);
-    vl_dequantise(run, linear->weight, vl_columns(vl_rows(whole, 0, linear->outputs), 0, linear->inputs));
-    vl_op_zero(run->k, vl_columns(whole, linear->inputs, shape.columns - linear->inputs));
-    vl_copies copies = {0};
-    list_margin(run, linear, whole, direction, &copies);
-    vl_op_copy(run->k, &copies);
-    return joined_part(linear, whole, direction);
+    if (!run->margins_written[direction])
+        write_margins(run, linear->layer, direction);
+    return joined_part(run, linear, direction);
 }
 
 /* A share that is not folded is made first, and added in the large matmul's epilogue. */
-bool vl_add_adapter(vl_runner *run, const vl_linear *linear, vl_matmul *matmul, vl_tensor thin,
-                    vl_direction direction)
+vl_tensor vl_add_adapter(vl_runner *run, const vl_linear *linear, vl_matmul *matmul, vl_tensor thin,
+                         vl_direction direction)
 {
-    bool forward = direction == VL_FORWARD;
-    /* Taken in either case, so that an empty pack never takes more than a full one that folds. */
+    bool forward = direction == VL_FORWARD, folds = !vl_uses_fp8(run, linear) && folding_pays(linear, matmul);
+    /* Taken in any case, so that an empty pack never takes more than a full one that folds. */
     vl_tensor b = vl_take(run, linear->outputs, thin.columns, VL_SCRATCH);
-    if (!vl_uses_fp8(run, linear) && folding_pays(linear, matmul)) {
+    if (folds)
         matmul->a = join(run, linear, matmul->a, thin);
+    if (folds && linear->has_margin) {
         matmul->b = join_matrix(run, linear, direction);
-        return true;
+        return VL_NONE;
     }
     b = forward ? vl_adapter_joined_b(run, &linear->adapter, b) : vl_weights_in(run, linear->adapter.a);
+    if (folds)
+        return b;
     vl_op_matmul(run->k,
                  &(vl_matmul){matmul->out, thin, b, .transpose_b = forward, .addend = matmul->addend});
     matmul->addend = matmul->out;
-    return false;
+    return VL_NONE;
 }

@@ -24,14 +24,67 @@ vl_tensor vl_linear_take_gradient(vl_runner *run, const vl_linear *linear, int64
     return vl_with_largest(run, vl_linear_take_output(run, linear, rows, VL_SCRATCH), VL_SCRATCH);
 }
 
-/* Gives a matmul W as its `b`, and makes it add the adapter's share if `thin` is given. */
-static void complete(vl_runner *run, vl_linear *linear, vl_matmul *matmul, vl_tensor thin,
-                     vl_direction direction)
+/* A matmul with W and its adapter. It lacks its `b` if W is quantised and still to be written out. */
+typedef struct {
+    vl_matmul matmul;
+    const vl_linear *linear;
+    vl_direction direction;
+    vl_tensor joined; /* see vl_add_adapter() */
+} product;
+
+/* The matmul adds the adapter's share if `thin` is given. */
+static product with_matrix(vl_runner *run, vl_linear *linear, vl_matmul matmul, vl_tensor thin,
+                           vl_direction direction)
 {
     bool fp8 = vl_multiplies_in_fp8(run, linear, direction);
-    matmul->transpose_b = direction == VL_FORWARD || fp8;
-    if (!thin.data || !vl_add_adapter(run, linear, matmul, thin, direction))
-        matmul->b = fp8 ? vl_fp8_matrix(run, linear, direction) : vl_linear_matrix(run, linear);
+    matmul.transpose_b = direction == VL_FORWARD || fp8;
+    vl_tensor joined = thin.data ? vl_add_adapter(run, linear, &matmul, thin, direction) : VL_NONE;
+    if (fp8)
+        matmul.b = vl_fp8_matrix(run, linear, direction);
+    else if (!matmul.b.data && !linear->weight->quantised)
+        matmul.b = vl_linear_matrix(run, linear);
+    return (product){matmul, linear, direction, joined};
+}
+
+static int64_t slab_width(const vl_runner *run, const product *p)
+{
+    int64_t columns = p->matmul.out.columns;
+    return p->matmul.b.data ? columns : vl_slab_width(run, p->linear->weight, columns);
+}
+
+static vl_matmul slab_of(vl_runner *run, const product *p, vl_slab slab)
+{
+    vl_matmul matmul = p->matmul;
+    if (matmul.b.data)
+        return matmul;
+    matmul.out = vl_columns(matmul.out, slab.first, slab.count);
+    matmul.bias = vl_columns(matmul.bias, slab.first, slab.count);
+    matmul.addend = vl_columns(matmul.addend, slab.first, slab.count);
+    matmul.b = vl_dequantised_slab(run, p->linear, p->direction, slab, p->joined);
+    return matmul;
+}
+
+static vl_matmul whole(vl_runner *run, const product *p)
+{
+    return slab_of(run, p, (vl_slab){0, p->matmul.out.columns});
+}
+
+static void multiply(vl_runner *run, const product *p)
+{
+    int64_t columns = p->matmul.out.columns, width = slab_width(run, p);
+    for (int64_t first = 0; first < columns; first += width) {
+        vl_mark mark = vl_mark_arena(run);
+        vl_matmul matmul = slab_of(run, p, (vl_slab){first, VL_MIN(width, columns - first)});
+        vl_op_matmul(run->k, &matmul);
+        vl_drop_scratch(run, mark);
+    }
+}
+
+/* SwiGLU pairs columns of different slabs, so it then has a pass of its own. Other activations follow
+ * smaller matrices, which stay whole. */
+static bool activates_apart(const vl_runner *run, const product *p, vl_activation kind)
+{
+    return kind == VL_SWIGLU && slab_width(run, p) < p->matmul.out.columns;
 }
 
 /* At every degree of recomputation: it is thin, and making it again would read all of x. */
@@ -44,7 +97,7 @@ static vl_tensor keep_low(vl_runner *run, vl_tensor low)
     return kept;
 }
 
-static vl_matmul forward_matmul(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
+static product forward_product(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_tensor low = VL_NONE;
     if (linear->adapter.a && !run->without_adapters) {
@@ -55,15 +108,14 @@ static vl_matmul forward_matmul(vl_runner *run, vl_linear *linear, vl_tensor y, 
     vl_fp8_copies input = vl_fp8_input(run, linear, x);
     linear->saved.transposed_x = input.transposed;
     vl_matmul matmul = {y, input.plain, .bias = vl_weights_in(run, linear->bias), .addend = addend};
-    complete(run, linear, &matmul, low, VL_FORWARD);
-    return matmul;
+    return with_matrix(run, linear, matmul, low, VL_FORWARD);
 }
 
 void vl_linear_forward(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor x, vl_tensor addend)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_matmul matmul = forward_matmul(run, linear, y, x, addend);
-    vl_op_matmul(run->k, &matmul);
+    product p = forward_product(run, linear, y, x, addend);
+    multiply(run, &p);
     vl_drop_scratch(run, mark);
 }
 
@@ -71,8 +123,14 @@ void vl_linear_activate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tenso
                         vl_tensor activated)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_matmul matmul = forward_matmul(run, linear, y, x, VL_NONE);
-    vl_op_matmul_activate(run->k, &matmul, kind, activated, y.kept);
+    product p = forward_product(run, linear, y, x, VL_NONE);
+    if (activates_apart(run, &p, kind)) {
+        multiply(run, &p);
+        vl_op_swiglu(run->k, activated, y);
+    } else {
+        vl_matmul matmul = whole(run, &p);
+        vl_op_matmul_activate(run->k, &matmul, kind, activated, y.kept);
+    }
     vl_drop_scratch(run, mark);
 }
 
@@ -80,7 +138,8 @@ void vl_linear_rotate(vl_runner *run, vl_linear *linear, vl_tensor y, vl_tensor 
                       int64_t columns)
 {
     vl_mark mark = vl_mark_arena(run);
-    vl_matmul matmul = forward_matmul(run, linear, y, x, VL_NONE);
+    product p = forward_product(run, linear, y, x, VL_NONE);
+    vl_matmul matmul = whole(run, &p);
     vl_op_matmul_rotary(run->k, &matmul, angles, columns);
     vl_drop_scratch(run, mark);
 }
@@ -104,7 +163,7 @@ static incoming receive(vl_runner *run, const vl_linear *linear, vl_tensor dy, b
 }
 
 /* The matmul that gives dx. */
-static vl_matmul backward_matmul(vl_runner *run, vl_linear *linear, vl_tensor dx, const incoming *gradient)
+static product backward_product(vl_runner *run, vl_linear *linear, vl_tensor dx, const incoming *gradient)
 {
     const vl_adapter *adapter = &linear->adapter;
     vl_matmul matmul = {dx, vl_uses_fp8(run, linear) ? gradient->rounded.plain : gradient->dy};
@@ -113,8 +172,7 @@ static vl_matmul backward_matmul(vl_runner *run, vl_linear *linear, vl_tensor dx
         vl_adapter_dropped_gradient(run, adapter, dx, gradient->low_gradient);
         matmul.addend = dx;
     }
-    complete(run, linear, &matmul, drops ? VL_NONE : gradient->low_gradient, VL_BACKWARD);
-    return matmul;
+    return with_matrix(run, linear, matmul, drops ? VL_NONE : gradient->low_gradient, VL_BACKWARD);
 }
 
 static void backward_weights(vl_runner *run, const vl_linear *linear, const incoming *gradient, vl_tensor x)
@@ -138,8 +196,8 @@ void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tens
     incoming gradient = receive(run, linear, dy, dx.data != NULL);
     if (dx.data) {
         vl_mark before_matmul = vl_mark_arena(run);
-        vl_matmul matmul = backward_matmul(run, linear, dx, &gradient);
-        vl_op_matmul(run->k, &matmul);
+        product p = backward_product(run, linear, dx, &gradient);
+        multiply(run, &p);
         vl_drop_scratch(run, before_matmul);
     }
     backward_weights(run, linear, &gradient, x);
@@ -160,8 +218,14 @@ vl_tensor vl_linear_backward_activated(vl_runner *run, vl_linear *linear, vl_act
     vl_mark mark = vl_mark_arena(run);
     incoming gradient = receive(run, linear, dy, true);
     vl_mark before_matmul = vl_mark_arena(run);
-    vl_matmul matmul = backward_matmul(run, linear, dx, &gradient);
-    vl_op_matmul_activate_backward(run->k, &matmul, kind, inner, again);
+    product p = backward_product(run, linear, dx, &gradient);
+    if (activates_apart(run, &p, kind)) {
+        multiply(run, &p);
+        vl_op_swiglu_backward(run->k, inner, dx, again);
+    } else {
+        vl_matmul matmul = whole(run, &p);
+        vl_op_matmul_activate_backward(run->k, &matmul, kind, inner, again);
+    }
     vl_drop_scratch(run, before_matmul);
     backward_weights(run, linear, &gradient, x);
     vl_drop_scratch(run, mark);

@@ -50,27 +50,9 @@ void vl_linear_declare_tied(vl_linear *linear, vl_inventory *inventory, const ch
     module->linear = linear;
 }
 
-void vl_dequantise(const vl_runner *run, const vl_parameter *weight, vl_tensor out)
-{
-    int64_t elements = 0;
-    for (int i = 0; i < weight->piece_count; i++)
-        elements += weight->pieces[i].rows * weight->pieces[i].columns;
-    if (elements < weight->rows * weight->columns)
-        vl_op_zero(run->k, out);
-    for (int i = 0; i < weight->piece_count; i++) {
-        const vl_piece *piece = &weight->pieces[i];
-        vl_quantised codes =
-            run->k->rehearses ? vl_quantised_form(weight, i) : vl_quantised_weights(weight, i);
-        vl_op_dequantise(run->k, vl_columns(vl_rows(out, piece->first_row, piece->rows), 0, piece->columns),
-                         &codes);
-    }
-}
-
 vl_tensor vl_linear_matrix(vl_runner *run, const vl_linear *linear)
 {
-    if (!linear->weight->quantised)
-        return vl_columns(vl_rows(vl_weights_in(run, linear->weight), 0, linear->outputs), 0, linear->inputs);
-    vl_tensor weights = vl_take(run, linear->weight->rows, linear->weight->columns, VL_SCRATCH);
-    vl_dequantise(run, linear->weight, weights);
-    return weights;
+    if (linear->weight->quantised)
+        return vl_dequantised_slab(run, linear, VL_FORWARD, (vl_slab){0, linear->outputs}, VL_NONE);
+    return vl_columns(vl_rows(vl_weights_in(run, linear->weight), 0, linear->outputs), 0, linear->inputs);
 }

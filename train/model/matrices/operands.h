@@ -1,19 +1,33 @@
 /* The forms in which a linear layer hands W, x and dy to its matmuls. Only this folder includes it. */
 #pragma once
 
+#include "kernels/operations/quantise.h"
 #include "train/model/matrices/linear.h"
 
-/* matrix.c: W in the kernels' dtype. A quantised W is written out, to scratch or to `out`. */
+/* matrix.c: W in the kernels' dtype. A quantised W is written out, to scratch. */
 vl_tensor vl_linear_matrix(vl_runner *run, const vl_linear *linear);
-void vl_dequantise(const vl_runner *run, const vl_parameter *weight, vl_tensor out);
+
+/* quantised.c */
+typedef struct {
+    int64_t first, count; /* columns of a matmul's result */
+} vl_slab;
+
+/* How many of the result's `columns` one matmul with this matrix should give. */
+int64_t vl_slab_width(const vl_runner *run, const vl_parameter *weight, int64_t columns);
+void vl_dequantise(const vl_runner *run, const vl_parameter *weight, int piece, vl_window window,
+                   vl_tensor out);
+/* In scratch: those rows of [W, joined] going forward, and those columns of [W; joined] going backward. */
+vl_tensor vl_dequantised_slab(vl_runner *run, const vl_linear *linear, vl_direction direction, vl_slab slab,
+                              vl_tensor joined);
 
 /* folding.c. `thin` is the adapter's `low` of x, or going backward its gradient of dy. */
 vl_tensor vl_take_with_margin(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,
                               vl_life life);
 vl_tensor vl_take_thin(vl_runner *run, const vl_linear *linear, vl_tensor x);
-/* Makes the matmul, whose `a` is set, add the adapter's share. Returns whether that has set its `b` too. */
-bool vl_add_adapter(vl_runner *run, const vl_linear *linear, vl_matmul *matmul, vl_tensor thin,
-                    vl_direction direction);
+/* Makes the matmul, whose `a` is set, add the adapter's share, which may set its `b` too. Returns the B or A
+ * that a quantised W must be joined with, or none. */
+vl_tensor vl_add_adapter(vl_runner *run, const vl_linear *linear, vl_matmul *matmul, vl_tensor thin,
+                         vl_direction direction);
 
 /* fp8.c */
 typedef struct {

@@ -36,14 +36,34 @@ void vl_stack_adapt(vl_stack *stack, const vl_module *module, vl_adapter_design 
     free(name);
 }
 
-/* A quantised stack is written out, to scratch. */
-static vl_tensor matrices_of(vl_runner *run, const vl_stack *stack)
+/* In scratch: those rows of each group's matrix going forward, and those columns going backward. */
+static vl_tensor dequantised_slab(vl_runner *run, const vl_stack *stack, vl_direction direction, vl_slab slab)
 {
-    if (!stack->weight->quantised)
-        return vl_weights_in(run, stack->weight);
-    vl_tensor weights = vl_take(run, stack->weight->rows, stack->weight->columns, VL_SCRATCH);
-    vl_dequantise(run, stack->weight, weights);
-    return weights;
+    int64_t inputs = stack->inputs;
+    if (direction == VL_BACKWARD) {
+        vl_tensor columns = vl_take(run, stack->weight->rows, slab.count, VL_SCRATCH);
+        vl_dequantise(run, stack->weight, 0, (vl_window){slab.first, inputs}, columns);
+        return columns;
+    }
+    vl_tensor rows = vl_take(run, stack->groups, slab.count * inputs, VL_SCRATCH);
+    vl_dequantise(run, stack->weight, 0, (vl_window){slab.first * inputs, stack->outputs * inputs}, rows);
+    return vl_reshape(rows, inputs);
+}
+
+/* out = x * W^T going forward, and x * W going backward. */
+static void multiply(vl_runner *run, const vl_stack *stack, vl_row_groups groups, vl_tensor out, vl_tensor x,
+                     vl_direction direction)
+{
+    int64_t width = vl_slab_width(run, stack->weight, out.columns);
+    for (int64_t first = 0; first < out.columns; first += width) {
+        vl_mark mark = vl_mark_arena(run);
+        vl_slab slab = {first, VL_MIN(width, out.columns - first)};
+        vl_tensor matrices = stack->weight->quantised ? dequantised_slab(run, stack, direction, slab)
+                                                      : vl_weights_in(run, stack->weight);
+        vl_op_grouped_matmul(run->k, &(vl_grouped_matmul){groups, vl_into(vl_columns(out, first, slab.count)),
+                                                          x, matrices, direction == VL_FORWARD});
+        vl_drop_scratch(run, mark);
+    }
 }
 
 /* Grouped matmuls take each group's A and B whole, with a padded rank. These are such copies, in scratch. */
@@ -103,11 +123,10 @@ static void add_b_gradient(vl_runner *run, const vl_stack *stack, vl_row_groups 
 
 void vl_stack_forward(vl_runner *run, vl_stack *stack, vl_row_groups groups, vl_tensor y, vl_tensor x)
 {
-    vl_mark mark = vl_mark_arena(run);
-    vl_op_grouped_matmul(run->k, &(vl_grouped_matmul){groups, vl_into(y), x, matrices_of(run, stack), true});
-    vl_drop_scratch(run, mark);
+    multiply(run, stack, groups, y, x, VL_FORWARD);
     if (!stack->a || run->without_adapters)
         return;
+    vl_mark mark = vl_mark_arena(run);
     vl_tensor low = stack->saved_low =
         vl_take(run, x.rows, vl_padded_rank(&stack->design), vl_kept_until(run, VL_KEEP_INPUT));
     vl_op_grouped_matmul(run->k, &(vl_grouped_matmul){groups, vl_into(low), x, grouped_a(run, stack), true,
@@ -131,8 +150,7 @@ void vl_stack_backward(vl_runner *run, vl_stack *stack, vl_row_groups groups, vl
         add_a_gradient(run, stack, groups, d_low, x);
         vl_drop_scratch(run, after_low);
     }
-    vl_op_grouped_matmul(run->k, &(vl_grouped_matmul){groups, vl_into(dx), dy, matrices_of(run, stack)});
-    vl_drop_scratch(run, after_low);
+    multiply(run, stack, groups, dx, dy, VL_BACKWARD);
     if (stack->a)
         vl_op_grouped_matmul(run->k, &(vl_grouped_matmul){groups, vl_onto(dx), d_low, grouped_a(run, stack)});
     vl_drop_scratch(run, mark);
