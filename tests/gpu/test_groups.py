@@ -3,10 +3,16 @@
 Run with -s to see the ratios and the rewards.
 """
 
+import copy
 import math
+import os
+import random
 import statistics
 import sys
+import tempfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 from support import feedback, reference
 from support.data import picture, write_records
@@ -16,6 +22,8 @@ from support.runs import Job
 
 pytestmark = [*MARKS, pytest.mark.reference]
 at_2b_widths = pytest.mark.parametrize("folder", ["qwen2-vl-2b", "qwen3.5-2b"], indirect=True)
+DPO = dict(task="dpo", device=DEVICE, state_precision="fp32")
+DRAWS = int(os.environ.get("VLTUNE_DRAWS", 4))
 
 
 def weighted_backward(model, samples):
@@ -25,56 +33,83 @@ def weighted_backward(model, samples):
         (weight * reference.summed_loss(model, sample)).backward()
 
 
-def check(model, samples, gradients, monkeypatch):
+def compare(model, samples, gradients, monkeypatch):
     import torch
     from support.rounding import Yardstick
 
     monkeypatch.setattr(reference, "backward", weighted_backward)
     try:
-        yardstick = Yardstick(model.to(DEVICE), samples, torch.bfloat16)
+        yardstick = Yardstick(copy.deepcopy(model).to(DEVICE), samples, torch.bfloat16)
         assert sorted(gradients) == sorted(yardstick.exact)
-        yardstick.check(gradients)
+        return yardstick.compare(gradients)
     finally:
-        model.to("meta")
         torch.cuda.empty_cache()
 
 
-@pytest.fixture
-def records(tmp_path):
+def prompts_in(folder, draw=0):
     """A long prompt, a short one, and one without a picture."""
-    for seed, (width, height) in enumerate([(1288, 728), (700, 500)]):
-        picture(
-            tmp_path / f"{seed}.png", (width // 8, height // 8) if REHEARSING else (width, height), seed=seed
-        )
+    for number, (width, height) in enumerate([(1288, 728), (700, 500)]):
+        size = (width // 8, height // 8) if REHEARSING else (width, height)
+        picture(folder / f"{number}.png", size, seed=2 * draw + number)
     images = [["0.png"], ["1.png"], []]
     return [{"prompt": [feedback.say("user", "What is this?")], "images": files} for files in images]
 
 
-@at_2b_widths
-@pytest.mark.parametrize("tuning", ["full", "adapter"])
-def test_pairs(tuning, folder, records, tmp_path, monkeypatch):
+def pairs_in(folder, draw=0):
+    text = "A red disc lies on a bright and noisy ground, and it fills more than half of the width. "
+    if draw:
+        text = " ".join(random.Random(draw).sample(text.split(), len(text.split()))) + " "
+    answers = [(text * 2, text[::-1]), ("No", text.upper()), (text, "0123456789")]
+    dealt = zip(prompts_in(folder, draw), answers, strict=True)
+    pairs = [prompt | dict(chosen=good, rejected=bad) for prompt, (good, bad) in dealt]
+    return write_records(folder / "pairs.jsonl", pairs)
+
+
+def step_on_pairs(folder, data, **flags):
+    """The answers as weighted samples, and our gradients."""
     from safetensors.torch import load_file
 
-    text = "A red disc lies on a bright and noisy ground, and it fills more than half of the width. "
-    answers = [(text * 2, text[::-1]), ("No", text.upper()), (text, "0123456789")]
-    pairs = [r | dict(chosen=good, rejected=bad) for r, (good, bad) in zip(records, answers, strict=True)]
-    data, model = write_records(tmp_path / "pairs.jsonl", pairs), reference.load(folder)
-    flags = dict(task="dpo", device=DEVICE, state_precision="fp32")
-    if tuning == "adapter":
-        loss, _ = reference.our_step(folder, data, tmp_path / "new", lora_enable=True, **flags)
-        assert loss == pytest.approx(math.log(2), abs=0.02)  # a new adapter changes nothing but the rounding
-        flags["adapter"] = tmp_path / "adapter"
-        model = reference.with_adapter(model, flags["adapter"], r=16, target_modules=reference.PROJECTIONS)
     # A small beta keeps the rounding of the reference's pass out of the pairs' weights.
-    loss, gradients = reference.our_step(folder, data, tmp_path / "out", beta=0.01, **flags)
+    loss, gradients = reference.our_step(folder, data, data.parent / "out", beta=0.01, **DPO, **flags)
     assert loss == pytest.approx(math.log(2), abs=0.002)
-    prep("dump", model_name_or_path=folder, data_path=data, task="dpo", output_dir=tmp_path / "dump")
-    samples = [
-        (load_file(tmp_path / f"dump/{number}-{side}.safetensors"), sign * 0.01 / 2 / len(pairs))
-        for number in range(len(pairs))
+    prep("dump", model_name_or_path=folder, data_path=data, task="dpo", output_dir=data.parent / "dump")
+    count = len(data.read_text().splitlines())
+    return [
+        (load_file(data.parent / f"dump/{number}-{side}.safetensors"), sign * 0.01 / 2 / count)
+        for number in range(count)
         for side, sign in [("chosen", 1), ("rejected", -1)]
-    ]
-    check(model, samples, gradients, monkeypatch)
+    ], gradients
+
+
+@at_2b_widths
+def test_pairs(folder, tmp_path, monkeypatch):
+    """A few heads' numbers make up the error of a decay's gradient, so in one step the ratio is luck: between
+    0.5 and 2.6 around a mean of 1. Those tensors meet a tighter bound over all steps, and all others the
+    usual one in each."""
+    from support.rounding import judge
+
+    model, steps = reference.load(folder), []
+    decays = [name for name, _ in model.named_parameters() if name.endswith(("A_log", "dt_bias"))]
+    for draw in range(DRAWS if decays else 1):
+        with tempfile.TemporaryDirectory(dir=tmp_path) as scratch:
+            step = compare(model, *step_on_pairs(folder, pairs_in(Path(scratch), draw)), monkeypatch)
+        steps.append({name: step.pop(name) for name in decays})
+        judge(step)
+    if decays:
+        judge({name: np.linalg.norm([step[name] for step in steps], axis=0) for name in decays}, bound=1.5)
+
+
+@at_2b_widths
+def test_pairs_with_an_adapter(folder, tmp_path, monkeypatch):
+    from support.rounding import judge
+
+    data, adapter = pairs_in(tmp_path), tmp_path / "adapter"
+    loss, _ = reference.our_step(folder, data, tmp_path / "new", lora_enable=True, **DPO)
+    assert loss == pytest.approx(math.log(2), abs=0.02)  # a new adapter changes nothing but the rounding
+    model = reference.with_adapter(
+        reference.load(folder), adapter, r=16, target_modules=reference.PROJECTIONS
+    )
+    judge(compare(model, *step_on_pairs(folder, data, adapter=adapter), monkeypatch))
 
 
 def answered(prompt, answer, image_token, stand_in):
@@ -91,7 +126,10 @@ def answered(prompt, answer, image_token, stand_in):
 
 
 @at_2b_widths
-def test_generated_groups(folder, records, tmp_path, monkeypatch):
+def test_generated_groups(folder, tmp_path, monkeypatch):
+    from support.rounding import judge
+
+    records = prompts_in(tmp_path)
     data = write_records(tmp_path / "prompts.jsonl", [record | {"colour": ""} for record in records])
     rewards, copies = feedback.reward_file(tmp_path), 4
     flags = dict(task="grpo", device=DEVICE, state_precision="fp32", shuffle=False, scale_rewards="none")
@@ -112,7 +150,7 @@ def test_generated_groups(folder, records, tmp_path, monkeypatch):
         samples.append(
             (answered(prompts[number // copies], answer, *tokens), advantage / sum(map(len, answers)))
         )
-    check(model, samples, gradients, monkeypatch)
+    judge(compare(model, samples, gradients, monkeypatch))
 
 
 def test_rewards_teach_a_random_model_to_look(tmp_path):

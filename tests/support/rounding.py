@@ -102,14 +102,27 @@ class Yardstick:
             self.model.zero_grad()
         return self.measured[key]
 
-    def check(self, gradients, fp8=False, repeats=1):
-        """`gradients` are of a step over the samples, so many times over. Prints the worst ratios."""
+    def compare(self, gradients, fp8=False, repeats=1):
+        """For each tensor: our distance, PyTorch's, and its norm. The step had the samples so many times."""
         tower_trains = any(map(is_in_tower, gradients))
         ours, theirs = self.distances(gradients), self.pytorch_distances(fp8, repeats, tower_trains)
         assert not [name for name, distance in ours.items() if not distance < float("inf")]
-        rows = sorted(((ours[name] / max(theirs[name], 1e-30), name) for name in ours), reverse=True)
-        print(f"\n  median ratio {rows[len(rows) // 2][0]:.2f} over {len(rows)} tensors; the worst:")
-        for ratio, name in rows[:3]:
-            relative = ours[name] / max(self.exact[name].norm().item(), 1e-30)
-            print(f"  {ratio:5.2f}  (relative distance {relative:.1e})  {name}")
-        assert rows[0][0] <= BOUND, rows[0]
+        return {name: (ours[name], theirs[name], self.exact[name].norm().item()) for name in ours}
+
+    def check(self, gradients, fp8=False, repeats=1):
+        judge(self.compare(gradients, fp8, repeats))
+
+
+def judge(compared, bound=BOUND):
+    """Takes what Yardstick.compare() gives, and prints the worst ratios."""
+    rows = sorted(
+        (
+            (ours / max(theirs, 1e-30), ours / max(norm, 1e-30), name)
+            for name, (ours, theirs, norm) in compared.items()
+        ),
+        reverse=True,
+    )
+    print(f"\n  median ratio {rows[len(rows) // 2][0]:.2f} over {len(rows)} tensors; the worst:")
+    for ratio, relative, name in rows[:3]:
+        print(f"  {ratio:5.2f}  (relative distance {relative:.1e})  {name}")
+    assert rows[0][0] <= bound, rows[0]
