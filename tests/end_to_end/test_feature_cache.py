@@ -1,6 +1,7 @@
 """--feature_cache: the same weights as without it, from files that may be stale, damaged or too many."""
 
 import functools
+import json
 import re
 import shutil
 
@@ -146,7 +147,26 @@ def test_another_tower_takes_the_room_of_unused_files_up_to_the_limit(job, plain
         (dict(freeze_merger=False), "--freeze_vision_tower --freeze_merger"),
         (dict(random_flip=True), "new pictures in every epoch"),
         (dict(fp8=True), "depend on its pack"),
+        (dict(family="mplug-owl"), "dropout in the abstractor"),
     ],
 )
-def test_refusals(flags, cause, job, tmp_path):
-    assert cause in job(tmp_path / "out", feature_cache=tmp_path / "cache", **flags).run(status=2).log
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_refusals(flags, cause, dry_run, job, tmp_path):
+    refused = job(tmp_path / "out", feature_cache=tmp_path / "cache", dry_run=dry_run, **flags)
+    assert cause in refused.run(status=2).log
+
+
+def test_an_abstractor_without_dropout_gives_the_same_weights(job, tmp_path):
+    train("init", preset="mplug-owl-tiny", output_dir=tmp_path / "model", device=None)
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    config["visual_abstractor_config"]["attention_probs_dropout_prob"] = 0
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    flags = dict(model_name_or_path=tmp_path / "model", shuffle=False)
+    cached = job(tmp_path / "cached", feature_cache=tmp_path / "cache", **flags).run()
+    assert reused(cached) > 0
+    assert_identical(cached.weights(), job(tmp_path / "plain", **flags).run().weights())
+
+
+@pytest.mark.parametrize("flag", ["feature_cache_gib", "loraplus_lr_embedding"])
+def test_a_flag_without_the_one_that_it_serves_gets_a_note(flag, job, tmp_path):
+    assert f"--{flag} has no effect without" in job(tmp_path / "out", dry_run=True, **{flag: 1}).run().log

@@ -23,6 +23,10 @@ vl_status vl_check_flags(const vl_settings *settings, vl_error *err)
     if (options->max_steps <= 0 && options->num_train_epochs == 0)
         return vl_fail(err, VL_USAGE,
                        "there is nothing to do: give --num_train_epochs or --max_steps above 0");
+    if (options->feature_cache_gib > 0 && !options->feature_cache)
+        vl_log("note: --feature_cache_gib has no effect without --feature_cache");
+    if (VL_GIVEN(settings, tuning.loraplus_lr_embedding) && settings->tuning.loraplus_lr_ratio == 0)
+        vl_log("note: --loraplus_lr_embedding has no effect without --loraplus_lr_ratio");
     return VL_OK;
 }
 

@@ -367,6 +367,7 @@ static vl_status plan_and_report(forecast *f, vl_error *err)
     choose_samples(session, &f->request);
     vl_request_groups(&f->request, session);
     VL_TRY(choose_device(f, err));
+    VL_TRY(vl_run_check_features(run, f->request.gpu, err));
     VL_TRY(vl_session_plan(session, &f->request, err));
 
     report_memory(f);

@@ -12,14 +12,17 @@
 enum { FORMAT = 1 }; /* raise it when the files change, or what a tower computes */
 
 /* NULL if nothing in the flags or the data stands against it. */
-static const char *obstacle(const vl_run *run)
+static const char *obstacle(const vl_run *run, bool on_gpu)
 {
-    if (run->session.summary->varies_by_epoch)
+    if (run->session.summary && run->session.summary->varies_by_epoch)
         return "--random_crop, --random_flip or --rand_augment, which show the tower new pictures in every "
                "epoch";
+    if (run->session.config.abstractor.attention_dropout > 0)
+        return "dropout in the abstractor, which changes a picture's features at every step even when it is "
+               "frozen; set attention_probs_dropout_prob to 0 in config.json";
     if (run->options->fp8)
         return "--fp8, with which a picture's features depend on its pack";
-    if (run->options->full_determinism && run->session.k->is_gpu)
+    if (run->options->full_determinism && on_gpu)
         return "--full_determinism on a GPU, where a picture's features may round differently in another "
                "pack";
     return NULL;
@@ -59,10 +62,16 @@ static void suggest(const vl_run *run)
     double bytes = (double)vl_batch_largest(&session->config, data->median, VL_NO_ROWS).features *
                    (double)vl_model_frozen_feature_width(session->model) *
                    (double)vl_dtype_size(session->k->dtype) * (double)data->samples;
-    if (epochs >= 2 && bytes > 0 && !obstacle(run) && reuses_in_any_pack(run))
+    if (epochs >= 2 && bytes > 0 && !obstacle(run, session->k->is_gpu) && reuses_in_any_pack(run))
         vl_log("note: the frozen tower will run %.0f times on each picture; with --feature_cache DIR it "
                "would run once, for about %s of disk",
                epochs, vl_size(bytes).text);
+}
+
+vl_status vl_run_check_features(const vl_run *run, bool on_gpu, vl_error *err)
+{
+    const char *cause = run->options->feature_cache ? obstacle(run, on_gpu) : NULL;
+    return cause ? vl_fail(err, VL_USAGE, "--feature_cache cannot be used with %s", cause) : VL_OK;
 }
 
 vl_status vl_run_open_features(vl_run *run, vl_error *err)
@@ -73,8 +82,7 @@ vl_status vl_run_open_features(vl_run *run, vl_error *err)
         suggest(run);
     if (!cache)
         return VL_OK;
-    if (obstacle(run))
-        return vl_fail(err, VL_USAGE, "--feature_cache cannot be used with %s", obstacle(run));
+    VL_TRY(vl_run_check_features(run, session->k->is_gpu, err));
     if (session->rank == 0 && !reuses_in_any_pack(run))
         vl_log(
             "note: on this CPU, OpenBLAS rounds a row by its place, so --feature_cache reuses a picture only "

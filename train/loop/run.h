@@ -63,7 +63,8 @@ vl_status vl_run_restore(vl_run *run, vl_error *err);
  */
 vl_status vl_run_restore_best(vl_run *run, char **folder, vl_error *err);
 
-/* Once memory is planned: opens --feature_cache, or says if one would pay. */
+vl_status vl_run_check_features(const vl_run *run, bool on_gpu, vl_error *err);
+/* Once memory is planned: checks and opens --feature_cache, or says if one would pay. */
 vl_status vl_run_open_features(vl_run *run, vl_error *err);
 void vl_run_report_features(const vl_run *run);
 
