@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support.data import chat_data, write_records
+from support.data import chat, chat_data, write_records
 from support.inspecting import tiny_model
 from support.programs import ROOT, TRAIN, run, train
 
@@ -103,8 +103,12 @@ def test_packs_are_twice_as_large_only_in_spare_memory(flags, tokens):
 @pytest.mark.parametrize(
     ("preset", "largest"), [("qwen2-vl-7b", 2 * 18944 * 3584), ("qwen3-vl-30b-a3b", 128 * 2 * 768 * 2048)]
 )
-def test_the_last_degree_has_no_room_for_a_whole_dequantised_matrix(preset, largest):
+@pytest.mark.parametrize("generates", [False, True])
+def test_the_last_degree_has_no_room_for_a_whole_dequantised_matrix(preset, largest, generates, tmp_path):
     job = dict(preset=preset, lora_enable=True, bits=4, model_max_length=288, pack_tokens=288)
+    if generates:
+        job |= dict(task="grpo", reward_funcs="exact_match", max_completion_length=16, num_generations=2)
+        job |= dict(data_path=write_records(tmp_path / "a.jsonl", [chat("Who?", "A cat.")] * 8))
     whole, slabs = (forecast(**job, recomputation=degree)[0]["activation_bytes"] for degree in (3, 4))
     assert slabs < 2 * largest < whole
 

@@ -119,20 +119,29 @@ def test_quantised_weights_and_dropout(case, base, folder, data, tmp_path_factor
         check(yardstick, folder, data, scratch, adapter=scratch / "adapter", shuffle=False, **flags)
 
 
-def test_quantised_tower(base, folder, data, tmp_path_factory):
+def check_quantised_tower(base, folder, data, scratch, bits, **flags):
     from support import adapters
 
-    model, scratch = copy.deepcopy(base[0]).to(DEVICE), tmp_path_factory.mktemp("adapter")
+    model = copy.deepcopy(base[0]).to(DEVICE)
     if not hasattr(getattr(model, "model", None), "visual"):
         pytest.skip("the names are those of Qwen's towers")
-    adapters.quantise_decoder(model, 4)
+    adapters.quantise_decoder(model, bits)
     for tensor in model.model.visual.blocks.parameters():
         if tensor.ndim == 2:
-            tensor.data = adapters.dequantised(tensor.data, 4)
+            tensor.data = adapters.dequantised(tensor.data, bits)
     targets = reference.targets_in(model, reference.DECODER)
     targets["target_modules"] += r"|.*visual\.blocks.*\.qkv"
     model = reference.with_adapter(model, scratch / "adapter", r=16, **targets)
+    flags |= dict(adapter=scratch / "adapter", bits=bits, quantize_vision_tower=True)
     for yardstick in yardstick_of(model, base[1]):
-        check(
-            yardstick, folder, data, scratch, adapter=scratch / "adapter", bits=4, quantize_vision_tower=True
-        )
+        check(yardstick, folder, data, scratch, **flags)
+
+
+def test_quantised_tower(base, folder, data, tmp_path_factory):
+    check_quantised_tower(base, folder, data, tmp_path_factory.mktemp("adapter"), 4)
+
+
+@pytest.mark.parametrize("folder", ["qwen2-vl-2b", "qwen3-vl-30b-a3b"], indirect=True)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_slabs(bits, base, folder, data, tmp_path_factory):
+    check_quantised_tower(base, folder, data, tmp_path_factory.mktemp("adapter"), bits, recomputation=4)

@@ -104,6 +104,13 @@ def test_slabs_give_the_results_of_whole_matrices(family, bits, dropout, data, t
         assert_same_step(slabs, model, samples)
 
 
+def test_slabs_of_a_tower_take_their_part_of_the_bias(data, tmp_path):
+    folder = checkpoint(FAMILY, vision={"intermediate_size": 563})
+    flags = dict(lora_enable=True, vision_lora=True, bits=4, quantize_vision_tower=True)
+    whole, slabs = (our_step(folder, data, tmp_path / str(n), recomputation=n, **flags) for n in (3, 4))
+    assert_close(slabs[1], whole[1], tolerance=0)
+
+
 def test_unfrozen_layers_are_not_quantised(data, samples, tmp_path):
     model = quantise_layers(reference.load(checkpoint(FAMILY)), 1, bits=8)
     reference.train_only(model, lambda name: "layers.1." in name or "visual" in name)

@@ -77,7 +77,7 @@ static void compute_step(const vl_decoding *self, vl_network *network, vl_runner
 vl_footprint vl_decoding_footprint(vl_network *network, const vl_model_plan *plan, vl_dtype dtype)
 {
     vl_decoding self = {.plan = &plan->cache};
-    vl_rehearsal rehearsal = {.run.fp8 = plan->fp8};
+    vl_rehearsal rehearsal = {.run = vl_runner_for(plan, false)};
     vl_runner *run = &rehearsal.run;
     vl_rehearsal_start(&rehearsal, dtype);
     take_cache(&self, network, run);

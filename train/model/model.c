@@ -89,7 +89,7 @@ static void reserve(vl_network *network, vl_queued_pass *into, vl_batch_size siz
     vl_network_reserve(network, &into->stage, size);
 }
 
-static vl_runner run_for(const vl_model_plan *plan, bool training)
+vl_runner vl_runner_for(const vl_model_plan *plan, bool training)
 {
     return (vl_runner){
         .training = training, .fp8 = plan->fp8, .recomputation = (vl_keeping)plan->recomputation};
@@ -149,7 +149,7 @@ static vl_footprint measure(vl_network *network, const vl_model_plan *plan, vl_d
     size.answers = VL_MIN(size.samples * plan->answers, size.tokens);
     vl_pass pass = {.with_reference = plan->answers > 0};
     for (int training = 0; training <= plan->training; training++) {
-        vl_rehearsal rehearsal = {.run = run_for(plan, training)};
+        vl_rehearsal rehearsal = {.run = vl_runner_for(plan, training)};
         vl_rehearsal_start(&rehearsal, dtype);
         vl_queued_pass nowhere = {.stage = {rehearsal.run.arena, rehearsal.run.arena}};
         reserve(network, &nowhere, size);
@@ -226,7 +226,7 @@ static vl_status finish(const vl_model *model, vl_queued_pass *queued, vl_error 
 
 vl_runner vl_model_runner(const vl_model *model, bool training)
 {
-    vl_runner run = run_for(&model->plan, training);
+    vl_runner run = vl_runner_for(&model->plan, training);
     run.k = model->k;
     run.arena = model->device + VL_QUEUED_PASSES * model->stage_bytes;
     run.size = model->arena_bytes;
@@ -326,7 +326,7 @@ double vl_model_flops(const vl_model *model, const vl_pack *pack, bool with_refe
 void vl_model_add_work(const vl_model *model, const vl_pack *pack, const vl_model_plan *plan,
                        bool with_reference, vl_work *work)
 {
-    vl_rehearsal rehearsal = {.run = run_for(plan, true), .has_spans = true};
+    vl_rehearsal rehearsal = {.run = vl_runner_for(plan, true), .has_spans = true};
     vl_rehearsal_start(&rehearsal, VL_BF16);
     vl_profile_start(&rehearsal.k);
     rehearse_pack(model, pack, with_reference, &rehearsal);

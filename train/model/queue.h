@@ -38,6 +38,7 @@ struct vl_model {
 /* Checks the pack, stages it in place of the older pass, and queues its upload. The caller records `done`. */
 vl_status vl_model_stage(vl_model *model, const vl_batch_source *source, bool training, vl_queued_pass **out,
                          vl_error *err);
+vl_runner vl_runner_for(const vl_model_plan *plan, bool training); /* without kernels or memory */
 vl_runner vl_model_runner(const vl_model *model, bool training);
 
 typedef struct {
