@@ -1,11 +1,12 @@
 """Compares ways to scale FP8 operands, and choices of matmuls to keep in bf16, on a published model.
 
-Each row of the Markdown table is one gradient over the records, which run one at a time, emulated in PyTorch
-and set against float32's. Only the linear layers of the tower's and the decoder's blocks are rounded.
+A batch's gradient is emulated in PyTorch, a record at a time, and set against float32's. The Markdown table
+has the means over the batches, with their standard errors. Only the blocks' linear layers are rounded.
 """
 
 import json
 import re
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -67,7 +68,7 @@ def multiply(scales: Scales | None, matmul: str, a: Any, b: Any) -> Any:
     if scales:
         a = to_fp8(a, scales.activations, E4M3 if matmul == "output" else scales.gradient_format)
         b = to_fp8(b, scales.activations if matmul == "weight gradient" else scales.weights, E4M3)
-    return (a.bfloat16() @ b.bfloat16().T).float()
+    return (a.bfloat16().float() @ b.bfloat16().float().T).bfloat16().float()
 
 
 class Matmul(torch.autograd.Function):  # type: ignore[misc]
@@ -152,11 +153,29 @@ def cosines(gradients: dict[str, Any], exact: dict[str, Any]) -> list[float]:
     return [overall.item(), each.median().item(), each.min().item()]
 
 
+def compare(model: Any, samples: list[Any], rows: list[str]) -> list[list[float]]:
+    """For each row, the relative change of the loss and the cosines."""
+    for _, layer in described_layers(model):
+        vars(layer).pop("forward", None)
+    exact_loss, exact = step(model, samples)
+    figures = []
+    for row in rows:
+        apply_row(model, row)
+        loss, gradients = step(model, samples)
+        figures.append([loss / exact_loss - 1, *cosines(gradients, exact)])
+    return figures
+
+
+def mean_and_error(values: tuple[float, ...]) -> str:
+    return f"{statistics.mean(values):.3f} ± {statistics.stdev(values) / len(values) ** 0.5:.3f}"
+
+
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("data", type=Path, help="JSON lines, as `make example-data` writes")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--records", type=int, default=4)
+    parser.add_argument("--records", type=int, default=4, help="in a batch")
+    parser.add_argument("--batches", type=int, default=8, help="at least 2")
     parser.add_argument("--freeze_vision_tower", action="store_true")
     parser.add_argument(
         "--rows",
@@ -168,18 +187,13 @@ def main() -> None:
 
     model = AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32)
     model.model.vision_model.requires_grad_(not options.freeze_vision_tower)
-    samples = read_samples(AutoProcessor.from_pretrained(options.model), options.data, options.records)
-    exact_loss, exact = step(model, samples)
-    print(
-        "| Scales, and what stays in bf16 | Change of the loss | Cosine | Median | Worst |\n"
-        + "|---" * 5
-        + "|"
-    )
-    for row in options.rows:
-        apply_row(model, row)
-        loss, gradients = step(model, samples)
-        cells = [row, f"{loss / exact_loss - 1:+.1%}", *(f"{x:.3f}" for x in cosines(gradients, exact))]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    size = options.records
+    samples = read_samples(AutoProcessor.from_pretrained(options.model), options.data, options.batches * size)
+    batches = [compare(model, samples[at : at + size], options.rows) for at in range(0, len(samples), size)]
+    print("| Scales, and what stays in bf16 | Change of the loss | Cosine | Median | Worst |")
+    print("|---" * 5 + "|")
+    for row, figures in zip(options.rows, zip(*batches, strict=True), strict=True):
+        print(f"| {' | '.join([row, *map(mean_and_error, zip(*figures, strict=True))])} |")
 
 
 if __name__ == "__main__":
