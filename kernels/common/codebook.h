@@ -89,8 +89,8 @@ VL_INLINE float vl_decode(const vl_codebook *book, int64_t element)
     return book->levels[code] * vl_block_scale(book, element / VL_FOUR_BIT_BLOCK);
 }
 
-static inline bool vl_window_fits(const vl_codebook *book, vl_window window, vl_tensor out)
+static inline bool vl_submatrix_fits(const vl_codebook *book, vl_submatrix part, vl_tensor out)
 {
-    return out.columns <= window.stride &&
-           window.first + (out.rows - 1) * window.stride + out.columns <= book->elements;
+    return out.columns <= part.stride &&
+           part.first + (out.rows - 1) * part.stride + out.columns <= book->elements;
 }

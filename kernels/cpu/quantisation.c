@@ -64,24 +64,24 @@ static void quantise(const vl_kernels *k, const vl_quantised *out, vl_tensor wei
 typedef struct {
     vl_codebook book;
     vl_tensor out;
-    vl_window window;
+    vl_submatrix part;
 } decoding_pass;
 
 static void decode_run(const void *context, vl_cpu_run run)
 {
     const decoding_pass *pass = context;
-    int64_t first = pass->window.first + run.row * pass->window.stride + run.column;
+    int64_t first = pass->part.first + run.row * pass->part.stride + run.column;
     float values[VL_RUN];
     for (int i = 0; i < run.count; i++)
         values[i] = vl_decode(&pass->book, first + i);
     vl_cpu_store(pass->out, run, values);
 }
 
-static void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_window window)
+static void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_submatrix part)
 {
-    decoding_pass pass = {.out = out, .window = window};
+    decoding_pass pass = {.out = out, .part = part};
     vl_codebook_of(weights, &pass.book);
-    VL_ASSERT(vl_window_fits(&pass.book, window, out));
+    VL_ASSERT(vl_submatrix_fits(&pass.book, part, out));
     vl_cpu_each_run(k, out, decode_run, &pass);
 }
 

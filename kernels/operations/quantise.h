@@ -18,11 +18,11 @@ int64_t vl_quantised_bytes(const vl_quantised *matrix); /* a multiple of 256; `d
 /* A part of a matrix, by the element at which its first row starts and the elements from one to the next. */
 typedef struct {
     int64_t first, stride;
-} vl_window;
+} vl_submatrix;
 
 typedef struct vl_quantise_kernels {
     void (*quantise)(const vl_kernels *k, const vl_quantised *out, vl_tensor weights);
-    void (*dequantise)(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_window window);
+    void (*dequantise)(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_submatrix part);
 } vl_quantise_kernels;
 
 /* `weights` has the rows and columns of `out`, and is float32 or bf16. */
@@ -34,13 +34,13 @@ static inline void vl_op_quantise(const vl_kernels *k, const vl_quantised *out, 
     vl_end(k);
 }
 
-/* Writes as many rows and columns of the window as `out` has, which is float32 or bf16. */
+/* Writes as many rows and columns of the part as `out` has, which is float32 or bf16. */
 static inline void vl_op_dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights,
-                                    vl_window window)
+                                    vl_submatrix part)
 {
     double codes = (double)(out.rows * out.columns) * (weights->kind == VL_INT8 ? 1 : 0.5);
     if (!vl_begin(k, 0, vl_bytes_of(out) + codes, "dequantise"))
         return;
-    k->quantise->dequantise(k, out, weights, window);
+    k->quantise->dequantise(k, out, weights, part);
     vl_end(k);
 }

@@ -89,5 +89,5 @@ def test_7b_qlora_in_8_gib_keeps_its_packs_large():
     assert (small["pack_tokens"], small["host_bytes"]) == (4 * 288, 152064 * 3584 * 2)
     assert plan(**flags, memory_limit_gib=8, quantize_vision_tower=True)["pack_tokens"] == 8 * 288
     kept = plan(**flags, memory_limit_gib=8, offload_embedding="never")
-    assert (kept["pack_tokens"], kept["host_bytes"]) == (288, 0)
+    assert (kept["pack_tokens"], kept["host_bytes"]) == (2 * 288, 0)
     assert plan(**flags, memory_limit_gib=24)["host_bytes"] == 0

@@ -25,29 +25,29 @@ static void quantise(trial *t, const vl_kernels *k, const int64_t *sizes)
     while (trial_repeat(t, "quantise", 0, bytes))
         vl_op_quantise(k, &matrix, weights);
     while (trial_repeat(t, "dequantise", 0, bytes))
-        vl_op_dequantise(k, out, &matrix, (vl_window){0, sizes[1]});
+        vl_op_dequantise(k, out, &matrix, (vl_submatrix){0, sizes[1]});
     if (trial_is_timed(t))
         return;
     double error = relative_error(trial_read(t, out), trial_read(t, weights), sizes[0] * sizes[1]);
     trial_expect(t, error < most_error[matrix.kind], "the weights came back %.3f away", error);
 }
 
-/* rows, columns, the kind; and the window's first element, stride, rows and columns */
-static void dequantise_window(trial *t, const vl_kernels *k, const int64_t *sizes)
+/* rows, columns, the kind; and the part's first element, stride, rows and columns */
+static void dequantise_part(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
     vl_quantised matrix = {(vl_quantisation)sizes[2], true, sizes[0], sizes[1]};
     matrix.data = trial_scratch(t, vl_quantised_bytes(&matrix));
-    vl_window window = {sizes[3], sizes[4]};
+    vl_submatrix part = {sizes[3], sizes[4]};
     vl_tensor whole = trial_output(t, "whole", k->dtype, sizes[0], sizes[1], EXACT);
     vl_tensor out = trial_output(t, "out", k->dtype, sizes[5], sizes[6], EXACT);
     vl_op_quantise(k, &matrix, trial_input(t, VL_BF16, sizes[0], sizes[1], 0.02f));
-    vl_op_dequantise(k, whole, &matrix, (vl_window){0, sizes[1]});
-    vl_op_dequantise(k, out, &matrix, window);
-    const float *found = trial_read(t, out), *wanted = trial_read(t, whole) + window.first;
+    vl_op_dequantise(k, whole, &matrix, (vl_submatrix){0, sizes[1]});
+    vl_op_dequantise(k, out, &matrix, part);
+    const float *found = trial_read(t, out), *wanted = trial_read(t, whole) + part.first;
     for (int64_t row = 0; row < out.rows; row++)
-        trial_expect(
-            t, relative_error(found + row * out.columns, wanted + row * window.stride, out.columns) == 0,
-            "row %d is not the whole matrix's", (int)row);
+        trial_expect(t,
+                     relative_error(found + row * out.columns, wanted + row * part.stride, out.columns) == 0,
+                     "row %d is not the whole matrix's", (int)row);
 }
 
 enum { PLAIN = 1 << 0, TRANSPOSED = 1 << 1, KNOWN = 1 << 2, E5M2 = 1 << 3, ZEROS = 1 << 4, BIAS = 1 << 5 };
@@ -149,10 +149,10 @@ const kernel_case coding_cases[] = {
     {"quantise/fp4, ragged", QUICK, quantise, {33, 7, VL_FP4}},
     {"quantise/int8", QUICK, quantise, {20, 1096, VL_INT8}},
     {"quantise/int8, ragged", QUICK, quantise, {19, 45, VL_INT8, true}},
-    {"quantise/nf4, some columns", QUICK, dequantise_window, {130, 264, VL_NF4, 200, 264, 130, 64}},
-    {"quantise/nf4, a ragged window", QUICK, dequantise_window, {37, 51, VL_NF4, 109, 51, 30, 40}},
-    {"quantise/int8, rows of each group", QUICK, dequantise_window, {60, 72, VL_INT8, 360, 1440, 3, 720}},
-    {"quantise/int8, a ragged window", QUICK, dequantise_window, {60, 45, VL_INT8, 360, 1080, 2, 720}},
+    {"quantise/nf4, some columns", QUICK, dequantise_part, {130, 264, VL_NF4, 200, 264, 130, 64}},
+    {"quantise/nf4, a ragged part", QUICK, dequantise_part, {37, 51, VL_NF4, 109, 51, 30, 40}},
+    {"quantise/int8, rows of each group", QUICK, dequantise_part, {60, 72, VL_INT8, 360, 1440, 3, 720}},
+    {"quantise/int8, a ragged part", QUICK, dequantise_part, {60, 45, VL_INT8, 360, 1080, 2, 720}},
     {"quantise/zeros", FULL, quantise, {8, 64, VL_NF4, true, true}},
     {"quantise/int8 zeros", FULL, quantise, {8, 64, VL_INT8, false, true}},
     {"fp8/both", QUICK, to_fp8, {300, 136, PLAIN | TRANSPOSED}},

@@ -74,11 +74,11 @@ void quantise(const vl_kernels *k, const vl_quantised *out, vl_tensor weights)
 struct decode {
     vl_codebook book;
     vl_tensor out;
-    vl_window window;
+    vl_submatrix part;
 
     template <bool FAST> __device__ void run(place at, peak *) const
     {
-        int64_t first = window.first + at.row * window.stride + at.column;
+        int64_t first = part.first + at.row * part.stride + at.column;
         float values[CHUNK];
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
@@ -93,7 +93,7 @@ constexpr int CHUNKS_AT_ONCE = 4;
 
 template <bool BYTES>
 __global__ void __launch_bounds__(THREADS)
-    decode_kernel(const __grid_constant__ vl_codebook book, const vl_tensor out, const vl_window window)
+    decode_kernel(const __grid_constant__ vl_codebook book, const vl_tensor out, const vl_submatrix part)
 {
     __shared__ float levels[VL_LEVELS];
     if (threadIdx.x < VL_LEVELS)
@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int c = 0; c < CHUNKS_AT_ONCE; c++) {
         unsigned index = min(first + c * THREADS, total - 1);
-        unsigned source = unsigned(window.first / CHUNK) + index / across * unsigned(window.stride / CHUNK) +
-                          index % across;
+        unsigned source =
+            unsigned(part.first / CHUNK) + index / across * unsigned(part.stride / CHUNK) + index % across;
         codes[c] = BYTES ? reinterpret_cast<const uint2 *>(book.codes)[source]
                          : make_uint2(reinterpret_cast<const unsigned *>(book.codes)[source], 0);
         scales[c] = vl_block_scale(&book, source / in_block);
@@ -127,17 +127,17 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_window window)
+void dequantise(const vl_kernels *k, vl_tensor out, const vl_quantised *weights, vl_submatrix part)
 {
     vl_codebook book;
     vl_codebook_of(weights, &book);
-    VL_ASSERT(vl_window_fits(&book, window, out));
+    VL_ASSERT(vl_submatrix_fits(&book, part, out));
     int64_t elements = out.rows * out.columns;
-    if (!all_fast(out) || (window.first | window.stride | book.block_size) % CHUNK != 0 || elements == 0)
-        return each_chunk<false>(k, "dequantise", {out.rows, out.columns}, decode{book, out, window});
+    if (!all_fast(out) || (part.first | part.stride | book.block_size) % CHUNK != 0 || elements == 0)
+        return each_chunk<false>(k, "dequantise", {out.rows, out.columns}, decode{book, out, part});
     unsigned blocks = unsigned(vl_divide_up(elements, THREADS * CHUNKS_AT_ONCE * CHUNK));
     auto kernel = book.kind == VL_INT8 ? decode_kernel<true> : decode_kernel<false>;
-    kernel<<<blocks, THREADS, 0, vl_cuda_stream(k)>>>(book, out, window);
+    kernel<<<blocks, THREADS, 0, vl_cuda_stream(k)>>>(book, out, part);
     vl_cuda_check(k, "dequantise", cudaGetLastError());
 }
 

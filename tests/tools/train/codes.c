@@ -26,7 +26,7 @@ static void through_quantisation(const vl_kernels *k, vl_tensor x, const char *f
     vl_quantised matrix = {kind, vl_ends_with(format, "-nested"), x.rows, x.columns};
     matrix.data = vl_allocate((size_t)vl_quantised_bytes(&matrix), 1);
     vl_op_quantise(k, &matrix, x);
-    vl_op_dequantise(k, x, &matrix, (vl_window){0, x.columns});
+    vl_op_dequantise(k, x, &matrix, (vl_submatrix){0, x.columns});
     free(matrix.data);
 }
 

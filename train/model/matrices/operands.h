@@ -14,7 +14,7 @@ typedef struct {
 
 /* How many of the result's `columns` one matmul with this matrix should give. */
 int64_t vl_slab_width(const vl_runner *run, const vl_parameter *weight, int64_t columns);
-void vl_dequantise(const vl_runner *run, const vl_parameter *weight, int piece, vl_window window,
+void vl_dequantise(const vl_runner *run, const vl_parameter *weight, int piece, vl_submatrix part,
                    vl_tensor out);
 /* In scratch: those rows of [W, joined] going forward, and those columns of [W; joined] going backward. */
 vl_tensor vl_dequantised_slab(vl_runner *run, const vl_linear *linear, vl_direction direction, vl_slab slab,

@@ -15,12 +15,12 @@ int64_t vl_slab_width(const vl_runner *run, const vl_parameter *weight, int64_t 
     return VL_MIN(vl_round_up(vl_divide_up(columns, slabs), SLAB_MULTIPLE), columns);
 }
 
-void vl_dequantise(const vl_runner *run, const vl_parameter *weight, int piece, vl_window window,
+void vl_dequantise(const vl_runner *run, const vl_parameter *weight, int piece, vl_submatrix part,
                    vl_tensor out)
 {
     vl_quantised codes =
         run->k->rehearses ? vl_quantised_form(weight, piece) : vl_quantised_weights(weight, piece);
-    vl_op_dequantise(run->k, out, &codes, window);
+    vl_op_dequantise(run->k, out, &codes, part);
 }
 
 /* Fills `out` with the padded matrix from that row and column on. */
@@ -37,9 +37,9 @@ static void write_part(const vl_runner *run, const vl_parameter *weight, int64_t
         int64_t top = VL_MAX(row, piece->first_row);
         int64_t rows = VL_MIN(row + out.rows, piece->first_row + piece->rows) - top;
         int64_t columns = VL_MIN(out.columns, piece->columns - column);
-        vl_window window = {(top - piece->first_row) * piece->columns + column, piece->columns};
+        vl_submatrix part = {(top - piece->first_row) * piece->columns + column, piece->columns};
         if (rows > 0 && columns > 0)
-            vl_dequantise(run, weight, i, window, vl_columns(vl_rows(out, top - row, rows), 0, columns));
+            vl_dequantise(run, weight, i, part, vl_columns(vl_rows(out, top - row, rows), 0, columns));
     }
 }
 

@@ -42,11 +42,11 @@ static vl_tensor dequantised_slab(vl_runner *run, const vl_stack *stack, vl_dire
     int64_t inputs = stack->inputs;
     if (direction == VL_BACKWARD) {
         vl_tensor columns = vl_take(run, stack->weight->rows, slab.count, VL_SCRATCH);
-        vl_dequantise(run, stack->weight, 0, (vl_window){slab.first, inputs}, columns);
+        vl_dequantise(run, stack->weight, 0, (vl_submatrix){slab.first, inputs}, columns);
         return columns;
     }
     vl_tensor rows = vl_take(run, stack->groups, slab.count * inputs, VL_SCRATCH);
-    vl_dequantise(run, stack->weight, 0, (vl_window){slab.first * inputs, stack->outputs * inputs}, rows);
+    vl_dequantise(run, stack->weight, 0, (vl_submatrix){slab.first * inputs, stack->outputs * inputs}, rows);
     return vl_reshape(rows, inputs);
 }
 
