@@ -237,22 +237,15 @@ vl_runner vl_model_runner(const vl_model *model, bool training)
 vl_status vl_model_stage(vl_model *model, const vl_batch_source *source, bool training, vl_queued_pass **out,
                          vl_error *err)
 {
-    const vl_kernels *k = model->k;
     vl_queued_pass *into = *out = &model->passes[model->next_pass];
-    const vl_staging *stage = &into->stage;
     vl_batch_size size;
     VL_TRY(vl_network_check(model->network, source, training, model->plan.limits, &size, err));
     VL_TRY(finish(model, into, err));
     model->next_pass = (model->next_pass + 1) % VL_QUEUED_PASSES;
 
     reserve(model->network, into, size);
-    VL_ASSERT(stage->used <= model->stage_bytes);
-    vl_network_arrange(model->network, source);
-    vl_batch_copy_pixels(&model->network->batch, model->copiers);
-    k->copy(k, VL_UPLOAD_STREAM, stage->device + into->result_bytes, stage->host + into->result_bytes,
-            stage->used - into->result_bytes);
-    k->event_record(k, into->uploaded, VL_UPLOAD_STREAM);
-    k->stream_wait(k, VL_COMPUTE_STREAM, into->uploaded);
+    VL_ASSERT(into->stage.used <= model->stage_bytes);
+    vl_model_upload(model, source, into);
     return VL_OK;
 }
 
@@ -310,6 +303,7 @@ static void rehearse_pack(const vl_model *model, const vl_pack *pack, bool with_
     reserve(network, &staged, size);
     staged.stage.host = vl_allocate_raw((size_t)staged.stage.used, 1);
     reserve(network, &staged, size);
+    vl_batch_list_media(&network->batch, &source);
     vl_network_arrange(network, &source);
     compute(network, &rehearsal->run, &staged, NULL, &(vl_pass){.with_reference = with_reference});
     free(staged.stage.host);

@@ -67,7 +67,6 @@ void vl_network_arrange(vl_network *network, const vl_batch_source *source)
 {
     vl_batch *batch = &network->batch;
     int32_t *feature_rows = vl_allocate_raw((size_t)batch->size.features, sizeof *feature_rows);
-    vl_batch_list_media(batch, source);
     network->tower->arrange(network->tower, batch, feature_rows);
     vl_batch_fill(batch, source, feature_rows);
     for (int32_t i = 0, output = 0; network->head_kind->stage_target && i < source->pack->count; i++)

@@ -30,7 +30,7 @@ vl_status vl_network_check(const vl_network *network, const vl_batch_source *sou
                            vl_pack_limits limits, vl_batch_size *size, vl_error *err);
 /* Lays out the arrays of a batch of that size. That is enough for a rehearsal. */
 void vl_network_reserve(vl_network *network, vl_staging *stage, vl_batch_size size);
-/* Fills them, but for the pixels, from a pack that has passed the check. */
+/* Fills them, but for the pixels, from a pack that has passed the check and whose media are listed. */
 void vl_network_arrange(vl_network *network, const vl_batch_source *source);
 
 /* What a pass has at the head. */

@@ -1,6 +1,7 @@
 /* The model's memory, and its queue of passes. Private to model.c and decoding.c. */
 #pragma once
 
+#include "shared/base/pool.h"
 #include "train/model/network.h"
 
 enum { VL_QUEUED_PASSES = 2 };
@@ -32,12 +33,13 @@ struct vl_model {
     int64_t stage_bytes, arena_bytes;
     vl_queued_pass passes[VL_QUEUED_PASSES];
     int next_pass;
-    vl_pool *copiers; /* of pixels into a stage, for which the device waits at the start of a step */
+    vl_pool *copiers; /* see upload.c */
 };
 
 /* Checks the pack, stages it in place of the older pass, and queues its upload. The caller records `done`. */
 vl_status vl_model_stage(vl_model *model, const vl_batch_source *source, bool training, vl_queued_pass **out,
                          vl_error *err);
+void vl_model_upload(const vl_model *model, const vl_batch_source *source, const vl_queued_pass *into);
 vl_runner vl_runner_for(const vl_model_plan *plan, bool training); /* without kernels or memory */
 vl_runner vl_model_runner(const vl_model *model, bool training);
 

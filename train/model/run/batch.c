@@ -283,20 +283,6 @@ void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t
     }
 }
 
-static void copy_medium(void *context, int64_t index, int worker)
-{
-    (void)worker;
-    const vl_batch *batch = context;
-    const vl_batch_medium *item = &batch->media.items[index];
-    memcpy((char *)batch->pixels.host + item->first_byte, item->medium.pixels,
-           (size_t)vl_medium_bytes(&item->medium));
-}
-
-void vl_batch_copy_pixels(vl_batch *batch, vl_pool *copiers)
-{
-    vl_pool_run(copiers, (int64_t)batch->media.count, copy_medium, batch);
-}
-
 void vl_batch_free(vl_batch *batch)
 {
     free(batch->media.items);

@@ -1,7 +1,6 @@
 /* A pack as the layers read it: flat arrays over all its tokens, on the stage. */
 #pragma once
 
-#include "shared/base/pool.h"
 #include "shared/data/pack.h"
 #include "shared/model/config.h"
 #include "train/model/run/kv_cache.h"
@@ -70,7 +69,6 @@ void vl_batch_reserve(vl_batch *batch, vl_staging *stage, vl_batch_size size);
 void vl_batch_list_media(vl_batch *batch, const vl_batch_source *source);
 /* `feature_rows` tells which row of the tower's output each media token takes, in their order. */
 void vl_batch_fill(vl_batch *batch, const vl_batch_source *source, const int32_t *feature_rows);
-void vl_batch_copy_pixels(vl_batch *batch, vl_pool *copiers);
 void vl_batch_free(vl_batch *batch);
 
 /* Normalises the pixels and cuts them into one row for each patch. */

@@ -1,0 +1,52 @@
+/* Fills a pass's stage, and queues its upload. At the start of a step the device waits for this, so the
+ * arrays are arranged while the pixels are copied, and each medium leaves as soon as it is there. */
+#include "train/model/queue.h"
+
+#include <string.h>
+
+typedef struct {
+    const vl_model *model;
+    const vl_batch_source *source;
+    const vl_queued_pass *into;
+} filling;
+
+static void upload(const filling *job, const char *first, const char *end)
+{
+    const vl_staging *stage = &job->into->stage;
+    const vl_kernels *k = job->model->k;
+    k->copy(k, VL_UPLOAD_STREAM, stage->device + (first - stage->host), first, end - first);
+}
+
+/* The first part is all but the pixels, and each of the others is a medium. */
+static void fill_part(void *context, int64_t part, int worker)
+{
+    (void)worker;
+    const filling *job = context;
+    const vl_staging *stage = &job->into->stage;
+    const vl_batch *batch = &job->model->network->batch;
+    char *pixels = batch->pixels.host;
+    if (part > 0) {
+        const vl_batch_medium *item = &batch->media.items[part - 1];
+        int64_t bytes = vl_medium_bytes(&item->medium);
+        memcpy(pixels + item->first_byte, item->medium.pixels, (size_t)bytes);
+        upload(job, pixels + item->first_byte, pixels + item->first_byte + bytes);
+        return;
+    }
+    vl_network_arrange(job->model->network, job->source);
+    const char *arrays = stage->host + job->into->result_bytes;
+    if (batch->media.count) {
+        upload(job, arrays, pixels);
+        arrays = pixels + batch->size.pixel_bytes;
+    }
+    upload(job, arrays, stage->host + stage->used);
+}
+
+void vl_model_upload(const vl_model *model, const vl_batch_source *source, const vl_queued_pass *into)
+{
+    const vl_kernels *k = model->k;
+    vl_batch *batch = &model->network->batch;
+    vl_batch_list_media(batch, source);
+    vl_pool_run(model->copiers, 1 + (int64_t)batch->media.count, fill_part, &(filling){model, source, into});
+    k->event_record(k, into->uploaded, VL_UPLOAD_STREAM);
+    k->stream_wait(k, VL_COMPUTE_STREAM, into->uploaded);
+}
