@@ -1,6 +1,6 @@
 /* RMS and layer norms. A team of blockDim.x threads holds one group in registers, so each tensor is read
  * once. A team is a power of two within a warp, or else the whole block. */
-#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/trained_norm.cuh"
 
 namespace
 {
@@ -127,14 +127,6 @@ template <bool FAST> __global__ void __launch_bounds__(MOST_THREADS) forward_ker
     written.report(pass.out.largest);
 }
 
-struct backward_pass {
-    vl_norm norm;
-    vl_tensor x;
-    vl_norm_gradients gradients;
-    vl_tensor weight_sums, bias_sums; /* optional; a row for each team */
-    unsigned turns;
-};
-
 template <bool FAST> struct parameter_sums {
     float weight[HELD<FAST>][CHUNK], bias[HELD<FAST>][CHUNK];
 };
@@ -208,6 +200,38 @@ __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(const backward_p
     }
 }
 
+constexpr int TOTAL_THREADS = 512;
+
+/* A block adds up the teams' sums for a chunk of the weight or, in the grid's second row, of the bias. */
+__global__ void __launch_bounds__(TOTAL_THREADS) total_kernel(const __grid_constant__ backward_pass pass)
+{
+    const vl_tensor &sums = blockIdx.y ? pass.bias_sums : pass.weight_sums;
+    const vl_accumulator &total = blockIdx.y ? pass.gradients.bias : pass.gradients.weight;
+    __shared__ float of_warp[TOTAL_THREADS / WARP][CHUNK];
+    await_earlier_kernels();
+    if (!sums.data)
+        return;
+    place at = {0, blockIdx.x * CHUNK, min(CHUNK, int(sums.columns - blockIdx.x * CHUNK))};
+    int column = threadIdx.x % CHUNK;
+    float sum = 0;
+#pragma unroll 16
+    for (int row = threadIdx.x / CHUNK; row < (column < at.count ? int(sums.rows) : 0);
+         row += TOTAL_THREADS / CHUNK)
+        sum += *address<float>(sums, {row, at.column + column});
+    sum += __shfl_xor_sync(ALL_LANES, sum, CHUNK);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 2 * CHUNK);
+    if (threadIdx.x % WARP < CHUNK)
+        of_warp[threadIdx.x / WARP][column] = sum;
+    __syncthreads();
+    if (threadIdx.x > 0)
+        return;
+    float values[CHUNK] = {};
+    for (const float(&of_one)[CHUNK] : of_warp)
+        for (int i = 0; i < CHUNK; i++)
+            values[i] += of_one[i];
+    accumulate(total, at, load_sum<false>(total, at), values);
+}
+
 struct launch {
     bool fast;
     dim3 block;
@@ -254,11 +278,17 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
                             pass);
 
     auto kernel = shape.fast ? backward_kernel<true> : backward_kernel<false>;
+    int64_t width = norm->weight.columns;
+    if (shape.fast && trained_norm::suits(*norm, x)) {
+        kernel = trained_norm::kernel;
+        shape.block = unsigned(vl_round_up(width / CHUNK, WARP));
+        shape.turns = pass.turns = unsigned(vl_divide_up(x.rows, trained_norm::ROWS));
+    }
     int resident = 1;
     cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.block.x * shape.block.y, 0);
 
     constexpr int64_t QUARTER = VL_CUDA_SCRATCH_BYTES / 4;
-    int64_t width = norm->weight.columns, room = QUARTER / int64_t(sizeof(float)) / width / shape.block.y;
+    int64_t room = QUARTER / int64_t(sizeof(float)) / width / shape.block.y;
     int64_t blocks = VL_MIN(VL_MIN(int64_t(shape.turns), room), int64_t(resident) * cuda->processors);
     char *upper_half = static_cast<char *>(vl_cuda_upper_scratch(k));
     if (gradients->weight.tensor.data)
@@ -267,10 +297,8 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
         pass.bias_sums = vl_matrix(upper_half + QUARTER, VL_F32, blocks * shape.block.y, width);
 
     launch_early(k, "norm_backward", kernel, {unsigned(blocks), shape.block}, pass);
-    if (pass.weight_sums.data)
-        vl_cuda_sum_rows(k, gradients->weight, pass.weight_sums);
-    if (pass.bias_sums.data)
-        vl_cuda_sum_rows(k, gradients->bias, pass.bias_sums);
+    launch_early(k, "norm_backward", total_kernel,
+                 {dim3(unsigned(vl_divide_up(width, CHUNK)), 2), TOTAL_THREADS}, pass);
 }
 
 } // namespace
