@@ -96,4 +96,27 @@ template <int COLUMNS> __device__ void write_head(const head_view &to, const fra
     }
 }
 
+/* The inverse of rotary(), for rows from `row` on. A head that is not padded has each pair in one lane. Rows
+ * beyond the span take its last row's angles, so that all loads can start at once. */
+template <int WIDTH>
+__device__ void rotate_back(fragment<WIDTH> &x, const vl_tensor &angles, const vl_attention_span &span,
+                            int row)
+{
+    constexpr int PAIRS = fragment<WIDTH>::SIZE / 2;
+#pragma unroll
+    for (int i = 0; i < PAIRS; i += 2) {
+        int in_pack = max(span.first_query + min(row + lane_row(half_of(i)), span.queries - 1), 0);
+        const float2 *first = reinterpret_cast<const float2 *>(
+            address<float>(angles, {in_pack, element_column(i) + lane_column()}));
+        float2 cosines = first[0], sines = first[WIDTH / 4];
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            float low = x.values[i + j], high = x.values[PAIRS + i + j];
+            float cosine = j ? cosines.y : cosines.x, sine = j ? sines.y : sines.x;
+            x.values[i + j] = low * cosine + high * sine;
+            x.values[PAIRS + i + j] = high * cosine - low * sine;
+        }
+    }
+}
+
 } // namespace attention

@@ -177,6 +177,19 @@ template <int QUERIES> struct alignas(16) query_statistics {
         for (int i = 0; i < gradients.SIZE; i++)
             gradients.values[i] = probabilities.values[i] * (gradients.values[i] - of_element(means, i));
     }
+
+    /* The same in the place of rounded probabilities. Multiplying pairs of bf16 takes half the instructions,
+     * at the price of one more rounding. */
+    __device__ void to_score_gradients(operand<QUERIES> &probabilities,
+                                       const fragment<QUERIES> &gradients) const
+    {
+#pragma unroll
+        for (int i = 0; i < gradients.SIZE; i += 2)
+            asm("mul.rn.bf16x2 %0, %0, %1;"
+                : "+r"(probabilities.pairs[i / 2])
+                : "r"(bf16_pair(gradients.values[i] - of_element(means, i),
+                                gradients.values[i + 1] - of_element(means, i + 1))));
+    }
 };
 
 } // namespace attention

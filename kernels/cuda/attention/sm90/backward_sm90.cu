@@ -192,8 +192,8 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
         start_sum(value_sum, shared.out_gradients[stage]);
         await_matmuls<0>(gradients, value_sum);
         shared.out_ring.release(count);
-        shared.statistics[stage].to_score_gradients(gradients, widened(factors));
-        set_factors(gradients);
+        shared.statistics[stage].to_score_gradients(factors, gradients);
+        pin(factors);
         barrier &written = shared.gradient_ring.await_empty(count);
         shared.score_gradients[count % 2].write(strip_row, factors);
 
@@ -219,6 +219,25 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
     }
 }
 
+/* For a group that has no key, or no query. */
+template <int WIDTH>
+__device__ void pass_steps_on(backward_block<WIDTH> &shared, const vl_attention &a, const work &w,
+                              int strip_row, uint32_t &count)
+{
+    shared.items.release();
+    int query = uniform(first_query_tile(w, a.causal)), query_end = uniform(w.span.queries);
+#pragma unroll 1
+    for (; query < query_end; query += QUERIES, count++) {
+        shared.query_ring.await_full(count);
+        shared.query_ring.release(count);
+        shared.out_ring.await_full(count);
+        shared.out_ring.release(count);
+        barrier &written = shared.gradient_ring.await_empty(count);
+        shared.score_gradients[count % 2].write(strip_row, {});
+        written.arrive_after_writes();
+    }
+}
+
 template <bool ORDERED, int WIDTH>
 __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_attention &a,
                                     const vl_attention_gradients &g, const backward_scratch<WIDTH> &scratch,
@@ -227,16 +246,18 @@ __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_atte
     int strip_row = uniform(threadIdx.x / 32 % 8) * 16;
     fragment<WIDTH> key_sum = {}, value_sum = {};
 
-    if (uniform(w.span.queries) > 0)
+    if (uniform(w.span.queries) > 0 && uniform(w.span.keys - w.row) > strip_row / 64 * 64)
         sum_key_gradients(key_sum, value_sum, shared, a, w, strip_row, count);
     else
-        shared.items.release();
+        pass_steps_on(shared, a, w, strip_row, count);
 
     int key = w.row + strip_row, strip = strip_row % SUM_ROWS / 16;
     if (a.heads == a.key_heads) {
-        key_sum.scale_rows({a.scale, a.scale});
-        write_head(head_view(a, g.keys, w.span, side::keys, w.head, key), key_sum);
         write_head(head_view(a, g.values, w.span, side::keys, w.head, key), value_sum);
+        key_sum.scale_rows({a.scale, a.scale});
+        if (g.angles.data)
+            rotate_back(key_sum, g.angles, w.span, key);
+        write_head(head_view(a, g.keys, w.span, side::keys, w.head, key), key_sum);
     } else if (key < w.span.keys) {
         int members = a.heads / a.key_heads, key_head = w.head / members;
         sum_turn &turn = scratch.key_turns.at(w, key_head, key).parts[strip];
@@ -307,18 +328,19 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
     schedule items(a, side::keys, KEYS, a.heads);
     items.last_first = ordered;
     item_source source(k, items, ordered);
-    vl_attention_gradients unrotated = g;
-    if (g.angles.data)
-        unrotated.keys.largest = nullptr;
+    bool keys_summed = a.heads > a.key_heads,
+         rotated_later = g.angles.data && !keys_summed && a.head_size < WIDTH;
+    vl_attention_gradients written = g; /* a padded head has the pairs of its rotation in different lanes */
+    if (rotated_later)
+        written.angles = {}, written.keys.largest = nullptr;
     launch(k, ordered ? backward<true, WIDTH> : backward<false, WIDTH>, source.blocks, THREADS, sizeof(block),
-           a, unrotated, maps, source, scratch);
+           a, written, maps, source, scratch);
 
-    bool keys_summed = a.heads > a.key_heads;
     roundings<WIDTH> all = {{{queries, scratch.queries, g.queries, g.angles, a.scale},
                              {keys, scratch.keys, g.keys, g.angles, a.scale},
                              {keys, scratch.values, g.values, {}, 1}}};
     launch(k, round_sums<WIDTH>, queries.items + (keys_summed ? 2 * keys.items : 0), 2 * WIDTH, 0, a, all);
-    if (g.angles.data && !keys_summed)
+    if (rotated_later)
         k->rotary->rotate(k, g.keys, int(g.angles.columns), g.angles, true);
 }
 

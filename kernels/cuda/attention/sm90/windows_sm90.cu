@@ -103,30 +103,6 @@ __device__ void differentiate_softmax(fragment<ROWS> &scores, fragment<ROWS> &gr
         gradients.values[i] = scores.values[i] * (gradients.values[i] - means[half_of(i)]);
 }
 
-/* The inverse of rotary(), for rows from `row` on. A head that is not padded has each pair in one lane. */
-template <int WIDTH>
-__device__ void rotate_back(fragment<WIDTH> &x, const vl_tensor &angles, const vl_attention_span &span,
-                            int row)
-{
-    constexpr int PAIRS = fragment<WIDTH>::SIZE / 2;
-#pragma unroll
-    for (int i = 0; i < PAIRS; i += 2) {
-        int in_span = row + lane_row(half_of(i));
-        if (in_span >= span.queries)
-            continue;
-        const float2 *first = reinterpret_cast<const float2 *>(
-            address<float>(angles, {span.first_query + in_span, element_column(i) + lane_column()}));
-        float2 cosines = first[0], sines = first[WIDTH / 4];
-#pragma unroll
-        for (int j = 0; j < 2; j++) {
-            float low = x.values[i + j], high = x.values[PAIRS + i + j];
-            float cosine = j ? cosines.y : cosines.x, sine = j ? sines.y : sines.x;
-            x.values[i + j] = low * cosine + high * sine;
-            x.values[PAIRS + i + j] = high * cosine - low * sine;
-        }
-    }
-}
-
 template <int WIDTH> struct backward_block {
     input_tiles<WIDTH, 4> inputs;
     tile<ROWS, ROWS> probabilities, score_gradients; /* to be read transposed */
