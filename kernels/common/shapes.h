@@ -49,6 +49,14 @@ static inline vl_matmul vl_gradient_matmul(vl_accumulator sum, vl_tensor a, vl_t
     return matmul;
 }
 
+/* accumulate_with_bias(), as two operations. */
+static inline void vl_accumulate_then_sum_rows(const vl_kernels *k, vl_accumulator sum, vl_accumulator bias,
+                                               vl_tensor a, vl_tensor b)
+{
+    k->matmul->accumulate(k, sum, a, b, 1);
+    k->add->sum_rows(k, bias, a);
+}
+
 /* Whether the activation from `inner` to `activated` is SwiGLU. */
 static inline bool vl_is_gated(vl_activation kind, vl_tensor inner, vl_tensor activated)
 {

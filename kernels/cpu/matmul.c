@@ -185,6 +185,7 @@ void vl_cpu_add_matmuls(vl_kernels *k)
         blas_thread_shutdown_();
     static const vl_matmul_kernels matmul_kernels = {.plain = plain_matmul,
                                                      .accumulate = accumulate_matmul,
+                                                     .accumulate_with_bias = vl_accumulate_then_sum_rows,
                                                      .activate = matmul_activate,
                                                      .activate_backward = vl_matmul_then_activate_backward,
                                                      .rotary = vl_matmul_then_rotary,

@@ -128,6 +128,17 @@ static inline __device__ void load_bits(const vl_tensor &x, place at, uint4 &bit
                  : "memory");
 }
 
+/* Asks a chunk of bf16 into L2, if it is there. */
+static inline __device__ void prefetch(const vl_tensor &x, place at)
+{
+    asm volatile("{\n"
+                 ".reg .pred inside;\n"
+                 "setp.gt.s32 inside, %1, 0;\n"
+                 "@inside prefetch.global.L2 [%0];\n"
+                 "}" ::"l"(address<uint16_t>(x, at)),
+                 "r"(if_present(x, at).count));
+}
+
 template <bool FAST>
 static inline __device__ void store(const vl_tensor &x, place at, const float (&v)[CHUNK])
 {

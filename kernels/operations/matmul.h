@@ -35,6 +35,8 @@ static inline bool vl_begin_matmul(const vl_kernels *k, const char *name, const 
 typedef struct vl_matmul_kernels {
     void (*plain)(const vl_kernels *k, const vl_matmul *matmul);
     void (*accumulate)(const vl_kernels *k, vl_accumulator sum, vl_tensor a, vl_tensor b, float scale);
+    void (*accumulate_with_bias)(const vl_kernels *k, vl_accumulator sum, vl_accumulator bias, vl_tensor a,
+                                 vl_tensor b);
     void (*activate)(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind, vl_tensor activated,
                      bool keep);
     void (*activate_backward)(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind,
@@ -51,16 +53,31 @@ static inline void vl_op_matmul(const vl_kernels *k, const vl_matmul *matmul)
     vl_end(k);
 }
 
+static inline bool vl_begin_gradient(const vl_kernels *k, vl_tensor sum, vl_tensor a, vl_tensor b,
+                                     bool biased)
+{
+    vl_matmul shape = {sum, a};
+    return vl_begin(k, vl_matmul_flops(&shape), vl_matmul_bytes(sum, a, b), "accumulate_matmul %d x %d%s%s",
+                    (int)sum.rows, (int)sum.columns, biased ? " bias" : "", vl_is_fp8(a.dtype) ? " fp8" : "");
+}
+
 /* A weight's gradient: sum += scale * transpose(a) * b. */
 static inline void vl_op_accumulate_matmul(const vl_kernels *k, vl_accumulator sum, vl_tensor a, vl_tensor b,
                                            float scale)
 {
-    vl_matmul shape = {sum.tensor, a};
-    if (!vl_begin(k, vl_matmul_flops(&shape), vl_matmul_bytes(sum.tensor, a, b),
-                  "accumulate_matmul %d x %d%s", (int)sum.tensor.rows, (int)sum.tensor.columns,
-                  vl_is_fp8(a.dtype) ? " fp8" : ""))
+    if (!vl_begin_gradient(k, sum.tensor, a, b, false))
         return;
     k->matmul->accumulate(k, sum, a, b, scale);
+    vl_end(k);
+}
+
+/* The same without a scale or FP8, and sum_rows(bias, a): the gradients of a layer's weights and its bias. */
+static inline void vl_op_accumulate_with_bias(const vl_kernels *k, vl_accumulator sum, vl_accumulator bias,
+                                              vl_tensor a, vl_tensor b)
+{
+    if (!vl_begin_gradient(k, sum.tensor, a, b, true))
+        return;
+    k->matmul->accumulate_with_bias(k, sum, bias, a, b);
     vl_end(k);
 }
 

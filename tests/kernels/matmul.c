@@ -103,13 +103,23 @@ static void gradient(trial *t, const vl_kernels *k, const int64_t *sizes)
     int64_t flags = sizes[3];
     vl_dtype dtype = flags & STOCHASTIC ? VL_BF16 : VL_F32;
     double tolerance = !(flags & STOCHASTIC) ? FLOAT_ERROR : sizes[1] < 256 ? 5e-4 : 1.4 * BF16_ERROR;
-    vl_matmul p = operands(t, k, (int64_t[]){sizes[0], sizes[1], sizes[2], TRANSPOSE_A});
+    int64_t form = flags & FP8 ? LINEAR | FP8 | E5M2 : TRANSPOSE_A;
+    vl_matmul p = operands(t, k, (int64_t[]){sizes[0], sizes[1], sizes[2], form});
     vl_accumulator sum = {.empty = !(flags & IN_PLACE), .rounding_key = flags & STOCHASTIC ? 77 : 0};
     sum.tensor = sum.empty ? trial_output(t, "sum", dtype, sizes[0], sizes[1], tolerance)
                            : trial_input(t, dtype, sizes[0], sizes[1], 1);
     trial_changes(t, "sum", sum.tensor, tolerance);
+    vl_accumulator bias = {.empty = sum.empty};
+    if (flags & BIAS) {
+        bias.tensor = sum.empty ? trial_output(t, "bias", VL_F32, 1, sizes[0], FLOAT_ERROR)
+                                : trial_input(t, VL_F32, 1, sizes[0], 1);
+        trial_changes(t, "bias", bias.tensor, FLOAT_ERROR);
+    }
     while (trial_repeat(t, "", flops_of(sizes), 0))
-        vl_op_accumulate_matmul(k, sum, p.a, p.b, flags & SCALED ? 0.5f : 1);
+        if (flags & BIAS)
+            vl_op_accumulate_with_bias(k, sum, bias, p.a, p.b);
+        else
+            vl_op_accumulate_matmul(k, sum, p.a, p.b, flags & SCALED ? 0.5f : 1);
 }
 
 /* Matmuls far below a bf16 sum's own steps add up, where rounding to nearest would lose every one. */
@@ -141,8 +151,8 @@ static void linear(trial *t, const vl_kernels *k, const int64_t *sizes)
     vl_tensor of_bias = trial_output(t, "the bias's gradient", VL_F32, 1, sizes[1], FLOAT_ERROR);
     vl_op_matmul(k, &forward);
     vl_op_matmul(k, &backward);
-    vl_op_accumulate_matmul(k, (vl_accumulator){of_weights, true}, backward.a, forward.a, 1);
-    vl_op_sum_rows(k, (vl_accumulator){of_bias, true}, backward.a);
+    vl_op_accumulate_with_bias(k, (vl_accumulator){of_weights, true}, (vl_accumulator){of_bias, true},
+                               backward.a, forward.a);
     trial_objective(t, forward.out, backward.a);
     trial_gradient(t, forward.a, backward.out);
     trial_gradient(t, forward.b, of_weights);
@@ -299,12 +309,24 @@ const kernel_case matmul_cases[] = {
     {"gradient/stochastic, narrow", FULL, gradient, {136, 72, 75, IN_PLACE | STOCHASTIC}},
     {"gradient/stochastic, first", FULL, gradient, {392, 648, 200, STOCHASTIC}},
     {"gradient/stochastic, small steps", FULL, small_gradients, {264}},
+    {"gradient/stochastic, fp8", QUICK, gradient, {136, 272, 144, IN_PLACE | STOCHASTIC | SCALED | FP8}},
+    {"gradient/one step, bias", QUICK, gradient, {248, 232, 5, BIAS}},
+    {"gradient/pieces, bias", QUICK, gradient, {248, 504, 777, BIAS}},
+    {"gradient/pieces, added", QUICK, gradient, {504, 248, 600, IN_PLACE | SCALED}},
+    {"gradient/no rows, bias", FULL, gradient, {256, 256, 0, BIAS}},
+    {"gradient/stochastic, bias", FULL, gradient, {256, 256, 70, IN_PLACE | STOCHASTIC | BIAS}},
+    {"gradient/slices cut again", LARGE, gradient, {5120, 1280, 3001, BIAS}},
+    {"gradient/slices, wide", LARGE, gradient, {1144, 4088, 2100, BIAS}},
+    {"gradient/slices, added", LARGE, gradient, {1280, 1280, 9000, IN_PLACE | BIAS}},
+    {"gradient/many short tiles", LARGE, gradient, {20008, 1024, 70, IN_PLACE | BIAS}},
+    {"gradient/7B, stochastic, fp8", LARGE, gradient, {1024, 3584, 4608, IN_PLACE | STOCHASTIC | FP8}},
     {"gradient/2B qkv", LARGE, gradient, {2048, 1536, 1211, IN_PLACE}},
     {"gradient/2B qkv, stochastic", LARGE, gradient, {2048, 1536, 1211, IN_PLACE | STOCHASTIC}},
     {"gradient/stochastic, two slabs", LARGE, gradient, {135000, 248, 9, IN_PLACE | STOCHASTIC}},
     {"gradient/2B adapter", LARGE, gradient, {16, 1536, 6001, IN_PLACE}},
     {"activated/quick GELU", QUICK, activated, {150, 264, 72, LINEAR | BIAS | KEEP | PEAK, VL_QUICK_GELU}},
     {"activated/in place", QUICK, activated, {300, 520, 328, LINEAR | BIAS | IN_PLACE, VL_QUICK_GELU}},
+    {"activated/half of a last step", FULL, activated, {130, 256, 96, LINEAR | KEEP, VL_SILU}},
     {"activated/tanh GELU", FULL, activated, {260, 256, 64, LINEAR | SCALED, VL_GELU_TANH}},
     {"activated/GELU, ragged", FULL, activated, {31, 45, 23, LINEAR | BIAS | KEEP, VL_GELU}},
     {"activated/gated", QUICK, activated, {270, 400, 136, LINEAR | KEEP | BIAS | PEAK, VL_SWIGLU}},
@@ -359,6 +381,7 @@ const kernel_case matmul_cases[] = {
     {"rotated/3B", TIMED, rotated, {PACK_TOKENS / 2, 2560, 2048, LINEAR | BIAS, 128, 2304}},
     {"rotated/7B", TIMED, rotated, {PACK_TOKENS / 4, 4608, 3584, LINEAR | BIAS, 128, 4096}},
     {"thin/8960", TIMED, two_gradients, {PACK_TOKENS, 16, 8960, IN_PLACE}},
+    {"thin/8960, ample pack", TIMED, two_gradients, {2 * PACK_TOKENS, 16, 8960, IN_PLACE}},
     {"thin/8960, rank 64", TIMED, two_gradients, {PACK_TOKENS, 64, 8960, IN_PLACE}},
     {"thin/1536, small step", TIMED, two_gradients, {2304, 16, 1536, IN_PLACE}},
     {"thin/1536", TIMED, two_gradients, {PACK_TOKENS, 16, 1536, IN_PLACE}},
@@ -389,6 +412,10 @@ const kernel_case matmul_cases[] = {
     {"gradient/adapter A", TIMED, gradient, {16, 8960, PACK_TOKENS, IN_PLACE}},
     {"gradient/adapter B", TIMED, gradient, {8960, 16, PACK_TOKENS, IN_PLACE}},
     {"gradient/adapter, narrow", TIMED, gradient, {48, 1536, PACK_TOKENS, IN_PLACE}},
+    {"gradient/tower qkv", TIMED, gradient, {3840, 1280, PACK_PATCHES / 2, IN_PLACE | BIAS}},
+    {"gradient/tower out", TIMED, gradient, {1280, 1280, PACK_PATCHES / 2, IN_PLACE | BIAS}},
+    {"gradient/tower up", TIMED, gradient, {5120, 1280, PACK_PATCHES / 2, IN_PLACE | BIAS}},
+    {"gradient/tower down", TIMED, gradient, {1280, 5120, PACK_PATCHES / 2, IN_PLACE | BIAS}},
     {"gradient/2B qkv", TIMED, gradient, {2048, 1536, PACK_TOKENS, IN_PLACE}},
     {"gradient/2B gate and up", TIMED, gradient, {17920, 1536, PACK_TOKENS, IN_PLACE}},
     {"gradient/2B down", TIMED, gradient, {1536, 8960, PACK_TOKENS, IN_PLACE}},

@@ -169,7 +169,7 @@ def test_fp8_spares_the_sensitive_matmuls(depth, tower_trains, data, tmp_path):
     assert calls(r"matmul_rotary 128 -> 384 fp8") == calls(r"matmul 128 -> 128 \+ fp8") == tower_forward
     mlps = tower_forward + depth - 2 * end
     assert calls(r"matmul_activate 128 -> 768 fp8") == calls(r"matmul 384 -> 128 \+ fp8") == mlps
-    for qkv in ("matmul_rotary 128 -> 256", "matmul 256 -> 128 back", "accumulate_matmul 256 x 128"):
+    for qkv in ("matmul_rotary 128 -> 256", "matmul 256 -> 128 back", "accumulate_matmul 256 x 128 bias"):
         assert calls(qkv) == depth
     backward = (3 + 4 * tower_trains) * depth
     assert calls(r"accumulate_matmul \d+ x \d+ fp8") == backward

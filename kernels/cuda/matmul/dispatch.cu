@@ -94,10 +94,21 @@ void accumulate_matmul(const vl_kernels *k, vl_accumulator sum, vl_tensor a, vl_
     vl_matmul matmul = vl_gradient_matmul(sum, a, b, scale);
     if (vl_matmul_depth(&matmul) == 0 && !sum.empty)
         return;
-    if (!sum.rounding_key || sum.tensor.dtype != VL_BF16)
+    if (sum.rounding_key && sum.tensor.dtype == VL_BF16) {
+        if (!vl_cuda_fused_accumulate(k, sum, &matmul))
+            accumulate_in_slabs(k, sum, &matmul);
+    } else if (!vl_cuda_fused_gradients(k, &matmul, {})) {
         multiply(k, &matmul);
-    else if (!vl_cuda_fused_accumulate(k, sum, &matmul))
-        accumulate_in_slabs(k, sum, &matmul);
+    }
+}
+
+void accumulate_with_bias(const vl_kernels *k, vl_accumulator sum, vl_accumulator bias, vl_tensor a,
+                          vl_tensor b)
+{
+    VL_ASSERT(bias.tensor.columns == a.columns);
+    vl_matmul matmul = vl_gradient_matmul(sum, a, b, 1);
+    if (!vl_cuda_fused_gradients(k, &matmul, bias))
+        vl_accumulate_then_sum_rows(k, sum, bias, a, b);
 }
 
 void matmul_activate(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind, vl_tensor activated,
@@ -135,6 +146,7 @@ void vl_cuda_add_matmuls(vl_kernels *k)
     vl_cuda_state(k)->matmuls = vl_cuda_create_matmuls(k);
     static const vl_matmul_kernels matmul_kernels = {.plain = multiply,
                                                      .accumulate = accumulate_matmul,
+                                                     .accumulate_with_bias = accumulate_with_bias,
                                                      .activate = matmul_activate,
                                                      .activate_backward = matmul_activate_backward,
                                                      .rotary = matmul_rotary,

@@ -1,7 +1,7 @@
 /* The grouped matmuls' engine on Hopper: each four warps make 64 x 256, and a step runs while the next is
  * started. */
 #include "kernels/cuda/matmul/grouped.cuh"
-#include "kernels/cuda/matmul/pipeline.cuh"
+#include "kernels/cuda/matmul/steps.cuh"
 
 namespace grouped
 {

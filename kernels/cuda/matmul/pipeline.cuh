@@ -1,35 +1,19 @@
 /* A matmul on Hopper whose epilogue runs under the next tile's multiplication.
  *
- * A block stays on each multiprocessor and makes tiles of 128 x 256. Two blocks, one above the other, form a
- * cluster, and each loads half of B for both. Within a block, one thread loads, eight warps multiply, and
- * three finish: they get the tile in bf16 through shared memory, and pass its chunks to the epilogue.
+ * Beside the warps that load and multiply (steps.cuh), three finish: they get the tile in bf16 through shared
+ * memory, and pass its chunks to the epilogue.
  *
  * Shared memory has room for half a tile. The other half waits in registers until the middle of the next. */
 #pragma once
 
-#include "kernels/cuda/elements.cuh"
-#include "kernels/cuda/tensor_cores/tensor_map.cuh"
-#include "kernels/cuda/tensor_cores/tiles.cuh"
-
-#include <type_traits>
+#include "kernels/cuda/matmul/steps.cuh"
 
 namespace pipeline
 {
 
-using namespace tensor_cores;
-
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SIDE = TILE_COLUMNS / 2, CLUSTER = 2, STAGES = 4;
-constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES; /* what one copy brings */
-constexpr int FINISHING_WARPS = 3, MULTIPLYING_WARPS = 8,
-              THREADS = (1 + FINISHING_WARPS + MULTIPLYING_WARPS) * WARP;
+constexpr int SIDE = TILE_COLUMNS / 2, FINISHING_WARPS = 3;
+static_assert(THREADS == (1 + FINISHING_WARPS + MULTIPLYING_WARPS) * WARP);
 constexpr int BAND = 8; /* clusters go down a band of so many before across, to share their operands in L2 */
-
-/* B is E4M3 if A is FP8. An operand is TRANSPOSED if its sum runs down its rows. */
-template <vl_dtype A_DTYPE, bool TRANSPOSED_A_, bool TRANSPOSED_B_> struct operands {
-    static constexpr vl_dtype DTYPE = A_DTYPE;
-    static constexpr bool TRANSPOSED_A = TRANSPOSED_A_, TRANSPOSED_B = TRANSPOSED_B_;
-    static constexpr int STEP_DEPTH = DTYPE == VL_BF16 ? 64 : 128;
-};
 
 /* A tile has a left and a right side. They are neighbours, unless the result's columns are paired: then runs
  * of left and right columns alternate, and a tile's own columns count the left ones alone. */
@@ -40,6 +24,7 @@ struct job {
     unsigned *draws;
     int steps, down, across; /* steps in a sum; clusters' tiles in the result */
     int tile_spacing, side_spacing, left_columns;
+    int depth; /* of a sum, in which two FP8 codes count as one */
     bool by_parts;
     uint32_t inverse_of_run; /* times 2^32, rounded up; 0 if there is one run */
 
@@ -58,57 +43,7 @@ struct result {
     chunk<true> values, inputs[MOST_INPUTS];
 };
 
-template <int WIDTH, bool TRANSPOSED>
-using operand_tile = std::conditional_t<TRANSPOSED, hopper::tile<PANEL, WIDTH>, hopper::tile<WIDTH, PANEL>>;
-
 using half_side = hopper::tile<TILE_ROWS, PANEL>;
-
-/* The tiles that a cluster takes. Its first is its own number, and it draws the others from a counter: while
- * NCCL holds some multiprocessors, their clusters start late, and must not keep a share of the work waiting.
- *
- * A slot has the tile and, in its lowest bit, whose round it is, so it needs no barrier. No warp is as many
- * as SLOTS tiles behind the loading thread, which the stages and the two halves hold back. */
-struct tile_queue {
-    static constexpr int SLOTS = 16;
-    uint32_t slots[SLOTS];
-
-    __device__ void initialise()
-    {
-        for (uint32_t &slot : slots)
-            slot = 1;
-    }
-
-    /* To both blocks. */
-    __device__ void put(uint32_t draw, uint32_t tile)
-    {
-#pragma unroll
-        for (int block = 0; block < CLUSTER; block++)
-            asm volatile("{\n"
-                         ".reg .b32 there;\n"
-                         "mapa.shared::cluster.u32 there, %0, %1;\n"
-                         "st.relaxed.cluster.shared::cluster.u32 [there], %2;\n"
-                         "}" ::"r"(shared_address(&slots[draw % SLOTS])),
-                         "r"(block), "r"(tile << 1 | draw / SLOTS % 2)
-                         : "memory");
-    }
-
-    __device__ int await(uint32_t draw)
-    {
-        uint32_t slot;
-        asm volatile("{\n"
-                     ".reg .pred stale;\n"
-                     ".reg .b32 round;\n"
-                     "again: ld.relaxed.cluster.shared::cta.u32 %0, [%1];\n"
-                     "and.b32 round, %0, 1;\n"
-                     "setp.ne.u32 stale, round, %2;\n"
-                     "@stale bra again;\n"
-                     "}"
-                     : "=&r"(slot)
-                     : "r"(shared_address(&slots[draw % SLOTS])), "r"(draw / SLOTS % 2)
-                     : "memory");
-        return int(slot >> 1);
-    }
-};
 
 template <typename Operands> struct storage {
     operand_tile<TILE_ROWS, Operands::TRANSPOSED_A> a[STAGES];
@@ -118,11 +53,6 @@ template <typename Operands> struct storage {
     hopper::ring<1> halves;
     tile_queue tiles;
 };
-
-__device__ inline int cluster_rank()
-{
-    return blockIdx.x % CLUSTER;
-}
 
 struct corner {
     int row, column;
@@ -136,7 +66,8 @@ struct corner {
     }
 };
 
-/* Calls `body(corner, the number of tiles before it)`, for a whole warp or for the loading thread alone. */
+/* Calls `body(corner, the number of tiles before it)`, for a whole warp or for the loading thread alone. A
+ * cluster's first tile is its own number. */
 template <bool WHOLE_WARP, typename Body>
 __device__ void each_tile(tile_queue &queue, const job &work, Body body)
 {
@@ -145,23 +76,6 @@ __device__ void each_tile(tile_queue &queue, const job &work, Body body)
         body(corner(work, tile), draw);
         tile = WHOLE_WARP ? hopper::uniform(queue.await(draw)) : queue.await(draw);
     }
-}
-
-/* With SHARED, the panel and its arrival reach both blocks. What lies outside the tensor becomes zeros. */
-template <bool TRANSPOSED, bool SHARED>
-__device__ void load_panel(uint32_t to, const CUtensorMap &from, int first, int depth, hopper::barrier &done)
-{
-    int x = TRANSPOSED ? first : depth, y = TRANSPOSED ? depth : first;
-    if constexpr (SHARED)
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-                     ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-                     "l"(&from), "r"(x), "r"(y), "r"(shared_address(&done)), "h"(uint16_t((1 << CLUSTER) - 1))
-                     : "memory");
-    else
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "
-                     "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-                     "l"(&from), "r"(x), "r"(y), "r"(shared_address(&done))
-                     : "memory");
 }
 
 /* One side of B, in the largest copies that stay within a run. `in_run` is the place of `first` in its own.
@@ -214,79 +128,7 @@ template <typename Operands> __device__ void load_steps(storage<Operands> &share
                 shared.tiles.put(draw, gridDim.x / CLUSTER + drawn);
         }
     });
-    /* The other block's warps arrive on these barriers, so this block must outlive them. */
-    for (int stage = 0; stage < STAGES; stage++)
-        shared.steps.await_empty(count + stage);
-}
-
-/* One arrival for the warp, in each block. */
-__device__ inline void release_in_cluster(hopper::barrier &empty)
-{
-    if (lane() < CLUSTER)
-        asm volatile("{\n"
-                     ".reg .b32 there;\n"
-                     "mapa.shared::cluster.u32 there, %0, %1;\n"
-                     "mbarrier.arrive.shared::cluster.b64 _, [there];\n"
-                     "}" ::"r"(shared_address(&empty)),
-                     "r"(lane())
-                     : "memory");
-}
-
-/* The instruction names each of its 128 registers. */
-#define TEN(t) \
-    "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
-#define EIGHT(x)                                                                                      \
-    "+f"((x)[0]), "+f"((x)[1]), "+f"((x)[2]), "+f"((x)[3]), "+f"((x)[4]), "+f"((x)[5]), "+f"((x)[6]), \
-        "+f"((x)[7])
-#define THIRTY_TWO(x) EIGHT(x), EIGHT((x) + 8), EIGHT((x) + 16), EIGHT((x) + 24)
-// clang-format off
-#define WIDE_WGMMA(shape_and_types, turns)                                                                 \
-    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\n"                                         \
-                 "wgmma.mma_async.sync.aligned.m64n256" shape_and_types " {" TEN() TEN(1) TEN(2) TEN(3)    \
-                 TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, " \
-                 "%125, %126, %127}, %128, %129, add, 1, 1" turns ";\n}"                                   \
-                 : THIRTY_TWO(sum.values), THIRTY_TWO(sum.values + 32), THIRTY_TWO(sum.values + 64),       \
-                   THIRTY_TWO(sum.values + 96)                                                             \
-                 : "l"(a), "l"(b), "r"(int(add)), "n"(+Operands::TRANSPOSED_A), "n"(+Operands::TRANSPOSED_B))
-// clang-format on
-
-template <typename Operands>
-__device__ void multiply_add(fragment<TILE_COLUMNS> &sum, uint64_t a, uint64_t b, bool add)
-{
-    if constexpr (Operands::DTYPE == VL_BF16)
-        WIDE_WGMMA("k16.f32.bf16.bf16", ", %131, %132");
-    else if constexpr (Operands::DTYPE == VL_F8_E4M3)
-        WIDE_WGMMA("k32.f32.e4m3.e4m3", "");
-    else
-        WIDE_WGMMA("k32.f32.e5m2.e4m3", "");
-}
-
-#undef TEN
-#undef EIGHT
-#undef THIRTY_TWO
-#undef WIDE_WGMMA
-
-/* Two FP8 codes take the place of one bf16 value, so the same descriptors serve both. */
-template <bool TRANSPOSED, typename Tile> __device__ uint64_t descriptor(const Tile &x, int first, int depth)
-{
-    if constexpr (TRANSPOSED)
-        return x.over_rows(first).at(depth).descriptor;
-    else
-        return x.over_columns(first).at(depth).descriptor;
-}
-
-template <typename Operands>
-__device__ void start_step(storage<Operands> &shared, fragment<TILE_COLUMNS> &sum, uint32_t count, int group,
-                           bool add)
-{
-    shared.steps.await_full(count);
-    hopper::begin_matmuls(sum);
-#pragma unroll
-    for (int depth = 0; depth < PANEL; depth += 16)
-        multiply_add<Operands>(
-            sum, descriptor<Operands::TRANSPOSED_A>(shared.a[count % STAGES], group * PANEL, depth),
-            descriptor<Operands::TRANSPOSED_B>(shared.b[count % STAGES], 0, depth), add || depth > 0);
-    hopper::commit_matmuls();
+    await_releases(shared.steps, count);
 }
 
 /* Each lane has two neighbours of each of the tile's four panels. */
@@ -347,7 +189,13 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
     each_tile<true>(shared.tiles, work, [&](corner at, uint32_t) {
         tile_bias bias(work, at);
         for (int step = 0; step < work.steps; step++, count++) {
-            start_step(shared, sum, count, warp / 4, step > 0);
+            /* An adapter's few columns leave the last step nearly empty. */
+            if (int rest = work.depth - step * PANEL; rest > PANEL / 2)
+                start_step(shared, sum, count, warp / 4, step > 0);
+            else if (rest > PANEL / 4)
+                start_step<PANEL / 2>(shared, sum, count, warp / 4, step > 0);
+            else
+                start_step<PANEL / 4>(shared, sum, count, warp / 4, step > 0);
             hopper::await_matmuls<1>();
             if (step > 0)
                 release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
@@ -403,12 +251,7 @@ template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epi
         place at = epilogue.in_inputs(mine.at(row, mine.piece % 2));
 #pragma unroll
         for (int i = 0; i < Epilogue::INPUTS; i++)
-            asm volatile("{\n"
-                         ".reg .pred inside;\n"
-                         "setp.gt.s32 inside, %1, 0;\n"
-                         "@inside prefetch.global.L2 [%0];\n"
-                         "}" ::"l"(address<uint16_t>(epilogue.inputs[i], at)),
-                         "r"(if_present(epilogue.inputs[i], at).count));
+            prefetch(epilogue.inputs[i], at);
     }
 }
 
@@ -493,10 +336,8 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
         shared.steps.initialise(1, CLUSTER * MULTIPLYING_WARPS);
         shared.halves.initialise(MULTIPLYING_WARPS, FINISHING_WARPS);
         shared.tiles.initialise();
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-        hopper::publish_shared_writes();
     }
-    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+    publish_barriers();
     await_earlier_kernels();
 
     int warp = hopper::uniform(threadIdx.x / WARP);
@@ -512,20 +353,6 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
         else if (lane() == 0)
             load_steps(shared, work);
     }
-}
-
-inline bool map_operand(CUtensorMap *map, const vl_tensor &x, int lines = PANEL)
-{
-    cuuint32_t size = cuuint32_t(vl_dtype_size(x.dtype));
-    const cuuint64_t sizes[] = {cuuint64_t(x.columns), cuuint64_t(x.rows)},
-                     strides[] = {cuuint64_t(x.stride) * size};
-    const cuuint32_t box[] = {LINE_BYTES / size, cuuint32_t(lines)}, steps[] = {1, 1};
-    auto encode = vl_cuda_map_encoder();
-    return encode && (reinterpret_cast<uintptr_t>(x.data) | strides[0]) % 16 == 0 &&
-           encode(map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
-                  x.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 /* Returns false if the runs are too short for the copy engine, or the result too wide to count them in. */
@@ -576,6 +403,7 @@ bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilog
         !map_operand(&work.a, matmul.a) || !map_operand(&work.b, matmul.b) || !pair_columns(work, pairing))
         return false;
     work.steps = int(vl_divide_up(depth, Operands::STEP_DEPTH));
+    work.depth = int(vl_divide_up(depth * PANEL, Operands::STEP_DEPTH));
     work.down = int(vl_divide_up(rows, CLUSTER * TILE_ROWS));
     work.across = int(vl_divide_up(work.left_columns, work.tile_spacing));
 

@@ -178,14 +178,17 @@ static product backward_product(vl_runner *run, vl_linear *linear, vl_tensor dx,
 static void backward_weights(vl_runner *run, const vl_linear *linear, const incoming *gradient, vl_tensor x)
 {
     const vl_kernels *k = run->k;
-    vl_accumulator dw = vl_gradient_in(run, linear->weight);
-    if (dw.tensor.data && vl_uses_fp8(run, linear))
+    vl_accumulator dw = vl_gradient_in(run, linear->weight), d_bias = vl_gradient_in(run, linear->bias);
+    bool fp8 = vl_uses_fp8(run, linear), together = dw.tensor.data && d_bias.tensor.data && !fp8;
+    if (together)
+        vl_op_accumulate_with_bias(k, dw, d_bias, gradient->dy, x);
+    else if (dw.tensor.data && fp8)
         vl_op_accumulate_matmul(k, dw, gradient->rounded.transposed, vl_fp8_transposed_input(run, linear, x),
                                 1);
     else if (dw.tensor.data)
         vl_op_accumulate_matmul(k, dw, gradient->dy, x, 1);
-    if (vl_is_trained(linear->bias))
-        vl_op_sum_rows(k, vl_gradient_in(run, linear->bias), gradient->dy);
+    if (d_bias.tensor.data && !together)
+        vl_op_sum_rows(k, d_bias, gradient->dy);
     if (linear->adapter.a)
         vl_adapter_backward_a(run, &linear->adapter, gradient->low_gradient, x);
 }
