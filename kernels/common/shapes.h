@@ -44,6 +44,7 @@ static inline int64_t vl_matmul_depth(const vl_matmul *matmul)
 static inline vl_matmul vl_gradient_matmul(vl_accumulator sum, vl_tensor a, vl_tensor b, float scale)
 {
     vl_matmul matmul = {sum.tensor, a, b, !vl_is_fp8(a.dtype), vl_is_fp8(a.dtype), scale};
+    matmul.over_tokens = true;
     if (!sum.empty)
         matmul.addend = sum.tensor;
     return matmul;

@@ -297,8 +297,9 @@ void norm_backward(const vl_kernels *k, const vl_norm *norm, vl_tensor x, const 
         pass.bias_sums = vl_matrix(upper_half + QUARTER, VL_F32, blocks * shape.block.y, width);
 
     launch_early(k, "norm_backward", kernel, {unsigned(blocks), shape.block}, pass);
-    launch_early(k, "norm_backward", total_kernel,
-                 {dim3(unsigned(vl_divide_up(width, CHUNK)), 2), TOTAL_THREADS}, pass);
+    if (pass.weight_sums.data || pass.bias_sums.data)
+        launch_early(k, "norm_backward", total_kernel,
+                     {dim3(unsigned(vl_divide_up(width, CHUNK)), 2), TOTAL_THREADS}, pass);
 }
 
 } // namespace

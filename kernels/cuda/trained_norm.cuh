@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/elements.cuh"
 
+/* The kernels of norms.cu take this too. */
 struct backward_pass {
     vl_norm norm;
     vl_tensor x;

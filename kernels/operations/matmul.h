@@ -12,6 +12,7 @@ typedef struct {
     float scale;      /* 0 means 1 */
     vl_tensor bias;   /* optional; one row */
     vl_tensor addend; /* optional; of out's dtype, and may be `out` itself */
+    bool over_tokens; /* the sums are a weight's gradient, whose terms may mostly have one sign */
 } vl_matmul;
 
 static inline double vl_matmul_flops(const vl_matmul *matmul)

@@ -140,6 +140,20 @@ static void small_gradients(trial *t, const vl_kernels *k, const int64_t *sizes)
     trial_expect(t, fabs(mean - (1 + 0x1p-7)) < 1e-4, "the mean is %.5f, not 1 + 1/128", mean);
 }
 
+/* Hopper's FP8 tensor cores cut off what lies far below a sum, so terms of one sign need float32. */
+static void steady_gradient(trial *t, const vl_kernels *k, const int64_t *sizes)
+{
+    int64_t side = sizes[0], tokens = sizes[1];
+    float *values = trial_host(t, side * tokens * 4);
+    for (int64_t i = 0; i < side * tokens; i++)
+        values[i] = vl_random_unit(1, (uint64_t)i);
+    trial_limit_layout(t, PADDED);
+    vl_tensor x = trial_values(t, k->dtype, side, tokens, values);
+    vl_tensor sum = trial_output(t, "sum", VL_BF16, side, side, 1.4 * BF16_ERROR);
+    vl_op_accumulate_matmul(k, (vl_accumulator){sum, true, 77}, in_fp8(t, k, x, VL_F8_E5M2),
+                            in_fp8(t, k, x, VL_F8_E4M3), 1);
+}
+
 /* A linear layer's three matmuls belong together. */
 static void linear(trial *t, const vl_kernels *k, const int64_t *sizes)
 {
@@ -310,6 +324,8 @@ const kernel_case matmul_cases[] = {
     {"gradient/stochastic, first", FULL, gradient, {392, 648, 200, STOCHASTIC}},
     {"gradient/stochastic, small steps", FULL, small_gradients, {264}},
     {"gradient/stochastic, fp8", QUICK, gradient, {136, 272, 144, IN_PLACE | STOCHASTIC | SCALED | FP8}},
+    {"gradient/stochastic, fp8, one sign", LARGE, steady_gradient, {256, 12288}},
+    {"gradient/stochastic, fp8, two slabs", LARGE, gradient, {262400, 256, 16, IN_PLACE | STOCHASTIC | FP8}},
     {"gradient/one step, bias", QUICK, gradient, {248, 232, 5, BIAS}},
     {"gradient/pieces, bias", QUICK, gradient, {248, 504, 777, BIAS}},
     {"gradient/pieces, added", QUICK, gradient, {504, 248, 600, IN_PLACE | SCALED}},

@@ -1,4 +1,4 @@
-/* The model's memory, and its queue of passes. Private to model.c and decoding.c. */
+/* The model's memory, and its queue of passes. Private to model.c, upload.c and decoding.c. */
 #pragma once
 
 #include "shared/base/pool.h"

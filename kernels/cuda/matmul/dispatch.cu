@@ -71,17 +71,19 @@ void multiply(const vl_kernels *k, const vl_matmul *matmul)
     multiply_plainly(k, &rest, depth);
 }
 
-/* The library rounds only to nearest, so slabs of the matmul go through the scratch in float32. */
+/* The library rounds only to nearest, so slabs of the matmul go through the scratch: in float32, or
+ * in bf16 if the operands are far coarser than that. */
 void accumulate_in_slabs(const vl_kernels *k, vl_accumulator sum, const vl_matmul *whole)
 {
     int64_t rows = sum.tensor.rows, columns = sum.tensor.columns;
-    int64_t room = VL_CUDA_SCRATCH_BYTES / int64_t(sizeof(float)) / VL_MAX(columns, 1);
+    vl_dtype dtype = vl_is_fp8(whole->a.dtype) ? VL_BF16 : VL_F32;
+    int64_t room = VL_CUDA_SCRATCH_BYTES / int64_t(vl_dtype_size(dtype)) / VL_MAX(columns, 1);
     VL_ASSERT(room > 0);
     int64_t slab_rows = room < 256 ? room : room / 256 * 256;
     for (int64_t first = 0; first < rows; first += slab_rows) {
         int64_t count = VL_MIN(slab_rows, rows - first);
         vl_matmul slab = *whole;
-        slab.out = vl_matrix(vl_cuda_state(k)->scratch, VL_F32, count, columns);
+        slab.out = vl_matrix(vl_cuda_state(k)->scratch, dtype, count, columns);
         slab.a = whole->transpose_a ? vl_columns(whole->a, first, count) : vl_rows(whole->a, first, count);
         slab.addend = {};
         multiply(k, &slab);

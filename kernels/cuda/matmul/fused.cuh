@@ -8,7 +8,8 @@ bool vl_cuda_fused_activate(const vl_kernels *k, const vl_matmul *matmul, vl_act
                             vl_tensor activated, bool keep);
 bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_matmul *matmul, vl_activation kind,
                                      vl_tensor inner, vl_tensor activated);
-/* For a bf16 sum. The matmul is rounded to nearest before it is added. */
+/* For a bf16 sum. The matmul is rounded to nearest before it is added. Not for FP8, whose sums over tokens
+ * must be promoted to float32 as they go. */
 bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_matmul *matmul);
 /* For a vl_gradient_matmul() into float32. The rows of its `a` are also added to `bias`, which is optional.
  */

@@ -221,9 +221,7 @@ bool vl_cuda_fused_activate_backward(const vl_kernels *k, const vl_matmul *matmu
 bool vl_cuda_fused_accumulate(const vl_kernels *k, vl_accumulator sum, const vl_matmul *matmul)
 {
     accumulation epilogue = {{}, {}, sum, {matmul->addend}};
-    return all_fast(sum.tensor) &&
-           (pipeline::run<operands<VL_BF16, true, true>>(k, *matmul, 0, epilogue) ||
-            pipeline::run<operands<VL_F8_E5M2, false, false>>(k, *matmul, 0, epilogue));
+    return all_fast(sum.tensor) && pipeline::run<operands<VL_BF16, true, true>>(k, *matmul, 0, epilogue);
 }
 
 bool vl_cuda_fused_rotary(const vl_kernels *k, const vl_matmul *matmul, vl_tensor angles, int64_t columns)

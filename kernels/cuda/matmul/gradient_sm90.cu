@@ -161,7 +161,8 @@ __device__ void sum_pieces(storage &shared, const job &work, int panel)
 struct outbox {
     box (&staging)[2];
     float held[HELD_BOXES * BOX_VALUES];
-    int sent = BOXES, row, column;
+    int sent = BOXES; /* of the last piece's boxes; the others are held */
+    int row, column;
     bool overwrites;
 
     __device__ void send(const job &work, const float *values)
@@ -235,7 +236,7 @@ __device__ void multiply_pieces(storage &shared, const job &work, int warp)
             hopper::await_matmuls<1>();
             if (step > 0)
                 release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
-            if (step % 2 && results.sent < BOXES)
+            if (step % 2 && results.sent < BOXES) /* slowly enough to leave L2 to the loads */
                 results.send_held(work);
         }
         hopper::await_matmuls<0>(sum);

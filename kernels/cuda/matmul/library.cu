@@ -113,7 +113,7 @@ void describe_fp8(call &c)
     vl_cuda_check(c.k, "matmul", cudaGetLastError());
     set(c, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_b);
     set(c, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_a);
-    set(c, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(c.matmul->out.dtype == VL_BF16));
+    set(c, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(c.matmul->out.dtype == VL_BF16 && !c.matmul->over_tokens));
 }
 
 void describe(call &c)
@@ -194,7 +194,7 @@ shape shape_of(const call &c, bool exact)
     const vl_matmul *matmul = c.matmul;
     auto rounded = [exact](int64_t size) { return exact || size < 1024 ? size : vl_round_up(size, 256); };
     int64_t traits = matmul->transpose_a | matmul->transpose_b << 1 | (matmul->addend.data != NULL) << 2 |
-                     (matmul->addend.data == matmul->out.data) << 3;
+                     (matmul->addend.data == matmul->out.data) << 3 | matmul->over_tokens << 4;
     const vl_tensor tensors[] = {matmul->a, matmul->b, matmul->out, c.addend, matmul->bias};
     for (const vl_tensor &x : tensors)
         traits = traits << 10 |

@@ -50,14 +50,12 @@ struct division {
     {
         if (index < whole)
             return {index, 0, steps};
-        int slice = index - whole, first = 0, end = cuts;
-        if (slice >= uncut) {
-            first = (slice - uncut) / cut_slices();
-            end = first + 1;
-            slice -= first * cut_slices();
-        }
-        int before = slice / (tiles - whole) * cuts, parts = slices * cuts;
-        return {whole + slice % (tiles - whole), steps * (before + first) / parts,
-                steps * (before + end) / parts};
+        /* All tiles' first slices come before their second, and all first cuts before the second. */
+        int later = index - whole - uncut, cut = later < 0 ? 0 : later / cut_slices();
+        int slice = later < 0 ? index - whole : uncut + later % cut_slices();
+        /* In parts of the sum, each as long as a cut. */
+        int first = slice / (tiles - whole) * cuts + cut, end = first + (later < 0 ? cuts : 1),
+            parts = slices * cuts;
+        return {whole + slice % (tiles - whole), steps * first / parts, steps * end / parts};
     }
 };
