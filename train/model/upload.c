@@ -1,5 +1,5 @@
 /* Fills a pass's stage, and queues its upload. At the start of a step the device waits for this, so the
- * arrays are arranged while the pixels are copied, and each medium leaves as soon as it is there. */
+ * arrays are arranged while the pixels are copied, and large media each leave as soon as they are there. */
 #include "train/model/queue.h"
 
 #include <string.h>
@@ -8,7 +8,11 @@ typedef struct {
     const vl_model *model;
     const vl_batch_source *source;
     const vl_queued_pass *into;
+    bool by_parts;
 } filling;
+
+/* Threads that queue copies together take 50 µs for each, in which the bus moves so much. */
+enum { LEAST_PART_BYTES = 2 * VL_MIB };
 
 static void upload(const filling *job, const char *first, const char *end)
 {
@@ -29,16 +33,15 @@ static void fill_part(void *context, int64_t part, int worker)
         const vl_batch_medium *item = &batch->media.items[part - 1];
         int64_t bytes = vl_medium_bytes(&item->medium);
         memcpy(pixels + item->first_byte, item->medium.pixels, (size_t)bytes);
-        upload(job, pixels + item->first_byte, pixels + item->first_byte + bytes);
+        if (job->by_parts)
+            upload(job, pixels + item->first_byte, pixels + item->first_byte + bytes);
         return;
     }
     vl_network_arrange(job->model->network, job->source);
-    const char *arrays = stage->host + job->into->result_bytes;
-    if (batch->media.count) {
-        upload(job, arrays, pixels);
-        arrays = pixels + batch->size.pixel_bytes;
+    if (job->by_parts) {
+        upload(job, stage->host + job->into->result_bytes, pixels);
+        upload(job, pixels + batch->size.pixel_bytes, stage->host + stage->used);
     }
-    upload(job, arrays, stage->host + stage->used);
 }
 
 void vl_model_upload(const vl_model *model, const vl_batch_source *source, const vl_queued_pass *into)
@@ -46,7 +49,11 @@ void vl_model_upload(const vl_model *model, const vl_batch_source *source, const
     const vl_kernels *k = model->k;
     vl_batch *batch = &model->network->batch;
     vl_batch_list_media(batch, source);
-    vl_pool_run(model->copiers, 1 + (int64_t)batch->media.count, fill_part, &(filling){model, source, into});
+    int64_t media = (int64_t)batch->media.count;
+    filling job = {model, source, into, batch->size.pixel_bytes > media * LEAST_PART_BYTES};
+    vl_pool_run(model->copiers, 1 + media, fill_part, &job);
+    if (!job.by_parts)
+        upload(&job, into->stage.host + into->result_bytes, into->stage.host + into->stage.used);
     k->event_record(k, into->uploaded, VL_UPLOAD_STREAM);
     k->stream_wait(k, VL_COMPUTE_STREAM, into->uploaded);
 }
