@@ -21,13 +21,10 @@ void vl_linear_settle(vl_linear *linear, vl_layer *layer)
     layer->with_margin = linear;
 }
 
-vl_tensor vl_take_with_margin(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,
+vl_tensor vl_take_for_folding(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,
                               vl_life life)
 {
-    int64_t margin = run->fp8 ? 0 : margin_of(linear);
-    vl_tensor x = vl_columns(vl_take(run, rows, columns + margin, life), 0, columns);
-    x.margin = (uint16_t)VL_MIN(margin, UINT16_MAX);
-    return x;
+    return vl_take_with_margin(run, rows, columns, run->fp8 ? 0 : margin_of(linear), life);
 }
 
 static bool has_room(const vl_linear *linear, vl_tensor x)

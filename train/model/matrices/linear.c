@@ -10,13 +10,13 @@ vl_life vl_linear_input_life(const vl_runner *run, const vl_linear *linear)
 
 vl_tensor vl_linear_take_input(vl_runner *run, const vl_linear *linear, int64_t rows, vl_life life)
 {
-    vl_tensor x = vl_take_with_margin(run, linear, rows, linear->inputs, life);
+    vl_tensor x = vl_take_for_folding(run, linear, rows, linear->inputs, life);
     return vl_uses_fp8(run, linear) ? vl_with_largest(run, x, life) : x;
 }
 
 vl_tensor vl_linear_take_output(vl_runner *run, const vl_linear *linear, int64_t rows, vl_life life)
 {
-    return vl_take_with_margin(run, linear, rows, linear->outputs, life);
+    return vl_take_for_folding(run, linear, rows, linear->outputs, life);
 }
 
 vl_tensor vl_linear_take_gradient(vl_runner *run, const vl_linear *linear, int64_t rows)
@@ -210,9 +210,10 @@ void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tens
 vl_tensor vl_linear_backward_activated(vl_runner *run, vl_linear *linear, vl_activation kind, vl_tensor dy,
                                        vl_tensor inner, vl_tensor x)
 {
-    vl_tensor dx = vl_take(run, dy.rows, linear->inputs, VL_SCRATCH), again = VL_NONE;
     /* inner's gradient takes the place of the one that is as wide, and x may be made again in the other. */
     bool gated = kind == VL_SWIGLU;
+    vl_tensor dx = vl_take_with_margin(run, dy.rows, linear->inputs, gated ? 0 : inner.margin, VL_SCRATCH);
+    vl_tensor again = VL_NONE;
     vl_tensor *d_inner = gated ? &inner : &dx;
     if (!x.data && vl_linear_needs_input(linear))
         x = again = vl_with_largest(run, gated ? dx : inner, VL_SCRATCH);

@@ -21,7 +21,7 @@ vl_tensor vl_dequantised_slab(vl_runner *run, const vl_linear *linear, vl_direct
                               vl_tensor joined);
 
 /* folding.c. `thin` is the adapter's `low` of x, or going backward its gradient of dy. */
-vl_tensor vl_take_with_margin(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,
+vl_tensor vl_take_for_folding(vl_runner *run, const vl_linear *linear, int64_t rows, int64_t columns,
                               vl_life life);
 vl_tensor vl_take_thin(vl_runner *run, const vl_linear *linear, vl_tensor x);
 /* Makes the matmul, whose `a` is set, add the adapter's share, which may set its `b` too. Returns the B or A

@@ -33,6 +33,18 @@ vl_tensor vl_take(vl_runner *run, int64_t rows, int64_t columns, vl_life life)
     return vl_take_as(run, run->k->dtype, rows, columns, life);
 }
 
+vl_tensor vl_take_with_margin(vl_runner *run, int64_t rows, int64_t columns, int64_t margin, vl_life life)
+{
+    vl_tensor tensor = vl_columns(vl_take(run, rows, columns + margin, life), 0, columns);
+    tensor.margin = (uint16_t)VL_MIN(margin, UINT16_MAX);
+    return tensor;
+}
+
+vl_tensor vl_take_dense(vl_runner *run, vl_tensor tensor)
+{
+    return tensor.margin ? vl_take(run, tensor.rows, tensor.columns, VL_SCRATCH) : tensor;
+}
+
 vl_tensor vl_with_largest(vl_runner *run, vl_tensor tensor, vl_life life)
 {
     if (run->fp8)

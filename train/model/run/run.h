@@ -67,6 +67,12 @@ void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life);
 vl_tensor vl_take(vl_runner *run, int64_t rows, int64_t columns, vl_life life); /* in the kernels' dtype */
 vl_tensor vl_take_as(vl_runner *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life);
 
+vl_tensor vl_take_with_margin(vl_runner *run, int64_t rows, int64_t columns, int64_t margin, vl_life life);
+
+/* Where to write `tensor` in rows of another width: itself, or scratch if it has a margin. vl_copy() then
+ * brings the result home. */
+vl_tensor vl_take_dense(vl_runner *run, vl_tensor tensor);
+
 /* Dense scratch for a gradient that linear layers will read. The last to write it must be a norm, an
  * activation or attention, each of which notes on the way what those layers need to know. */
 vl_tensor vl_take_gradient(vl_runner *run, int64_t rows, int64_t columns);
@@ -139,7 +145,8 @@ static inline vl_accumulator vl_onto(vl_tensor tensor)
 
 static inline void vl_copy(const vl_runner *run, vl_tensor to, vl_tensor from)
 {
-    vl_op_add(run->k, vl_into(to), from, 1);
+    if (to.data != from.data)
+        vl_op_add(run->k, vl_into(to), from, 1);
 }
 
 /* The same elements in rows of another width, as a piecemeal view. The tensor must be dense. */

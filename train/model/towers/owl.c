@@ -106,14 +106,15 @@ static void forward(vl_tower *base, vl_runner *run, const vl_batch *batch, const
 static void backward(vl_tower *base, vl_runner *run, const vl_features *gradients)
 {
     owl_tower *tower = (owl_tower *)base;
+    int layers = tower->config->tower.layers;
     vl_tensor dx = vl_has_backward(run, tower->end.layer)
-                       ? vl_take_gradient(run, tower->rows, tower->config->tower.width)
+                       ? vl_block_take_gradient(run, &tower->blocks[layers - 1], tower->rows)
                        : VL_NONE;
     vl_abstractor_backward(run, tower->abstractor, vl_piecemeal(dx), gradients->sets[0]);
     if (!dx.data)
         return;
     vl_final_norm_backward(run, &tower->end, dx);
-    for (int i = tower->config->tower.layers - 1; i >= 0; i--)
+    for (int i = layers - 1; i >= 0; i--)
         vl_block_backward(run, &tower->blocks[i], dx, dx);
     embed_backward(tower, run, dx);
 }

@@ -190,9 +190,12 @@ static void merge_backward(vl_runner *run, merger *merging, vl_accumulator dx, v
     if (!vl_has_backward(run, merging->layer))
         return;
     vl_visit visit = vl_enter(run, merging->layer, VL_BACKWARD);
-    vl_tensor merged =
-        merging->layer->trained_below ? vl_reshape(dx.tensor, merging->saved_x.columns) : VL_NONE;
+    vl_tensor whole = merging->layer->trained_below ? dx.tensor : VL_NONE, dense = vl_take_dense(run, whole);
+    if (!dx.empty)
+        vl_copy(run, dense, whole);
+    vl_tensor merged = vl_reshape(dense, merging->saved_x.columns);
     vl_mlp_backward(run, merging->mlp, merged, d_features, merging->saved_x, dx.empty ? VL_NONE : merged);
+    vl_copy(run, whole, dense);
     vl_leave(run, visit);
 }
 
@@ -221,8 +224,9 @@ static void backward(vl_tower *base, vl_runner *run, const vl_features *gradient
 {
     qwen_tower *tower = (qwen_tower *)base;
     const vl_tower_config *config = &tower->config->tower;
-    vl_tensor dx =
-        tower->mergers[0].layer->trained_below ? vl_take_gradient(run, tower->rows, config->width) : VL_NONE;
+    vl_tensor dx = tower->mergers[0].layer->trained_below
+                       ? vl_block_take_gradient(run, &tower->blocks[config->layers - 1], tower->rows)
+                       : VL_NONE;
 
     merge_backward(run, &tower->mergers[0], vl_into(dx), gradients->sets[0]);
     for (int i = config->layers - 1; i >= 0; i--) {

@@ -84,16 +84,19 @@ static void backward(vl_tower *base, vl_runner *run, const vl_features *gradient
     if (!vl_has_backward(run, tower->connector))
         return;
     bool goes_on = tower->connector->trained_below;
-    vl_tensor dx = goes_on ? vl_take_gradient(run, tower->rows, tower->config->tower.width) : VL_NONE;
+    int layers = tower->config->tower.layers;
+    vl_tensor dx = goes_on ? vl_block_take_gradient(run, &tower->blocks[layers - 1], tower->rows) : VL_NONE;
     vl_visit visit = vl_enter(run, tower->connector, VL_BACKWARD);
-    vl_linear_backward(run, &tower->projection, vl_reshape(dx, tower->projection.inputs), gradients->sets[0],
-                       tower->saved_shuffled);
+    vl_tensor dense = vl_take_dense(run, dx);
+    vl_linear_backward(run, &tower->projection, vl_reshape(dense, tower->projection.inputs),
+                       gradients->sets[0], tower->saved_shuffled);
+    vl_copy(run, dx, dense);
     vl_leave(run, visit);
     if (!goes_on)
         return;
 
     vl_final_norm_backward(run, &tower->end, dx);
-    for (int i = tower->config->tower.layers - 1; i >= 0; i--)
+    for (int i = layers - 1; i >= 0; i--)
         vl_block_backward(run, &tower->blocks[i], dx, dx);
     vl_patch_embedding_backward(run, &tower->embedding, dx);
 }
