@@ -70,6 +70,13 @@ struct schedule {
         section_heads = (int)VL_MIN(fitting * (by_queries ? a.heads / a.key_heads : 1), heads);
     }
 
+    /* Without a mask, a head's tiles cost the same. If they run together, memory is read only once. */
+    void go_head_by_head(const vl_attention &a)
+    {
+        if (!a.causal)
+            section_heads = 1;
+    }
+
     __device__ int first_slot_of(int span_index) const
     {
         if (slots_each)

@@ -327,6 +327,8 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
     bool ordered = vl_cuda_state(k)->deterministic;
     schedule items(a, side::keys, KEYS, a.heads);
     items.last_first = ordered;
+    if (!ordered) /* ordered items of one head would start together only to wait for each other */
+        items.go_head_by_head(a);
     item_source source(k, items, ordered);
     bool keys_summed = a.heads > a.key_heads,
          rotated_later = g.angles.data && !keys_summed && a.head_size < WIDTH;

@@ -154,7 +154,9 @@ template <typename Block> void launch_forward(const vl_kernels *k, const vl_atte
     forward_maps maps = {Block::query_tile::map(k, a, a.queries, a.heads),
                          Block::key_tile::map(k, a, a.keys, a.key_heads),
                          Block::key_tile::map(k, a, a.values, a.key_heads)};
-    item_source source(k, schedule(a, side::queries, Block::QUERIES, a.heads));
+    schedule items(a, side::queries, Block::QUERIES, a.heads);
+    items.go_head_by_head(a);
+    item_source source(k, items);
     launch(k, forward<Block>, source.blocks, Block::THREADS, sizeof(Block), a, maps, source);
 }
 
