@@ -201,8 +201,17 @@ void forward(const vl_kernels *k, const vl_dropped_layers *layers, vl_tensor low
 }
 
 /* Going backward, a warp takes a strip of 64 columns down a run of rows, 16 at a step. */
-constexpr int STRIP = strip_step::COLUMNS, STEP_ROWS = strip_step::ROWS, RUN_ROWS = 256;
+constexpr int STRIP = strip_step::COLUMNS, STEP_ROWS = strip_step::ROWS;
 static_assert(STRIP == WIDE);
+
+/* Cuts the rows into runs, the grid's z, so that its blocks just fill the card. Returns their length. */
+int cut_into_runs(const vl_kernels *k, const job &work, dim3 &grid, int resident_blocks, int least_rows)
+{
+    int64_t most_runs = VL_MAX(resident_blocks * vl_cuda_state(k)->processors / int(grid.x * grid.y), 1);
+    int64_t run_rows = vl_round_up(VL_MAX(vl_divide_up(work.rows, most_runs), least_rows), STEP_ROWS);
+    grid.z = unsigned(vl_divide_up(work.rows, run_rows));
+    return int(run_rows);
+}
 
 struct backward_slots {
     strip_step wide, d_low;
@@ -292,15 +301,16 @@ struct strip_of_a {
     }
 };
 
-constexpr int BACKWARD_STAGES = 3;
+constexpr int BACKWARD_STAGES = 3, BACKWARD_BLOCKS = 3, LEAST_BACKWARD_ROWS = 64;
 
-/* Each tile of the ranks adds to what this warp wrote for the one before, which is still in L2. */
-__global__ void __launch_bounds__(THREADS, 3) backward_kernel(const __grid_constant__ job work, int tiles)
+/* Each tile of the ranks adds to what this warp wrote for the one before. */
+__global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
+    backward_kernel(const __grid_constant__ job work, int tiles, int run_rows)
 {
     await_earlier_kernels();
 #pragma unroll 1
     for (int index = 0; index < tiles; index++) {
-        seat mine(work, index, RUN_ROWS);
+        seat mine(work, index, run_rows);
         strip_of_a a(work, mine.tile, mine.column());
         auto fetch = [&](backward_slots &slots, int top) { mine.fetch(slots, top, index > 0); };
         auto use = [&](backward_slots &slots, int top) {
@@ -326,11 +336,11 @@ void backward(const vl_kernels *k, const vl_dropped_layers *layers, vl_tensor dx
     job work(*layers, dx, d_low, 1);
     if (!work.is_fast())
         return vl_matmul_then_drop(k, layers, dx, d_low);
-    dim3 grid(1, unsigned(vl_divide_up(work.columns, WARPS * STRIP)),
-              unsigned(vl_divide_up(work.rows, RUN_ROWS)));
+    dim3 grid(1, unsigned(vl_divide_up(work.columns, WARPS * STRIP)));
+    int run_rows = cut_into_runs(k, work, grid, BACKWARD_BLOCKS, LEAST_BACKWARD_ROWS);
     launch_early(k, "dropped_matmul_backward", backward_kernel,
                  {grid, THREADS, WARPS * BACKWARD_STAGES * sizeof(backward_slots)}, work,
-                 int(rank_tile<WIDE>::total(work)));
+                 int(rank_tile<WIDE>::total(work)), run_rows);
 }
 
 /* For A's gradient, each run leaves its share in the scratch. */
@@ -357,9 +367,9 @@ __device__ void add_step(float (&sums)[CHUNK / 2][CHUNK][4], backward_slots &slo
     }
 }
 
-constexpr int GRADIENT_STAGES = 5, RESIDENT_BLOCKS = 2;
+constexpr int GRADIENT_STAGES = 5, GRADIENT_BLOCKS = 2, LEAST_GRADIENT_ROWS = 256;
 
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+__global__ void __launch_bounds__(THREADS, GRADIENT_BLOCKS)
     gradient_kernel(const __grid_constant__ job work, const shares to)
 {
     await_earlier_kernels();
@@ -403,11 +413,9 @@ bool launch_gradient(const vl_kernels *k, const job &work, vl_accumulator da)
 {
     const vl_cuda *cuda = vl_cuda_state(k);
     dim3 grid(rank_tile<WIDE>::total(work), unsigned(vl_divide_up(work.columns, WARPS * STRIP)));
-    int64_t most_runs = VL_MAX(RESIDENT_BLOCKS * cuda->processors / int(grid.x * grid.y), 1);
-    int64_t run_rows = vl_round_up(VL_MAX(vl_divide_up(work.rows, most_runs), RUN_ROWS), STEP_ROWS);
-    grid.z = unsigned(vl_divide_up(work.rows, run_rows));
+    int run_rows = cut_into_runs(k, work, grid, GRADIENT_BLOCKS, LEAST_GRADIENT_ROWS);
     shares parts = {vl_matrix(cuda->scratch, VL_F32, grid.z * da.tensor.rows, work.columns), int(grid.z),
-                    int(run_rows)};
+                    run_rows};
     if (vl_bytes_of(parts.all) > double(VL_CUDA_SCRATCH_BYTES))
         return false;
     const char *name = "accumulate_dropped_matmul";
