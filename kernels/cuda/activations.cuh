@@ -63,7 +63,7 @@ static inline __device__ void write_swiglu(const vl_tensor &out, place at, const
 /* The place in the right half that goes with one in the left. */
 static inline __device__ place up_place(const vl_tensor &gate_up, place at)
 {
-    return {at.row, gate_up.columns / 2 + at.column, at.count};
+    return {at.row, gate_up.columns / 2 + at.column, at.count, at.streamed};
 }
 
 /* As write_activation_gradient(), with the gradient in the place of `gate_up`. */

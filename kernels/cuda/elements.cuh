@@ -11,7 +11,8 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 
 struct place {
     int64_t row, column;
-    int count; /* of elements, up to CHUNK */
+    int count;     /* of elements, up to CHUNK */
+    bool streamed; /* a constant. If set, store_bits() and load_bits() mark the chunk to leave L2 first. */
 };
 
 template <bool FAST> struct chunk;
@@ -68,7 +69,7 @@ template <typename T> static inline __device__ T *address(const vl_tensor &x, pl
 /* An empty place in a tensor that was left out. */
 static inline __device__ place if_present(const vl_tensor &x, place at)
 {
-    return {at.row, at.column, x.data ? at.count : 0};
+    return {at.row, at.column, x.data ? at.count : 0, at.streamed};
 }
 
 static inline __device__ bool whole(const void *first, place at)
@@ -106,26 +107,38 @@ template <bool FAST> static inline __device__ chunk<FAST> load(const vl_tensor &
 /* Nothing, if the count is 0. Without a branch, the compiler can interleave the work on several chunks. */
 static inline __device__ void store_bits(const vl_tensor &x, place at, uint4 bits)
 {
-    asm volatile("{\n"
-                 ".reg .pred inside;\n"
-                 "setp.gt.s32 inside, %5, 0;\n"
-                 "@inside st.global.v4.b32 [%0], {%1, %2, %3, %4};\n"
-                 "}" ::"l"(address<uint16_t>(x, at)),
-                 "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(at.count)
-                 : "memory");
+#define STORE(caching)                                                             \
+    asm volatile("{\n"                                                             \
+                 ".reg .pred inside;\n"                                            \
+                 "setp.gt.s32 inside, %5, 0;\n"                                    \
+                 "@inside st.global" caching ".v4.b32 [%0], {%1, %2, %3, %4};\n"   \
+                 "}" ::"l"(address<uint16_t>(x, at)),                              \
+                 "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(at.count) \
+                 : "memory")
+    if (at.streamed)
+        STORE(".cs");
+    else
+        STORE("");
+#undef STORE
 }
 
 /* Likewise: `bits` stay as they are if the count is 0. */
 static inline __device__ void load_bits(const vl_tensor &x, place at, uint4 &bits)
 {
-    asm volatile("{\n"
-                 ".reg .pred inside;\n"
-                 "setp.gt.s32 inside, %5, 0;\n"
-                 "@inside ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n"
-                 "}"
-                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-                 : "l"(address<uint16_t>(x, at)), "r"(at.count)
-                 : "memory");
+#define LOAD(caching)                                                            \
+    asm volatile("{\n"                                                           \
+                 ".reg .pred inside;\n"                                          \
+                 "setp.gt.s32 inside, %5, 0;\n"                                  \
+                 "@inside ld.global" caching ".v4.b32 {%0, %1, %2, %3}, [%4];\n" \
+                 "}"                                                             \
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)        \
+                 : "l"(address<uint16_t>(x, at)), "r"(at.count)                  \
+                 : "memory")
+    if (at.streamed)
+        LOAD(".cs");
+    else
+        LOAD("");
+#undef LOAD
 }
 
 /* Asks a chunk of bf16 into L2, if it is there. */

@@ -3,80 +3,29 @@
  * Beside the warps that load and multiply (steps.cuh), three finish: they get the tile in bf16 through shared
  * memory, and pass its chunks to the epilogue.
  *
- * Shared memory has room for half a tile. The other half waits in registers until the middle of the next. */
+ * Shared memory has room for half a tile. The other half waits in registers until the middle of the next.
+ * Nothing follows a block's last tile, so the eight multiplying warps finish that one themselves. */
 #pragma once
 
-#include "kernels/cuda/matmul/steps.cuh"
+#include "kernels/cuda/matmul/finishing.cuh"
 
 namespace pipeline
 {
 
-constexpr int SIDE = TILE_COLUMNS / 2, FINISHING_WARPS = 3;
+constexpr int FINISHING_WARPS = 3;
 static_assert(THREADS == (1 + FINISHING_WARPS + MULTIPLYING_WARPS) * WARP);
-constexpr int BAND = 8; /* clusters go down a band of so many before across, to share their operands in L2 */
-
-/* A tile has a left and a right side. They are neighbours, unless the result's columns are paired: then runs
- * of left and right columns alternate, and a tile's own columns count the left ones alone. */
-struct job {
-    CUtensorMap a, b;
-    CUtensorMap b_parts[PANEL / CHUNK]; /* copies of 8, 16, ... lines, for runs that end inside panels */
-    vl_matmul matmul;
-    unsigned *draws;
-    int steps, down, across; /* steps in a sum; clusters' tiles in the result */
-    int tile_spacing, side_spacing, left_columns;
-    int depth; /* of a sum, in which two FP8 codes count as one */
-    bool by_parts;
-    uint32_t inverse_of_run; /* times 2^32, rounded up; 0 if there is one run */
-
-    __device__ int in_result(int column, int side) const
-    {
-        return column + (int(__umulhi(column, inverse_of_run)) + side) * side_spacing;
-    }
-};
-
-/* An epilogue gets the chunks of two rows at once, each row's left before its right. */
-constexpr int BATCH = 4, MOST_INPUTS = 3;
-
-/* A chunk of the matmul, with those of the epilogue's inputs. Its count is 0 outside the result. */
-struct result {
-    place at;
-    chunk<true> values, inputs[MOST_INPUTS];
-};
-
-using half_side = hopper::tile<TILE_ROWS, PANEL>;
 
 template <typename Operands> struct storage {
-    operand_tile<TILE_ROWS, Operands::TRANSPOSED_A> a[STAGES];
+    union {
+        operand_tile<TILE_ROWS, Operands::TRANSPOSED_A> a[STAGES];
+        half_side last_sides[2][2]; /* of both halves */
+    };
     operand_tile<TILE_COLUMNS, Operands::TRANSPOSED_B> b[STAGES];
     half_side sides[2];
     hopper::ring<STAGES> steps;
     hopper::ring<1> halves;
     tile_queue tiles;
 };
-
-struct corner {
-    int row, column;
-
-    __device__ corner(const job &work, int tile)
-    {
-        int band = tile / (BAND * work.across), within = tile % (BAND * work.across);
-        int height = min(BAND, work.down - band * BAND);
-        row = ((band * BAND + within % height) * CLUSTER + cluster_rank()) * TILE_ROWS;
-        column = within / height * work.tile_spacing;
-    }
-};
-
-/* Calls `body(corner, the number of tiles before it)`, for a whole warp or for the loading thread alone. A
- * cluster's first tile is its own number. */
-template <bool WHOLE_WARP, typename Body>
-__device__ void each_tile(tile_queue &queue, const job &work, Body body)
-{
-    uint32_t draw = 0;
-    for (int tile = blockIdx.x / CLUSTER; tile < work.down * work.across; draw++) {
-        body(corner(work, tile), draw);
-        tile = WHOLE_WARP ? hopper::uniform(queue.await(draw)) : queue.await(draw);
-    }
-}
 
 /* One side of B, in the largest copies that stay within a run. `in_run` is the place of `first` in its own.
  */
@@ -101,7 +50,8 @@ __device__ inline void load_runs(uint32_t to, const job &work, int first, int in
 template <typename Operands> __device__ void load_steps(storage<Operands> &shared, const job &work)
 {
     uint32_t count = 0;
-    each_tile<false>(shared.tiles, work, [&](corner at, uint32_t draw) {
+    each_tile<false>(shared.tiles, work, [&](int tile, uint32_t draw) {
+        corner at(work, tile);
         /* One draw goes with each tile, so the last brings the counter round to 0. */
         uint32_t drawn =
             cluster_rank() == 0 ? atomicInc(work.draws, unsigned(work.down * work.across - 1)) : 0;
@@ -135,14 +85,14 @@ template <typename Operands> __device__ void load_steps(storage<Operands> &share
 struct tile_bias {
     uint32_t pairs[4] = {};
 
-    __device__ tile_bias(const job &work, corner at)
+    __device__ void load(const job &work, corner at)
     {
         const vl_tensor &bias = work.matmul.bias;
 #pragma unroll
         for (int panel = 0; panel < 4; panel++) {
             int column = work.in_result(at.column + panel % 2 * PANEL + 2 * lane(), panel / 2);
-            if (bias.data && column < int(bias.columns))
-                pairs[panel] = static_cast<const uint32_t *>(bias.data)[column / 2];
+            pairs[panel] =
+                column < int(bias.columns) ? static_cast<const uint32_t *>(bias.data)[column / 2] : 0;
         }
     }
 };
@@ -155,7 +105,9 @@ __device__ operand<PANEL> rounded_panel(const fragment<TILE_COLUMNS> &sum, int p
 #pragma unroll
     for (int piece = 0; piece < PANEL / 8; piece++) {
         uint32_t pair = BIASED ? __shfl_sync(ALL_LANES, bias.pairs[panel], 4 * piece + lane() % 4) : 0;
-        float even = __uint_as_float(pair << 16), odd = __uint_as_float(pair & 0xffff0000u);
+        /* Unlike 0, -0 changes nothing that it is added to, so the compiler leaves the addition out. */
+        float even = BIASED ? __uint_as_float(pair << 16) : -0.f,
+              odd = BIASED ? __uint_as_float(pair & 0xffff0000u) : -0.f;
         const float *values = &sum.values[panel * PANEL / 2 + 4 * piece];
         x.pairs[2 * piece] = bf16_pair(values[0] * scale + even, values[1] * scale + odd);
         x.pairs[2 * piece + 1] = bf16_pair(values[2] * scale + even, values[3] * scale + odd);
@@ -172,12 +124,20 @@ __device__ inline float scale_of(const vl_matmul &matmul)
     return scale;
 }
 
+__device__ inline void meet_multiplying_warps()
+{
+    asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLYING_WARPS * WARP) : "memory");
+}
+
+/* Returns the last tile, which it leaves in `last_sides`. */
 template <typename Operands>
-__device__ void multiply_tiles(storage<Operands> &shared, const job &work, int warp)
+__device__ int multiply_tiles(storage<Operands> &shared, const job &work, int warp)
 {
     fragment<TILE_COLUMNS> sum = {};
     operand<PANEL> left = {}, right = {};
+    tile_bias bias;
     uint32_t count = 0, halves = 0;
+    int last = 0;
     float scale = scale_of(work.matmul);
     auto hand_over = [&] {
         hopper::barrier &full = shared.halves.await_empty(halves++);
@@ -186,8 +146,21 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
         __syncwarp();
         full.arrive();
     };
-    each_tile<true>(shared.tiles, work, [&](corner at, uint32_t) {
-        tile_bias bias(work, at);
+    auto round_halves = [&](auto biased, float factor) {
+        constexpr bool BIASED = decltype(biased)::value;
+        left = rounded_panel<BIASED>(sum, 0, factor, bias);
+        right = rounded_panel<BIASED>(sum, 2, factor, bias);
+        hand_over();
+        left = rounded_panel<BIASED>(sum, 1, factor, bias);
+        right = rounded_panel<BIASED>(sum, 3, factor, bias);
+    };
+    each_tile<true>(shared.tiles, work, [&](int tile, uint32_t draw) {
+        /* The tensor cores wait for this, so it does no more than it must. */
+        constexpr bool FP8 = Operands::DTYPE != VL_BF16;
+        if (draw > 0 && (work.matmul.bias.data || (!FP8 && scale != 1)))
+            round_halves(std::true_type(), scale);
+        else if (draw > 0)
+            round_halves(std::false_type(), FP8 ? scale : 1);
         for (int step = 0; step < work.steps; step++, count++) {
             /* An adapter's few columns leave the last step nearly empty. */
             if (int rest = work.depth - step * PANEL; rest > PANEL / 2)
@@ -199,132 +172,58 @@ __device__ void multiply_tiles(storage<Operands> &shared, const job &work, int w
             hopper::await_matmuls<1>();
             if (step > 0)
                 release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
-            if (step == work.steps / 2 && halves > 0)
+            if (step == work.steps / 2 && draw > 0)
                 hand_over();
+            if (step == work.steps / 2 && work.matmul.bias.data)
+                bias.load(work, corner(work, tile));
         }
         hopper::await_matmuls<0>(sum);
         release_in_cluster(shared.steps.empties[(count - 1) % STAGES]);
-        auto round_halves = [&](auto biased) {
-            constexpr bool BIASED = decltype(biased)::value;
-            left = rounded_panel<BIASED>(sum, 0, scale, bias);
-            right = rounded_panel<BIASED>(sum, 2, scale, bias);
-            hand_over();
-            left = rounded_panel<BIASED>(sum, 1, scale, bias);
-            right = rounded_panel<BIASED>(sum, 3, scale, bias);
-        };
-        if (work.matmul.bias.data)
-            round_halves(std::true_type());
-        else
-            round_halves(std::false_type());
+        last = tile;
     });
-    hand_over();
+    meet_multiplying_warps();
+#pragma unroll
+    for (int panel = 0; panel < 4; panel++)
+        shared.last_sides[panel % 2][panel / 2].write(16 * warp,
+                                                      rounded_panel<true>(sum, panel, scale, bias));
+    return last;
 }
 
-/* A finishing thread's part of a half: eight lanes take a row of each side. */
-struct share {
-    static constexpr int LANES = PANEL / CHUNK, ROW_STEP = FINISHING_WARPS * WARP / LANES;
-    int top, first_row, rows, piece, columns[2];
-    bool has_right;
-
-    __device__ share(const job &work, corner at, int half)
-        : top(at.row), first_row(threadIdx.x / LANES), piece(threadIdx.x % LANES)
-    {
-        int column = at.column + half * PANEL + piece * CHUNK;
-        columns[0] = work.in_result(column, 0);
-        columns[1] = work.in_result(column, 1);
-        rows = column < work.left_columns ? min(TILE_ROWS, int(work.matmul.out.rows) - top) : 0;
-        has_right = columns[1] < int(work.matmul.out.columns);
-    }
-
-    __device__ place at(int row, int side) const
-    {
-        return {unsigned(top + row), unsigned(side ? columns[1] : columns[0]),
-                row < rows && (side == 0 || has_right) ? CHUNK : 0};
-    }
-};
-
-/* Two neighbouring lanes' chunks share a sector, so one asks for the left side and one for the right. */
-template <typename Epilogue> __device__ void prefetch_inputs(const Epilogue &epilogue, const share &mine)
-{
-#pragma unroll 1
-    for (int row = mine.first_row; Epilogue::INPUTS > 0 && row < mine.rows; row += share::ROW_STEP) {
-        place at = epilogue.in_inputs(mine.at(row, mine.piece % 2));
-#pragma unroll
-        for (int i = 0; i < Epilogue::INPUTS; i++)
-            prefetch(epilogue.inputs[i], at);
-    }
-}
-
-/* What the epilogue reads for one batch. An input that is left out stays zero. */
-struct batch_inputs {
-    chunk<true> chunks[BATCH][MOST_INPUTS] = {};
-
-    template <typename Epilogue> __device__ void load(const Epilogue &epilogue, const share &mine, int row)
-    {
-#pragma unroll
-        for (int c = 0; c < BATCH; c++) {
-            place at = epilogue.in_inputs(mine.at(row + c / 2 * share::ROW_STEP, c % 2));
-#pragma unroll
-            for (int i = 0; i < Epilogue::INPUTS; i++)
-                load_bits(epilogue.inputs[i], if_present(epilogue.inputs[i], at), chunks[c][i].bits);
-        }
-    }
-};
-
-__device__ inline void read_batch(result (&batch)[BATCH], const half_side (&sides)[2],
-                                  const batch_inputs &inputs, const share &mine, int first_row)
-{
-#pragma unroll
-    for (int c = 0; c < BATCH; c++) {
-        int row = first_row + c / 2 * share::ROW_STEP;
-        unsigned line = unsigned(row) % TILE_ROWS;
-        const uint4 *pieces = reinterpret_cast<const uint4 *>(&sides[c % 2]) + line * share::LANES;
-        batch[c] = {mine.at(row, c % 2),
-                    {pieces[mine.piece ^ line % share::LANES]},
-                    {inputs.chunks[c][0], inputs.chunks[c][1], inputs.chunks[c][2]}};
-    }
-}
-
-/* So few warps cannot hide memory's latency. The epilogue's inputs are asked into L2 while the half is
- * awaited, and into registers a batch ahead. */
-template <typename Operands, typename Epilogue>
-__device__ void finish_half(storage<Operands> &shared, const Epilogue &epilogue, const share &mine,
-                            uint32_t half, peak *peaks)
-{
-    constexpr int BATCH_STEP = BATCH / 2 * share::ROW_STEP;
-    prefetch_inputs(epilogue, mine);
-    batch_inputs inputs;
-    inputs.load(epilogue, mine, mine.first_row);
-    shared.halves.await_full(half);
-#pragma unroll 1
-    for (int row = mine.first_row; row < mine.rows; row += BATCH_STEP) {
-        result batch[BATCH];
-        read_batch(batch, shared.sides, inputs, mine, row);
-        /* The branch also keeps ptxas from mixing these loads into the arithmetic, which would wait for them.
-         */
-        if (row + BATCH_STEP < mine.rows)
-            inputs.load(epilogue, mine, row + BATCH_STEP);
-        epilogue.finish(batch, peaks);
-    }
-    __syncwarp();
-    shared.halves.release(half);
-}
-
-/* Unless MEASURED, nothing reads the peaks, so the compiler drops the work on them. */
+/* All but the last tile, whose inputs are only asked into L2. Unless MEASURED, nothing reads the peaks, so
+ * the compiler drops the work on them. */
 template <bool MEASURED, typename Operands, typename Epilogue>
 __device__ void finish_tiles(storage<Operands> &shared, const job &work, const Epilogue &epilogue)
 {
     peak peaks[2];
-    uint32_t half = 0;
-    each_tile<true>(shared.tiles, work, [&](corner at, uint32_t) {
+    each_tile<true>(shared.tiles, work, [&](int tile, uint32_t draw) {
+        corner at(work, tile);
+        bool is_last = hopper::uniform(shared.tiles.await(draw)) >= work.down * work.across;
 #pragma unroll 1
-        for (int i = 0; i < 2; i++)
-            finish_half(shared, epilogue, share(work, at, i), half++, peaks);
+        for (int i = 0; i < 2; i++) {
+            share<FINISHING_WARPS> mine(work, at, i);
+            prefetch_inputs(epilogue, mine);
+            if (is_last)
+                continue;
+            finish_half(shared.sides, epilogue, mine, peaks, [&] { shared.halves.await_full(2 * draw + i); });
+            shared.halves.release(2 * draw + i);
+        }
     });
-    if (MEASURED) {
-        peaks[0].report_by_warp(epilogue.largest[0]);
-        peaks[1].report_by_warp(epilogue.largest[1]);
-    }
+    if (MEASURED)
+        report_peaks(epilogue, peaks);
+}
+
+template <typename Operands, typename Epilogue>
+__device__ void finish_last_tile(storage<Operands> &shared, const job &work, const Epilogue &epilogue,
+                                 corner at)
+{
+    peak peaks[2];
+#pragma unroll 1
+    for (int i = 0; i < 2; i++)
+        finish_half(shared.last_sides[i], epilogue, share<MULTIPLYING_WARPS>(work, at, i), peaks, [&] {
+            if (i == 0)
+                meet_multiplying_warps();
+        });
+    report_peaks(epilogue, peaks);
 }
 
 template <typename Operands, typename Epilogue>
@@ -343,7 +242,8 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     int warp = hopper::uniform(threadIdx.x / WARP);
     if (warp > FINISHING_WARPS) {
         hopper::claim_registers<176>();
-        multiply_tiles(shared, work, warp - FINISHING_WARPS - 1);
+        int last = multiply_tiles(shared, work, warp - FINISHING_WARPS - 1);
+        finish_last_tile(shared, work, epilogue, corner(work, last));
     } else {
         hopper::give_up_registers<152>();
         if (warp < FINISHING_WARPS && (epilogue.largest[0] || epilogue.largest[1]))
@@ -353,31 +253,6 @@ __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
         else if (lane() == 0)
             load_steps(shared, work);
     }
-}
-
-/* Returns false if the runs are too short for the copy engine, or the result too wide to count them in. */
-inline bool pair_columns(job &work, int run)
-{
-    int columns = int(work.matmul.out.columns);
-    work.tile_spacing = run ? SIDE : TILE_COLUMNS;
-    work.side_spacing = run ? run : SIDE;
-    work.left_columns = run ? columns / 2 : columns;
-    if (run == 0 || 2 * run == columns)
-        return true;
-    work.inverse_of_run = UINT32_MAX / uint32_t(run) + 1;
-    work.by_parts = run % PANEL != 0;
-    bool suits = run % CHUNK == 0 && int64_t(columns) * run <= INT32_MAX && work.matmul.transpose_b;
-    for (int lines = CHUNK; suits && work.by_parts && lines <= VL_MIN(run, PANEL); lines += CHUNK)
-        suits = map_operand(&work.b_parts[lines / CHUNK - 1], work.matmul.b, lines);
-    return suits;
-}
-
-/* The share of the clusters' turns in which they have a tile. */
-inline double busy_share(const vl_kernels *k, const vl_tensor &out)
-{
-    int64_t tiles = vl_divide_up(out.rows, CLUSTER * TILE_ROWS) * vl_divide_up(out.columns, TILE_COLUMNS);
-    int64_t clusters = VL_MIN(tiles, vl_cuda_state(k)->processors / CLUSTER);
-    return tiles ? double(tiles) / double(vl_round_up(tiles, clusters)) : 1;
 }
 
 /* Queues the matmul if it has these operands. It ignores the addend, and leaves `out` to the epilogue, which
@@ -406,6 +281,7 @@ bool run(const vl_kernels *k, const vl_matmul &matmul, int pairing, const Epilog
     work.depth = int(vl_divide_up(depth * PANEL, Operands::STEP_DEPTH));
     work.down = int(vl_divide_up(rows, CLUSTER * TILE_ROWS));
     work.across = int(vl_divide_up(work.left_columns, work.tile_spacing));
+    work.band = band_height(work);
 
     clear_largest(k, epilogue.largest[0]);
     clear_largest(k, epilogue.largest[1]);
