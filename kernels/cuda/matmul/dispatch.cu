@@ -137,7 +137,7 @@ void matmul_rotary(const vl_kernels *k, const vl_matmul *matmul, vl_tensor angle
 
 void matmul_and_gradient(const vl_kernels *k, const vl_matmul *matmul, vl_accumulator sum, vl_tensor x)
 {
-    if (!vl_cuda_thin_gradients(k, matmul, sum, x))
+    if (!vl_cuda_thin_gradients(k, matmul, sum, x) && !vl_cuda_thin_gradients_sm90(k, matmul, sum, x))
         vl_matmul_then_gradient(k, matmul, sum, x);
 }
 

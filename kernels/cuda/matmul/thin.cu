@@ -168,13 +168,6 @@ __global__ void __launch_bounds__(THREADS, 3)
         accumulate(mine.to, at, load_sum<false>(mine.to, at), values);
 }
 
-bool suits(const vl_matmul &p, vl_accumulator sum, vl_tensor x)
-{
-    return !p.transpose_a && !p.transpose_b && !p.bias.data && !p.addend.data && p.a.rows > 0 &&
-           p.a.columns > 0 && p.out.columns <= RANK && x.columns <= RANK && sum.tensor.data &&
-           all_fast(p.a, p.b, x);
-}
-
 /* The rectangle with which all blocks are resident, and each moves the fewest bytes: a share counts as half a
  * tile, for being written and read. */
 void choose_rectangle(job &work, const vl_cuda *cuda)
@@ -196,8 +189,7 @@ void choose_rectangle(job &work, const vl_cuda *cuda)
 bool vl_cuda_thin_gradients(const vl_kernels *k, const vl_matmul *matmul, vl_accumulator sum, vl_tensor x)
 {
     int64_t rows = matmul->out.rows, columns = vl_matmul_depth(matmul);
-    VL_ASSERT(x.rows == rows && sum.tensor.rows == columns && sum.tensor.columns == x.columns);
-    if (!suits(*matmul, sum, x))
+    if (!vl_cuda_is_thin(*matmul, sum, x, RANK))
         return false;
     const vl_cuda *cuda = vl_cuda_state(k);
     job work = {matmul->a, matmul->b, x};

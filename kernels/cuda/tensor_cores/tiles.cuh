@@ -17,6 +17,14 @@ template <typename T> __device__ void load_whole(T &to, const T &from, barrier &
         : "memory");
 }
 
+/* To four aligned floats in device memory, atomically. */
+__device__ inline void add_four(void *sums, float4 x)
+{
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x.x), "f"(x.y), "f"(x.z),
+                 "f"(x.w)
+                 : "memory");
+}
+
 /* ROWS x WIDTH values, as panels of PANEL columns side by side. Within a panel, the 16-byte pieces of each
  * row are permuted by the row's address, which spreads a column over the banks. */
 template <int ROWS, int WIDTH> struct alignas(1024) tile {

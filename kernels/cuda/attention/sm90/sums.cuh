@@ -94,12 +94,8 @@ template <int COLUMNS> __device__ float4 piece_of(const fragment<COLUMNS> &x, in
 template <int COLUMNS> __device__ void add_directly(sum_piece *sums, const fragment<COLUMNS> &x)
 {
 #pragma unroll
-    for (int piece = 0; piece < COLUMNS / 8; piece++) {
-        float4 v = piece_of(x, piece);
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&sums[piece].lanes[lane()]),
-                     "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-                     : "memory");
-    }
+    for (int piece = 0; piece < COLUMNS / 8; piece++)
+        add_four(&sums[piece].lanes[lane()], piece_of(x, piece));
 }
 
 /* The same through the copy engine, which is faster in a loop. A warp stages its fragment in shared memory,
