@@ -96,6 +96,7 @@ ADAPTERS = {
     "4_bits": {"bits": 4},
     "8_bits": {"bits": 8},
     "dropout": {"lora_dropout": 0.1},
+    "rank_64_dropout": {"rank": 64, "lora_dropout": 0.05},
     "4_bits_dropout_recomputed": {"bits": 4, "lora_dropout": 0.1, "recomputation": 4},
 }
 
@@ -105,13 +106,14 @@ def test_quantised_weights_and_dropout(case, base, folder, data, tmp_path_factor
     """PyTorch gets the dequantised weights and the same masks. No B is zero, so no term is."""
     from support import adapters
 
-    flags, scratch = ADAPTERS[case], tmp_path_factory.mktemp("adapter")
+    flags, scratch = dict(ADAPTERS[case]), tmp_path_factory.mktemp("adapter")
+    rank = flags.pop("rank", 16)
     model, samples = copy.deepcopy(base[0]).to(DEVICE), base[1]
     if "bits" in flags:
         adapters.quantise_decoder(model, flags["bits"])
     dropout = flags.get("lora_dropout", 0)
     targets = reference.targets_in(model, reference.DECODER, experts=not dropout)  # which take no dropout
-    model = reference.with_adapter(model, scratch / "adapter", r=16, lora_dropout=dropout, **targets)
+    model = reference.with_adapter(model, scratch / "adapter", r=rank, lora_dropout=dropout, **targets)
     if dropout:
         adapters.use_our_masks(model, samples, dropout)
     for yardstick in yardstick_of(model, samples):
