@@ -12,7 +12,7 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 struct place {
     int64_t row, column;
     int count;     /* of elements, up to CHUNK */
-    bool streamed; /* a constant. If set, store_bits() and load_bits() mark the chunk to leave L2 first. */
+    bool streamed; /* known at compile time; store_bits() and load_bits() then let the chunk leave L2 first */
 };
 
 template <bool FAST> struct chunk;

@@ -3,7 +3,8 @@
 
 #include "kernels/cuda/elements.cuh"
 
-/* The chunks at one place in the two halves of a head. A `direction` of -1 is the inverse. */
+/* The chunks at one place in the two halves of a head. A `direction` of -1 is the inverse. fmaf() fixes which
+ * product is fused, so that every copy of this code rounds alike. */
 struct rotated_chunks {
     float low[CHUNK], high[CHUNK];
 
@@ -13,8 +14,8 @@ struct rotated_chunks {
     {
 #pragma unroll
         for (int i = 0; i < CHUNK; i++) {
-            low[i] = x[i] * cosines[i] - y[i] * (direction * sines[i]);
-            high[i] = y[i] * cosines[i] + x[i] * (direction * sines[i]);
+            low[i] = fmaf(x[i], cosines[i], -y[i] * (direction * sines[i]));
+            high[i] = fmaf(y[i], cosines[i], x[i] * (direction * sines[i]));
         }
     }
 };

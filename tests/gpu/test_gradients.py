@@ -92,6 +92,18 @@ def test_lora(path, adapted, folder, data, tmp_path):
     check(adapted, folder, data, tmp_path, adapter=folder / "adapter", **PATHS[path])
 
 
+@pytest.mark.parametrize("folder", ["qwen2-vl-2b", "qwen3-vl-2b", "smolvlm-256m"], indirect=True)
+def test_lora_on_every_linear_layer(base, folder, data, tmp_path_factory):
+    """The tower's gradient then has a margin, and the mergers need it without."""
+    scratch = tmp_path_factory.mktemp("adapter")
+    model = reference.with_adapter(
+        copy.deepcopy(base[0]), scratch / "adapter", r=16, target_modules="all-linear"
+    )
+    for yardstick in yardstick_of(model, base[1]):
+        assert [name for name in yardstick.exact if name.startswith(TOWERS)]
+        check(yardstick, folder, data, scratch, adapter=scratch / "adapter")
+
+
 ADAPTERS = {
     "4_bits": {"bits": 4},
     "8_bits": {"bits": 8},

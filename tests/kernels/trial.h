@@ -78,7 +78,8 @@ enum { CONTEST_CALLS = 64 }; /* by then, the CUDA table has chosen a matmul's al
 
 /* Each list ends with {0}. */
 extern const kernel_case attention_cases[], matmul_cases[], norm_cases[], layer_cases[], row_cases[],
-    training_cases[], coding_cases[], recurrent_cases[], gate_cases[], expert_cases[], generation_cases[];
+    training_cases[], coding_cases[], recurrent_cases[], gate_cases[], expert_cases[], generation_cases[],
+    tile_cases[];
 
 /* A float32 output of one element, as a tensor's `largest`. */
 static inline float *trial_largest(trial *t, const char *name)

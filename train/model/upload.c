@@ -1,5 +1,6 @@
 /* Fills a pass's stage, and queues its upload. At the start of a step the device waits for this, so the
- * arrays are arranged while the pixels are copied, and large media each leave as soon as they are there. */
+ * arrays are arranged while the pixels are copied, and if the media are large on average, each leaves as soon
+ * as it is there. */
 #include "train/model/queue.h"
 
 #include <string.h>
@@ -11,7 +12,7 @@ typedef struct {
     bool by_parts;
 } filling;
 
-/* Threads that queue copies together take 50 µs for each, in which the bus moves so much. */
+/* Threads take 50 µs to queue each copy. Uploading a smaller part takes less than that. */
 enum { LEAST_PART_BYTES = 2 * VL_MIB };
 
 static void upload(const filling *job, const char *first, const char *end)

@@ -1,8 +1,8 @@
 /* Numbers the work of a launch. An item is one tile of one span's queries or keys, for one head.
  *
- * Items go by span, then by a section of heads small enough to stay in L2, then by tile, the costliest under
- * a causal mask first. No list is built: each span owns a run of slots that follows from its own first row,
- * and a slot that it does not fill gives empty items. */
+ * Items go by span, then by a section of heads that is at most what stays in L2, then by tile, the costliest
+ * under a causal mask first. No list is built: each span owns a run of slots that follows from its own first
+ * row, and a slot that it does not fill gives empty items. */
 #pragma once
 
 #include "kernels/cuda/attention/paths.cuh"
@@ -70,7 +70,8 @@ struct schedule {
         section_heads = (int)VL_MIN(fitting * (by_queries ? a.heads / a.key_heads : 1), heads);
     }
 
-    /* Without a mask, a head's tiles cost the same. If they run together, memory is read only once. */
+    /* For blocks that draw their items. Without a mask, a head's tiles cost the same, and if they run
+     * together, memory is read only once. */
     void go_head_by_head(const vl_attention &a)
     {
         if (!a.causal)

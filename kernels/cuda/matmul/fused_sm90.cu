@@ -151,6 +151,7 @@ struct rotation {
     vl_tensor out, inputs[INPUTS];
     unsigned head_size, rotated_columns;
 
+    /* Not streamed, since every head reads them. */
     __device__ place in_inputs(place at) const
     {
         return {at.row, 2 * (unsigned(at.column) % head_size), at.column < rotated_columns ? at.count : 0};

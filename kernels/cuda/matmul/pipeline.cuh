@@ -83,7 +83,9 @@ template <typename Operands> __device__ void load_steps(storage<Operands> &share
 
 /* Each lane has two neighbours of each of the tile's four panels. */
 struct tile_bias {
-    uint32_t pairs[4] = {};
+    /* Unlike 0, -0 changes nothing that it is added to, and the compiler can leave such an addition out. */
+    static constexpr uint32_t NONE = 0x80008000;
+    uint32_t pairs[4] = {NONE, NONE, NONE, NONE};
 
     __device__ void load(const job &work, corner at)
     {
@@ -92,7 +94,7 @@ struct tile_bias {
         for (int panel = 0; panel < 4; panel++) {
             int column = work.in_result(at.column + panel % 2 * PANEL + 2 * lane(), panel / 2);
             pairs[panel] =
-                column < int(bias.columns) ? static_cast<const uint32_t *>(bias.data)[column / 2] : 0;
+                column < int(bias.columns) ? static_cast<const uint32_t *>(bias.data)[column / 2] : NONE;
         }
     }
 };
@@ -104,10 +106,9 @@ __device__ operand<PANEL> rounded_panel(const fragment<TILE_COLUMNS> &sum, int p
     operand<PANEL> x;
 #pragma unroll
     for (int piece = 0; piece < PANEL / 8; piece++) {
-        uint32_t pair = BIASED ? __shfl_sync(ALL_LANES, bias.pairs[panel], 4 * piece + lane() % 4) : 0;
-        /* Unlike 0, -0 changes nothing that it is added to, so the compiler leaves the addition out. */
-        float even = BIASED ? __uint_as_float(pair << 16) : -0.f,
-              odd = BIASED ? __uint_as_float(pair & 0xffff0000u) : -0.f;
+        uint32_t pair =
+            BIASED ? __shfl_sync(ALL_LANES, bias.pairs[panel], 4 * piece + lane() % 4) : bias.NONE;
+        float even = __uint_as_float(pair << 16), odd = __uint_as_float(pair & 0xffff0000u);
         const float *values = &sum.values[panel * PANEL / 2 + 4 * piece];
         x.pairs[2 * piece] = bf16_pair(values[0] * scale + even, values[1] * scale + odd);
         x.pairs[2 * piece + 1] = bf16_pair(values[2] * scale + even, values[3] * scale + odd);

@@ -13,7 +13,7 @@ static inline bool vl_cuda_is_thin(const vl_matmul &p, vl_accumulator sum, vl_te
 }
 
 /* matmul_and_gradient(), for up to 16 inputs and for up to 64. Each queues nothing and returns false if the
- * card or the tensors do not suit it. */
+ * card or the tensors do not suit it; the second also in a deterministic run. */
 bool vl_cuda_thin_gradients(const vl_kernels *k, const vl_matmul *matmul, vl_accumulator sum, vl_tensor x);
 bool vl_cuda_thin_gradients_sm90(const vl_kernels *k, const vl_matmul *matmul, vl_accumulator sum,
                                  vl_tensor x);

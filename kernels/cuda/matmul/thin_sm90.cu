@@ -1,5 +1,6 @@
-/* The two gradients of thin.cu for up to 64 inputs, on Hopper. Shares of that width would take more of
- * memory's time than they save, so the blocks add theirs to sums in L2, in no fixed order.
+/* The two gradients of a layer with up to 64 inputs, on Hopper. At that width, partial sums in the scratch,
+ * as thin.cu has them, would cost as much as a second reading. So the blocks add theirs to sums in L2, in no
+ * fixed order.
  *
  * A block takes a rectangle of the wide tensor's tiles, row by row. One thread loads them. Of each tile, a
  * group of four warps takes 64 rows for the one sum and 64 columns for the other. */
@@ -16,8 +17,8 @@ namespace
 constexpr int RANK = PANEL, GROUPS = 2, TILE = GROUPS * PANEL, THREADS = (1 + GROUPS) * GROUP_THREADS;
 constexpr int MOST_ACROSS = 5; /* the tiles whose columns' sums fit a group's registers */
 constexpr int STAGES = 3;
-constexpr int LEAST_COLUMNS =
-    512; /* with fewer, two readings cost less than clearing and rounding the sums */
+/* With fewer, a second reading costs less than clearing and rounding the sums. */
+constexpr int LEAST_COLUMNS = 512;
 
 struct job {
     CUtensorMap wide, weights, x;

@@ -19,9 +19,9 @@ static const char usage[] = "usage: harness [FLAG...] [WORD...]\n"
                             "  --portable       time the kernels that every supported card runs\n"
                             "  --profile        end with a profile of the CPU's checks\n";
 
-static const kernel_case *const suites[] = {matmul_cases,   norm_cases,   layer_cases,     row_cases,
-                                            training_cases, coding_cases, attention_cases, recurrent_cases,
-                                            gate_cases,     expert_cases, generation_cases};
+static const kernel_case *const suites[] = {matmul_cases,   norm_cases,   layer_cases,      row_cases,
+                                            training_cases, coding_cases, attention_cases,  recurrent_cases,
+                                            gate_cases,     expert_cases, generation_cases, tile_cases};
 static const char *const layout_names[LAYOUTS] = {"dense", "padded", "skewed"};
 
 typedef struct {

@@ -210,7 +210,8 @@ void vl_linear_backward(vl_runner *run, vl_linear *linear, vl_tensor dx, vl_tens
 vl_tensor vl_linear_backward_activated(vl_runner *run, vl_linear *linear, vl_activation kind, vl_tensor dy,
                                        vl_tensor inner, vl_tensor x)
 {
-    /* inner's gradient takes the place of the one that is as wide, and x may be made again in the other. */
+    /* inner's gradient takes the place of the one that is as wide, and x may be made again in the other. It
+     * is the dy of the layer before, and needs the margin that was taken for that. */
     bool gated = kind == VL_SWIGLU;
     vl_tensor dx = vl_take_with_margin(run, dy.rows, linear->inputs, gated ? 0 : inner.margin, VL_SCRATCH);
     vl_tensor again = VL_NONE;

@@ -66,11 +66,11 @@ void vl_rehearsal_start(vl_rehearsal *rehearsal, vl_dtype dtype);
 void *vl_take_bytes(vl_runner *run, int64_t bytes, vl_life life);
 vl_tensor vl_take(vl_runner *run, int64_t rows, int64_t columns, vl_life life); /* in the kernels' dtype */
 vl_tensor vl_take_as(vl_runner *run, vl_dtype dtype, int64_t rows, int64_t columns, vl_life life);
-
+/* With `margin` spare columns after each row; see matrices/folding.c. */
 vl_tensor vl_take_with_margin(vl_runner *run, int64_t rows, int64_t columns, int64_t margin, vl_life life);
 
-/* Where to write `tensor` in rows of another width: itself, or scratch if it has a margin. vl_copy() then
- * brings the result home. */
+/* A stand-in for `tensor` that vl_reshape() accepts: itself, or unfilled scratch if it has a margin. The
+ * caller moves the values with vl_copy(). */
 vl_tensor vl_take_dense(vl_runner *run, vl_tensor tensor);
 
 /* Dense scratch for a gradient that linear layers will read. The last to write it must be a norm, an
