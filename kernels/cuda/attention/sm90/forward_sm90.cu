@@ -88,6 +88,15 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
         start_matmul<true, KEYS>(out, weights, shared.values[place % STAGES].over_rows());
     };
 
+    /* For the group's next turn. That costs nothing while its matmuls run, if the tiles can be there by then.
+     */
+    constexpr bool AWAITS_EARLY = STAGES > 2;
+    auto await_tiles = [&] {
+        if (key > 0)
+            shared.key_ring.await_full(count + 1);
+        shared.value_ring.await_full(count);
+    };
+
     fragment<KEYS> first_scores;
     shared.key_ring.await_full(count);
     start_scores(first_scores);
@@ -95,17 +104,18 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
     receive_scores(first_scores);
     weights = softmax.weigh(first_scores, out, a.scale);
     pin(weights);
+    await_tiles();
 
     /* In its turn, a group starts a tile's scores, and the matmul of the tile before with its values. */
 #pragma unroll 1
     for (count++, key -= KEYS; key >= 0; count++, key -= KEYS) {
         fragment<KEYS> scores;
-        shared.key_ring.await_full(count);
-        shared.value_ring.await_full(count - 1);
         turn.take();
         start_scores(scores);
         start_values(count - 1);
         turn.pass();
+        if (AWAITS_EARLY)
+            await_tiles();
         await_matmuls<0>(scores, out);
         shared.value_ring.release(count - 1);
         receive_scores(scores);
@@ -113,8 +123,9 @@ __device__ void attend(Block &shared, const vl_attention &a, const work &w, cons
         weights =
             WIDTH <= 80 ? softmax.weigh_quickly(scores, out, a.scale) : softmax.weigh(scores, out, a.scale);
         pin(weights);
+        if (!AWAITS_EARLY)
+            await_tiles();
     }
-    shared.value_ring.await_full(count - 1);
     start_values(count - 1);
     await_matmuls<0>(out);
     shared.value_ring.release(count - 1);
