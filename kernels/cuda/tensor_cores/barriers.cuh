@@ -27,7 +27,8 @@ template <int REGISTERS> __device__ void claim_registers()
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-/* Lets wgmma and the copy engine see what this thread has written to shared memory. */
+/* Lets wgmma and the copy engine see what this thread has written to shared memory, and what it has awaited
+ * on a barrier. */
 __device__ inline void publish_shared_writes()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

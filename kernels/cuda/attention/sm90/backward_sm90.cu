@@ -10,7 +10,7 @@
  * keys to the first, and from the last head to the first. Under a causal mask, a later tile also starts at
  * later queries, so it is ahead of the one that waits for it. */
 #include "kernels/cuda/attention/sm90/items.cuh"
-#include "kernels/cuda/attention/sm90/sums.cuh"
+#include "kernels/cuda/attention/sm90/rounding.cuh"
 #include "kernels/cuda/attention/sm90/tiles.cuh"
 
 namespace attention::sm90
@@ -18,9 +18,10 @@ namespace attention::sm90
 namespace
 {
 
-constexpr int KEYS = 128, QUERIES = SUM_ROWS, THREADS = 4 * GROUP_THREADS;
+constexpr int KEYS = SUM_KEYS, QUERIES = SUM_ROWS, THREADS = 4 * GROUP_THREADS;
 
-constexpr int STAGES = 3, ADDERS = 2;
+/* As many as shared memory holds. */
+template <int WIDTH> constexpr int STAGES = WIDTH == 128 ? 3 : 4;
 
 template <int WIDTH> struct backward_block {
     static constexpr int PART = WIDTH == 128 ? 64 : WIDTH; /* the columns that group 1 has registers for */
@@ -29,12 +30,12 @@ template <int WIDTH> struct backward_block {
     using query_tile = tile<QUERIES, WIDTH>;
 
     key_tile keys, values;
-    query_tile queries[STAGES], out_gradients[STAGES];
+    query_tile queries[STAGES<WIDTH>], out_gradients[STAGES<WIDTH>];
     tile<KEYS, QUERIES> score_gradients[2];
     sum_tile<PART> staging[ADDERS];
-    statistics_tile statistics[STAGES];
+    statistics_tile statistics[STAGES<WIDTH>];
     item_queue items;
-    ring<STAGES> query_ring, out_ring;
+    ring<STAGES<WIDTH>> query_ring, out_ring;
     ring<2> gradient_ring;
     ring<ADDERS> staging_ring;
 };
@@ -62,7 +63,7 @@ __device__ void load_items(backward_block<WIDTH> &shared, const vl_attention &a,
         shared.values.load(maps.values, w.span, side::keys, key_head, w.row, loaded);
 #pragma unroll 1
         for (; query < w.span.queries; query += QUERIES, count++) {
-            int stage = count % STAGES;
+            int stage = count % STAGES<WIDTH>;
             barrier &full = shared.query_ring.await_empty(count);
             full.arrive_expecting(sizeof *shared.queries + sizeof *shared.statistics);
             shared.queries[stage].load(maps.queries, w.span, side::queries, w.head, query, full);
@@ -87,6 +88,7 @@ __device__ void stage_query_gradients(backward_block<WIDTH> &shared, const vl_at
 #pragma unroll 1
     for (; count != end; count++) {
         shared.gradient_ring.await_full(count);
+        publish_shared_writes(); /* those of groups 2 and 3 */
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             fragment<PART> gradient;
@@ -116,7 +118,8 @@ __device__ void add_query_gradients(backward_block<WIDTH> &shared, const vl_atte
     shared.items.release();
     int query = first_query_tile(w, a.causal);
     sum_tile<WIDTH> *sums = &scratch.queries.at(w, w.head, query);
-    tile_turns *turns = &scratch.query_turns.at(w, w.head, query);
+    query_tile_turns *turns = &scratch.query_turns.at(w, w.head, query);
+    sum_turn &finished = scratch.query_turns.at(w, w.head, 0).finished;
 #pragma unroll 1
     for (; query < w.span.queries; query += QUERIES, sums++, turns++, count += PARTS) {
         int part = int((adder - count) % ADDERS);
@@ -127,11 +130,11 @@ __device__ void add_query_gradients(backward_block<WIDTH> &shared, const vl_atte
         shared.staging_ring.await_full(count + part);
         start_addition(*sums, part * PART, shared.staging[adder]);
         shared.staging_ring.release(count + part);
-        if (ORDERED) {
-            finish_additions();
-            turns->parts[part].pass();
-        }
+        if (ORDERED)
+            pass_after_additions(turns->parts[part]);
     }
+    if (lane() == 0)
+        pass_after_additions(finished);
     __syncwarp();
 }
 
@@ -145,8 +148,19 @@ template <int WIDTH> __device__ auto left_operand(const tile<KEYS, WIDTH> &rows,
         return rows.over_columns(strip_row / 64 * 64);
 }
 
+/* The fence between these writes and wgmma is left to group 1, which has time for it. */
+template <int WIDTH>
+__device__ void pass_score_gradients(backward_block<WIDTH> &shared, uint32_t count, int strip_row,
+                                     const operand<QUERIES> &gradients, barrier &written)
+{
+    shared.score_gradients[count % 2].write(strip_row, gradients);
+    __syncwarp();
+    written.arrive();
+}
+
 /* Each step has two halves, and each half starts two matmuls: one that gives 64 x 64 dots, and one that
- * takes the factors that the half before made of its dots. So only one set of each is in registers. */
+ * takes the factors that the half before made of its dots. So only one set of each is in registers.
+ * Buffers are awaited while matmuls run, since any other delay here lengthens the step. */
 template <int WIDTH>
 __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &value_sum,
                                   backward_block<WIDTH> &shared, const vl_attention &a, const work &w,
@@ -159,7 +173,7 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
 
     auto start_dots = [&](fragment<QUERIES> &dots, const auto &left, const tile<QUERIES, WIDTH> *stages) {
         begin_matmuls();
-        start_matmul<false, WIDTH>(dots, left, stages[count % STAGES].over_columns());
+        start_matmul<false, WIDTH>(dots, left, stages[count % STAGES<WIDTH>].over_columns());
     };
     auto start_sum = [&](fragment<WIDTH> &sum, const tile<QUERIES, WIDTH> &right) {
         begin_matmuls(sum, factors);
@@ -168,7 +182,7 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
     auto to_probabilities = [&](fragment<QUERIES> &scores) {
         if (query < masked_end)
             mask_by_key(scores, w.span, a.causal, w.row + strip_row, query);
-        shared.statistics[count % STAGES].to_probabilities(scores, a.scale);
+        shared.statistics[count % STAGES<WIDTH>].to_probabilities(scores, a.scale);
         pin(scores);
         /* Here, its branch also keeps ptxas from moving the next wait for matmuls above the exponentials. */
         shared.out_ring.await_full(count);
@@ -186,31 +200,30 @@ __device__ void sum_key_gradients(fragment<WIDTH> &key_sum, fragment<WIDTH> &val
     set_factors(first_scores);
 #pragma unroll 1
     for (;;) {
-        int stage = count % STAGES;
+        int stage = count % STAGES<WIDTH>;
         fragment<QUERIES> gradients, scores;
         start_dots(gradients, values, shared.out_gradients);
         start_sum(value_sum, shared.out_gradients[stage]);
+        if (query + QUERIES < query_end)
+            shared.query_ring.await_full(count + 1);
+        barrier &written = shared.gradient_ring.await_empty(count);
         await_matmuls<0>(gradients, value_sum);
         shared.out_ring.release(count);
         shared.statistics[stage].to_score_gradients(factors, gradients);
         pin(factors);
-        barrier &written = shared.gradient_ring.await_empty(count);
-        shared.score_gradients[count % 2].write(strip_row, factors);
+        pass_score_gradients(shared, count, strip_row, factors, written);
 
         count++;
         query += QUERIES;
         if (query >= query_end) {
-            written.arrive_after_writes();
             shared.items.release();
             start_sum(key_sum, shared.queries[stage]);
             await_matmuls<0>(key_sum);
             shared.query_ring.release(count - 1);
             return;
         }
-        shared.query_ring.await_full(count);
         start_dots(scores, keys, shared.queries);
         start_sum(key_sum, shared.queries[stage]);
-        written.arrive_after_writes();
         await_matmuls<1>(scores);
         to_probabilities(scores);
         await_matmuls<0>(key_sum, scores);
@@ -232,9 +245,7 @@ __device__ void pass_steps_on(backward_block<WIDTH> &shared, const vl_attention 
         shared.query_ring.release(count);
         shared.out_ring.await_full(count);
         shared.out_ring.release(count);
-        barrier &written = shared.gradient_ring.await_empty(count);
-        shared.score_gradients[count % 2].write(strip_row, {});
-        written.arrive_after_writes();
+        pass_score_gradients(shared, count, strip_row, {}, shared.gradient_ring.await_empty(count));
     }
 }
 
@@ -260,7 +271,7 @@ __device__ void write_key_gradients(backward_block<WIDTH> &shared, const vl_atte
         write_head(head_view(a, g.keys, w.span, side::keys, w.head, key), key_sum);
     } else if (key < w.span.keys) {
         int members = a.heads / a.key_heads, key_head = w.head / members;
-        sum_turn &turn = scratch.key_turns.at(w, key_head, key).parts[strip];
+        sum_turn &turn = scratch.key_turns.at(w, key_head, key).strips[strip];
         if (ORDERED)
             turn.await(members - 1 - w.head % members);
         add_directly(scratch.keys.at(w, key_head, key).strips[strip], key_sum);
@@ -300,7 +311,6 @@ __global__ void __launch_bounds__(THREADS, 1)
         } else if (adder >= 0 && adder < ADDERS) {
             shared.items.each(
                 [&](const work &w) { add_query_gradients<ORDERED>(shared, a, w, scratch, adder, count); });
-            finish_additions();
         }
     } else if (role == 1) {
         give_up_registers<WIDTH == 128 ? 64 : 72>();
@@ -338,9 +348,11 @@ void launch_backward(const vl_kernels *k, const vl_attention &a, const vl_attent
     launch(k, ordered ? backward<true, WIDTH> : backward<false, WIDTH>, source.blocks, THREADS, sizeof(block),
            a, written, maps, source, scratch);
 
+    queries.section_heads = items.section_heads; /* heads are rounded in the order in which they end */
     roundings<WIDTH> all = {{{queries, scratch.queries, g.queries, g.angles, a.scale},
                              {keys, scratch.keys, g.keys, g.angles, a.scale},
-                             {keys, scratch.values, g.values, {}, 1}}};
+                             {keys, scratch.values, g.values, {}, 1}},
+                            scratch.query_turns};
     launch(k, round_sums<WIDTH>, queries.items + (keys_summed ? 2 * keys.items : 0), 2 * WIDTH, 0, a, all);
     if (rotated_later)
         k->rotary->rotate(k, g.keys, int(g.angles.columns), g.angles, true);

@@ -1,9 +1,8 @@
-/* The float32 sums to which the blocks of Hopper's backward pass add, and the kernels before and after it. */
+/* The float32 sums to which the blocks of Hopper's backward pass add, and the kernel that clears them. */
 #pragma once
 
 #include "kernels/cuda/attention/sm90/tiles.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
-#include "kernels/cuda/rotary.cuh"
 
 namespace attention::sm90
 {
@@ -21,17 +20,22 @@ template <int WIDTH> struct sum_tile {
     sum_piece strips[SUM_ROWS / 16][WIDTH / 8];
 };
 
-/* Counts the additions that a sum has had, where their order is fixed. Every thread that adds awaits
- * its turn, and one passes it on. */
+/* Counts the additions that a sum has had, for those who must come after them. Every thread that adds in a
+ * fixed order awaits its turn, and one passes it on. */
 struct sum_turn {
     int taken;
 
-    __device__ void await(int turn) const
+    __device__ bool has_come(int turn) const
     {
         int seen;
-        do
-            asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&taken) : "memory");
-        while (seen != turn);
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&taken) : "memory");
+        return seen == turn;
+    }
+
+    __device__ void await(int turn) const
+    {
+        while (!has_come(turn))
+            ;
     }
 
     __device__ void pass()
@@ -40,9 +44,16 @@ struct sum_turn {
     }
 };
 
-/* For the parts of a sum_tile that are added to separately. */
-struct tile_turns {
-    sum_turn parts[SUM_ROWS / 16];
+struct key_tile_turns {
+    sum_turn strips[SUM_ROWS / 16];
+};
+
+/* For each tile of SUM_KEYS keys, so many threads add to the queries' sums. */
+constexpr int SUM_KEYS = 128, ADDERS = 2;
+
+struct alignas(16) query_tile_turns {
+    sum_turn parts[ADDERS]; /* of the columns, which are added to separately */
+    sum_turn finished;      /* in a head's first tile: counts the adders that are done with the head */
 };
 
 /* A T for each head and each SUM_ROWS rows of each span. */
@@ -62,7 +73,8 @@ template <typename T> struct tile_array {
 template <int WIDTH> struct backward_scratch {
     tile_array<statistics_tile> statistics;
     tile_array<sum_tile<WIDTH>> queries, keys, values;
-    tile_array<tile_turns> query_turns, key_turns;
+    tile_array<query_tile_turns> query_turns;
+    tile_array<key_tile_turns> key_turns;
     char *end;
 
     backward_scratch(const vl_attention &a, void *memory) : end(static_cast<char *>(memory))
@@ -121,9 +133,11 @@ __device__ void start_addition(sum_tile<WIDTH> &sums, int column, const sum_tile
     asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-__device__ inline void finish_additions()
+/* Passes a turn on once this thread's additions have arrived. */
+__device__ inline void pass_after_additions(sum_turn &turn)
 {
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    turn.pass();
 }
 
 constexpr int PREPARING_THREADS = 4 * SUM_ROWS;
@@ -155,92 +169,6 @@ __global__ void __launch_bounds__(PREPARING_THREADS, 4)
     float4 *sums = reinterpret_cast<float4 *>(&scratch.queries.at(w, w.head, w.row));
     for (int i = threadIdx.x; i < SUM_ROWS * WIDTH / 4; i += PREPARING_THREADS)
         sums[i] = {};
-}
-
-/* Sums that become a gradient. */
-template <int WIDTH> struct rounding {
-    schedule tiles;
-    tile_array<sum_tile<WIDTH>> sums;
-    vl_tensor gradient, angles; /* the angles are optional */
-    float scale;
-};
-
-/* Of the queries, the keys and the values. */
-template <int WIDTH> struct roundings {
-    rounding<WIDTH> parts[3];
-};
-
-/* What a quad added to one piece: eight columns of two rows. */
-struct quad_sums {
-    chunk<false> rows[2];
-
-    __device__ quad_sums(const sum_piece &piece, int quad, float scale)
-    {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float4 values = piece.lanes[4 * quad + i];
-            rows[0].values[2 * i] = values.x * scale, rows[0].values[2 * i + 1] = values.y * scale;
-            rows[1].values[2 * i] = values.z * scale, rows[1].values[2 * i + 1] = values.w * scale;
-        }
-    }
-};
-
-/* A thread takes a quad's sums in two pieces, which with angles are those that rotate together. */
-template <int WIDTH>
-__device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, const work &w, peak &written)
-{
-    constexpr int PAIRS = WIDTH / 16;
-    int quad = threadIdx.x / PAIRS % 8, strip = threadIdx.x / (8 * PAIRS);
-    int column = threadIdx.x % PAIRS * CHUNK, distance = (r.angles.data ? a.head_size : WIDTH) / 2;
-    if (column >= distance)
-        return;
-    int top = w.row + 16 * strip + quad, rows = row_count(w.span, r.sums.of),
-        first = first_row(w.span, r.sums.of);
-    float4 angles[2][4]; /* of both rows: cosines, then sines. All loads start before any is used. */
-    if (r.angles.data)
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            angles[i / 4][i % 4] = reinterpret_cast<const float4 *>(address<float>(
-                r.angles, {first + min(top + i / 4 * 8, rows - 1), column + i / 2 % 2 * distance}))[i % 2];
-    const sum_piece *pieces = r.sums.at(w, w.head, w.row).strips[strip];
-    quad_sums low(pieces[column / CHUNK], quad, r.scale),
-        high(pieces[(column + distance) / CHUNK], quad, r.scale);
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        int row = first + top + 8 * half;
-        if (top + 8 * half >= rows)
-            return;
-        auto write = [&](int in_head, const float(&values)[CHUNK]) {
-            place at = {row, w.head * a.head_size + in_head, a.head_size - in_head};
-            written.see<true>(values, at);
-            store<true>(r.gradient, at, values);
-        };
-        if (r.angles.data) {
-            rotated_chunks rotated(low.rows[half], high.rows[half], joined(angles[half][0], angles[half][1]),
-                                   joined(angles[half][2], angles[half][3]), -1);
-            write(column, rotated.low);
-            write(column + distance, rotated.high);
-        } else {
-            write(column, low.rows[half].values);
-            write(column + distance, high.rows[half].values);
-        }
-    }
-}
-
-/* A block for each item of each part; the last first, since its sums are still in L2. */
-template <int WIDTH>
-__global__ void __launch_bounds__(2 * WIDTH)
-    round_sums(const __grid_constant__ vl_attention a, const __grid_constant__ roundings<WIDTH> all)
-{
-    await_earlier_kernels();
-    const rounding<WIDTH> *part = all.parts;
-    int item = blockIdx.x;
-    for (; item >= part->tiles.items; part++)
-        item -= part->tiles.items;
-    peak written;
-    if (work w = part->tiles.find(part->tiles.items - 1 - item); w.row >= 0)
-        round_tile(a, *part, w, written);
-    written.report(part->gradient.largest);
 }
 
 } // namespace attention::sm90
