@@ -74,9 +74,10 @@ vl_status vl_device_finish(vl_device_opening *opening, vl_kernels **out, vl_erro
 
 int64_t vl_device_budget(const vl_kernels *k, const vl_launch *launch)
 {
-    if (k->is_gpu)
-        return k->free_bytes(k) + VL_CUDA_WORKSPACE_BYTES - GPU_RESERVE_BYTES;
-    return vl_host_free_bytes(k, launch) / 10 * 9;
+    if (!k->is_gpu)
+        return vl_host_free_bytes(k, launch) / 10 * 9;
+    int64_t room = k->free_bytes(k) + VL_CUDA_WORKSPACE_BYTES - GPU_RESERVE_BYTES;
+    return VL_MAX(room, 0);
 }
 
 int64_t vl_host_free_bytes(const vl_kernels *k, const vl_launch *launch)
