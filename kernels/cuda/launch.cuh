@@ -4,7 +4,8 @@
 
 #include "kernels/cuda/state.cuh"
 
-/* Every thread of such a kernel calls this before it touches device memory, or returns. */
+/* Every thread of such a kernel calls this before it touches device memory, or returns. Attention's
+ * round_sums() alone may not, and relies on the order here: the next kernel starts only after the wait. */
 static inline __device__ void await_earlier_kernels()
 {
 #if __CUDA_ARCH__ >= 900

@@ -78,9 +78,10 @@ __device__ void round_tile(const vl_attention &a, const rounding<WIDTH> &r, cons
     }
 }
 
-/* A block for each item of each part. None starts before all of the backward kernel's have, and so before the
- * turns are cleared. A block whose head is finished waits no longer, so most of the queries are rounded by
- * multiprocessors that have run out of items. The last waits regardless, as the next kernel relies on it. */
+/* A block for each item of each part. They start once every block of the backward kernel has, by which time
+ * the turns are cleared. A block whose head is finished waits no longer, so most of the queries are rounded
+ * by multiprocessors that have run out of items. The queries' last block always waits for the whole backward
+ * kernel, since the next kernel waits for this one alone. */
 template <int WIDTH>
 __global__ void __launch_bounds__(2 * WIDTH)
     round_sums(const __grid_constant__ vl_attention a, const __grid_constant__ roundings<WIDTH> all)
