@@ -3,6 +3,7 @@
 A picture shows the first half of a paragraph of Python's language reference, and the answer is all of it. So
 the tower has to read and the decoder has to guess, and the loss cannot approach zero. Every saved model is
 evaluated without --fp8, on paragraphs that no run has seen. The cosines compare the first step's gradients.
+The last lines give each row's mean change over the seeds, with its standard error.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from command import new_parser
-from fp8_scales import MODEL, cosines
+from fp8_scales import MODEL, cosines, mean_and_error
 from PIL import Image, ImageDraw, ImageFont
 from safetensors.torch import load_file
 
@@ -27,7 +28,11 @@ QUESTION = "<image>Copy this text, and finish the paragraph."
 STEPS, BATCH, HELD_OUT = 24, 2, 32
 ONE_TILE = ["--do_image_splitting", "false", "--longest_edge", str(SIDE)]
 TUNING = f"--max_steps {STEPS} --per_device_train_batch_size {BATCH} --learning_rate 3e-5 --warmup_steps 2"
-ROWS = {"all": [], "frozen-tower": ["--freeze_vision_tower"]}
+ROWS = {
+    "all": [],
+    "slow-tower": ["--vision_lr", "6e-6"],  # the two rates of scripts/recipes/qwen-vl-cls.sh
+    "frozen-tower": ["--freeze_vision_tower"],
+}
 
 
 def paragraphs() -> list[str]:
@@ -85,7 +90,7 @@ def compare(options: argparse.Namespace, folder: Path, row: str, seed: int) -> d
         "seed": seed,
         "float32": exact_loss,
         "fp8": loss,
-        "change": f"{loss / exact_loss - 1:+.2%}",
+        "percent more": 100 * (loss / exact_loss - 1),
         "cosines": dict(zip(("overall", "median", "worst"), cosines(gradients, exact), strict=True)),
     }
 
@@ -93,17 +98,23 @@ def compare(options: argparse.Namespace, folder: Path, row: str, seed: int) -> d
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--threads", type=int, default=0)
     options = parser.parse_args()
+    changes: dict[str, list[float]] = {row: [] for row in options.rows}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_data(folder)
         print(json.dumps({"untuned": held_out_loss(options, folder, MODEL)}), flush=True)
         for seed in options.seeds:
             for row in options.rows:
-                print(json.dumps(compare(options, folder, row, seed)), flush=True)
+                result = compare(options, folder, row, seed)
+                changes[row].append(result["percent more"])
+                print(json.dumps(result), flush=True)
+    if len(options.seeds) > 1:
+        for row, values in changes.items():
+            print(json.dumps({"row": row, "mean percent more": mean_and_error(tuple(values))}))
 
 
 if __name__ == "__main__":
