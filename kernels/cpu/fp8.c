@@ -5,7 +5,7 @@ typedef struct {
     int mantissa_bits, bias, largest_code;
 } format;
 
-enum { SIGN = 0x80, NOT_A_NUMBER = 0x7f };
+enum { SIGN = 0x80, NOT_A_NUMBER = 0x7f, MAGNITUDE_BITS = 0x7fffffff, INFINITE_BITS = 0x7f800000 };
 
 static format format_of(vl_dtype dtype)
 {
@@ -18,16 +18,23 @@ static float power_of_two(int exponent)
     return vl_bits_float((uint32_t)(exponent + 127) << 23);
 }
 
-/* To nearest even, and to the largest code from beyond it. */
-static uint8_t encode(format f, float value)
+/* They sort as the magnitudes do, with NaN last. Compilers vectorise comparisons of integers more readily. */
+static int32_t magnitude_bits(float value)
 {
-    if (isnan(value))
-        return NOT_A_NUMBER;
-    float size = VL_MIN(fabsf(value), 65536.0f);
-    int exponent = VL_MAX((int)(vl_float_bits(size) >> 23) - 127, 1 - f.bias);
-    int steps = (int)rintf(size * power_of_two(f.mantissa_bits - exponent));
-    int code = ((exponent + f.bias - 1) << f.mantissa_bits) + steps;
-    return (uint8_t)(VL_MIN(code, f.largest_code) | (signbit(value) ? SIGN : 0));
+    return (int32_t)(vl_float_bits(value) & MAGNITUDE_BITS);
+}
+
+/* To nearest even, and to the largest code from beyond it. */
+static inline uint8_t encode(format f, float value)
+{
+    int32_t bits = magnitude_bits(value), size = VL_MIN(bits, magnitude_bits(65536.0f));
+    int exponent = VL_MAX((size >> 23) - 127, 1 - f.bias);
+    /* The last place of this float is worth one step, so adding it rounds to whole steps. */
+    float carrier = power_of_two(exponent - f.mantissa_bits + 23);
+    int steps = magnitude_bits(vl_bits_float((uint32_t)size) + carrier) - magnitude_bits(carrier);
+    int code = VL_MIN(((exponent + f.bias - 1) << f.mantissa_bits) + steps, f.largest_code);
+    int not_a_number = -(bits > INFINITE_BITS), sign = (int)(vl_float_bits(value) >> 24) & SIGN;
+    return (uint8_t)(((code | sign) & ~not_a_number) | (NOT_A_NUMBER & not_a_number));
 }
 
 static float decode(format f, uint8_t code)
@@ -52,15 +59,19 @@ void vl_cpu_raise_largest(vl_tensor x)
 {
     if (!x.largest)
         return;
-    float values[VL_RUN], largest = *x.largest;
+    float values[VL_RUN];
+    int32_t largest = magnitude_bits(*x.largest);
     for (vl_cpu_run run = {0}; run.row < x.rows; run.row++)
         for (run.column = 0; run.column < x.columns; run.column += VL_RUN) {
             run.count = (int)VL_MIN(VL_RUN, x.columns - run.column);
             vl_cpu_load(values, x, run);
-            for (int i = 0; i < run.count; i++)
-                largest = VL_MAX(fabsf(values[i]), largest);
+            for (int i = 0; i < run.count; i++) {
+                int32_t size = magnitude_bits(values[i]);
+                size &= -(size <= INFINITE_BITS); /* leaves NaN out */
+                largest = VL_MAX(size, largest);
+            }
         }
-    *x.largest = largest;
+    *x.largest = vl_bits_float((uint32_t)largest);
 }
 
 void vl_cpu_note_largest(vl_tensor x)
@@ -75,20 +86,29 @@ typedef struct {
     float largest;
 } rounding_pass;
 
-static void round_run(const void *context, vl_cpu_run run)
+/* Square tiles, so that the transposed codes are written in whole cache lines too. */
+static void round_strip(const void *context, vl_cpu_run strip)
 {
     const rounding_pass *pass = context;
     vl_dtype dtype = pass->out.data ? pass->out.dtype : pass->transposed.dtype;
     format f = format_of(dtype);
-    float values[VL_RUN], inverse = 1 / vl_fp8_scale(dtype, pass->largest);
-    uint8_t codes[VL_RUN], *transposed = pass->transposed.data;
-    vl_cpu_load(values, pass->x, run);
-    for (int i = 0; i < run.count; i++)
-        codes[i] = encode(f, values[i] * inverse);
-    if (pass->out.data)
-        memcpy(vl_cpu_at(pass->out, run.row, run.column), codes, (size_t)run.count);
-    for (int i = 0; transposed && i < run.count; i++)
-        transposed[(run.column + i) * pass->transposed.stride + run.row] = codes[i];
+    float values[VL_STRIP] = {0}, inverse = 1 / vl_fp8_scale(dtype, pass->largest);
+    uint8_t codes[VL_STRIP][VL_STRIP];
+    for (int64_t first = 0; first < pass->x.rows; first += VL_STRIP) {
+        int rows = (int)VL_MIN(pass->x.rows - first, VL_STRIP);
+        for (int row = 0; row < rows; row++) {
+            vl_cpu_load(values, pass->x, (vl_cpu_run){first + row, strip.column, strip.count});
+            for (int i = 0; i < VL_STRIP; i++)
+                codes[row][i] = encode(f, values[i] * inverse);
+            if (pass->out.data)
+                memcpy(vl_cpu_at(pass->out, first + row, strip.column), codes[row], (size_t)strip.count);
+        }
+        for (int i = 0; pass->transposed.data && i < strip.count; i++) {
+            uint8_t *transposed = vl_cpu_at(pass->transposed, strip.column + i, first);
+            for (int row = 0; row < rows; row++)
+                transposed[row] = codes[row][i];
+        }
+    }
 }
 
 static void to_fp8(const vl_kernels *k, vl_tensor out, vl_tensor transposed, vl_tensor x)
@@ -100,7 +120,7 @@ static void to_fp8(const vl_kernels *k, vl_tensor out, vl_tensor transposed, vl_
     vl_cpu_raise_largest(x);
     VL_ASSERT(!given || !(*given < 0.99f * found || *given > 1.01f * found));
     *largest = given ? *given : found;
-    vl_cpu_each_run(k, x, round_run, &(rounding_pass){out, transposed, x, *largest});
+    vl_cpu_each_strip(k, x.rows, x.columns, round_strip, &(rounding_pass){out, transposed, x, *largest});
     if (transposed.data)
         k->add->zero(k, vl_columns(transposed, x.rows, transposed.columns - x.rows));
 }

@@ -1,7 +1,7 @@
 #include "kernels/cpu/operations.h"
 
 /* Less work than this does not pay for waking a thread. */
-enum { ELEMENTS_PER_ITEM = 32768, STRIP = 64 };
+enum { ELEMENTS_PER_ITEM = 32768 };
 
 typedef struct {
     vl_cpu_row_task *row_task;
@@ -49,9 +49,9 @@ void vl_cpu_each_run(const vl_kernels *k, vl_tensor shape, vl_cpu_run_task *task
 void vl_cpu_each_strip(const vl_kernels *k, int64_t rows, int64_t columns, vl_cpu_run_task *task,
                        const void *context)
 {
-    loop work = {.run_task = task, .context = context, .columns = columns, .run_length = STRIP};
-    work.count = vl_divide_up(columns, STRIP);
-    share(k, &work, rows * STRIP);
+    loop work = {.run_task = task, .context = context, .columns = columns, .run_length = VL_STRIP};
+    work.count = vl_divide_up(columns, VL_STRIP);
+    share(k, &work, rows * VL_STRIP);
 }
 
 void vl_cpu_load(float *values, vl_tensor x, vl_cpu_run run)

@@ -45,7 +45,8 @@ typedef void vl_cpu_run_task(const void *context, vl_cpu_run run);
 /* Each shares the tensor's shape among the threads. */
 void vl_cpu_each_row(const vl_kernels *k, vl_tensor shape, vl_cpu_row_task *task, const void *context);
 void vl_cpu_each_run(const vl_kernels *k, vl_tensor shape, vl_cpu_run_task *task, const void *context);
-/* For sums down the columns of `rows` rows: narrow runs of row 0. */
+/* For work down the columns of `rows` rows: narrow runs of row 0. */
+enum { VL_STRIP = 64 };
 void vl_cpu_each_strip(const vl_kernels *k, int64_t rows, int64_t columns, vl_cpu_run_task *task,
                        const void *context);
 

@@ -53,13 +53,16 @@ def test_the_reference_of_the_gpu_tests(format_name, bits):
 
 @pytest.mark.reference
 @pytest.mark.parametrize(("name", "torch_name"), [("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2")])
-def test_fp8_rounds_every_bf16_value_in_its_range(name, torch_name, tmp_path):
+def test_fp8_rounds_every_bf16_value_in_its_range_and_its_neighbours(name, torch_name, tmp_path):
+    """Every tie is a bf16 value, so the float32 values beside them decide the rounding too."""
     import torch
 
     dtype = getattr(torch, torch_name)
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).float()
-    values = values[values.abs() <= torch.finfo(dtype).max]
-    np.testing.assert_array_equal(through(name, values[None].numpy(), tmp_path), values.to(dtype).float())
+    values = torch.cat([values, *(values.nextafter(torch.tensor(end)) for end in (-np.inf, np.inf))])
+    values = values[(values.abs() <= torch.finfo(dtype).max) | values.isnan()]
+    matrix = torch.nn.functional.pad(values, (0, -len(values) % 100)).view(-1, 100)  # ragged tiles
+    np.testing.assert_array_equal(through(name, matrix.numpy(), tmp_path), matrix.to(dtype).float().flatten())
 
 
 def by_bitsandbytes(format_name, matrix):
