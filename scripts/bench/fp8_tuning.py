@@ -4,6 +4,10 @@ A picture shows the first half of a paragraph of Python's language reference, an
 the tower has to read and the decoder has to guess, and the loss cannot approach zero. Every saved model is
 evaluated without --fp8, on paragraphs that no run has seen. The cosines compare the first step's gradients.
 The last lines give each row's mean change over the seeds, with its standard error.
+
+Models are saved with --save_precision fp32. Most of these updates are too small for bf16, the published type, so
+a model that is rounded to it has lost much of its tuning. Its loss is given too, as "rounded". The target is that
+each single run with --fp8, in every row, ends within 1% of float32's loss with the weights as they were trained.
 """
 
 import argparse
@@ -21,13 +25,14 @@ from typing import Any
 from command import new_parser
 from fp8_scales import MODEL, cosines, mean_and_error
 from PIL import Image, ImageDraw, ImageFont
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 SIDE = 512
 QUESTION = "<image>Copy this text, and finish the paragraph."
 STEPS, BATCH, HELD_OUT = 24, 2, 32
 ONE_TILE = ["--do_image_splitting", "false", "--longest_edge", str(SIDE)]
 TUNING = f"--max_steps {STEPS} --per_device_train_batch_size {BATCH} --learning_rate 3e-5 --warmup_steps 2"
+SAVING = ["--save_strategy", "no", "--save_precision", "fp32"]
 ROWS = {
     "all": [],
     "slow-tower": ["--vision_lr", "6e-6"],  # the two rates of scripts/recipes/qwen-vl-cls.sh
@@ -71,26 +76,35 @@ def held_out_loss(options: argparse.Namespace, folder: Path, model: object) -> f
     return float(json.loads(said)["eval_loss"])
 
 
-def tune(options: argparse.Namespace, folder: Path, *flags: object) -> tuple[float, dict[str, Any]]:
-    """The saved model's held-out loss, and the first step's gradients."""
+def round_to_bf16(model: Path) -> None:
+    path = model / "model.safetensors"
+    save_file({name: tensor.bfloat16() for name, tensor in load_file(path).items()}, path)
+
+
+def tune(
+    options: argparse.Namespace, folder: Path, *flags: object
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """The saved model's held-out losses, and the first step's gradients."""
     with tempfile.TemporaryDirectory(dir=folder) as output:
         dump = Path(output, "gradients.safetensors")
         files = ["--data_path", folder / "train.jsonl", "--output_dir", output, "--dump_gradients", dump]
-        run(options, "--model_name_or_path", MODEL, *files, *TUNING.split(), "--save_strategy", "no", *flags)
-        return held_out_loss(options, folder, output), load_file(dump)
+        run(options, "--model_name_or_path", MODEL, *files, *TUNING.split(), *SAVING, *flags)
+        losses = {"trained": held_out_loss(options, folder, output)}
+        round_to_bf16(Path(output))
+        return losses | {"rounded": held_out_loss(options, folder, output)}, load_file(dump)
 
 
 def compare(options: argparse.Namespace, folder: Path, row: str, seed: int) -> dict[str, Any]:
     flags = ["--seed", seed, *ROWS[row]]
-    exact_loss, exact = tune(options, folder, *flags)
-    print(f"{row}, seed {seed}: {exact_loss} in float32", file=sys.stderr)
-    loss, gradients = tune(options, folder, *flags, "--fp8")
+    exact_losses, exact = tune(options, folder, *flags)
+    print(f"{row}, seed {seed}: {exact_losses} in float32", file=sys.stderr)
+    losses, gradients = tune(options, folder, *flags, "--fp8")
     return {
         "row": row,
         "seed": seed,
-        "float32": exact_loss,
-        "fp8": loss,
-        "percent more": 100 * (loss / exact_loss - 1),
+        "float32": exact_losses,
+        "fp8": losses,
+        "percent more": {kind: 100 * (loss / exact_losses[kind] - 1) for kind, loss in losses.items()},
         "cosines": dict(zip(("overall", "median", "worst"), cosines(gradients, exact), strict=True)),
     }
 
@@ -110,7 +124,7 @@ def main() -> None:
         for seed in options.seeds:
             for row in options.rows:
                 result = compare(options, folder, row, seed)
-                changes[row].append(result["percent more"])
+                changes[row].append(result["percent more"]["trained"])
                 print(json.dumps(result), flush=True)
     if len(options.seeds) > 1:
         for row, values in changes.items():
