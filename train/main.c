@@ -39,7 +39,7 @@ static const vl_command commands[] = {
     {"init", "Write a model with random weights and a working tokenizer", vl_init_command,
      .options = "preset|decoder_layers|tower_layers|output_dir|seed", .required = "preset|output_dir",
      .example = "--preset qwen3-vl-tiny --output_dir tiny"},
-    {"merge", "Fold an adapter into its model", vl_merge_command, "model", .options = "output_dir",
+    {"merge", "Fold an adapter into its model", vl_merge_command, "model", .options = "output_dir|save_precision",
      .example = "--adapter lora --output_dir merged",
      .required = "model_name_or_path|adapter|output_dir", .find_model = vl_adapter_find_base},
     {"report", "Write one page about the run in a folder: report DIR", vl_report_command, .options = "html",

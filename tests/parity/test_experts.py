@@ -77,6 +77,19 @@ def test_each_layout_trains_alike_and_is_kept(family, data, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3-vl-moe", "qwen3.5-moe"])
+def test_each_layout_is_saved_in_fp32_on_request(family, data, tmp_path):
+    source = as_published(family, tmp_path / "source", "bfloat16")
+    for name in ("source", "fp32"):
+        flags = dict(ONE_STEP, save_precision=name, output_dir=tmp_path / f"in-{name}")
+        train(model_name_or_path=source, data_path=data, **flags)
+    rounded, kept = stored(tmp_path / "in-source"), stored(tmp_path / "in-fp32")
+    for name, tensor in rounded.items():
+        assert kept[name].bfloat16().equal(tensor), name
+    experts = [name for name in kept if ".experts." in name and not name.startswith("mtp.")]
+    assert experts and not [name for name in experts if kept[name].equal(rounded[name].float())]
+
+
+@pytest.mark.parametrize("family", ["qwen3-vl-moe", "qwen3.5-moe"])
 def test_frozen_and_unused_tensors_keep_every_bit(family, data, tmp_path):
     source = as_published(family, tmp_path / "source", "bfloat16")
     flags = dict(model_name_or_path=source, data_path=data, freeze_llm=True, **ONE_STEP)

@@ -209,14 +209,17 @@ static void report_length(forecast *f)
 /* Adapters are written in float32, with only what else trains. */
 static double model_bytes(const vl_session *session)
 {
+    bool widens = session->settings->training.save_precision == VL_SAVE_FP32;
     double bytes = 0;
     for (int64_t p = 0; p < vl_parameters_count(session->parameters); p++) {
         const vl_parameter *parameter = vl_parameters_at(session->parameters, p);
-        vl_dtype dtype = parameter->kind == VL_ADAPTER ? VL_F32 : session->config.dtype;
         for (const vl_piece *piece = parameter->pieces; piece < parameter->pieces + parameter->piece_count;
-             piece++)
+             piece++) {
+            bool wide = parameter->kind == VL_ADAPTER || (piece->trained && widens);
             if (piece->trained || !session->settings->tuning.lora_enable)
-                bytes += (double)(piece->rows * piece->columns) * (double)vl_dtype_size(dtype);
+                bytes += (double)(piece->rows * piece->columns) *
+                         (double)vl_dtype_size(wide ? VL_F32 : session->config.dtype);
+        }
     }
     return bytes;
 }

@@ -70,7 +70,8 @@ static vl_export describe_export(const vl_session *session)
                      .added_tokens = &summary->added_tokens,
                      .end_token = session->settings->training.end_token,
                      .chat_template = trained_template(session),
-                     .labels = summary->classes.count ? &summary->classes : NULL},
+                     .labels = summary->classes.count ? &summary->classes : NULL,
+                     .float32 = session->settings->training.save_precision == VL_SAVE_FP32},
         .adapter = {.base_model = session->settings->model.model_name_or_path,
                     .base_revision = VL_GIVEN(session->settings, model.model_revision)
                                          ? session->settings->model.model_revision
@@ -91,6 +92,10 @@ static vl_status plan(vl_run *run, vl_error *err)
     VL_TRY(vl_run_plan_memory(run, err));
     VL_TRY(vl_schedule_make(run->options, run->record.total_steps, &run->schedule, err));
     run->export = describe_export(session);
+    /* A GPU, like bf16 state, trains and evaluates the rounded model all along. */
+    bool unrounded = session->k->dtype == VL_F32 && !run->record.bf16_state;
+    if (session->rank == 0 && unrounded && run->options->save_final_model)
+        vl_export_warn_of_rounding(&run->export);
     return session->rank == 0 ? vl_check_disk(run, err) : VL_OK;
 }
 

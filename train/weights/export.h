@@ -32,6 +32,7 @@ typedef struct {
     const char *end_token;          /* such as "<|diff_marker|>" */
     const char *chat_template;      /* in Jinja */
     const vl_strings *labels;       /* the classes' names */
+    bool float32;                   /* for the tensors that are trained or come from an adapter */
 } vl_export_settings;
 
 /* What adapter_config.json says beyond what the declared pieces show. */
@@ -72,6 +73,9 @@ bool vl_export_is_adapter(const vl_export *export);
 const char *vl_export_new_template(const vl_export *export);
 bool vl_export_holds(const vl_export *export, const vl_origin *origin); /* whether it writes that piece */
 int64_t vl_export_bytes(const vl_export *export);                       /* about what that takes on disk */
+
+/* For values that were computed in float32: warns if any of them will be written in a narrower type. */
+void vl_export_warn_of_rounding(const vl_export *export);
 
 /* What an adapter holds beyond factors for the decoder's layers. Other programs leave some of that out. */
 typedef struct {

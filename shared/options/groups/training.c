@@ -91,6 +91,7 @@ static const vl_option rows[] = {
     {"save_total_limit", VL_INT, FIELD(save_total_limit), "0", .minus_one_is_zero = true, .help = "Keep this many checkpoints, and always the newest and the best; 0 keeps all"},
     {"save_only_model", VL_SWITCH, FIELD(save_only_model), "false", .paces_ranks = true, .help = "Leave the optimizer's state out of scheduled checkpoints; they cannot be resumed"},
     {"save_final_model", VL_SWITCH, FIELD(save_final_model), "true", .paces_ranks = true, .help = "With false and --save_strategy no, a run writes only its logs"},
+    {"save_precision", VL_CHOICE, FIELD(save_precision), "source", .choices = "source|fp32", .help = "Of the changed tensors in a saved or merged model; fp32 keeps changes too small for the source's type"},
     {"final_model_folder", VL_TEXT, FIELD(final_model_folder), .help = "The folder in --output_dir that gets the final model, if not --output_dir itself"},
     {"save_config", VL_SWITCH, FIELD(save_config), "false", .help = "Write the file of options and the flags to config.yaml in --output_dir, without secrets"},
     {"save_chat_template", VL_SWITCH, FIELD(save_chat_template), "false", .help = "After training with a built-in --template, save a Qwen base model with its family's chat template"},

@@ -7,6 +7,7 @@ enum { VL_MAX_RANKS = 4096 };
 
 typedef enum { VL_DEVICE_AUTO, VL_DEVICE_CPU, VL_DEVICE_CUDA } vl_device_choice;
 typedef enum { VL_STATE_AUTO, VL_STATE_FP32, VL_STATE_BF16 } vl_state_precision;
+typedef enum { VL_SAVE_AS_SOURCE, VL_SAVE_FP32 } vl_save_precision;
 typedef enum { VL_OFFLOAD_AUTO, VL_OFFLOAD_ALWAYS, VL_OFFLOAD_NEVER } vl_offload_choice;
 typedef enum { VL_NEVER, VL_BY_STEPS, VL_BY_EPOCH, VL_WHEN_BEST } vl_strategy;
 typedef enum { VL_SAMPLE_RANDOM, VL_SAMPLE_SEQUENTIAL, VL_SAMPLE_BY_LENGTH } vl_sampling_strategy;
@@ -77,6 +78,7 @@ typedef struct {
     vl_strategy save_strategy;
     double save_steps, save_every_minutes, max_run_minutes;
     int64_t save_total_limit;
+    vl_save_precision save_precision;
     bool save_only_model, save_final_model, allow_changes;
     char *resume_from_checkpoint;
     char *upload_to;

@@ -180,6 +180,19 @@ static void edit_documents(const changes *change, vl_model_documents *documents)
         json_object_del(documents->files[VL_PROCESSOR_FILE], "chat_template");
 }
 
+/* transformers converts the tensors to the type that the configuration names, or that a section of it does.
+ */
+static void state_float32(json_t *section)
+{
+    const char *key;
+    json_t *value;
+    json_object_foreach (section, key, value)
+        if (strcmp(key, "dtype") == 0 || strcmp(key, "torch_dtype") == 0)
+            json_string_set(value, "float32");
+        else if (vl_ends_with(key, "_config"))
+            state_float32(value);
+}
+
 /* Reads the ids from the tokenizer as it was exported. */
 static vl_status find_tokens(changes *change, const char *folder, vl_error *err)
 {
@@ -210,6 +223,8 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
     for (vl_document i = 0; i < VL_DOCUMENTS; i++)
         documents.files[i] = json_deep_copy(export->companions->documents.files[i]);
     edit_documents(&change, &documents);
+    if (export->settings.float32 && !vl_export_is_adapter(export))
+        state_float32(documents.files[VL_CONFIG_FILE]);
     /* With config.json, transformers takes an adapter's folder for a whole model. One with a score head needs
      * it all the same, since nothing else describes the head. */
     if (vl_export_is_adapter(export) && !request->config->score_head.outputs) {

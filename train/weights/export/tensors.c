@@ -1,3 +1,4 @@
+#include "shared/base/log.h"
 #include "shared/base/pool.h"
 #include "shared/files/files.h"
 #include "shared/model/checksum.h"
@@ -79,6 +80,12 @@ static void add_parts(job *self, const vl_origin *origin)
                           .transposed = origin->part_count == 1});
 }
 
+static bool is_changed(const output *entry)
+{
+    return entry->origin &&
+           (entry->origin->piece->trained || entry->origin->stored != entry->origin->in_model);
+}
+
 static void list_outputs(job *self)
 {
     bool adapter = vl_export_is_adapter(self->export);
@@ -93,6 +100,9 @@ static void list_outputs(job *self)
     const vl_stored_tensor *const *unused = vl_loader_unused(self->export->loader, &count);
     for (size_t i = 0; i < count && !adapter; i++)
         add_like(self, unused[i], (output){0});
+    for (size_t i = 0; i < self->outputs.count; i++)
+        if (self->export->settings.float32 && is_changed(&self->outputs.items[i]))
+            self->outputs.items[i].tensor.dtype = VL_F32;
 }
 
 /* A tensor stays in its source's shard, and a new one joins the last. Returns how many there are. */
@@ -356,4 +366,19 @@ int64_t vl_export_bytes(const vl_export *export)
     int64_t bytes = total_bytes(&self) + companion_bytes;
     free_job(&self);
     return bytes;
+}
+
+void vl_export_warn_of_rounding(const vl_export *export)
+{
+    job self = {export};
+    list_outputs(&self);
+    vl_dtype narrow = VL_F32;
+    for (const output *entry = self.outputs.items; entry < self.outputs.items + self.outputs.count; entry++)
+        if (is_changed(entry) && entry->tensor.dtype != VL_F32)
+            narrow = entry->tensor.dtype;
+    free_job(&self);
+    if (narrow != VL_F32)
+        vl_warn("weights are saved in %s, like the source's, so a weight that changes by less than about %s "
+                "keeps its old value; --save_precision fp32 keeps every change",
+                vl_dtype_name(narrow), narrow == VL_BF16 ? "0.3%" : "0.03%");
 }
