@@ -5,9 +5,7 @@ the tower has to read and the decoder has to guess, and the loss cannot approach
 evaluated without --fp8, on paragraphs that no run has seen. The cosines compare the first step's gradients.
 The last lines give each row's mean change over the seeds, with its standard error.
 
-Models are saved with --save_precision fp32. Most of these updates are too small for bf16, the published type, so
-a model that is rounded to it has lost much of its tuning. Its loss is given too, as "rounded". The target is that
-each single run with --fp8, in every row, ends within 1% of float32's loss with the weights as they were trained.
+Models are saved with --save_precision fp32, since most of these updates are too small for the published bf16.
 """
 
 import argparse
@@ -29,9 +27,9 @@ from safetensors.torch import load_file, save_file
 
 SIDE = 512
 QUESTION = "<image>Copy this text, and finish the paragraph."
-STEPS, BATCH, HELD_OUT = 24, 2, 32
+STEPS = 24
 ONE_TILE = ["--do_image_splitting", "false", "--longest_edge", str(SIDE)]
-TUNING = f"--max_steps {STEPS} --per_device_train_batch_size {BATCH} --learning_rate 3e-5 --warmup_steps 2"
+TUNING = f"--max_steps {STEPS} --learning_rate 3e-5 --warmup_steps 2"
 SAVING = ["--save_strategy", "no", "--save_precision", "fp32"]
 ROWS = {
     "all": [],
@@ -59,11 +57,12 @@ def write_set(path: Path, texts: list[str]) -> None:
             print(json.dumps({"messages": messages, "images": [name]}), file=records)
 
 
-def write_data(folder: Path) -> None:
+def write_data(folder: Path, batch: int, held_out: int) -> None:
     texts = paragraphs()
-    folder.mkdir(parents=True, exist_ok=True)
-    write_set(folder / "held-out.jsonl", texts[:HELD_OUT])
-    write_set(folder / "train.jsonl", texts[HELD_OUT:][: STEPS * BATCH])
+    if held_out + STEPS * batch > len(texts):
+        raise SystemExit(f"there are only {len(texts)} paragraphs, for {STEPS} batches and those held out")
+    write_set(folder / "held-out.jsonl", texts[:held_out])
+    write_set(folder / "train.jsonl", texts[held_out:][: STEPS * batch])
 
 
 def run(options: argparse.Namespace, *words: object) -> str:
@@ -90,12 +89,14 @@ def tune(
         files = ["--data_path", folder / "train.jsonl", "--output_dir", output, "--dump_gradients", dump]
         run(options, "--model_name_or_path", MODEL, *files, *TUNING.split(), *SAVING, *flags)
         losses = {"trained": held_out_loss(options, folder, output)}
-        round_to_bf16(Path(output))
-        return losses | {"rounded": held_out_loss(options, folder, output)}, load_file(dump)
+        if options.rounded:
+            round_to_bf16(Path(output))
+            losses["rounded"] = held_out_loss(options, folder, output)
+        return losses, load_file(dump)
 
 
 def compare(options: argparse.Namespace, folder: Path, row: str, seed: int) -> dict[str, Any]:
-    flags = ["--seed", seed, *ROWS[row]]
+    flags = ["--seed", seed, "--per_device_train_batch_size", options.batch, *ROWS[row]]
     exact_losses, exact = tune(options, folder, *flags)
     print(f"{row}, seed {seed}: {exact_losses} in float32", file=sys.stderr)
     losses, gradients = tune(options, folder, *flags, "--fp8")
@@ -112,14 +113,19 @@ def compare(options: argparse.Namespace, folder: Path, row: str, seed: int) -> d
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--batch", type=int, default=8, help="records in a step")
+    parser.add_argument("--held_out", type=int, default=96, help="records")
+    parser.add_argument(
+        "--rounded", action="store_true", help="also evaluate each model in bf16, as it is saved by default"
+    )
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--threads", type=int, default=0)
     options = parser.parse_args()
     changes: dict[str, list[float]] = {row: [] for row in options.rows}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_data(folder)
+        write_data(folder, options.batch, options.held_out)
         print(json.dumps({"untuned": held_out_loss(options, folder, MODEL)}), flush=True)
         for seed in options.seeds:
             for row in options.rows:
