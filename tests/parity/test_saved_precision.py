@@ -1,6 +1,8 @@
 """Updates that are too small for the source's type: the warning, and --save_precision fp32."""
 
+import filecmp
 import json
+import shutil
 
 import pytest
 from support import reference
@@ -88,7 +90,10 @@ def test_a_merge_in_fp32_keeps_what_peft_adds(data, tmp_path):
     from peft import PeftModel
 
     source, adapter = checkpoint(SOURCES[0][0], **SOURCES[0][1]), tmp_path / "adapter"
-    one_step(source, data, adapter, lora_enable=True, freeze_merger=False, save_precision="fp32")
+    said = one_step(
+        source, data, adapter, lora_enable=True, freeze_merger=False, save_precision="fp32"
+    ).stderr
+    assert "--save_precision fp32 --output_dir merged" in said and "vllm serve merged --dtype float32" in said
     start = weights(reference.load(source))
     theirs = weights(PeftModel.from_pretrained(reference.load(source), adapter).merge_and_unload())
     lost = {}
@@ -104,14 +109,43 @@ def test_a_merge_in_fp32_keeps_what_peft_adds(data, tmp_path):
     assert max(lost["fp32"]) < 0.01 < 0.5 < min(lost["source"])
 
 
+def test_a_configuration_that_names_no_type_gets_one(data, tmp_path):
+    import torch
+
+    source = shutil.copytree(checkpoint(SOURCES[0][0], **SOURCES[0][1]), tmp_path / "source")
+    config = json.loads((source / "config.json").read_text())
+    for section in (config, config["vision_config"]):
+        for key in ("dtype", "torch_dtype"):
+            section.pop(key, None)
+    (source / "config.json").write_text(json.dumps(config))
+    one_step(source, data, tmp_path / "out", save_precision="fp32", freeze_llm=True)
+    assert {tensor.dtype for tensor in as_users_load_it(tmp_path / "out").values()} == {torch.float32}
+
+
+def test_a_finished_run_says_how_to_write_its_model_again(data, tmp_path):
+    source, flags = checkpoint(dtype="bfloat16"), dict(save_strategy="steps", save_steps=1)
+    one_step(source, data, tmp_path / "first", **flags)
+    assert "--resume_from_checkpoint" not in one_step(source, data, tmp_path / "first", **flags).stderr
+    flags["save_precision"] = "fp32"
+    assert "--resume_from_checkpoint" in one_step(source, data, tmp_path / "first", **flags).stderr
+    one_step(
+        source, data, tmp_path / "again", resume_from_checkpoint=tmp_path / "first/checkpoint-1", **flags
+    )
+    one_step(source, data, tmp_path / "direct", **flags)
+    assert filecmp.cmp(
+        *(tmp_path / name / "model.safetensors" for name in ("again", "direct")), shallow=False
+    )
+
+
 @pytest.mark.parametrize(
-    ("dtype", "flags"),
+    ("dtype", "flags", "warns"),
     [
-        ("float32", dict()),
-        ("bfloat16", dict(lora_enable=True)),
-        ("bfloat16", dict(state_precision="bf16")),
-        ("bfloat16", dict(save_final_model=False)),
+        ("float32", dict(), False),
+        ("bfloat16", dict(lora_enable=True), False),
+        ("bfloat16", dict(save_final_model=False), False),
+        ("bfloat16", dict(save_final_model=False, save_strategy="steps", save_only_model=True), True),
+        ("bfloat16", dict(state_precision="bf16"), True),  # norms and biases keep float32 state
     ],
 )
-def test_there_is_no_warning_where_nothing_is_rounded(dtype, flags, data, tmp_path):
-    assert WARNING not in one_step(checkpoint(dtype=dtype), data, tmp_path, **flags).stderr
+def test_the_warning_comes_where_something_is_rounded(dtype, flags, warns, data, tmp_path):
+    assert (WARNING in one_step(checkpoint(dtype=dtype), data, tmp_path, **flags).stderr) == warns

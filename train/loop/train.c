@@ -92,9 +92,9 @@ static vl_status plan(vl_run *run, vl_error *err)
     VL_TRY(vl_run_plan_memory(run, err));
     VL_TRY(vl_schedule_make(run->options, run->record.total_steps, &run->schedule, err));
     run->export = describe_export(session);
-    /* A GPU, like bf16 state, trains and evaluates the rounded model all along. */
-    bool unrounded = session->k->dtype == VL_F32 && !run->record.bf16_state;
-    if (session->rank == 0 && unrounded && run->options->save_final_model)
+    /* A GPU trains and evaluates a bf16 model all along. */
+    bool saves = run->options->save_final_model || run->options->save_strategy != VL_NEVER;
+    if (session->rank == 0 && session->k->dtype == VL_F32 && saves)
         vl_export_warn_of_rounding(&run->export);
     return session->rank == 0 ? vl_check_disk(run, err) : VL_OK;
 }
@@ -248,6 +248,14 @@ static vl_status finish(vl_run *run, vl_error *err)
     return VL_OK;
 }
 
+static void report_finished(const vl_run *run)
+{
+    vl_log("This run is already finished; its model is in %s", run->options->final_model_folder);
+    if (VL_CHOSEN(run->session.settings, training.save_precision))
+        vl_log("note: that model keeps its precision; for another, give its last checkpoint as "
+               "--resume_from_checkpoint, with a new --output_dir");
+}
+
 static vl_status start_to_end(vl_run *run, vl_error *err)
 {
     vl_session *session = &run->session;
@@ -260,7 +268,7 @@ static vl_status start_to_end(vl_run *run, vl_error *err)
     VL_TRY(vl_run_find_place(run, err));
     if (run->record.finished) {
         if (session->rank == 0)
-            vl_log("This run is already finished; its model is in %s", run->options->final_model_folder);
+            report_finished(run);
         return VL_OK;
     }
     VL_TRY(prepare(run, err));

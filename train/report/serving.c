@@ -72,6 +72,7 @@ static void append_merge_line(vl_buffer *out, const vl_settings *settings, const
     append_flag(out, "--model_revision", export->adapter.base_revision);
     append_flag(out, "--cache_dir", settings->model.cache_dir);
     append_flag(out, "--adapter", settings->training.final_model_folder);
+    append_flag(out, "--save_precision", export->settings.float32 ? "fp32" : NULL);
     vl_buffer_append_text(out, " --output_dir merged\n");
 }
 
@@ -122,6 +123,7 @@ static void append_for_vllm(vl_buffer *out, const vl_settings *settings, const v
         append_adapter(out, settings, export, &media);
     else
         append_word(out, obstacle ? "merged" : settings->training.final_model_folder);
+    append_flag(out, "--dtype", export->settings.float32 && (!is_adapter || obstacle) ? "float32" : NULL);
     json_t *loading = media.frames ? json_pack("{s:o}", "video", media.frames) : NULL;
     append_json_flag(out, "--media-io-kwargs", loading);
     append_flag(out, "--default-chat-template-kwargs", data->chat_template_kwargs);

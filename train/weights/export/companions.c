@@ -223,8 +223,10 @@ vl_status vl_export_companions(const vl_export *export, const char *folder, vl_e
     for (vl_document i = 0; i < VL_DOCUMENTS; i++)
         documents.files[i] = json_deep_copy(export->companions->documents.files[i]);
     edit_documents(&change, &documents);
-    if (export->settings.float32 && !vl_export_is_adapter(export))
+    if (export->settings.float32 && !vl_export_is_adapter(export)) {
+        json_object_set_new(documents.files[VL_CONFIG_FILE], "dtype", json_string("float32"));
         state_float32(documents.files[VL_CONFIG_FILE]);
+    }
     /* With config.json, transformers takes an adapter's folder for a whole model. One with a score head needs
      * it all the same, since nothing else describes the head. */
     if (vl_export_is_adapter(export) && !request->config->score_head.outputs) {
