@@ -154,10 +154,8 @@ static vl_status merge(merging *self, vl_settings *settings, vl_error *err)
     VL_TRY(vl_loader_open(&request, self->parameters, &self->loader, err));
     mark_adapted(self);
     self->scale = vl_lora_scale(&settings->tuning);
-    vl_export export = {
-        self->loader,   fold,
-        self,           &self->companions,
-        .merged = true, .settings.float32 = settings->training.save_precision == VL_SAVE_FP32};
+    vl_export export = {self->loader, fold, self, &self->companions, .merged = true};
+    export.settings.float32 = settings->training.save_precision == VL_SAVE_FP32;
     vl_export_warn_of_rounding(&export);
     VL_TRY(vl_export_write(&export, output, err));
     vl_log("Wrote the merged model to %s", output);
